@@ -1,0 +1,1 @@
+"""The `jit` backend: kernels that numba-cuda compiles for the local GPU."""

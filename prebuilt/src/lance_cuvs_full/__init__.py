@@ -1,0 +1,1 @@
+"""The `prebuilt` backend: precompiled libcuvs, with CuPy for its device arrays."""

@@ -1,0 +1,1 @@
+"""Train and encode Lance IVF_PQ indexes on the GPU."""

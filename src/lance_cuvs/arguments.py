@@ -1,0 +1,48 @@
+"""Checks of single arguments, made before any data is read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import StrEnum
+from numbers import Integral
+
+from lance_cuvs.errors import InvalidArgumentError
+
+MAX_DIMENSION = 65_536
+MAX_PARTITIONS = 1 << 22
+
+
+class Metric(StrEnum):
+    L2 = "L2"
+    COSINE = "Cosine"
+    DOT = "Dot"
+
+
+_METRICS = {"l2": Metric.L2, "euclidean": Metric.L2, "cosine": Metric.COSINE, "dot": Metric.DOT}
+
+
+def parse_metric(metric_type: object) -> Metric:
+    return _METRICS[one_of("metric_type", metric_type, list(_METRICS))]
+
+
+def parse_bits(num_bits: object) -> int:
+    if not isinstance(num_bits, Integral) or num_bits not in (4, 8):
+        raise InvalidArgumentError(f"num_bits={num_bits!r} is not supported; use 8 or 4.")
+    return int(num_bits)
+
+
+def one_of(name: str, value: object, choices: Sequence[str]) -> str:
+    """Return the lower-case choice that `value` spells, in any letter case."""
+    if isinstance(value, str) and (choice := value.strip().lower()) in choices:
+        return choice
+    raise InvalidArgumentError(
+        f"{name}={value!r} is not supported; use one of {', '.join(choices)}."
+    )
+
+
+def whole_number(name: str, value: object, *, least: int = 1, most: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InvalidArgumentError(f"{name}={value!r} must be a whole number, at least {least}.")
+    if most is not None and int(value) > most:
+        raise InvalidArgumentError(f"{name}={value!r} is past the limit; use at most {most:,}.")
+    return int(value)

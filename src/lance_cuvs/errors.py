@@ -1,0 +1,76 @@
+"""Everything that the library raises or warns on purpose."""
+
+
+class LanceCuvsError(Exception):
+    """The base of every error of this library."""
+
+
+class InvalidInputError(LanceCuvsError, ValueError):
+    """The caller has to change something; the message gives the value and the remedy."""
+
+
+class InvalidArgumentError(InvalidInputError):
+    """An argument or an environment setting is not acceptable."""
+
+
+class InvalidColumnError(InvalidInputError):
+    """The column is missing, or does not hold vectors that Lance can index."""
+
+
+class InvalidDataError(InvalidInputError):
+    """The rows cannot be trained on or encoded."""
+
+
+class InvalidModelError(InvalidInputError):
+    """A model is malformed, damaged, too new, or does not fit the vectors."""
+
+
+class InvalidArtifactError(InvalidInputError):
+    """An artifact is absent, unfinished, damaged or too new."""
+
+
+class ArtifactConflictError(InvalidInputError):
+    """`artifact_uri` holds, overlaps or is being used for something else."""
+
+
+class MemoryLimitError(InvalidInputError):
+    """The job cannot be made to fit the memory that it is allowed."""
+
+
+class StorageError(LanceCuvsError, OSError):
+    """Reading or writing failed."""
+
+
+class DeviceError(LanceCuvsError, RuntimeError):
+    """A GPU, its driver or a worker failed during a job."""
+
+
+class BackendUnavailableError(LanceCuvsError, RuntimeError):
+    """A backend cannot run here, or cannot take this job.
+
+    `reason` is one of the stable codes that also appear as a report's `fallback_reason`.
+    """
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(reason, message)
+        self.reason = reason
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class LanceCuvsWarning(UserWarning):
+    """The base of every warning of this library."""
+
+
+class FallbackWarning(LanceCuvsWarning):
+    """`backend="auto"` found no GPU that it could use, and ran on the CPU."""
+
+
+class QualityWarning(LanceCuvsWarning):
+    """The result is correct, but will probably make a poor index."""
+
+
+class StaleSourceWarning(LanceCuvsWarning):
+    """The source dataset has versions newer than the one that the artifact describes."""

@@ -1,0 +1,59 @@
+"""What ran, where, for how long, and why not elsewhere."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+
+@dataclass(frozen=True)
+class DeviceReport:
+    """One device's share of a job."""
+
+    id: str
+    name: str
+    rows: int = 0
+    bytes_uploaded: int = 0
+    seconds: float = 0.0
+    failure: str | None = None
+    """Why the device dropped out; the others took over its shards."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """The account of one call. A training report counts the rows of the sample."""
+
+    backend: str
+    devices: list[DeviceReport] = field(default_factory=list)
+    fallback_reason: str | None = None
+    """A stable code for why `auto` passed over its first choice."""
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """For each backend that was passed over, the cause and the remedy in words."""
+    rows_indexed: int = 0
+    rows_left_out: int = 0
+    left_out_reasons: dict[str, int] = field(default_factory=dict)
+    """Rows by cause: `null`, `non_finite` or `zero_norm`."""
+    rows_rechecked: int = 0
+    """Rows that were too close to call in reduced precision, and were settled in float64."""
+    resumed_rows: int = 0
+    rows_read: dict[str, int] = field(default_factory=dict)
+    """Rows by read path: `pages` or `scanner`."""
+    partition_sizes: list[int] = field(default_factory=list, repr=False)
+    bytes_uploaded: int = 0
+    iterations: dict[str, int] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict())
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Report:
+        # A later release may add fields without changing the format's version.
+        known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
+        devices = [DeviceReport(**device) for device in known.pop("devices", [])]
+        return cls(**known, devices=devices)
