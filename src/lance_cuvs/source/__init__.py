@@ -1,0 +1,8 @@
+"""Lance in: one vector column of one pinned version, read into the caller's buffers."""
+
+from lance_cuvs.source.batches import Batch
+from lance_cuvs.source.column import VectorColumn
+from lance_cuvs.source.source import Source
+from lance_cuvs.source.spans import Picks, Span, split
+
+__all__ = ["Batch", "Picks", "Source", "Span", "VectorColumn", "split"]

@@ -1,0 +1,142 @@
+"""Finding the vector column, and refusing what Lance cannot index."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lance_cuvs.arguments import MAX_DIMENSION
+from lance_cuvs.errors import InvalidColumnError
+
+
+@dataclass(frozen=True)
+class VectorColumn:
+    path: str  # As Lance's `create_index` wants it.
+    dimension: int
+    dtype: np.dtype[Any]
+    multivector: bool
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.dimension * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Field:
+    """A field of the dataset's schema, with the names that lead to it through structs."""
+
+    id: int
+    names: tuple[str, ...]
+    type: pa.DataType
+
+    @property
+    def path(self) -> str:
+        return ".".join(
+            _quoted(name) if "." in name or "`" in name or name == "*" else name
+            for name in self.names
+        )
+
+    @property
+    def quoted_path(self) -> str:
+        """The spelling for projections, in which no name can be read as anything but a name."""
+        return ".".join(map(_quoted, self.names))
+
+
+def find_field(lance_schema: Any, column: str | None) -> Field:
+    """Return the field that `column` names, or the only vector field if it is None."""
+    fields = list(_walk(lance_schema.fields(), ()))
+    vectors = [field for field in fields if _fault(field.type) is None]
+    if column is None:
+        if len(vectors) == 1:
+            return vectors[0]
+        problem = "No column was named"
+    elif not isinstance(column, str):
+        problem = f"column={column!r} must be a column's name, as a str"
+    elif len(found := _named(lance_schema, fields, column)) == 1:
+        return found[0]
+    elif found:
+        problem = f"column={column!r} could mean several columns"
+    else:
+        problem = f"The dataset has no column {column!r}"
+    if vectors:
+        raise InvalidColumnError(f"{problem}; name one of the vector columns: {_listed(vectors)}.")
+    raise InvalidColumnError(
+        f"{problem}, and none of the dataset's columns ({_listed(fields)}) holds vectors; store "
+        "them as pa.list_(pa.float32(), dimension)."
+    )
+
+
+def describe(field: Field) -> VectorColumn:
+    if fault := _fault(field.type):
+        raise InvalidColumnError(f"Column {field.path!r} has type {field.type}: {fault}.")
+    vector = _vector_type(field.type)
+    dtype = np.dtype(f"f{vector.value_type.byte_width}")
+    return VectorColumn(field.path, vector.list_size, dtype, pa.types.is_list(field.type))
+
+
+def _walk(lance_fields: Iterable[Any], parents: tuple[str, ...]) -> Iterator[Field]:
+    for each in lance_fields:
+        field = Field(each.id(), (*parents, each.name()), each.to_arrow().type)
+        yield field
+        if pa.types.is_struct(field.type):
+            yield from _walk(each.children(), field.names)
+
+
+def _named(lance_schema: Any, fields: list[Field], column: str) -> list[Field]:
+    """Match as Lance does, then the bare names, then in any letter case."""
+    exact = lance_schema.field(column)
+    return (
+        [field for field in fields if exact is not None and field.id == exact.id()]
+        or [field for field in fields if column == ".".join(field.names)]
+        or [field for field in fields if column.lower() in map(str.lower, _spellings(field))]
+    )
+
+
+def _spellings(field: Field) -> tuple[str, ...]:
+    return field.path, field.quoted_path, ".".join(field.names)
+
+
+def _vector_type(column_type: pa.DataType) -> pa.DataType:
+    if isinstance(column_type, pa.FixedShapeTensorType):
+        return column_type.storage_type
+    if pa.types.is_list(column_type) and pa.types.is_fixed_size_list(column_type.value_type):
+        return column_type.value_type
+    return column_type
+
+
+def _fault(column_type: pa.DataType) -> str | None:
+    """Say why Lance cannot give this type an IVF_PQ index, and what to do."""
+    vector = _vector_type(column_type)
+    if isinstance(column_type, pa.FixedShapeTensorType) and len(column_type.shape) != 1:
+        return (
+            "Lance indexes only tensors with one axis; rewrite it as "
+            f"pa.list_(pa.float32(), {vector.list_size})"
+        )
+    if pa.types.is_list(vector) or pa.types.is_large_list(vector):
+        return (
+            "its lists may vary in length; cast it to pa.list_(pa.float32(), dimension), or to "
+            "pa.list_(pa.list_(pa.float32(), dimension)) for several vectors a row, and write it "
+            "again"
+        )
+    if not pa.types.is_fixed_size_list(vector):
+        return "that is not a vector; name a column of type pa.list_(pa.float32(), dimension)"
+    if not pa.types.is_floating(vector.value_type):
+        return (
+            "Lance builds IVF_PQ only on float16, float32 and float64; convert it to "
+            f"pa.list_(pa.float32(), {vector.list_size}) and write it again"
+        )
+    if not 1 <= vector.list_size <= MAX_DIMENSION:
+        return f"its dimension is past the limit; use vectors of 1 to {MAX_DIMENSION:,} values"
+    return None
+
+
+def _quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
+
+
+def _listed(fields: list[Field], most: int = 20) -> str:
+    return ", ".join(repr(field.path) for field in fields[:most]) + ", ..." * (len(fields) > most)

@@ -1,0 +1,78 @@
+"""Reading one fragment by the fastest path that is safe for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.errors import InvalidArgumentError
+from lance_cuvs.source.batches import NO_ROW_IDS, Batch, fill
+from lance_cuvs.source.column import Field, VectorColumn
+from lance_cuvs.source.pages import PlainPages, find_plain_pages
+from lance_cuvs.source.scanner import FragmentScanner
+from lance_cuvs.source.snapshot import Snapshot
+from lance_cuvs.source.spans import Picks, Span
+
+
+class FragmentReader:
+    """Does a fragment's metadata work once. Holds no file open, and is safe to share."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        fragment_id: int,
+        field: Field,
+        column: VectorColumn,
+        use_pages: bool,
+    ) -> None:
+        dataset = snapshot.dataset
+        fragment = dataset.get_fragment(fragment_id)
+        if fragment is None:
+            raise InvalidArgumentError(f"There is no fragment {fragment_id} in {snapshot}.")
+        self._scanner = FragmentScanner(snapshot, fragment, field)
+        self._first_address = np.uint64(fragment_id << 32)
+        self._pages: PlainPages | None = None
+        with self._scanner.reading():
+            self._rows = fragment.count_rows()
+            metadata = fragment.metadata
+            if use_pages and (directory := snapshot.directory):
+                self._pages = find_plain_pages(directory, metadata, field, column)
+        # Then a position is an offset in the file, and a row's id is its address.
+        self._untouched = metadata.deletion_file is None and not dataset.has_stable_row_ids
+
+    def read(self, span: Span, buffer: NDArray[Any], range_rows: int) -> Iterator[Batch]:
+        self._check(span)
+        if self._pages is None:
+            yield from fill(buffer, self._scanner.read(span, range_rows))
+            return
+        for start in range(span.start, span.stop, len(buffer)):
+            part = Span(span.fragment_id, start, min(start + len(buffer), span.stop))
+            yield self._read_pages(self._pages, part, buffer)
+
+    def take(self, picks: Picks, buffer: NDArray[Any], range_rows: int) -> Iterator[Batch]:
+        self._check(picks.extent)
+        if self._pages is None:
+            yield from fill(buffer, self._scanner.take(picks, range_rows))
+            return
+        for start in range(0, picks.rows, len(buffer)):
+            part = Picks(picks.fragment_id, picks.positions[start : start + len(buffer)])
+            yield self._read_pages(self._pages, part, buffer)
+
+    def _read_pages(self, pages: PlainPages, rows: Span | Picks, buffer: NDArray[Any]) -> Batch:
+        if self._untouched:
+            offsets = (
+                rows.positions if isinstance(rows, Picks) else np.arange(rows.start, rows.stop)
+            )
+            row_ids = offsets.view(np.uint64) + self._first_address
+        else:
+            row_ids, offsets = self._scanner.locate(rows)
+        with self._scanner.reading():
+            pages.gather(offsets, buffer[: rows.rows])
+        return Batch(row_ids, NO_ROW_IDS, rows.rows, "pages")
+
+    def _check(self, span: Span) -> None:
+        if not 0 <= span.start <= span.stop <= self._rows:
+            raise InvalidArgumentError(f"{span} is outside the fragment's {self._rows:,} rows.")

@@ -1,0 +1,188 @@
+"""One vector column of one dataset version: what it holds, and how to read it in parallel."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import lance
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.arguments import one_of, whole_number
+from lance_cuvs.errors import InvalidArgumentError
+from lance_cuvs.source.batches import Batch
+from lance_cuvs.source.column import describe, find_field
+from lance_cuvs.source.fragment import FragmentReader
+from lance_cuvs.source.scanner import RANGE_BYTES, FragmentScanner
+from lance_cuvs.source.snapshot import Snapshot
+from lance_cuvs.source.spans import Picks, Span, group, pack
+
+_PAGES_SETTING = "LANCE_CUVS_READ_PAGES"
+_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+
+
+class Source:
+    """Safe to share among threads. It pickles small, and reopens its version on first use."""
+
+    def __init__(
+        self, snapshot: Snapshot, column: str | None, fragment_ids: tuple[int, ...] | None
+    ) -> None:
+        self._snapshot = snapshot
+        self._field = find_field(snapshot.dataset.lance_schema, column)
+        self._use_pages = _pages_allowed()
+        self._readers: dict[int, FragmentReader] = {}
+        self._locks: dict[int, threading.Lock] = {}
+        self.column = describe(self._field)
+        self.uri = snapshot.uri
+        self.version = snapshot.version
+        self.fragment_ids = fragment_ids
+        self.num_rows = sum(self._fragment_rows.values())
+
+    @classmethod
+    def open(
+        cls,
+        dataset_uri: str | os.PathLike[str] | lance.LanceDataset,
+        column: str | None,
+        *,
+        storage_options: Mapping[str, str] | None = None,
+        fragment_ids: Iterable[int] | None = None,
+    ) -> Source:
+        """Pin the latest version, or an open dataset's own. Reads only metadata."""
+        chosen = None if fragment_ids is None else _parse_fragment_ids(fragment_ids)
+        return cls(Snapshot.open(dataset_uri, storage_options), column, chosen)
+
+    def at_version(self, version: int) -> Source:
+        snapshot = self._snapshot.at_version(whole_number("version", version))
+        return Source(snapshot, self.column.path, self.fragment_ids)
+
+    def latest_version(self) -> int:
+        dataset = self._snapshot.dataset
+        with self._snapshot.reading("the versions after "):
+            return dataset.latest_version
+
+    @cached_property
+    def identity(self) -> str:
+        """A digest that differs whenever the rows or their ids could. It ignores the path."""
+        # Data files have random names, so this holds even where clocks repeat.
+        files = [
+            (each.fragment_id, [file.path for file in each.data_files()])
+            for each in self._fragments()
+        ]
+        facts = [self.version, self._snapshot.committed_ns, self._field.id, self.num_rows, files]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+    @cached_property
+    def num_vectors(self) -> int:
+        """`num_rows`; for multivectors an estimate from 16 evenly spaced runs of rows."""
+        if not (self.column.multivector and self.num_rows):
+            return self.num_rows
+        starts = np.linspace(0, max(self.num_rows - 32, 0), 16).astype(np.int64)
+        positions = np.unique(np.minimum(starts[:, None] + np.arange(32), self.num_rows - 1))
+        dataset, vectors = self._snapshot.dataset, 0
+        for picks in group(positions, self._fragment_rows, 32, 32):
+            fragment = dataset.get_fragment(picks.fragment_id)
+            scanner = FragmentScanner(self._snapshot, fragment, self._field)
+            vectors += sum(len(rows.matrix) for rows in scanner.take(picks, 32))
+        return math.ceil(vectors * self.num_rows / len(positions))
+
+    def shards(self, max_rows: int) -> list[tuple[Span, ...]]:
+        """Cut the rows, in dataset order, into shards of at most `max_rows`."""
+        return pack((Span(each, 0, rows) for each, rows in self._fragment_rows.items()), max_rows)
+
+    def read(self, span: Span, buffer: NDArray[Any]) -> Iterator[Batch]:
+        """Read into a C-contiguous `(capacity, dimension)` array; each batch overwrites it."""
+        self._check(buffer)
+        return self._reader(span.fragment_id).read(span, buffer, self._range_rows)
+
+    def pick(self, positions: NDArray[np.int64], max_rows: int) -> list[Picks]:
+        """Group rising positions in `range(num_rows)`, in order, into units of work."""
+        positions = np.asarray(positions, np.int64)
+        if (np.diff(positions, prepend=-1, append=self.num_rows) <= 0).any():
+            raise InvalidArgumentError(f"positions must rise within range({self.num_rows}).")
+        # Several units for each of 16 threads, but long enough to hide the cost of a call.
+        window = min(max(self.num_rows // 64, self._range_rows), 8 * self._range_rows)
+        return list(group(positions, self._fragment_rows, max_rows, window))
+
+    def take(self, picks: Picks, buffer: NDArray[Any]) -> Iterator[Batch]:
+        """Like `read`, with the rows in position order."""
+        self._check(buffer)
+        return self._reader(picks.fragment_id).take(picks, buffer, self._range_rows)
+
+    @cached_property
+    def _fragment_rows(self) -> dict[int, int]:
+        """The live rows of each chosen fragment, in dataset order."""
+        fragments = self._fragments()
+        with self._snapshot.reading():
+            return {each.fragment_id: each.count_rows() for each in fragments}
+
+    @cached_property
+    def _range_rows(self) -> int:
+        vectors_per_row = max(self.num_vectors / max(self.num_rows, 1), 1)
+        return math.ceil(RANGE_BYTES / (self.column.vector_bytes * vectors_per_row))
+
+    def _fragments(self) -> list[lance.LanceFragment]:
+        fragments = self._snapshot.dataset.get_fragments()
+        if self.fragment_ids is None:
+            return fragments
+        present, chosen = [each.fragment_id for each in fragments], set(self.fragment_ids)
+        if missing := sorted(chosen.difference(present)):
+            raise InvalidArgumentError(
+                f"fragment_ids holds {_some(missing)}, which {self._snapshot} does not have; its "
+                f"fragments are {_some(present)}."
+            )
+        return [each for each in fragments if each.fragment_id in chosen]
+
+    def _reader(self, fragment_id: int) -> FragmentReader:
+        if fragment_id not in self._readers:
+            # A lock for each fragment, so that threads open different fragments side by side.
+            with self._locks.setdefault(fragment_id, threading.Lock()):
+                if fragment_id not in self._readers:
+                    self._readers[fragment_id] = FragmentReader(
+                        self._snapshot, fragment_id, self._field, self.column, self._use_pages
+                    )
+        return self._readers[fragment_id]
+
+    def _check(self, buffer: NDArray[Any]) -> None:
+        # Pages are copied as bytes, so any other buffer would fill with nonsense.
+        column = self.column
+        fits = buffer.dtype == column.dtype and buffer.shape[1:] == (column.dimension,)
+        if not (fits and len(buffer) and buffer.flags.c_contiguous):
+            raise InvalidArgumentError(
+                f"A {buffer.dtype} buffer of shape {buffer.shape} cannot take these vectors; pass "
+                f"a C-contiguous {column.dtype} array of shape (rows, {column.dimension})."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**self.__dict__, "num_vectors": self.num_vectors, "_readers": {}, "_locks": {}}
+        state.pop("_fragment_rows", None)
+        return state
+
+    def __repr__(self) -> str:
+        return f"Source({self.column.path!r} in {self._snapshot})"
+
+
+def _pages_allowed() -> bool:
+    return one_of(_PAGES_SETTING, os.environ.get(_PAGES_SETTING) or "1", _ON + _OFF) in _ON
+
+
+def _parse_fragment_ids(fragment_ids: object) -> tuple[int, ...]:
+    if isinstance(fragment_ids, str | bytes) or not isinstance(fragment_ids, Iterable):
+        raise InvalidArgumentError(f"fragment_ids={fragment_ids!r} must be a list of fragment ids.")
+    ids = sorted(whole_number("An entry of fragment_ids", each, least=0) for each in fragment_ids)
+    if not ids:
+        raise InvalidArgumentError("fragment_ids is empty; pass None to read every fragment.")
+    if repeated := [each for each, count in Counter(ids).items() if count > 1]:
+        raise InvalidArgumentError(f"fragment_ids repeats {_some(repeated)}; list each one once.")
+    return tuple(ids)
+
+
+def _some(ids: list[int], most: int = 10) -> str:
+    return str(ids) if len(ids) <= most else f"{ids[:most]} and {len(ids) - most:,} more"
