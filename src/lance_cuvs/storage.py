@@ -13,7 +13,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 import pyarrow as pa
-from lance.file import LanceFileSession
+from lance.file import LanceFileReader, LanceFileSession
 
 from lance_cuvs.errors import InvalidArgumentError, LanceCuvsError, StorageError
 
@@ -155,6 +155,9 @@ class LocalFolder:
         with open(self.root / name, "rb", buffering=0) as file:
             return os.pread(file.fileno(), length, offset)
 
+    def open_reader(self, name: str, columns: list[str]) -> LanceFileReader:
+        return LanceFileReader(str(self.root / name), columns=columns)
+
     def copy_out(self, name: str, path: Path) -> None:
         shutil.copyfile(self.root / name, path)
 
@@ -204,6 +207,9 @@ class RemoteFolder:
 
     def read_range(self, name: str, offset: int, length: int) -> bytes:
         return self._session.read_range(name, offset, length)
+
+    def open_reader(self, name: str, columns: list[str]) -> LanceFileReader:
+        return self._session.open_reader(name, columns)
 
     def copy_out(self, name: str, path: Path) -> None:
         self._session.download_file(name, path)

@@ -1,0 +1,272 @@
+"""An artifact from claiming its directory, or finding earlier work there, to the commit."""
+
+from __future__ import annotations
+
+import secrets
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from lance_cuvs import storage
+from lance_cuvs.artifact import checksums, shards
+from lance_cuvs.artifact.locks import locked
+from lance_cuvs.artifact.overlap import refuse_overlap
+from lance_cuvs.artifact.records import Manifest, Origin, Plan, Receipt, encode
+from lance_cuvs.artifact.root import (
+    DATA,
+    MANIFEST,
+    MODEL,
+    OWN,
+    PLAN,
+    RECEIPTS,
+    VERSION_FILE,
+    Root,
+    receipt_name,
+)
+from lance_cuvs.artifact.stored import StoredArtifact
+from lance_cuvs.artifact.threads import each_file
+from lance_cuvs.errors import ArtifactConflictError, InvalidArtifactError
+from lance_cuvs.report import Report
+from lance_cuvs.training_output import IvfPqTrainingOutput
+
+OriginAt = Callable[[int], Origin | None]
+
+
+class Build:
+    """Holds the directory's lock from `open` until the end of its `with` block."""
+
+    def __init__(self, root: Root, origin: Origin, training: IvfPqTrainingOutput) -> None:
+        model = training.to_model()
+        self.finished: StoredArtifact | None = None
+        """The artifact that was asked for, if it is already there. Nothing is left to do."""
+        self.origin = origin
+        self.receipts: dict[int, Receipt] = {}
+        """The resumed shards."""
+        self.partition_sizes = np.zeros(training.num_partitions, np.int64)
+        """Of the resumed shards."""
+        self._root, self._training = root, training
+        self._shape, self._fingerprint = model.shape, model.fingerprint()
+        self._recorded: dict[int, Receipt] = {}
+        self._writable = False
+        self._held = ExitStack()
+        self._syncer = ThreadPoolExecutor(4, "lance-cuvs-sync")
+        self._syncs: list[Future[None]] = []
+
+    @classmethod
+    def open(
+        cls,
+        artifact_uri: storage.Uri,
+        *,
+        origin: Origin,
+        training: IvfPqTrainingOutput,
+        overwrite: bool,
+        storage_options: storage.Options,
+        origin_at: OriginAt | None,
+        shard_rows: int,
+    ) -> Build:
+        """Find the finished artifact, resume matching work, or start.
+
+        `training` is already rounded to the column's type. `origin_at` describes another version
+        of the source, or gives None if it is gone; without it only `origin.version` is resumed.
+        """
+        root = Root(artifact_uri, storage_options)
+        build = cls(root, origin, training)
+        with ExitStack() as on_failure:
+            on_failure.push(build)
+            with root.guarded("write"):
+                refuse_overlap(artifact_uri, origin.uri)
+                build._claim(overwrite, origin_at, shard_rows)
+            on_failure.pop_all()
+        return build
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._writable = False
+        # Ctrl-C does not wait for the disk: a resumed shard is trusted only by its checksum.
+        self._syncer.shutdown(wait=False, cancel_futures=True)
+        self._held.close()
+
+    @property
+    def shard_rows(self) -> int:
+        return self._plan.shard_rows
+
+    @property
+    def writer(self) -> shards.ShardWriter:
+        return shards.ShardWriter(self._root, self._plan.build_id, self._shape)
+
+    def record(self, receipt: Receipt) -> None:
+        """Make a shard survive a kill. Of two writes of one shard, the first recorded counts."""
+        if receipt.build_id != self._plan.build_id:
+            raise InvalidArtifactError(f"Shard {receipt.index} was written for another build.")
+        name = receipt_name(receipt.index)
+        with self._root.guarded("write"):
+            self._confirm_writable()
+            if self._recorded.setdefault(receipt.index, receipt) is receipt:
+                self._root.write(name, encode(receipt))
+                if receipt.file is not None:
+                    self._sync_soon(receipt.file.name, name)
+
+    def commit(self, num_shards: int, report: Report) -> StoredArtifact:
+        root = self._root
+        with root.guarded("commit"):
+            self._confirm_writable()
+            receipts = self._all_receipts(num_shards)
+            version_file = shards.lance_version(receipts, self._shape.code_bytes)
+            version = checksums.of_bytes(VERSION_FILE, version_file)
+            manifest = Manifest(self._plan, receipts, version, _redacted(report, root.options))
+            artifact = StoredArtifact(root, manifest, self._training)
+            root.write(MANIFEST, encode(manifest))
+            present = root.own_files()
+            if absent := set(artifact.files) - present - {VERSION_FILE}:
+                raise InvalidArtifactError(
+                    f"{root.shown} lacks {min(absent)}, which was written for it; check that every "
+                    "worker sees the same storage there, and repeat the call to resume."
+                )
+            self._sync_soon(MANIFEST, OWN, *([DATA] if manifest.files[2:] else []))
+            for sync in self._syncs:
+                sync.result()
+            self._confirm_writable()
+            root.commit(version_file)
+            self._writable = False
+            root.delete(present - set(artifact.files))
+            root.remove_empty_directories()
+        return artifact
+
+    def _claim(self, overwrite: bool, origin_at: OriginAt | None, shard_rows: int) -> None:
+        root = self._root
+        # The first look creates nothing, and a finished artifact may be on read-only storage.
+        if VERSION_FILE in root.survey() and not overwrite:
+            return self._adopt_finished()
+        self._confirm_lock = self._held.enter_context(locked(root))
+        present = root.survey()
+        if VERSION_FILE in present and not overwrite:
+            return self._adopt_finished()
+        self._writable = True
+        if PLAN in present and VERSION_FILE not in present:
+            plan = root.readable(Plan, PLAN)
+            obstacle = self._obstacle(plan, origin_at) if plan else f"with a damaged {PLAN}"
+            if plan and not obstacle:
+                return self._resume(plan, present)
+            if not overwrite:
+                raise self._conflict(f"unfinished work {obstacle}")
+        if present:
+            root.refuse_newer_format()
+            root.delete(present)
+        self._begin(secrets.token_hex(8), shard_rows)
+
+    def _adopt_finished(self) -> None:
+        artifact = StoredArtifact.load(self._root.uri, self._root.options)
+        if obstacle := self._obstacle(artifact.manifest.plan, None):
+            raise self._conflict(f"an artifact {obstacle}")
+        artifact.check_files()
+        self.finished, self._plan = artifact, artifact.manifest.plan
+
+    def _obstacle(self, plan: Plan, origin_at: OriginAt | None) -> str | None:
+        """Why the work of `plan` is not the work that was asked for."""
+        found, wanted = plan.origin, self.origin
+        if found.uri != storage.canonical(wanted.uri):
+            return f"for another source, {found.uri}"
+        if found.column != wanted.column:
+            return f"for another column, {found.column!r}"
+        if plan.model_fingerprint != self._fingerprint:
+            return "for another model"
+        if found.fragment_ids != wanted.fragment_ids:
+            return "for other fragment_ids"
+        if found.version != wanted.version:
+            then = origin_at(found.version) if origin_at else None
+            if then is None:
+                return f"for version {found.version} of the source, not {wanted.version}"
+            wanted = then
+        if found.identity != wanted.identity:
+            return f"for other data than version {found.version} of the source now holds"
+        return None
+
+    def _begin(self, build_id: str, shard_rows: int) -> None:
+        model = self._training.to_bytes()
+        origin = replace(self.origin, uri=storage.canonical(self.origin.uri))
+        model_file = checksums.of_bytes(MODEL, model)
+        self._plan = Plan(build_id, origin, shard_rows, self._fingerprint, model_file)
+        self._root.write(MODEL, model)
+        self._root.write(PLAN, encode(self._plan))
+        self._sync_soon(MODEL, PLAN, OWN)
+
+    def _resume(self, plan: Plan, present: set[str]) -> None:
+        root, adding = self._root, threading.Lock()
+        partition_column = pa.schema([shards.schema(1).field(shards.PARTITION_ID)])
+
+        def adopt(name: str) -> None:
+            receipt = root.readable(Receipt, name)
+            if receipt is None or receipt.build_id != plan.build_id:
+                return
+            if receipt.file and checksums.fault(root.folder, receipt.file):
+                return
+            (partition_ids,) = shards.read_shard(root, receipt, partition_column)
+            sizes = np.bincount(partition_ids, minlength=len(self.partition_sizes))
+            with adding:
+                self.partition_sizes += sizes
+                self._recorded[receipt.index] = receipt
+
+        self.origin = replace(plan.origin, uri=self.origin.uri)
+        # The model has the same values, but its file may be damaged or hold another report.
+        self._begin(plan.build_id, plan.shard_rows)
+        each_file(adopt, [name for name in present if name.startswith(RECEIPTS)])
+        self.receipts = dict(sorted(self._recorded.items()))
+        kept = {receipt.file.name for receipt in self.receipts.values() if receipt.file}
+        # A full disk needs the space of half-written shards back before anything else.
+        root.delete(present - kept - {MODEL, PLAN, *map(receipt_name, self.receipts)})
+        self._sync_soon(*kept)
+
+    def _all_receipts(self, num_shards: int) -> list[Receipt]:
+        if odd := set(range(num_shards)) ^ self._recorded.keys():
+            fault = "is missing" if min(odd) not in self._recorded else "is one too many"
+            raise InvalidArtifactError(
+                f"{self._root.shown} cannot be committed with {num_shards:,} shards: shard "
+                f"{min(odd)} {fault}; repeat the call to resume."
+            )
+        return [self._recorded[index] for index in range(num_shards)]
+
+    def _sync_soon(self, *names: str) -> None:
+        self._syncs.append(self._syncer.submit(self._root.sync, *names))
+
+    def _confirm_writable(self) -> None:
+        if not self._writable:
+            raise InvalidArtifactError(f"The build at {self._root.shown} has already ended.")
+        self._confirm_lock()
+
+    def _conflict(self, held: str) -> ArtifactConflictError:
+        return ArtifactConflictError(
+            f"{self._root.shown} holds {held}; pass overwrite=True to replace it, or choose "
+            "another directory."
+        )
+
+
+def saved_training(
+    artifact_uri: storage.Uri, storage_options: storage.Options = None
+) -> IvfPqTrainingOutput | None:
+    """The model of a finished or unfinished artifact; None where there is neither."""
+    root = Root(artifact_uri, storage_options)
+    with root.guarded("read"):
+        if root.folder.size(PLAN) is None and root.folder.size(VERSION_FILE) is None:
+            return None
+        stored = root.folder.read(MODEL)
+    return (
+        None if stored is None else IvfPqTrainingOutput.from_bytes(stored, f"{root.shown}/{MODEL}")
+    )
+
+
+def _redacted(report: Report, options: storage.Options) -> Report:
+    """Free text may quote a worker's error."""
+    devices = [
+        replace(device, failure=device.failure and storage.redacted(device.failure, options))
+        for device in report.devices
+    ]
+    notes = [storage.redacted(note, options) for note in report.notes]
+    return replace(report, devices=devices, notes=notes)

@@ -1,0 +1,49 @@
+"""A file's checksum: SHA-256 over the SHA-256 of each block, so that threads can share it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from lance_cuvs.artifact.records import StoredFile
+from lance_cuvs.artifact.threads import each_block
+from lance_cuvs.storage import Folder, LocalFolder
+
+BLOCK_BYTES = 4 << 20
+
+
+def of_bytes(name: str, data: bytes) -> StoredFile:
+    view = memoryview(data)
+    checksum = _checksum(lambda offset, length: view[offset : offset + length], len(data))
+    return StoredFile(name, len(data), checksum)
+
+
+def of_path(name: str, path: Path) -> StoredFile:
+    size = path.stat().st_size
+    read = partial(LocalFolder(path.parent).read_range, path.name)
+    return StoredFile(name, size, _checksum(read, size))
+
+
+def fault(folder: Folder, file: StoredFile) -> str | None:
+    """What is wrong with a stored file, if anything."""
+    size = folder.size(file.name)
+    if size is None:
+        return f"{file.name} is missing"
+    if size != file.size:
+        change = "truncated" if size < file.size else "altered"
+        return f"{file.name} is {change}, with {size:,} bytes instead of {file.size:,}"
+    if _checksum(partial(folder.read_range, file.name), size) != file.checksum:
+        return f"{file.name} is altered, and no longer matches its checksum"
+    return None
+
+
+def _checksum(read: Callable[[int, int], bytes | memoryview], size: int) -> str:
+    def digest(offset: int) -> bytes:
+        return hashlib.sha256(read(offset, min(BLOCK_BYTES, size - offset))).digest()
+
+    if size <= BLOCK_BYTES:
+        return hashlib.sha256(digest(0)).hexdigest()
+    with each_block(digest, range(0, size, BLOCK_BYTES)) as digests:
+        return hashlib.sha256(b"".join(digests)).hexdigest()

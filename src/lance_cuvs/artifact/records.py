@@ -1,0 +1,142 @@
+"""The JSON documents of an artifact: its plan, its receipts and its manifest."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass, is_dataclass
+from typing import Any, TypeVar
+
+from lance_cuvs.errors import InvalidArtifactError
+from lance_cuvs.report import Report
+
+FORMAT_VERSION = 1
+
+
+class NewerFormatError(InvalidArtifactError):
+    """Unlike damage, this is never written over: we cannot know which files are its own."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What was encoded."""
+
+    uri: str
+    version: int
+    identity: str
+    """A digest of the column's data at that version."""
+    column: str
+    fragment_ids: tuple[int, ...] | None = None
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Origin:
+        ids = stored["fragment_ids"]
+        return cls(**{**stored, "fragment_ids": None if ids is None else tuple(ids)})
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    name: str
+    """Relative to the artifact's root."""
+    size: int
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """All that the driver learns of a shard."""
+
+    index: int
+    source_rows: int
+    rows: int
+    left_out: dict[str, int]
+    rechecked: int
+    build_id: str
+    file: StoredFile | None
+    """The fragment's one data file; None for a shard without rows."""
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Receipt:
+        return cls(**{**stored, "file": stored["file"] and StoredFile(**stored["file"])})
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a build set out to do. Shards belong together exactly when they share `build_id`."""
+
+    build_id: str
+    origin: Origin
+    shard_rows: int
+    model_fingerprint: str
+    model_file: StoredFile
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Plan:
+        origin, model_file = Origin.from_dict(stored["origin"]), StoredFile(**stored["model_file"])
+        return cls(**{**stored, "origin": origin, "model_file": model_file})
+
+
+@dataclass(frozen=True)
+class Manifest:
+    plan: Plan
+    shards: list[Receipt]
+    version_file: StoredFile
+    report: Report
+
+    @property
+    def files(self) -> list[StoredFile]:
+        """Every file but the manifest itself, the one that commits the rest coming last."""
+        data = [shard.file for shard in self.shards if shard.file]
+        return [self.plan.model_file, *data, self.version_file]
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Manifest:
+        return cls(
+            Plan.from_dict(stored["plan"]),
+            [Receipt.from_dict(shard) for shard in stored["shards"]],
+            StoredFile(**stored["version_file"]),
+            Report.from_dict(stored["report"]),
+        )
+
+
+Document = TypeVar("Document", Plan, Receipt, Manifest)
+
+
+def encode(document: Plan | Receipt | Manifest) -> bytes:
+    content = _compact(document)
+    sealed = f'"checksum":"{_digest(content)}","content":{content}'
+    return f'{{"format_version":{FORMAT_VERSION},{sealed}}}'.encode()
+
+
+def decode(kind: type[Document], stored: bytes | None, where: str) -> Document:
+    try:
+        if stored is None:
+            raise ValueError("it is missing")
+        envelope = json.loads(stored)
+        if envelope["format_version"] > FORMAT_VERSION:
+            raise NewerFormatError(
+                f"{where} has artifact format {envelope['format_version']}, newer than this "
+                f"release's {FORMAT_VERSION}; upgrade lance-cuvs."
+            )
+        if _digest(_compact(envelope["content"])) != envelope["checksum"]:
+            raise ValueError("it does not match its checksum")
+        return kind.from_dict(envelope["content"])
+    except NewerFormatError:
+        raise
+    except (LookupError, TypeError, ValueError) as error:
+        raise InvalidArtifactError(
+            f"{where} is damaged ({error}); restore it, or build again with overwrite=True."
+        ) from error
+
+
+def _compact(content: Any) -> str:
+    return json.dumps(content, separators=(",", ":"), default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    # `asdict` would deep-copy every receipt and partition size. The rest are NumPy scalars.
+    return vars(value) if is_dataclass(value) else value.item()
+
+
+def _digest(content: str) -> str:
+    return hashlib.sha256(content.encode()).hexdigest()

@@ -1,0 +1,176 @@
+"""A finished artifact."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs import storage
+from lance_cuvs.artifact import checksums, shards
+from lance_cuvs.artifact.locks import locked
+from lance_cuvs.artifact.overlap import refuse_overlap
+from lance_cuvs.artifact.records import Manifest, StoredFile, encode
+from lance_cuvs.artifact.root import DATA, MANIFEST, MODEL, OWN, PLAN, VERSION_FILE, VERSIONS, Root
+from lance_cuvs.artifact.threads import each_file
+from lance_cuvs.errors import ArtifactConflictError, InvalidArgumentError, InvalidArtifactError
+from lance_cuvs.training_output import IvfPqTrainingOutput
+
+ShardRows = tuple[int, NDArray[np.uint64], NDArray[np.uint32], NDArray[np.uint8]]
+
+
+class StoredArtifact:
+    def __init__(self, root: Root, manifest: Manifest, training: IvfPqTrainingOutput) -> None:
+        self._root = root
+        self.manifest = manifest
+        self.training = training
+        self.uri = root.uri
+        self.is_local = root.path is not None
+        self.files = sorted([MANIFEST, *(file.name for file in manifest.files)])
+        self.origin = manifest.plan.origin
+        self.shard_size = manifest.plan.shard_rows
+        self.report = manifest.report
+
+    def __repr__(self) -> str:
+        return f"StoredArtifact({self._root.shown!r}, version={self.origin.version})"
+
+    @classmethod
+    def load(cls, uri: storage.Uri, storage_options: storage.Options = None) -> StoredArtifact:
+        """Read and check everything but the data files, which `check_files` reads."""
+        root = Root(uri, storage_options)
+        with root.guarded("read"):
+            if root.folder.size(VERSION_FILE) is None or root.folder.size(MANIFEST) is None:
+                raise _not_finished(root)
+            manifest = root.read(Manifest, MANIFEST)
+            _check_version(root, manifest)
+            model = _read_checked(root, manifest.plan.model_file)
+        return cls(root, manifest, IvfPqTrainingOutput.from_bytes(model, f"{root.shown}/{MODEL}"))
+
+    def index_options(self) -> dict[str, Any]:
+        """The arguments of Lance's `create_index`."""
+        if self._root.path is None:
+            raise InvalidArtifactError(
+                f"Lance finalizes only from a local path, and {self._root.shown} is not one; "
+                "use artifact.download(path).index_options()."
+            )
+        # Lance would pair this model with whatever codes are there by now.
+        with self._root.guarded("read"):
+            _check_version(self._root, self.manifest)
+        fragment_ids = self.origin.fragment_ids
+        return {
+            "column": self.origin.column,
+            "index_type": "IVF_PQ",
+            "metric": self.training.metric_type.lower(),
+            "num_partitions": self.training.num_partitions,
+            "num_sub_vectors": self.training.num_sub_vectors,
+            "num_bits": self.training.num_bits,
+            "ivf_centroids": self.training.ivf_centroids(),
+            "pq_codebook": self.training.pq_codebook(),
+            # Lance needs the list but ignores its content, and cuts a final "data" off the path.
+            "precomputed_shuffle_buffers": [],
+            "precomputed_shuffle_buffers_path": str(self._root.path / DATA),
+            **({} if fragment_ids is None else {"fragment_ids": list(fragment_ids)}),
+        }
+
+    def check_files(self) -> None:
+        """Raise unless every file is there, byte for byte as it was committed."""
+        root = self._root
+        with root.guarded("check"):
+            _check_version(root, self.manifest)
+            root.read(Manifest, MANIFEST)
+            faults = each_file(partial(checksums.fault, root.folder), self.manifest.files)
+        if found := [fault for fault in faults if fault]:
+            more = f" (and {len(found) - 1:,} more files)" if found[1:] else ""
+            raise _damaged(root, found[0] + more)
+
+    def shard_rows(self) -> Iterator[ShardRows]:
+        """Each shard's index, row ids, partition ids and codes, empty shards included."""
+        layout = shards.schema(self.training.to_model().shape.code_bytes)
+        for shard in self.manifest.shards:
+            with self._root.guarded("read"):
+                row_ids, partition_ids, codes = shards.read_shard(self._root, shard, layout)
+            yield shard.index, row_ids, partition_ids, codes
+
+    def download(self, path: storage.Uri) -> StoredArtifact:
+        """Copy to a local directory, checking each file. An interrupted copy can be repeated."""
+        target = Root(path, None)
+        if target.path is None:
+            raise InvalidArgumentError(f"{target.shown} is not local; download to a local path.")
+        doing = f"download {self._root.shown} to {target.shown}"
+        with storage.guarded(doing, self._root.options):
+            refuse_overlap(path, self.origin.uri)
+            target.survey()
+            with locked(target):
+                self._copy_to(target)
+        return StoredArtifact(target, self.manifest, self.training)
+
+    def _copy_to(self, target: Root) -> None:
+        def fetch(file: StoredFile) -> None:
+            if checksums.fault(target.folder, file):
+                with target.folder.staged(file.name) as path:
+                    self._root.folder.copy_out(file.name, path)
+                    if checksums.of_path(file.name, path) != file:
+                        raise _damaged(self._root, f"{file.name} does not match its checksum")
+            target.sync(file.name)
+
+        present = target.survey()
+        copied = target.readable(Manifest, MANIFEST)
+        same = copied is not None and copied.version_file == self.manifest.version_file
+        if present & {VERSION_FILE, PLAN} and not same:
+            raise ArtifactConflictError(
+                f"{target.shown} holds another artifact; download to a new or empty directory."
+            )
+        *contents, version = self.manifest.files
+        version_file = _read_checked(self._root, version)
+        target.delete(present - set(self.files))
+        target.write(MANIFEST, encode(self.manifest))
+        each_file(fetch, contents)
+        target.sync(MANIFEST, OWN, *([DATA] if contents[1:] else []))
+        target.commit(version_file)
+        target.remove_empty_directories()
+
+
+def _read_checked(root: Root, file: StoredFile) -> bytes:
+    stored = root.folder.read(file.name)
+    if stored is None or checksums.of_bytes(file.name, stored) != file:
+        raise _damaged(root, checksums.fault(root.folder, file) or f"{file.name} is changing")
+    return stored
+
+
+def _check_version(root: Root, manifest: Manifest) -> None:
+    """Lance finalizes from the newest version there is, so ours has to be the only one."""
+    for name in root.folder.names(VERSIONS):
+        if name.endswith(".manifest") and name != VERSION_FILE:
+            raise InvalidArtifactError(
+                f"The artifact at {root.shown} was altered through Lance, which added the version "
+                f"{name}; build a new one in another directory."
+            )
+    if fault := checksums.fault(root.folder, manifest.version_file):
+        raise InvalidArtifactError(
+            f"The artifact at {root.shown} is damaged or was replaced: {fault}; load it anew, "
+            "or build again with overwrite=True."
+        )
+
+
+def _not_finished(root: Root) -> InvalidArtifactError:
+    root.refuse_newer_format()
+    if root.folder.size(PLAN) is not None:
+        return InvalidArtifactError(
+            f"The artifact at {root.shown} is unfinished; repeat the call that began it to resume."
+        )
+    if root.folder.size(MANIFEST) is not None:
+        return _damaged(root, f"{VERSION_FILE} is missing")
+    return InvalidArtifactError(
+        f"There is no artifact at {root.shown}: {MANIFEST} is missing; pass the artifact_uri of "
+        "a finished build."
+    )
+
+
+def _damaged(root: Root, fault: str) -> InvalidArtifactError:
+    return InvalidArtifactError(
+        f"The artifact at {root.shown} is damaged: {fault}; restore it, or build again with "
+        "overwrite=True."
+    )

@@ -1,0 +1,40 @@
+"""Threads for work that releases the GIL."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from functools import cache
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_REQUESTS_IN_FLIGHT = 16
+
+
+@cache
+def _block_pool(process_id: int) -> ThreadPoolExecutor:
+    # One for each process, because a forked child inherits a pool without its threads.
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "lance-cuvs-block")
+
+
+@contextmanager
+def each_block(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Iterator[Result]]:
+    """Results in order, as they become ready. No `work` is still running after the block."""
+    futures = [_block_pool(os.getpid()).submit(work, item) for item in items]
+    try:
+        yield (future.result() for future in futures)
+    finally:
+        wait([future for future in futures if not future.cancel()])
+
+
+def each_file(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Results in order. `work` may use `each_block`, whose threads are not these."""
+    pool = ThreadPoolExecutor(_REQUESTS_IN_FLIGHT, "lance-cuvs-file")
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
