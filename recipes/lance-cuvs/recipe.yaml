@@ -1,0 +1,95 @@
+context:
+  version: 0.1.0
+  python_min: "3.11"
+  install: python -m pip install --no-deps --no-build-isolation
+
+recipe:
+  name: lance-cuvs
+  version: ${{ version }}
+
+source:
+  path: ../..
+
+build:
+  noarch: python
+
+about:
+  description: Train and encode Lance IVF_PQ indexes on the GPU.
+
+outputs:
+  - package:
+      name: lance-cuvs-core
+    build:
+      script: ${{ install }} .
+      python:
+        entry_points:
+          - lance-cuvs = lance_cuvs.cli:main
+    requirements:
+      host: ["python ${{ python_min }}.*", hatchling, pip]
+      run:
+        - python >=${{ python_min }}
+        - numpy >=2
+        - pyarrow >=14
+        - pylance >=15,<16
+        - rich >=13
+        - threadpoolctl >=3.5
+        - typer >=0.15
+    tests:
+      - script:
+          - lance-cuvs --help
+          - python tests/installs/main_job.py
+        files:
+          source: [tests/installs/main_job.py]
+    about:
+      summary: The front end of lance-cuvs, its command and its CPU backend
+
+  - package:
+      name: lance-cuvs-jit
+    build:
+      script: ${{ install }} ./jit
+    requirements:
+      host: ["python ${{ python_min }}.*", hatchling, pip]
+      run:
+        - ${{ pin_subpackage("lance-cuvs-core", exact=True) }}
+        - python >=${{ python_min }}
+        - cuda-bindings >=12.9,<14
+        - cuda-nvvm-impl
+        - cuda-version >=12,<14
+        - libnvjitlink
+        - numba-cuda >=0.30.2,<0.31
+    tests:
+      - script:
+          - python -c "import lance_cuvs_jit.backend"
+          - python tests/installs/main_job.py jit
+        files:
+          source: [tests/installs/main_job.py]
+    about:
+      summary: The light flavour of lance-cuvs, with kernels compiled for the local GPU
+
+  - package:
+      name: lance-cuvs-full
+    build:
+      script: ${{ install }} ./prebuilt
+    requirements:
+      host: ["python ${{ python_min }}.*", hatchling, pip]
+      run:
+        - ${{ pin_subpackage("lance-cuvs-core", exact=True) }}
+        - python >=${{ python_min }}
+        - cuda-bindings >=12.9,<14
+        - cuda-version >=12,<14
+        - cuvs >=26.2,<26.11
+        # Not `cupy`, which adds CUDA libraries that we never call. Its kernels are compiled at
+        # run time, against the headers of cudart.
+        - cupy-core >=14,<15
+        - cuda-cudart-dev
+        - cuda-nvrtc
+    tests:
+      - script:
+          # Alone, because importing Lance first can hide a library that cuVS fails to find.
+          - python -c "import cuvs.neighbors.ivf_pq"
+          - python -c "import cupy, lance_cuvs_full.backend"
+          - python tests/installs/main_job.py prebuilt
+        files:
+          source: [tests/installs/main_job.py]
+    about:
+      summary: The heavy flavour of lance-cuvs, on the precompiled libcuvs
