@@ -32,9 +32,7 @@ _CLOUD_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_", "OSS_", "HF_")
 
 def local_path(uri: Uri) -> Path | None:
     """The absolute path that `uri` spells, links not followed; None for an object store."""
-    text = os.fspath(uri) if isinstance(uri, os.PathLike) else uri
-    if not isinstance(text, str) or not text.strip() or "\0" in text:
-        raise InvalidArgumentError(f"{uri!r} is not a location; pass a path or a URI.")
+    text = _text(uri)
     if found := _FILE_URI.fullmatch(text):
         return Path(unquote(found[1]))
     if _URL.match(text):
@@ -49,7 +47,7 @@ def local_path(uri: Uri) -> Path | None:
 
 def shown(uri: Uri) -> str:
     """`uri` without credentials, for messages and for files that we write."""
-    text = os.fspath(uri)
+    text = _text(uri)
     if _URL.match(text) and not _FILE_URI.fullmatch(text):
         return _USER_INFO.sub("://", text).partition("?")[0]
     return text
@@ -229,6 +227,13 @@ class RemoteFolder:
 
 
 Folder = LocalFolder | RemoteFolder
+
+
+def _text(uri: Uri) -> str:
+    text = os.fspath(uri) if isinstance(uri, os.PathLike) else uri
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        raise InvalidArgumentError(f"{uri!r} is not a location; pass a path or a URI.")
+    return text
 
 
 def _parent_and_name(uri: Uri, options: Options) -> tuple[Folder, str]:

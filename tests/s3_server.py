@@ -1,0 +1,114 @@
+"""The `s3` fixture: a real S3 server, SeaweedFS, on loopback for the length of the test run."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+
+import pytest
+
+HOST = "127.0.0.1"
+BUCKET = "tests"
+ACCESS_KEY, SECRET_KEY = "dummy-access-key-id", "dummy-secret-access-key"
+_SERVICES = ("master", "volume", "filer", "s3")
+
+
+@dataclass(frozen=True)
+class S3:
+    port: int
+
+    def uri(self, name):
+        return f"s3://{BUCKET}/{name}"
+
+    @property
+    def options(self):
+        """Lance's `storage_options`: the only place where the address and the keys appear."""
+        return {
+            "aws_endpoint": f"http://{HOST}:{self.port}",
+            "aws_region": "us-east-1",
+            "aws_access_key_id": ACCESS_KEY,
+            "aws_secret_access_key": SECRET_KEY,
+            "allow_http": "true",
+        }
+
+
+@pytest.fixture(scope="session")
+def s3():
+    weed = shutil.which("weed")
+    if weed is None:
+        absent = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        absent("`weed` is not on PATH; install seaweedfs from conda-forge")
+    ports = _free_ports([f"{name}.port{kind}" for name in _SERVICES for kind in ("", ".grpc")])
+    # Not under pytest's tmp_path, which is too long for the server's Unix sockets.
+    with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        server = _start(weed, Path(scratch), ports)
+        try:
+            _await_bucket(server, Path(scratch), ports)
+            yield S3(ports["s3.port"])
+        finally:
+            server.kill()
+            server.wait()
+
+
+def _free_ports(names):
+    with ExitStack() as held:
+        sockets = {name: held.enter_context(socket.create_server((HOST, 0))) for name in names}
+        return {name: each.getsockname()[1] for name, each in sockets.items()}
+
+
+def _start(weed, home, ports):
+    keys = {"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}
+    identity = {"name": "tests", "credentials": [keys], "actions": ["Admin"]}
+    (home / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    settings = {
+        **ports,
+        "dir": home,
+        "ip": HOST,
+        "ip.bind": HOST,
+        "master.telemetry": "false",
+        "master.peers": "none",
+        "master.volumeSizeLimitMB": 256,
+        "volume.max": 32,
+        "volume.minFreeSpace": 0,
+        "filer.localSocket": home / "filer.sock",
+        "s3": "true",
+        "s3.config": home / "s3.json",
+        "s3.localSocket": home / "s3.sock",
+        "s3.port.iceberg": 0,
+    }
+    command = [weed, "server", *(f"-{name}={value}" for name, value in settings.items())]
+    with open(home / "log", "w") as log:
+        return subprocess.Popen(
+            command, cwd=home, env={"HOME": str(home), "TMPDIR": str(home)}, stdout=log, stderr=log
+        )
+
+
+def _await_bucket(server, home, ports):
+    deadline = time.monotonic() + 90
+    while server.poll() is None and time.monotonic() < deadline:
+        if (
+            _answers(ports["s3.port"], "GET", "/status")
+            and _answers(ports["filer.port"], "POST", f"/buckets/{BUCKET}/", also=409)
+            and _answers(ports["filer.port"], "PUT", f"/buckets/{BUCKET}/ready", b"stored")
+        ):
+            return
+        time.sleep(0.1)
+    pytest.fail(f"SeaweedFS did not start:\n{(home / 'log').read_text()[-3000:]}")
+
+
+def _answers(port, method, path, body=None, also=None):
+    try:
+        with closing(HTTPConnection(HOST, port, timeout=20)) as connection:
+            connection.request(method, path, body)
+            status = connection.getresponse().status
+    except (OSError, HTTPException):
+        return False
+    return status < 300 or status == also
