@@ -12,6 +12,9 @@ import pyarrow as pa
 from lance_cuvs.arguments import MAX_DIMENSION
 from lance_cuvs.errors import InvalidColumnError
 
+_PACKED_KEYS = ("packed", "lance-encoding:packed")
+_TRUE = ("true", "1", "yes", "on", "y")
+
 
 @dataclass(frozen=True)
 class VectorColumn:
@@ -32,6 +35,7 @@ class Field:
     id: int
     names: tuple[str, ...]
     type: pa.DataType
+    packed: bool  # Inside a struct whose children are stored interleaved.
 
     @property
     def path(self) -> str:
@@ -48,7 +52,7 @@ class Field:
 
 def find_field(lance_schema: Any, column: str | None) -> Field:
     """Return the field that `column` names, or the only vector field if it is None."""
-    fields = list(_walk(lance_schema.fields(), ()))
+    fields = list(_walk(lance_schema.fields(), (), False))
     vectors = [field for field in fields if _fault(field.type) is None]
     if column is None:
         if len(vectors) == 1:
@@ -73,17 +77,29 @@ def find_field(lance_schema: Any, column: str | None) -> Field:
 def describe(field: Field) -> VectorColumn:
     if fault := _fault(field.type):
         raise InvalidColumnError(f"Column {field.path!r} has type {field.type}: {fault}.")
+    if field.packed:
+        # Asked for one child of such a struct, Lance returns the bytes of another, silently.
+        raise InvalidColumnError(
+            f"Column {field.path!r} is inside a packed struct, where Lance cannot index it "
+            "correctly; write it again without the struct's 'packed' metadata."
+        )
+    if "`" in field.names[0]:
+        raise InvalidColumnError(
+            f"Lance cannot read the column {field.names[0]!r}, because of its backtick; write it "
+            "again under another name."
+        )
     vector = _vector_type(field.type)
     dtype = np.dtype(f"f{vector.value_type.byte_width}")
     return VectorColumn(field.path, vector.list_size, dtype, pa.types.is_list(field.type))
 
 
-def _walk(lance_fields: Iterable[Any], parents: tuple[str, ...]) -> Iterator[Field]:
+def _walk(lance_fields: Iterable[Any], parents: tuple[str, ...], packed: bool) -> Iterator[Field]:
     for each in lance_fields:
-        field = Field(each.id(), (*parents, each.name()), each.to_arrow().type)
+        field = Field(each.id(), (*parents, each.name()), each.to_arrow().type, packed)
         yield field
         if pa.types.is_struct(field.type):
-            yield from _walk(each.children(), field.names)
+            packs = any(each.metadata.get(key, "").lower() in _TRUE for key in _PACKED_KEYS)
+            yield from _walk(each.children(), field.names, packed or packs)
 
 
 def _named(lance_schema: Any, fields: list[Field], column: str) -> list[Field]:

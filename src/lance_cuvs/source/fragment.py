@@ -57,8 +57,7 @@ class FragmentReader:
         if self._pages is None:
             yield from fill(buffer, self._scanner.take(picks, range_rows))
             return
-        for start in range(0, picks.rows, len(buffer)):
-            part = Picks(picks.fragment_id, picks.positions[start : start + len(buffer)])
+        for part in picks.cut(len(buffer)):
             yield self._read_pages(self._pages, part, buffer)
 
     def _read_pages(self, pages: PlainPages, rows: Span | Picks, buffer: NDArray[Any]) -> Batch:

@@ -34,16 +34,7 @@ class FragmentScanner:
                 yield self._unpack(batch, None)
 
     def take(self, picks: Picks, range_rows: int) -> Iterator[Rows]:
-        if not picks.dense:
-            table = self._take(picks, [self.field.quoted_path, "_rowid"])
-            yield from (self._unpack(batch, None) for batch in table.to_batches())
-            return
-        for part in split([picks.extent], range_rows):
-            start = part.start
-            for batch in self._scan(part, [self.field.quoted_path]).to_batches():
-                first, last = np.searchsorted(picks.positions, [start, start + len(batch)])
-                yield self._unpack(batch, picks.positions[first:last] - start)
-                start += len(batch)
+        return self._sift(picks, range_rows) if picks.dense else self._seek(picks, range_rows)
 
     def locate(self, rows: Span | Picks) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
         """Return the rows' ids and their offsets in the fragment's files. Reads no vectors."""
@@ -56,6 +47,19 @@ class FragmentScanner:
 
     def reading(self) -> AbstractContextManager[None]:
         return self.snapshot.reading(f"fragment {self.fragment.fragment_id} of ")
+
+    def _seek(self, picks: Picks, range_rows: int) -> Iterator[Rows]:
+        for part in picks.cut(range_rows):
+            for batch in self._take(part, [self.field.quoted_path, "_rowid"]).to_batches():
+                yield self._unpack(batch, None)
+
+    def _sift(self, picks: Picks, range_rows: int) -> Iterator[Rows]:
+        for part in split([picks.extent], range_rows):
+            start = part.start
+            for batch in self._scan(part, [self.field.quoted_path]).to_batches():
+                first, last = np.searchsorted(picks.positions, [start, start + len(batch)])
+                yield self._unpack(batch, picks.positions[first:last] - start)
+                start += len(batch)
 
     def _scan(self, span: Span, columns: list[str], **options: Any) -> pa.Table:
         with self.reading():

@@ -57,7 +57,7 @@ class Snapshot:
             "base_store_params": handle._base_store_params,
         }
         root = _absolute(str(handle.uri))
-        with guarded(f"open {shown(root)}", merged):
+        with guarded(f"open {shown(root)}", _secrets(options)):
             branches = list(handle.branches.list())
         if not (branches or storage_options) and root == handle.uri:
             # A copy, because the caller's handle moves to the new version when it writes.
@@ -92,15 +92,11 @@ class Snapshot:
 
     def at_version(self, version: int) -> Snapshot:
         dataset = self.dataset
-        with guarded(f"open version {version} of {shown(self.uri)}", self._secrets):
+        with guarded(f"open version {version} of {shown(self.uri)}", _secrets(self._options)):
             return Snapshot(self.uri, self._options, dataset.checkout_version(version))
 
     def reading(self, part: str = "") -> AbstractContextManager[None]:
-        return guarded(f"read {part}{self}", self._secrets)
-
-    @property
-    def _secrets(self) -> dict[str, str] | None:
-        return self._options["storage_options"]
+        return guarded(f"read {part}{self}", _secrets(self._options))
 
     def __repr__(self) -> str:
         return f"version {self.version} of {shown(self.uri)}"
@@ -113,7 +109,7 @@ class Snapshot:
 
 
 def _open(uri: str, version: int | None, options: dict[str, Any]) -> lance.LanceDataset | None:
-    with guarded(f"open {shown(uri)}", options["storage_options"]):
+    with guarded(f"open {shown(uri)}", _secrets(options)):
         try:
             return lance.dataset(uri, version=version, **options)
         except ValueError as error:
@@ -121,6 +117,12 @@ def _open(uri: str, version: int | None, options: dict[str, Any]) -> lance.Lance
             if re.match("Dataset at path .* was not found", str(error)):
                 return None
             raise
+
+
+def _secrets(options: dict[str, Any]) -> dict[str, str]:
+    """The storage options of the dataset and of its other bases, for `guarded` to hide."""
+    stores = [options["storage_options"] or {}, *(options.get("base_store_params") or {}).values()]
+    return {f"{at} {key}": value for at, store in enumerate(stores) for key, value in store.items()}
 
 
 def _committed_ns(dataset: lance.LanceDataset) -> int:

@@ -47,6 +47,10 @@ class Picks:
     def dense(self) -> bool:
         return self.extent.rows <= self.rows * _DENSE_STRIDE
 
+    def cut(self, max_rows: int) -> Iterator[Picks]:
+        for start in range(0, self.rows, max_rows):
+            yield Picks(self.fragment_id, self.positions[start : start + max_rows])
+
 
 def split(spans: Iterable[Span], max_rows: int) -> Iterator[Span]:
     """Cut each span evenly into the fewest that have at most `max_rows` rows; none is empty."""
