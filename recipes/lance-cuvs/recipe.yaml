@@ -39,7 +39,7 @@ outputs:
           - lance-cuvs --help
           - python tests/installs/main_job.py
         files:
-          source: [tests/installs/main_job.py]
+          source: [tests/installs/*.py]
     about:
       summary: The front end of lance-cuvs, its command and its CPU backend
 
@@ -54,15 +54,16 @@ outputs:
         - python >=${{ python_min }}
         - cuda-bindings >=12.9,<14
         - cuda-nvvm-impl
+        - cuda-nvvm-tools  # holds libdevice, which numba-cuda links into every kernel
         - cuda-version >=12,<14
         - libnvjitlink
         - numba-cuda >=0.30.2,<0.31
     tests:
       - script:
-          - python -c "import lance_cuvs_jit.backend"
           - python tests/installs/main_job.py jit
+          - python tests/installs/compile_kernels.py jit
         files:
-          source: [tests/installs/main_job.py]
+          source: [tests/installs/*.py]
     about:
       summary: The light flavour of lance-cuvs, with kernels compiled for the local GPU
 
@@ -87,9 +88,9 @@ outputs:
       - script:
           # Alone, because importing Lance first can hide a library that cuVS fails to find.
           - python -c "import cuvs.neighbors.ivf_pq"
-          - python -c "import cupy, lance_cuvs_full.backend"
           - python tests/installs/main_job.py prebuilt
+          - python tests/installs/compile_kernels.py prebuilt
         files:
-          source: [tests/installs/main_job.py]
+          source: [tests/installs/*.py]
     about:
       summary: The heavy flavour of lance-cuvs, on the precompiled libcuvs

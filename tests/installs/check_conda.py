@@ -1,13 +1,15 @@
 """The conda packages in dist/, installed with pixi and with conda."""
 
 import json
+import tempfile
 from typing import NamedTuple
 
 import pytest
-from fresh_environments import CHECKOUT, NO_GPU, assert_fell_back, run, run_main_job
+from fresh_environments import CHECKOUT, assert_only_a_gpu_is_missing, run
 
 LOCAL_CHANNELS = [(CHECKOUT / "dist" / name).as_uri() for name in ("channel", "deps")]
 CHANNELS = [word for name in (*LOCAL_CHANNELS, "conda-forge") for word in ("--channel", name)]
+PIXI_PYTHON = ["pixi", "run", "python"]
 
 
 class Size(NamedTuple):
@@ -45,15 +47,24 @@ def full_prefix(tmp_path_factory):
 
 
 def test_pixi_add_jit_runs_the_main_job_and_the_command(jit_workspace):
-    outcome = run_main_job("pixi", "run", "python", cwd=jit_workspace)
-    assert_fell_back(outcome, NO_GPU, ["jit"])
+    assert_only_a_gpu_is_missing(PIXI_PYTHON, ["jit"], jit_workspace)
     assert "Usage" in run("pixi", "run", "lance-cuvs", "--help", cwd=jit_workspace)
 
 
 def test_conda_install_full_runs_the_main_job_and_the_command(full_prefix, tmp_path):
     inside = ["conda", "run", "--prefix", full_prefix]
-    assert_fell_back(run_main_job(*inside, "python", cwd=tmp_path), NO_GPU, ["prebuilt"])
+    assert_only_a_gpu_is_missing([*inside, "python"], ["prebuilt"], tmp_path)
     assert "Usage" in run(*inside, "lance-cuvs", "--help", cwd=tmp_path)
+
+
+def test_no_cache_serves_an_earlier_build_of_this_version(jit_workspace, full_prefix):
+    [package] = (CHECKOUT / "dist/channel/noarch").glob("lance-cuvs-core-*.conda")
+    with tempfile.TemporaryDirectory() as built:
+        run("cph", "extract", package, "--dest", built)
+        for prefix in (jit_workspace / ".pixi/envs/default", full_prefix):
+            [installed] = prefix.glob("lib/python3.??/site-packages/lance_cuvs")
+            source = f"{built}/site-packages/lance_cuvs"
+            run("diff", "--recursive", "--exclude=__pycache__", source, installed)
 
 
 def test_jit_takes_half_the_disk_and_about_a_quarter_of_the_download(jit_workspace, full_prefix):
@@ -66,8 +77,7 @@ def test_jit_takes_half_the_disk_and_about_a_quarter_of_the_download(jit_workspa
 def test_the_flavours_install_together_and_one_can_be_removed(tmp_path):
     run("pixi", "init", *CHANNELS, cwd=tmp_path)
     run("pixi", "add", "lance-cuvs-jit", "lance-cuvs-full", cwd=tmp_path)
-    outcome = run_main_job("pixi", "run", "python", cwd=tmp_path)
-    assert_fell_back(outcome, NO_GPU, ["jit", "prebuilt"])
+    assert_only_a_gpu_is_missing(PIXI_PYTHON, ["jit", "prebuilt"], tmp_path)
 
     run("pixi", "remove", "lance-cuvs-full", cwd=tmp_path)
-    assert_fell_back(run_main_job("pixi", "run", "python", cwd=tmp_path), NO_GPU, ["jit"])
+    assert_only_a_gpu_is_missing(PIXI_PYTHON, ["jit"], tmp_path)

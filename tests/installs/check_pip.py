@@ -4,7 +4,13 @@ import json
 import sys
 
 import pytest
-from fresh_environments import CHECKOUT, NO_GPU, assert_fell_back, run, run_main_job
+from fresh_environments import (
+    CHECKOUT,
+    assert_fell_back,
+    assert_only_a_gpu_is_missing,
+    run,
+    run_main_job,
+)
 
 GIT_URL = f"git+{CHECKOUT.as_uri()}"
 
@@ -26,7 +32,7 @@ class Venv:
                 assert each["direct_url"]["url"].startswith("file:")
 
     def main_job(self):
-        return run_main_job(self.python, cwd=self.folder)
+        return run_main_job([self.python], self.folder)
 
 
 @pytest.fixture
@@ -70,7 +76,7 @@ def test_jit_lacks_a_compiler_until_its_extra_is_installed(venv, wheels):
     assert "nvvm" in outcome["passed_over"]["jit"].lower()
 
     venv.install(wheels["core"], f"{wheels['jit']}[cu13]")
-    assert_fell_back(venv.main_job(), NO_GPU, ["jit"])
+    assert_only_a_gpu_is_missing([venv.python], ["jit"], venv.folder)
 
 
 def test_full_refuses_an_old_cuvs_until_its_extra_is_installed(venv, wheels):
@@ -80,7 +86,7 @@ def test_full_refuses_an_old_cuvs_until_its_extra_is_installed(venv, wheels):
     assert "25.12" in outcome["passed_over"]["prebuilt"]
 
     venv.install(wheels["core"], f"{wheels['full']}[cu13]")
-    assert_fell_back(venv.main_job(), NO_GPU, ["prebuilt"])
+    assert_only_a_gpu_is_missing([venv.python], ["prebuilt"], venv.folder)
 
 
 def test_the_last_commit_installs_from_a_git_url(venv):
@@ -90,4 +96,4 @@ def test_the_last_commit_installs_from_a_git_url(venv):
         f"lance-cuvs-full[cu13] @ {GIT_URL}#subdirectory=prebuilt",
     )
     venv.pip("check")
-    assert_fell_back(venv.main_job(), NO_GPU, ["jit", "prebuilt"])
+    assert_only_a_gpu_is_missing([venv.python], ["jit", "prebuilt"], venv.folder)

@@ -28,9 +28,13 @@ def without_system_toolkit():
     return ["bwrap", "--dev-bind", "/", "/", *mounts] if toolkits else []
 
 
-def run_main_job(*python, cwd):
-    script = Path(__file__).with_name("main_job.py")
-    output = run(*without_system_toolkit(), *python, script, cwd=cwd)
+def run_script(python, name, *arguments, cwd):
+    script = Path(__file__).with_name(name)
+    return run(*without_system_toolkit(), *python, script, *arguments, cwd=cwd)
+
+
+def run_main_job(python, cwd):
+    output = run_script(python, "main_job.py", cwd=cwd)
     print(output)
     return json.loads(output)
 
@@ -43,3 +47,8 @@ def assert_fell_back(outcome, reason, flavours):
     assert category == "FallbackWarning"
     for flavour in flavours:
         assert outcome["passed_over"][flavour] in message
+
+
+def assert_only_a_gpu_is_missing(python, flavours, cwd):
+    assert_fell_back(run_main_job(python, cwd), NO_GPU, flavours)
+    run_script(python, "compile_kernels.py", *flavours, cwd=cwd)
