@@ -56,6 +56,10 @@ def s3():
         finally:
             server.kill()
             server.wait()
+            for name in _SERVICES:
+                # The server has no setting to keep these sockets out of /tmp.
+                port = ports[f"{name}.port.grpc"]
+                Path(f"/tmp/seaweedfs-{name}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
 def _free_ports(names):
@@ -85,19 +89,20 @@ def _start(weed, home, ports):
         "s3.port.iceberg": 0,
     }
     command = [weed, "server", *(f"-{name}={value}" for name, value in settings.items())]
+    environment = {"HOME": str(home), "TMPDIR": str(home)}
     with open(home / "log", "w") as log:
-        return subprocess.Popen(
-            command, cwd=home, env={"HOME": str(home), "TMPDIR": str(home)}, stdout=log, stderr=log
-        )
+        return subprocess.Popen(command, cwd=home, env=environment, stdout=log, stderr=log)
 
 
 def _await_bucket(server, home, ports):
+    """A new server takes one write at once, and holds up the next for some 13 seconds."""
     deadline = time.monotonic() + 90
     while server.poll() is None and time.monotonic() < deadline:
         if (
             _answers(ports["s3.port"], "GET", "/status")
             and _answers(ports["filer.port"], "POST", f"/buckets/{BUCKET}/", also=409)
-            and _answers(ports["filer.port"], "PUT", f"/buckets/{BUCKET}/ready", b"stored")
+            and _answers(ports["filer.port"], "PUT", f"/buckets/{BUCKET}/first", b"ready")
+            and _answers(ports["filer.port"], "PUT", f"/buckets/{BUCKET}/second", b"ready")
         ):
             return
         time.sleep(0.1)

@@ -35,8 +35,9 @@ def die_at(step, root):
 
 
 def main(job, template, out):
-    # Forking saves an import of Lance for each kill; this process never uses it.
+    # Forking saves the imports, lazy ones included, for each kill. Only children use Lance.
     warnings.simplefilter("ignore")
+    made_up.training()
     for step in count():
         root = shutil.copytree(template, Path(out, f"{step:03}"))
         if os.fork() == 0:

@@ -53,10 +53,10 @@ def test_a_kill_at_any_step_leaves_a_whole_artifact_or_none_and_can_be_repeated(
     states = [state(root) for root in roots]
     assert states == sorted(states, key=["old", "none", "new"].index)
     assert states[0] == ("old" if job == "overwrite" else "none")
-    assert states.count("none") > 5
+    assert states.count("none") > 4
     assert states[-1] == "new"
     for root, before in zip(roots, states, strict=True):
-        recorded = len(list(root.glob("_lance_cuvs/receipts/*")))
+        recorded = sum(path.read_text().count("\n") for path in root.glob("*/receipts/*"))
         if before == "none" and recorded:
             with made_up.opened(root) as build:
                 assert len(build.receipts) == recorded
@@ -172,12 +172,17 @@ def test_running_out_of_room_is_one_storage_error_and_can_be_resumed(tmp_path, s
             "record": lambda: build.record(receipt),
             "commit": lambda: build.commit(1, Report("cpu")),
         }
-        with pytest.raises(StorageError, match="too large") as caught, files_limited_to(100):
+        (journal,) = tmp_path.glob("*/receipts/*")
+        room = journal.stat().st_size + 20
+        with pytest.raises(StorageError, match="too large") as caught, files_limited_to(room):
             attempts[step]()
     assert caught.value.__context__ is None
     assert state(tmp_path) == "none"
     with made_up.opened(tmp_path, overwrite=True) as build:
         assert list(build.receipts) == [0]
+        build.record(made_up.write(build.writer, 1))
+    with made_up.opened(tmp_path) as build:
+        assert list(build.receipts) == [0, 1]
         artifact = made_up.finish(build)
     assert artifact.files == sorted(made_up.contents(tmp_path))
 

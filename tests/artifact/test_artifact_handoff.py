@@ -5,6 +5,7 @@ import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import lance
 import made_up
@@ -16,6 +17,7 @@ from lance_cuvs.arrays import to_lists
 from lance_cuvs.artifact import Receipt, StoredArtifact
 from lance_cuvs.errors import InvalidArgumentError, InvalidArtifactError
 from lance_cuvs.report import Report
+from lance_cuvs.training_output import IvfPqTrainingOutput
 from lance_oracle import read_index
 
 
@@ -163,3 +165,21 @@ def test_malformed_shards_are_refused(tmp_path):
         ):
             with pytest.raises(InvalidArgumentError, match="must be"):
                 made_up.write(build.writer, 0, columns)
+
+
+def test_the_first_format_still_loads_and_finalizes(tmp_path):
+    saved = Path(__file__).parent / "formats/1"
+    model = IvfPqTrainingOutput.load(saved / "model.arrow")
+    artifact = StoredArtifact.load(saved / "artifact")
+    artifact.check_files()
+    assert (model.metric_type, model.num_partitions, model.num_sub_vectors) == ("L2", 5, 4)
+    assert artifact.training.pq_codebook() == model.pq_codebook()
+    assert (artifact.origin, artifact.report.rows_indexed) == (made_up.ORIGIN, 300)
+    dataset = source(tmp_path)
+    dataset.create_index(**artifact.index_options())
+    stored = read_index(lance.dataset(dataset.uri), "vector_idx")
+    _, *columns = zip(*artifact.shard_rows(), strict=True)
+    row_ids, partition_ids, codes = map(np.concatenate, columns)
+    assert stored.row_ids.tolist() == list(range(300))
+    np.testing.assert_array_equal(stored.partition_ids[row_ids], partition_ids)
+    np.testing.assert_array_equal(stored.codes[row_ids], codes)

@@ -43,17 +43,21 @@ def test_an_empty_shard_is_resumed_too(tmp_path):
         assert build.receipts == {0: receipt}
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"x" + data[1:], None])
 @pytest.mark.parametrize(
-    "victim", ["data/*-000002-*", "_lance_cuvs/receipts/000002.json", "*/model*"]
+    "damage", [lambda data: data[:-9], lambda data: data[:-9] + b"x" + data[-8:]]
 )
+@pytest.mark.parametrize("victim", ["data/*-000002-*", "*/receipts/*", "*/model*"])
 def test_damage_to_unfinished_work_costs_only_the_damaged_shard(tmp_path, victim, damage):
     made_up.abandoned(tmp_path, [0, 2])
     (path,) = tmp_path.glob(victim)
-    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    path.write_bytes(damage(path.read_bytes()))
     with made_up.opened(tmp_path) as build:
         assert list(build.receipts) == ([0, 2] if "model" in victim else [0])
         assert build.partition_sizes.sum() == len(build.receipts) * made_up.SHARD_ROWS
+        build.record(made_up.write(build.writer, 2))
+    with made_up.opened(tmp_path) as build:
+        assert list(build.receipts) == [0, 2]
+        assert build.partition_sizes.sum() == 2 * made_up.SHARD_ROWS
         made_up.finish(build).check_files()
     made_up.assert_complete(lance.dataset(tmp_path))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import secrets
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -11,26 +10,14 @@ from dataclasses import replace
 from typing import Self
 
 import numpy as np
-import pyarrow as pa
 
 from lance_cuvs import storage
-from lance_cuvs.artifact import checksums, shards
+from lance_cuvs.artifact import checksums, journal, shards
 from lance_cuvs.artifact.locks import locked
 from lance_cuvs.artifact.overlap import refuse_overlap
 from lance_cuvs.artifact.records import Manifest, Origin, Plan, Receipt, encode
-from lance_cuvs.artifact.root import (
-    DATA,
-    MANIFEST,
-    MODEL,
-    OWN,
-    PLAN,
-    RECEIPTS,
-    VERSION_FILE,
-    Root,
-    receipt_name,
-)
+from lance_cuvs.artifact.root import DATA, MANIFEST, MODEL, OWN, PLAN, RECEIPTS, VERSION_FILE, Root
 from lance_cuvs.artifact.stored import StoredArtifact
-from lance_cuvs.artifact.threads import each_file
 from lance_cuvs.errors import ArtifactConflictError, InvalidArtifactError
 from lance_cuvs.report import Report
 from lance_cuvs.training_output import IvfPqTrainingOutput
@@ -106,11 +93,10 @@ class Build:
         """Make a shard survive a kill. Of two writes of one shard, the first recorded counts."""
         if receipt.build_id != self._plan.build_id:
             raise InvalidArtifactError(f"Shard {receipt.index} was written for another build.")
-        name = receipt_name(receipt.index)
         with self._root.guarded("write"):
             self._confirm_writable()
             if self._recorded.setdefault(receipt.index, receipt) is receipt:
-                self._root.write(name, encode(receipt))
+                name = journal.note(self._root, receipt)
                 if receipt.file is not None:
                     self._sync_soon(receipt.file.name, name)
 
@@ -199,29 +185,17 @@ class Build:
         self._sync_soon(MODEL, PLAN, OWN)
 
     def _resume(self, plan: Plan, present: set[str]) -> None:
-        root, adding = self._root, threading.Lock()
-        partition_column = pa.schema([shards.schema(1).field(shards.PARTITION_ID)])
-
-        def adopt(name: str) -> None:
-            receipt = root.readable(Receipt, name)
-            if receipt is None or receipt.build_id != plan.build_id:
-                return
-            if receipt.file and checksums.fault(root.folder, receipt.file):
-                return
-            (partition_ids,) = shards.read_shard(root, receipt, partition_column)
-            sizes = np.bincount(partition_ids, minlength=len(self.partition_sizes))
-            with adding:
-                self.partition_sizes += sizes
-                self._recorded[receipt.index] = receipt
-
         self.origin = replace(plan.origin, uri=self.origin.uri)
+        journals = {name for name in present if name.startswith(RECEIPTS)}
+        self.receipts, self.partition_sizes = journal.replay(
+            self._root, journals, plan.build_id, self._shape.num_partitions
+        )
+        self._recorded = dict(self.receipts)
+        kept = {receipt.file.name for receipt in self.receipts.values() if receipt.file}
+        # A full disk needs the space of half-written shards back before anything is written.
+        self._root.delete(present - kept - journals - {MODEL, PLAN})
         # The model has the same values, but its file may be damaged or hold another report.
         self._begin(plan.build_id, plan.shard_rows)
-        each_file(adopt, [name for name in present if name.startswith(RECEIPTS)])
-        self.receipts = dict(sorted(self._recorded.items()))
-        kept = {receipt.file.name for receipt in self.receipts.values() if receipt.file}
-        # A full disk needs the space of half-written shards back before anything else.
-        root.delete(present - kept - {MODEL, PLAN, *map(receipt_name, self.receipts)})
         self._sync_soon(*kept)
 
     def _all_receipts(self, num_shards: int) -> list[Receipt]:

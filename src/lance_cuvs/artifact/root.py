@@ -30,14 +30,11 @@ VERSION_FILE = f"{VERSIONS}/{2**64 - 2}.manifest"
 """Lance's name for version 1. Its appearance is the commit, for Lance and for us."""
 
 _WORK = re.compile(
-    rf"{re.escape(MODEL)}|{re.escape(MANIFEST)}|{re.escape(PLAN)}|{RECEIPTS}/\d+\.json"
-    rf"|{STAGING}/\.tmp\w+|{DATA}/cuvs-[0-9a-f]{{16}}-\d+-[0-9a-f]{{16}}\.lance"
+    rf"{re.escape(MODEL)}|{re.escape(MANIFEST)}|{re.escape(PLAN)}"
+    rf"|{RECEIPTS}/[0-9a-f]{{16}}(-\d+)?\.jsonl|{STAGING}/\.tmp\w+"
+    rf"|{DATA}/cuvs-[0-9a-f]{{16}}-\d+-[0-9a-f]{{16}}\.lance"
 )
 _LOCKS = re.compile(rf"{LOCK}|{LEASES}/[0-9a-f]{{16}}(\.beat)?")
-
-
-def receipt_name(index: int) -> str:
-    return f"{RECEIPTS}/{index:06}.json"
 
 
 def fresh_data_name(build_id: str, index: int) -> str:
