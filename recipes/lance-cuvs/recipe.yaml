@@ -55,6 +55,7 @@ outputs:
         - cuda-bindings >=12.9,<14
         - cuda-nvvm-impl
         - cuda-nvvm-tools  # holds libdevice, which numba-cuda links into every kernel
+        - cuda-pathfinder >=1.4,<2
         - cuda-version >=12,<14
         - libnvjitlink
         - numba-cuda >=0.30.2,<0.31
