@@ -40,6 +40,13 @@ def one_of(name: str, value: object, choices: Sequence[str]) -> str:
     )
 
 
+def flag(name: str, value: object) -> bool:
+    """Text such as "false" would otherwise count as true."""
+    if value not in (True, False):
+        raise InvalidArgumentError(f"{name}={value!r} must be True or False.")
+    return bool(value)
+
+
 def whole_number(name: str, value: object, *, least: int = 1, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InvalidArgumentError(f"{name}={value!r} must be a whole number, at least {least}.")

@@ -16,6 +16,8 @@ Floats = NDArray[np.floating[Any]]
 
 MAX_MAGNITUDE = 1e150
 """Beyond this, squared distances overflow float64."""
+MIN_LENGTH = 1e-145
+"""Below this, squares underflow float64, and a vector has no usable direction."""
 
 
 @dataclass(frozen=True)

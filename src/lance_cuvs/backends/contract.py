@@ -1,0 +1,185 @@
+"""What a backend must do. Metric, element type, code width and input location are data.
+
+A flavour registers a `Backend` class in the `lance_cuvs.backends` entry-point group. Each
+context manager here is entered, used and left on one thread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.device import Device, DeviceRows
+from lance_cuvs.model import Floats, Model, ModelShape
+
+Progress = Callable[[str, int, int], object]
+"""Called with `(stage, done, total)`."""
+
+
+class RowStatus(IntEnum):
+    VALID = 0
+    NON_FINITE = 1
+    ZERO_NORM = 2
+    """Under cosine only."""
+    TOO_LARGE = 3
+    """Finite, but with a length past `MAX_MAGNITUDE`."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on the host and on the GPU."""
+
+    host: int = 0
+    device: int = 0
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """One batch, in host arrays that the encoder's next call may overwrite.
+
+    Partition ids and codes mean nothing where the status is not `VALID`.
+    """
+
+    partition_ids: NDArray[np.uint32]
+    codes: NDArray[np.uint8]
+    """`(rows, code bytes)`; at 4 bits the even sub-vector is the low nibble."""
+    status: NDArray[np.uint8]
+    rechecked: int = 0
+
+
+class Encoder(Protocol):
+    """One lane's buffers and stream."""
+
+    buffer: Floats
+    """`(batch rows, dimension)` in the model's element type; pinned for a GPU."""
+
+    def encode(self, rows: int | DeviceRows) -> Encoded:
+        """Encode that many leading rows of `buffer`, or at most as many rows on the GPU."""
+
+
+class LoadedModel(Protocol):
+    """A model on one device, shared by that device's lanes."""
+
+    def encoder(self, batch_rows: int) -> AbstractContextManager[Encoder]: ...
+
+
+class Loader(Protocol):
+    """One lane's way into the training sample."""
+
+    buffer: Floats
+
+    def store(self, count: int, offset: int) -> None:
+        """Make the leading `count` rows of `buffer`, all valid, the sample's from `offset` on."""
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    codebook_rows: int
+    """How many of the sample's rows the codebook is trained on."""
+    max_iters: int
+    seed: int
+    progress: Progress
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: Model
+    partition_sizes: NDArray[np.int64]
+    """Within the sample."""
+    iterations: dict[str, int]
+    seconds: dict[str, float]
+    rechecked: int = 0
+
+
+class Trainer(Protocol):
+    def loader(self, batch_rows: int) -> AbstractContextManager[Loader]: ...
+
+    def train(self, rows: int, options: TrainingOptions) -> Trained:
+        """Train on the first `rows` rows that were stored."""
+
+
+class Sieve(Protocol):
+    """One lane's first pass of an exact search."""
+
+    buffer: Floats
+
+    def sift(
+        self, count: int, limits: NDArray[np.float64]
+    ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
+        """The status of each leading row of `buffer`, and which of them are shortlisted.
+
+        A valid row is rejected only if its cost provably exceeds every query's limit, which may
+        be infinite. The cost is the squared distance (between unit vectors, for cosine), or
+        minus the dot product.
+        """
+
+
+class LoadedQueries(Protocol):
+    def sieve(self, batch_rows: int) -> AbstractContextManager[Sieve]: ...
+
+
+@dataclass(frozen=True)
+class Queries:
+    metric: Metric
+    vectors: NDArray[np.float64]
+    """`(queries, dimension)`, finite; of unit length for cosine."""
+    landmarks: Floats
+    """A few valid rows of the column, in its element type: they show its position and scale."""
+
+
+@dataclass(frozen=True)
+class CacheInfo:
+    directory: str
+    kernels: int
+    bytes: int
+    max_bytes: int
+    architectures: list[str]
+
+
+class KernelCache(Protocol):
+    def warm(self, capability: tuple[int, int], dimensions: list[int]) -> None: ...
+
+    def info(self) -> CacheInfo: ...
+
+    def clear(self) -> None: ...
+
+
+class Backend(Protocol):
+    name: str
+    kernel_cache: KernelCache | None
+    preference: int
+    """`auto` tries flavours in rising order of this; the faster has the lower number."""
+    caveats: tuple[str, ...]
+    """Promises of the contract that this backend cannot keep, for the report."""
+
+    def devices(self) -> list[Device]:
+        """At least one device, or `BackendUnavailableError` with the cause and the remedy."""
+
+    def startup_seconds(self, shape: ModelShape, device: Device) -> float:
+        """Roughly what starting the device and compiling would cost now."""
+
+    def prepare(self, shape: ModelShape, device: Device) -> None:
+        """Get ready for a job, or decline it with `BackendUnavailableError`."""
+
+    def training_memory(self, shape: ModelShape, rows: int, codebook_rows: int) -> Memory:
+        """The peak for a sample of `rows`, loaders aside."""
+
+    def encoding_memory(self, shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
+        """The peak for a loaded model and its encoders."""
+
+    def trainer(
+        self, shape: ModelShape, capacity: int, device: Device
+    ) -> AbstractContextManager[Trainer]: ...
+
+    def load(self, model: Model, device: Device) -> AbstractContextManager[LoadedModel]: ...
+
+    def load_queries(
+        self, queries: Queries, device: Device
+    ) -> AbstractContextManager[LoadedQueries]: ...

@@ -1,0 +1,1 @@
+"""The `cpu` backend: BLAS and threads, in bounded memory."""

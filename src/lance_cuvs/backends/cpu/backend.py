@@ -1,0 +1,173 @@
+"""The backend contract on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.backends.contract import (
+    Encoded,
+    KernelCache,
+    Memory,
+    Queries,
+    Trained,
+    TrainingOptions,
+)
+from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions, sub_vectors
+from lance_cuvs.backends.cpu.nearest import Nearest, scratch_bytes
+from lance_cuvs.backends.cpu.threads import single_threaded_blas
+from lance_cuvs.backends.screening import screen, unit_rows
+from lance_cuvs.backends.training import train_model
+from lance_cuvs.device import CPU, Device, DeviceRows, usable_cores
+from lance_cuvs.model import Floats, Model, ModelShape
+
+
+class CpuBackend:
+    name = "cpu"
+    preference = 100
+    kernel_cache: KernelCache | None = None
+    caveats: tuple[str, ...] = ()
+
+    def devices(self) -> list[Device]:
+        return [CPU]
+
+    def startup_seconds(self, shape: ModelShape, device: Device) -> float:
+        return 0.0
+
+    def prepare(self, shape: ModelShape, device: Device) -> None:
+        """Every shape is ready at once."""
+
+    def training_memory(self, shape: ModelShape, rows: int, codebook_rows: int) -> Memory:
+        sample = rows * (shape.row_bytes + 24)
+        residuals = codebook_rows * (8 * shape.dimension + 8 * shape.num_sub_vectors)
+        model = 5 * _float64_model_bytes(shape)
+        return Memory(sample + residuals + model + usable_cores() * _thread_bytes(shape))
+
+    def encoding_memory(self, shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
+        lane = batch_rows * (shape.row_bytes + shape.code_bytes + 8) + _thread_bytes(shape)
+        return Memory(3 * _float64_model_bytes(shape) + lanes * lane)
+
+    @contextmanager
+    def trainer(self, shape: ModelShape, capacity: int, device: Device) -> Iterator[_Trainer]:
+        with single_threaded_blas():
+            yield _Trainer(shape, np.empty((capacity, shape.dimension), shape.dtype))
+
+    @contextmanager
+    def load(self, model: Model, device: Device) -> Iterator[_LoadedModel]:
+        with single_threaded_blas():
+            partitions = Nearest(model.centroids[None], by_dot=model.metric is Metric.DOT)
+            yield _LoadedModel(model.shape, partitions, Nearest(model.codebook))
+
+    @contextmanager
+    def load_queries(self, queries: Queries, device: Device) -> Iterator[_LoadedQueries]:
+        with single_threaded_blas():
+            yield _LoadedQueries(queries)
+
+
+def _float64_model_bytes(shape: ModelShape) -> int:
+    return 8 * (shape.num_partitions + shape.num_codes) * shape.dimension
+
+
+def _thread_bytes(shape: ModelShape) -> int:
+    return 3 * 8 * VALUES_PER_TASK + max(
+        scratch_bytes(1, shape.num_partitions),
+        scratch_bytes(shape.num_sub_vectors, shape.num_codes),
+    )
+
+
+@dataclass
+class _Loader:
+    sample: Floats
+    buffer: Floats
+
+    def store(self, count: int, offset: int) -> None:
+        self.sample[offset : offset + count] = self.buffer[:count]
+
+
+@dataclass
+class _Trainer:
+    shape: ModelShape
+    sample: Floats
+
+    @contextmanager
+    def loader(self, batch_rows: int) -> Iterator[_Loader]:
+        yield _Loader(self.sample, np.empty((batch_rows, self.shape.dimension), self.shape.dtype))
+
+    def train(self, rows: int, options: TrainingOptions) -> Trained:
+        with ThreadPoolExecutor(usable_cores(), "lance-cuvs-kmeans") as pool:
+            partitions = HostPartitions(self.sample[:rows], self.shape, pool)
+            return train_model(partitions, self.shape, options)
+
+
+@dataclass
+class _LoadedModel:
+    shape: ModelShape
+    partitions: Nearest
+    codewords: Nearest
+
+    @contextmanager
+    def encoder(self, batch_rows: int) -> Iterator[_Encoder]:
+        yield _Encoder(self, np.empty((batch_rows, self.shape.dimension), self.shape.dtype))
+
+
+@dataclass
+class _Encoder:
+    model: _LoadedModel
+    buffer: Floats
+
+    def encode(self, rows: int | DeviceRows) -> Encoded:
+        assert isinstance(rows, int), "rows on a GPU are downloaded for this backend"
+        shape = self.model.shape
+        status = screen(self.buffer[:rows], shape.metric)
+        partition_ids = np.zeros(rows, np.uint32)
+        codes = np.zeros((rows, shape.code_bytes), np.uint8)
+        rechecked = 0
+        valid = np.flatnonzero(status == 0)
+        stride = max(1, VALUES_PER_TASK // shape.dimension)
+        for start in range(0, len(valid), stride):
+            block = valid[start : start + stride]
+            points: Floats = self.buffer[block]
+            if shape.metric is Metric.COSINE:
+                points = unit_rows(points)
+            (labels,), close_partitions = self.model.partitions.find(points[None])
+            if shape.metric is not Metric.DOT:
+                points = points - self.model.partitions.targets[0, labels]
+            words, close_codes = self.model.codewords.find(
+                sub_vectors(points, shape.num_sub_vectors)
+            )
+            partition_ids[block] = labels
+            codes[block] = (words if shape.num_bits == 8 else words[0::2] | words[1::2] << 4).T
+            rechecked += int((close_partitions | close_codes).sum())
+        return Encoded(partition_ids, codes, status, rechecked)
+
+
+@dataclass
+class _LoadedQueries:
+    queries: Queries
+
+    @contextmanager
+    def sieve(self, batch_rows: int) -> Iterator[_Sieve]:
+        landmarks = self.queries.landmarks
+        yield _Sieve(
+            self.queries.metric, np.empty((batch_rows, landmarks.shape[1]), landmarks.dtype)
+        )
+
+
+@dataclass
+class _Sieve:
+    """Rejects no valid row: the ranking that follows on the host is the same arithmetic."""
+
+    metric: Metric
+    buffer: Floats
+
+    def sift(
+        self, count: int, limits: NDArray[np.float64]
+    ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
+        status = screen(self.buffer[:count], self.metric)
+        return status, status == 0

@@ -1,0 +1,153 @@
+"""The k-means step on the host."""
+
+from __future__ import annotations
+
+from concurrent.futures import Executor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.backends.cpu.nearest import Nearest
+from lance_cuvs.backends.kmeans import Placement, Step
+from lance_cuvs.backends.screening import unit_rows
+from lance_cuvs.model import Floats, ModelShape
+
+# Tasks are cut by size alone, so that sums do not depend on the number of threads.
+VALUES_PER_TASK = 1 << 19
+
+
+def sub_vectors(rows: Floats, count: int) -> Floats:
+    """View `(rows, dimension)` as `(count, rows, sub-dimension)`."""
+    return rows.reshape(len(rows), count, -1).transpose(1, 0, 2)
+
+
+class _HostClusters:
+    """Points are `(problems, points, width)`."""
+
+    def __init__(self, points: Floats, pool: Executor) -> None:
+        self.num_problems, self.num_points, width = points.shape
+        self._points = points
+        self._pool = pool
+        self._task_rows = max(1, VALUES_PER_TASK // width)
+        self._labels = np.zeros(points.shape[:2], np.uint32)
+        self._order = np.empty(points.shape[:2], np.int32)
+
+    def _values(self, problem: int, rows: NDArray[np.integer]) -> NDArray[np.float64]:
+        return self._points[problem].take(rows, axis=0).astype(np.float64, copy=False)
+
+    def _finished(self, centroids: NDArray[np.float64]) -> NDArray[np.float64]:
+        return centroids
+
+    def _assign(self) -> None:
+        raise NotImplementedError
+
+    def seed(self, points: NDArray[np.int32]) -> None:
+        chosen = [self._values(problem, rows) for problem, rows in enumerate(points)]
+        self._centroids = self._finished(np.stack(chosen))
+
+    def centroids(self) -> NDArray[np.float64]:
+        return self._centroids
+
+    def step(self) -> Step:
+        self._assign()
+        counts = np.stack(list(self._pool.map(self._sort, range(self.num_problems))))
+        self._starts = np.cumsum(counts, axis=1) - counts
+        shifts, errors = np.zeros_like(self._centroids), np.zeros(counts.shape)
+        tasks = [
+            (problem, start)
+            for problem in range(self.num_problems)
+            for start in range(0, self.num_points, self._task_rows)
+        ]
+        for problem, present, sums, squares in self._pool.map(self._sum, tasks):
+            shifts[problem, present] += sums
+            errors[problem, present] += squares
+        shifts /= np.maximum(counts, 1)[:, :, None]
+        self._means = self._centroids + shifts
+        return Step(counts, errors, counts * np.vecdot(shifts, shifts))
+
+    def _sort(self, problem: int) -> NDArray[np.int64]:
+        size = self._centroids.shape[1]
+        labels = self._labels[problem].astype(np.min_scalar_type(size - 1))  # radix-sorted
+        self._order[problem] = np.argsort(labels, kind="stable")
+        return np.bincount(labels, minlength=size)
+
+    def _sum(self, task: tuple[int, int]) -> tuple[int, NDArray[np.uint32], Floats, Floats]:
+        problem, start = task
+        rows = self._order[problem, start : start + self._task_rows]
+        labels = self._labels[problem].take(rows)
+        # Offsets from the centroid keep their precision however far away the origin is.
+        offsets = self._values(problem, rows)
+        offsets -= self._centroids[problem].take(labels, axis=0)
+        firsts = np.flatnonzero(np.r_[True, labels[1:] != labels[:-1]])
+        squares = np.add.reduceat(np.einsum("rw,rw->r", offsets, offsets), firsts)
+        return problem, labels[firsts], np.add.reduceat(offsets, firsts), squares
+
+    def place(self, placement: Placement) -> None:
+        centroids = self._means[np.arange(self.num_problems)[:, None], placement.donors]
+        for problem in np.flatnonzero(placement.weights.any(axis=1)):
+            slots = np.flatnonzero(placement.weights[problem])
+            firsts = self._starts[problem, placement.donors[problem, slots]]
+            rows = self._order[problem, firsts + placement.ranks[problem, slots]]
+            members = self._values(problem, rows)
+            rest = 1 - placement.weights[problem, slots, None].astype(np.float64)
+            centroids[problem, slots] = members + rest * (centroids[problem, slots] - members)
+        self._centroids = self._finished(centroids)
+
+
+class HostPartitions(_HostClusters):
+    def __init__(self, sample: Floats, shape: ModelShape, pool: Executor) -> None:
+        super().__init__(sample[None], pool)
+        self._shape = shape
+        self._rechecked = 0
+
+    def _values(self, problem: int, rows: NDArray[np.integer]) -> NDArray[np.float64]:
+        values = super()._values(problem, rows)
+        return values if self._shape.metric is Metric.L2 else unit_rows(values)
+
+    def _finished(self, centroids: NDArray[np.float64]) -> NDArray[np.float64]:
+        if self._shape.metric is Metric.DOT:
+            centroids = unit_rows(centroids)
+        return centroids.astype(self._shape.dtype).astype(np.float64)
+
+    def _assign(self) -> None:
+        nearest = Nearest(self._centroids, by_dot=self._shape.metric is Metric.DOT)
+
+        def assign(start: int) -> int:
+            rows = slice(start, start + self._task_rows)
+            points = self._points[:, rows]
+            if self._shape.metric is Metric.COSINE:
+                points = unit_rows(points)
+            self._labels[:, rows], settled = nearest.find(points)
+            return int(settled.sum())
+
+        self._rechecked = sum(self._pool.map(assign, range(0, self.num_points, self._task_rows)))
+
+    def rechecked(self) -> int:
+        return self._rechecked
+
+    def codebook_clusters(self, points: NDArray[np.int32]) -> HostCodebook:
+        shape = self._shape
+        quantized = np.empty((shape.num_sub_vectors, len(points), shape.sub_dimension))
+
+        def fill(start: int) -> None:
+            rows = points[start : start + self._task_rows]
+            if shape.metric is Metric.DOT:
+                values = self._points[0, rows]
+            else:
+                values = self._values(0, rows) - self._centroids[0, self._labels[0, rows]]
+            quantized[:, start : start + len(rows)] = sub_vectors(values, shape.num_sub_vectors)
+
+        list(self._pool.map(fill, range(0, len(points), self._task_rows)))
+        return HostCodebook(quantized, self._pool)
+
+
+class HostCodebook(_HostClusters):
+    def _assign(self) -> None:
+        def assign(problem: int) -> None:
+            # Which of two nearly tied codewords a point pulls on makes no difference.
+            one = slice(problem, problem + 1)
+            nearest = Nearest(self._centroids[one])
+            self._labels[one] = nearest.find(self._points[one], settle=False)[0]
+
+        list(self._pool.map(assign, range(self.num_problems)))
