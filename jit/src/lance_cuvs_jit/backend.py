@@ -1,0 +1,72 @@
+"""The backend contract on our own kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lance_cuvs.backends.contract import Queries, Trained, TrainingOptions
+from lance_cuvs.backends.training import train_model
+from lance_cuvs.cuda.driver import gpus
+from lance_cuvs.cuda.sample import DeviceSample
+from lance_cuvs.cuda.workspace import open_workspace, start_seconds
+from lance_cuvs.device import Device, usable_cores
+from lance_cuvs.errors import BackendUnavailableError
+from lance_cuvs.model import Model, ModelShape
+from lance_cuvs_jit import cache
+from lance_cuvs_jit.clusters import DevicePartitions, training_memory
+from lance_cuvs_jit.compiler import ARCHITECTURES, kernel_specs, tiling_for
+from lance_cuvs_jit.encoder import JitModel, encoding_memory
+from lance_cuvs_jit.launcher import capability_of, kernels_for
+from lance_cuvs_jit.sieve import JitQueries
+from lance_cuvs_jit.toolchain import toolchain
+
+
+class JitBackend:
+    name = "jit"
+    preference = 10
+    kernel_cache = cache.DiskCache()
+    caveats: tuple[str, ...] = ()
+    training_memory = staticmethod(training_memory)
+    encoding_memory = staticmethod(encoding_memory)
+
+    def devices(self) -> list[Device]:
+        found = gpus(toolchain().cuda[0])
+        usable = [device for device in found if capability_of(device) >= ARCHITECTURES[0]]
+        if not usable:
+            raise BackendUnavailableError(
+                "no_device",
+                f"{found[0].name} is older than compute capability 7.5 (Turing), which the "
+                "kernels need; use a newer GPU.",
+            )
+        return usable
+
+    def startup_seconds(self, shape: ModelShape, device: Device) -> float:
+        capability = capability_of(device)
+        compiled = cache.holds(kernel_specs(tiling_for(capability, shape.dimension)), capability)
+        return start_seconds(device) + (0.0 if compiled else max(6.0, 16.0 / usable_cores()))
+
+    def prepare(self, shape: ModelShape, device: Device) -> None:
+        kernels_for(device, shape.dimension)
+
+    @contextmanager
+    def trainer(self, shape: ModelShape, capacity: int, device: Device) -> Iterator[_Trainer]:
+        with open_workspace(device) as workspace:
+            yield _Trainer(workspace, shape, capacity, device)
+
+    @contextmanager
+    def load(self, model: Model, device: Device) -> Iterator[JitModel]:
+        with open_workspace(device) as workspace:
+            yield JitModel(workspace, model, device)
+
+    @contextmanager
+    def load_queries(self, queries: Queries, device: Device) -> Iterator[JitQueries]:
+        with open_workspace(device) as workspace:
+            yield JitQueries(workspace, queries, device)
+
+
+class _Trainer(DeviceSample):
+    def train(self, rows: int, options: TrainingOptions) -> Trained:
+        kernels = kernels_for(self.device, self.shape.dimension)
+        partitions = DevicePartitions(kernels, self.workspace, self.rows.slice(0, rows), self.shape)
+        return train_model(partitions, self.shape, options)

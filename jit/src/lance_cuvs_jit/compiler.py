@@ -1,0 +1,142 @@
+"""From a kernel's name to machine code for one architecture. Needs no GPU and no driver."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import re
+import subprocess
+import sys
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import dataclass
+from importlib import import_module
+from subprocess import PIPE
+
+from lance_cuvs import settings
+from lance_cuvs.device import usable_cores
+from lance_cuvs.errors import BackendUnavailableError
+from lance_cuvs_jit.tiling import (
+    BLOCK_THREADS,
+    CODE_THREADS,
+    NearestTiling,
+    families_for,
+    nearest_tiling,
+)
+
+Capability = tuple[int, int]
+
+ARCHITECTURES: tuple[Capability, ...] = ((7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0))
+_MAX_WORKERS = 6
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    module: str
+    name: str
+    threads: int = BLOCK_THREADS
+    tiling: NearestTiling | None = None
+
+
+@dataclass(frozen=True)
+class Binary:
+    parameters: str
+    """A character for each: `q` for an integer or a pointer, `d` for a float."""
+    cubin: bytes
+
+
+def tiling_for(capability: Capability, dimension: int) -> NearestTiling:
+    family = settings.choice("LANCE_CUVS_JIT_KERNEL", families_for(capability))
+    return nearest_tiling(family, dimension)
+
+
+def kernel_specs(tiling: NearestTiling) -> list[KernelSpec]:
+    """Every kernel of a job, slowest to compile first. Sizes and float types are arguments."""
+    return [
+        KernelSpec("nearest", "nearest", tiling.threads, tiling),
+        KernelSpec("codes", "find_codes", CODE_THREADS),
+        KernelSpec("settle", "settle"),
+        KernelSpec("codes", "gather_quantized"),
+        KernelSpec("codes", "tabulate_codes"),
+        KernelSpec("means", "count_members"),
+        KernelSpec("means", "find_means"),
+        KernelSpec("means", "order_members"),
+        KernelSpec("means", "place_centroids"),
+        KernelSpec("means", "rank_members", 32),
+        KernelSpec("narrow", "narrow_centroids"),
+        KernelSpec("narrow", "narrow_rows"),
+        KernelSpec("narrow", "screen_rows"),
+        KernelSpec("settle", "mark_within"),
+    ]
+
+
+def compile_kernel(spec: KernelSpec, capability: Capability) -> Binary:
+    from lance_cuvs_jit.kernels.ptx import to_ptx
+
+    module = import_module(f"lance_cuvs_jit.kernels.{spec.module}")
+    kernel = getattr(module, spec.name) if spec.tiling is None else module.specialised(spec.tiling)
+    suffix = "a" if spec.tiling and spec.tiling.family == "hopper" else ""
+    ptx, parameters = to_ptx(kernel, (*capability, suffix), spec.threads)
+    # numba's mangled name differs from run to run; a profiler should show ours.
+    (mangled,) = re.findall(r"\.entry\s+([\w$]+)", ptx)
+    architecture = f"sm_{capability[0]}{capability[1]}{suffix}"
+    return Binary(parameters, assemble(ptx.replace(mangled, spec.name), architecture))
+
+
+def assemble(ptx: str, architecture: str) -> bytes:
+    from cuda.bindings import nvjitlink
+
+    linker = nvjitlink.create(1, [f"-arch={architecture}"])
+    try:
+        text = ptx.encode() + b"\0"
+        try:
+            nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), "kernel.ptx")
+            nvjitlink.complete(linker)
+        except nvjitlink.nvJitLinkError as error:
+            log = bytearray(nvjitlink.get_error_log_size(linker))
+            nvjitlink.get_error_log(linker, log)
+            raise RuntimeError(log.decode(errors="replace").strip("\0\n")) from error
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+        return bytes(cubin)
+    finally:
+        nvjitlink.destroy(linker)
+
+
+def compile_all(specs: list[KernelSpec], capability: Capability) -> list[Binary]:
+    """Compile in child processes.
+
+    numba compiles one kernel at a time, and importing and adapting it would change the caller's
+    process.
+    """
+    workers = min(len(specs), usable_cores(), _MAX_WORKERS)
+    # The caller's NUMBA_ settings, such as the simulator or debug code, are not in the cache key.
+    environment = {name: text for name, text in os.environ.items() if not name.startswith("NUMBA_")}
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
+    with ExitStack() as stack:
+        children = []
+        for worker in range(workers):
+            job = pickle.dumps((specs[worker::workers], capability)).hex()
+            command = [sys.executable, "-c", f"from {__name__} import serve; serve()", job]
+            child = subprocess.Popen(command, stdout=PIPE, stderr=PIPE, env=environment)
+            children.append(stack.enter_context(child))
+            stack.callback(child.kill)
+        binaries: dict[KernelSpec, Binary] = {}
+        for worker, child in enumerate(children):
+            output, complaint = child.communicate()
+            if child.returncode:
+                cause = " ".join(complaint.decode(errors="replace").strip().splitlines()[-3:])
+                raise BackendUnavailableError(
+                    "compile_failed",
+                    f"The kernels did not compile for sm_{capability[0]}{capability[1]} ({cause}); "
+                    "check that the CUDA compiler supports this GPU, or use lance-cuvs-full.",
+                )
+            binaries.update(zip(specs[worker::workers], pickle.loads(output), strict=True))
+    return [binaries[spec] for spec in specs]
+
+
+def serve() -> None:
+    """The child's side of `compile_all`."""
+    specs, capability = pickle.loads(bytes.fromhex(sys.argv[1]))
+    with redirect_stdout(sys.stderr):
+        binaries = [compile_kernel(spec, capability) for spec in specs]
+    sys.stdout.buffer.write(pickle.dumps(binaries))

@@ -1,0 +1,183 @@
+"""Centroid updates. A stable counting sort groups each cluster's members, which are then added
+in a fixed order: floating-point atomics would give other bytes on every run.
+
+Arrays are `[problem][...]`, and problem `p` is columns `p * width` onwards of the points.
+"""
+
+import math
+
+import numpy as np
+
+from lance_cuvs.model import MIN_LENGTH
+from lance_cuvs_jit.kernels import ptx
+from lance_cuvs_jit.kernels.ptx import WARP, F32s, F64s, I32s, Int, cuda, device, f32
+from lance_cuvs_jit.tiling import BLOCK_THREADS, BLOCK_WARPS
+
+
+def rank_members(
+    labels: I32s, count: Int, size: Int, chunks: Int, chunk_rows: Int, tallies: Int, ranks: I32s
+) -> None:
+    """A warp per chunk ranks its points within their clusters. `tallies` starts at zero."""
+    problem, first = cuda.blockIdx.x // chunks, cuda.blockIdx.x % chunks * chunk_rows
+    lane = cuda.threadIdx.x
+    for start in range(first, min(first + chunk_rows, count), 32):
+        point = start + lane
+        label = labels[problem * count + point] if point < count else ptx.i32(-1)
+        peers = cuda.match_any_sync(WARP, label)
+        leader, before = cuda.ffs(peers) - 1, ptx.i32(0)
+        if lane == leader and point < count:
+            tally = tallies + (cuda.blockIdx.x * size + label) * 4
+            before = ptx.atomic_add(tally, cuda.popc(peers))
+        before = cuda.shfl_sync(WARP, before, leader)
+        if point < count:
+            ranks[problem * count + point] = before + cuda.popc(peers & ((1 << lane) - 1))
+
+
+def count_members(
+    problems: Int,
+    size: Int,
+    chunks: Int,
+    tallies: I32s,
+    cursors: Int,
+    counts: I32s,
+    starts: I32s,
+) -> None:
+    """A thread per cluster makes its tallies offsets, and claims room from zeroed `cursors`."""
+    index = cuda.blockIdx.x * BLOCK_THREADS + cuda.threadIdx.x
+    if index >= problems * size:
+        return
+    problem, total = index // size, 0
+    for chunk in range(chunks):
+        at = (problem * chunks + chunk) * size + index % size
+        tallies[at], total = total, total + tallies[at]
+    counts[index] = total
+    starts[index] = ptx.atomic_add(cursors + problem * 4, total)
+
+
+def order_members(
+    labels: I32s,
+    count: Int,
+    size: Int,
+    chunks: Int,
+    chunk_rows: Int,
+    tallies: I32s,
+    ranks: I32s,
+    starts: I32s,
+    order: I32s,
+) -> None:
+    """A block per chunk lists its points cluster by cluster."""
+    problem, first = cuda.blockIdx.x // chunks, cuda.blockIdx.x % chunks * chunk_rows
+    for point in range(first + cuda.threadIdx.x, min(first + chunk_rows, count), BLOCK_THREADS):
+        label = labels[problem * count + point]
+        place = starts[problem * size + label] + tallies[cuda.blockIdx.x * size + label]
+        order[problem * count + place + ranks[problem * count + point]] = point
+
+
+@device
+def _component(
+    data: int, itemsize: int, dimension: int, gains: F64s, unit: int, row: int, j: int
+) -> float:
+    value = ptx.load_float(data + (row * dimension + j) * itemsize, itemsize)
+    return value * gains[row] if unit else value
+
+
+def find_means(
+    data: Int,
+    itemsize: Int,
+    count: Int,
+    dimension: Int,
+    gains: F64s,
+    unit: Int,
+    width: Int,
+    size: Int,
+    column_bits: Int,
+    slices: Int,
+    counts: I32s,
+    starts: I32s,
+    order: I32s,
+    centroids: F64s,
+    means: F64s,
+    errors: F64s,
+    improvements: F64s,
+) -> None:
+    """A block per cluster and slice of `2**column_bits` columns, at most 32."""
+    shifts = cuda.shared.array(BLOCK_THREADS, np.float64)
+    squares = cuda.shared.array(BLOCK_THREADS, np.float64)
+    thread, columns = cuda.threadIdx.x, 1 << column_bits
+    cluster = cuda.blockIdx.x // slices
+    problem, members = cluster // size, counts[cluster]
+    j = cuda.blockIdx.x % slices * columns + (thread & (columns - 1))
+    first, stride = problem * count + starts[cluster], BLOCK_THREADS >> column_bits
+    centre, shift, square = 0.0, 0.0, 0.0
+    if j < width:
+        centre, column = centroids[cluster * width + j], problem * width + j
+        for start in range(thread >> column_bits, members, 4 * stride):
+            for i in range(4):  # without a branch, so that the four loads overlap
+                member = start + i * stride
+                row = order[first + min(member, members - 1)]
+                # Offsets from the centroid keep their precision however far away the origin is.
+                offset = _component(data, itemsize, dimension, gains, unit, row, column) - centre
+                offset = offset if member < members else 0.0
+                shift += offset
+                square += offset * offset
+    shifts[thread], squares[thread] = shift, square
+    cuda.syncthreads()
+    if thread >= 32:
+        return
+    shift, square = 0.0, 0.0
+    if thread < columns:
+        for other in range(thread, BLOCK_THREADS, columns):
+            shift += shifts[other]
+            square += squares[other]
+        shift /= max(members, 1)
+        if j < width:
+            means[cluster * width + j] = centre + shift
+    square, moved = ptx.warp_sum(square, 32), ptx.warp_sum(shift * shift, 32)
+    if thread == 0:
+        errors[cuda.blockIdx.x], improvements[cuda.blockIdx.x] = square, moved * members
+
+
+def place_centroids(
+    data: Int,
+    itemsize: Int,
+    count: Int,
+    dimension: Int,
+    gains: F64s,
+    unit: Int,
+    width: Int,
+    old_size: Int,
+    size: Int,
+    problems: Int,
+    donors: I32s,
+    ranks: I32s,
+    weights: F32s,
+    starts: I32s,
+    order: I32s,
+    means: F64s,
+    spherical: Int,
+    centroids: F64s,
+) -> None:
+    """A warp per centroid carries out a `Placement`. With no old clusters, ranks are points."""
+    index = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
+    if index >= problems * size:
+        return
+    problem, lane, weight = index // size, cuda.threadIdx.x & 31, weights[index]
+    donor, row = problem * old_size + donors[index], ranks[index]
+    if old_size and weight:
+        row = order[problem * count + starts[donor] + row]
+    squares = 0.0
+    for j in range(lane, width, 32):
+        value = means[donor * width + j] if old_size else 0.0
+        if weight:
+            member = _component(data, itemsize, dimension, gains, unit, row, problem * width + j)
+            value = member + (1.0 - weight) * (value - member)
+        centroids[index * width + j] = value
+        squares += value * value
+    length = math.sqrt(ptx.warp_sum(squares, 32))
+    for j in range(lane, width, 32):
+        value = centroids[index * width + j]
+        if spherical:
+            value = value / length if length >= MIN_LENGTH else 0.0
+        if itemsize < 8:  # as the model will be stored
+            value = ptx.round_to_half(value) if itemsize == 2 else np.float64(f32(value))
+        centroids[index * width + j] = value

@@ -1,0 +1,155 @@
+"""Rows and centroids into float16 panels, with exactly how much that rounding lost."""
+
+import math
+
+from lance_cuvs.backends.contract import RowStatus
+from lance_cuvs.model import MAX_MAGNITUDE, MIN_LENGTH
+from lance_cuvs_jit.kernels import ptx
+from lance_cuvs_jit.kernels.ptx import WARP, F32s, F64s, I32s, Int, Real, U8s, cuda, device, f32
+from lance_cuvs_jit.tiling import BLOCK_WARPS, PADDING_BIAS, PANEL_WIDTH
+
+_NON_FINITE, _ZERO_NORM = int(RowStatus.NON_FINITE), int(RowStatus.ZERO_NORM)
+_TOO_LARGE = int(RowStatus.TOO_LARGE)
+_LARGEST_HALF = f32(65504)
+_LARGEST_BIAS = 1e37
+
+
+@device
+def _narrow(
+    source: int,
+    stride: int,
+    itemsize: int,
+    width: int,
+    gain: float,
+    centre: F64s,
+    scale: float,
+    panels: I32s,
+    index: int,
+    padded: int,
+    dimension: int,
+) -> tuple[float, float, float]:
+    """One warp writes one vector, zero from `width` on.
+
+    Returns, in the frame, its squared length, its product with the centre and what was lost.
+    """
+    lane = cuda.threadIdx.x & 31
+    word = index * 32 + (((lane >> 2) ^ (index & 7)) << 2) + (lane & 3)
+    squares, lean, lost = 0.0, 0.0, f32(0)
+    for first in range(0, dimension, PANEL_WIDTH):
+        j = first + 2 * lane
+        a, b = 0.0, 0.0
+        if j < width:
+            a = (ptx.load_float(source + j * stride, itemsize) * gain - centre[j]) * scale
+            lean += a * centre[j]
+        if j + 1 < width:
+            b = (ptx.load_float(source + (j + 1) * stride, itemsize) * gain - centre[j + 1]) * scale
+            lean += b * centre[j + 1]
+        squares += a * a + b * b
+        pair, kept_a, kept_b = ptx.to_halves(
+            min(max(f32(a), -_LARGEST_HALF), _LARGEST_HALF),
+            min(max(f32(b), -_LARGEST_HALF), _LARGEST_HALF),
+        )
+        lost += (f32(a) - kept_a) * (f32(a) - kept_a) + (f32(b) - kept_b) * (f32(b) - kept_b)
+        panels[word] = pair
+        word += padded * 32
+    return (
+        ptx.warp_sum(squares, 32),
+        ptx.warp_sum(lean, 32) * scale,
+        math.sqrt(ptx.warp_sum(lost, 32)),
+    )
+
+
+def screen_rows(
+    data: Int,
+    row_stride: Int,
+    stride: Int,
+    itemsize: Int,
+    count: Int,
+    dimension: Int,
+    normalize: Int,
+    refuse_zero: Int,
+    status: U8s,
+    gains: F64s,
+) -> None:
+    """A warp per row finds its status, and the gain that makes it of unit length or leaves it."""
+    row = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
+    if row >= count:
+        return
+    squares, poison = 0.0, 0.0
+    for j in range(cuda.threadIdx.x & 31, dimension, 32):
+        value = ptx.load_float(data + row * row_stride + j * stride, itemsize)
+        squares += value * value
+        poison += value * 0.0  # NaN exactly when the value is not finite
+    squares = ptx.warp_sum(squares, 32)
+    is_zero = squares < MIN_LENGTH * MIN_LENGTH
+    verdict = 0
+    if cuda.any_sync(WARP, poison != poison):
+        verdict = _NON_FINITE
+    elif squares > MAX_MAGNITUDE * MAX_MAGNITUDE:
+        verdict = _TOO_LARGE
+    elif is_zero and refuse_zero:
+        verdict = _ZERO_NORM
+    if cuda.threadIdx.x & 31 == 0:
+        status[row] = verdict
+        gains[row] = 1.0 if not normalize else 0.0 if is_zero else 1 / math.sqrt(squares)
+
+
+def narrow_rows(
+    data: Int,
+    row_stride: Int,
+    stride: Int,
+    itemsize: Int,
+    count: Int,
+    dimension: Int,
+    status: U8s,
+    gains: F64s,
+    centre: F64s,
+    scale: Real,
+    panels: I32s,
+    padded: Int,
+    lengths: F32s,
+    losses: F32s,
+) -> None:
+    """A warp per row, padding included. Bad rows and padding become zeros."""
+    row = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
+    width, gain = 0, 0.0
+    if row < count and status[row] == 0:
+        width, gain = dimension, gains[row]
+    source = data + row * row_stride
+    squares, _, lost = _narrow(
+        source, stride, itemsize, width, gain, centre, scale, panels, row, padded, dimension
+    )
+    if cuda.threadIdx.x & 31 == 0:
+        lengths[row] = math.sqrt(squares)
+        losses[row] = lost
+
+
+def narrow_centroids(
+    centroids: Int,
+    count: Int,
+    dimension: Int,
+    by_dot: Int,
+    gain: Real,
+    centre: F64s,
+    scale: Real,
+    panels: I32s,
+    padded: Int,
+    lengths: F32s,
+    biases: F32s,
+    limits: Int,
+) -> None:
+    """A warp per float64 centroid. `limits`, zeroed, gets the largest length, loss and bias."""
+    index = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
+    width = dimension if index < count else 0
+    source = centroids + index * dimension * 8
+    squares, lean, lost = _narrow(
+        source, 8, 8, width, gain, centre, scale, panels, index, padded, dimension
+    )
+    if cuda.threadIdx.x & 31 == 0:
+        bias = lean if by_dot else -squares / 2
+        kept = f32(min(max(bias, -_LARGEST_BIAS), _LARGEST_BIAS))
+        biases[index] = kept if index < count else f32(PADDING_BIAS)
+        lengths[index] = math.sqrt(squares)
+        ptx.atomic_max(limits, math.sqrt(squares))
+        ptx.atomic_max(limits + 4, lost)
+        ptx.atomic_max(limits + 8, abs(bias) if abs(bias) < _LARGEST_BIAS else math.inf)

@@ -1,0 +1,76 @@
+"""Kernels loaded into a CUDA context, and launched through the driver."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from cuda.bindings import driver
+
+from lance_cuvs.cuda.driver import checked
+from lance_cuvs.cuda.workspace import Workspace, using
+from lance_cuvs.device import Device
+from lance_cuvs_jit import cache
+from lance_cuvs_jit.compiler import Binary, Capability, KernelSpec, kernel_specs, tiling_for
+from lance_cuvs_jit.tiling import NearestTiling
+
+_TYPES = {"q": ctypes.c_int64, "d": ctypes.c_double}
+
+
+@dataclass(frozen=True)
+class _Function:
+    handle: Any
+    threads: int
+    parameters: tuple[type, ...]
+
+
+@dataclass(frozen=True)
+class Kernels:
+    tiling: NearestTiling
+    functions: dict[str, _Function]
+
+    def launch(
+        self, workspace: Workspace, name: str, blocks: int, *arguments: float, shared: int = 0
+    ) -> None:
+        function = self.functions[name]
+        grid, block = (blocks, 1, 1), (function.threads, 1, 1)
+        packed = (arguments, function.parameters)
+        queued = driver.cuLaunchKernel(
+            function.handle, *grid, *block, shared, workspace.stream, packed, 0
+        )
+        checked(queued, name)
+
+
+def capability_of(device: Device) -> Capability:
+    assert device.compute_capability is not None
+    return device.compute_capability
+
+
+_lock = threading.Lock()
+# By context id, which is never reused: a context that is destroyed and made again loads afresh.
+_loaded: dict[tuple[int, NearestTiling], Kernels] = {}
+
+
+def kernels_for(device: Device, dimension: int) -> Kernels:
+    tiling = tiling_for(capability_of(device), dimension)
+    with _lock, using(device) as context:
+        if (context, tiling) not in _loaded:
+            specs = kernel_specs(tiling)
+            binaries = cache.binaries(specs, capability_of(device))
+            functions = {
+                spec.name: _load(spec, binary) for spec, binary in zip(specs, binaries, strict=True)
+            }
+            _loaded[context, tiling] = Kernels(tiling, functions)
+        return _loaded[context, tiling]
+
+
+def _load(spec: KernelSpec, binary: Binary) -> _Function:
+    doing = f"loading {spec.name}"
+    module = checked(driver.cuModuleLoadData(binary.cubin), doing)
+    handle = checked(driver.cuModuleGetFunction(module, spec.name.encode()), doing)
+    if spec.tiling:
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(driver.cuFuncSetAttribute(handle, limit, spec.tiling.shared_bytes), doing)
+    return _Function(handle, spec.threads, tuple(_TYPES[each] for each in binary.parameters))

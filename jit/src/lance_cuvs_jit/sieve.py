@@ -1,0 +1,66 @@
+"""The first pass of an exact search: the nearest-centroid kernel, with queries as centroids."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.backends.contract import Queries
+from lance_cuvs.backends.frame import QueryFrame
+from lance_cuvs.cuda.workspace import Workspace, open_workspace
+from lance_cuvs.device import Device, DeviceRows
+from lance_cuvs_jit.assigner import Assigner, CentroidTable
+from lance_cuvs_jit.launcher import kernels_for
+from lance_cuvs_jit.tiling import PADDING_BIAS, padded
+
+
+class JitQueries:
+    def __init__(self, workspace: Workspace, queries: Queries, device: Device) -> None:
+        count, dimension = queries.vectors.shape
+        self.device, self.kernels = device, kernels_for(device, dimension)
+        self.dtype, self.frame = queries.landmarks.dtype, QueryFrame(queries)
+        # A row's length is part of its dot product here, so only cosine normalises.
+        self.screening = Metric.L2 if self.frame.by_dot else queries.metric
+        self.table = CentroidTable(self.kernels, workspace, count, dimension, self.frame.by_dot)
+        workspace.upload(self.table.values, np.ascontiguousarray(queries.vectors))
+        self.table.use_frame(self.frame.frame)
+        self.table.refresh(count)
+        workspace.wait()  # the lanes' streams do not wait for this one
+
+    @contextmanager
+    def sieve(self, batch_rows: int) -> Iterator[_Sieve]:
+        with open_workspace(self.device) as lane:
+            yield _Sieve(self, lane, batch_rows)
+
+
+class _Sieve:
+    def __init__(self, queries: JitQueries, lane: Workspace, batch_rows: int) -> None:
+        self._queries, self._lane, table = queries, lane, queries.table
+        self.buffer = lane.pinned((batch_rows, table.dimension), queries.dtype)
+        self._uploaded = lane.allocate(self.buffer.nbytes)
+        self._host_biases = lane.pinned((padded(table.count),), np.float32)
+        self._host_biases[:] = PADDING_BIAS
+        self._biases = lane.allocate(self._host_biases.nbytes)
+        self._host_results = lane.pinned((2 * batch_rows,), np.uint8)
+        self._results = lane.allocate(2 * batch_rows)
+        self._assigner = Assigner(queries.kernels, lane, batch_rows, table.dimension)
+
+    def sift(
+        self, count: int, limits: NDArray[np.float64]
+    ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
+        queries, lane, table = self._queries, self._lane, self._queries.table
+        self._host_biases[: table.count], largest_bias = queries.frame.biases(limits)
+        lane.upload(self._biases, self._host_biases)
+        lane.upload(self._uploaded, self.buffer[:count])
+        rows = DeviceRows.packed(self._uploaded, count, table.dimension, queries.dtype)
+        self._assigner.screen(rows, self._results, queries.screening)
+        self._assigner.narrow(table)
+        self._assigner.mark_within(table, self._biases, largest_bias, self._results + count)
+        results = self._host_results[: 2 * count]
+        lane.download(results, self._results)
+        lane.sleep_until_done()
+        return results[:count], results[count:].view(np.bool_)

@@ -1,0 +1,88 @@
+"""The sizes that the kernels and their launches must agree on.
+
+Rows and centroids reach the tensor cores as float16 *panels*: panel `p` holds components
+`64p` to `64p + 63` of every vector, 128 bytes each, with the 16-byte chunks of vector `v`
+permuted by `chunk ^ (v % 8)`. A straight copy of any run of vectors into shared memory is then
+free of bank conflicts, and is the layout that Hopper's `wgmma` expects.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+PANEL_WIDTH = 64
+PANEL_BYTES = 2 * PANEL_WIDTH
+PADDING = 256
+"""Panels hold a multiple of this many vectors, so that no tile is partial."""
+PADDING_BIAS = -3e38
+"""Below any real bias, but finite: an infinity with a tag in its low bits is a NaN."""
+
+GROUPS = 8
+"""A row's shortlist has the best and second score among the centroids of each `index % 8`."""
+
+BLOCK_THREADS = 256
+BLOCK_WARPS = BLOCK_THREADS // 32
+
+CODE_THREADS = 64
+CODE_ROWS = 4 * CODE_THREADS
+CODES_AT_ONCE = 16
+CODE_COMPONENTS = 32
+"""Sub-vectors up to this long stay in shared memory; longer ones are fetched in pieces."""
+CODE_PITCH = CODE_ROWS + 4
+
+
+@dataclass(frozen=True)
+class NearestTiling:
+    family: str
+    """`turing`, `ampere` or `hopper`: the oldest architecture with the instructions used."""
+    rows: int
+    centroids: int
+    stages: int
+    resident_panels: int = 0
+    """If not zero, the rows, of at most this many panels, are loaded once per block."""
+
+    @property
+    def threads(self) -> int:
+        # Hopper: a warpgroup for each 64 rows, and a warp that copies. Else a warp for each 32.
+        return self.rows * 2 + 32 if self.family == "hopper" else self.rows
+
+    @property
+    def resident_bytes(self) -> int:
+        return self.resident_panels * self.rows * PANEL_BYTES
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.centroids + (0 if self.resident_panels else self.rows)) * PANEL_BYTES
+
+    @property
+    def shared_bytes(self) -> int:
+        alignment_and_barriers = 1024 + 256 if self.family == "hopper" else 0
+        return self.resident_bytes + self.stages * self.stage_bytes + alignment_and_barriers
+
+
+def families_for(capability: tuple[int, int]) -> list[str]:
+    """The kernel families that run on an architecture, fastest first."""
+    runs = {"hopper": capability == (9, 0), "ampere": capability >= (8, 0), "turing": True}
+    return [family for family, supported in runs.items() if supported]
+
+
+def nearest_tiling(family: str, dimension: int) -> NearestTiling:
+    if family == "turing":
+        return NearestTiling(family, rows=128, centroids=128, stages=1)
+    if family == "ampere":  # 96 KiB, the most that sm_86, sm_89 and sm_120 allow
+        return NearestTiling(family, rows=256, centroids=128, stages=2)
+    if dimension <= 4 * PANEL_WIDTH:
+        return NearestTiling(family, rows=256, centroids=128, stages=5, resident_panels=4)
+    return NearestTiling(family, rows=128, centroids=256, stages=4)
+
+
+def blocks_of(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def padded(count: int, size: int = PADDING) -> int:
+    return blocks_of(count, size) * size
+
+
+def panel_bytes(count: int, dimension: int) -> int:
+    return padded(count) * blocks_of(dimension, PANEL_WIDTH) * PANEL_BYTES

@@ -1,0 +1,47 @@
+"""The installed compiler, identified without importing numba, which takes seconds."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+from importlib import metadata
+
+from cuda import pathfinder
+from cuda.bindings import nvjitlink
+
+from lance_cuvs.errors import BackendUnavailableError
+
+_REMEDY = (
+    "reinstall the lance-cuvs-jit conda package, or with pip install 'numba-cuda[cu13]' "
+    "(for a CUDA 12 driver, 'numba-cuda[cu12]')."
+)
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    numba_cuda: str
+    cuda: tuple[int, int]
+    """The version of nvJitLink, which makes the machine code."""
+    nvvm_bytes: int
+    """NVVM reports the same version in every release, so its size stands in for one."""
+
+
+@functools.cache
+def toolchain() -> Toolchain:
+    try:
+        numba_cuda = metadata.version("numba-cuda")
+    except metadata.PackageNotFoundError as error:
+        message = f"numba-cuda is not installed; {_REMEDY}"
+        raise BackendUnavailableError("import_failed", message) from error
+    nvvm = _library("nvvm")
+    _library("nvJitLink")
+    return Toolchain(numba_cuda, nvjitlink.version(), os.path.getsize(nvvm) if nvvm else 0)
+
+
+def _library(name: str) -> str | None:
+    try:
+        return pathfinder.load_nvidia_dynamic_lib(name).abs_path
+    except (OSError, RuntimeError) as error:
+        message = f"The CUDA compiler library lib{name} does not load; {_REMEDY}"
+        raise BackendUnavailableError("no_compiler", message) from error

@@ -1,0 +1,1 @@
+"""GPUs over `cuda.bindings`, which the flavours bring. Import this only where one is needed."""

@@ -1,0 +1,125 @@
+"""One thread's use of one GPU: a context, a stream, and memory that is freed together."""
+
+from __future__ import annotations
+
+import math
+import mmap
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+from numpy.typing import DTypeLike, NDArray
+
+from lance_cuvs.cuda.driver import checked
+from lance_cuvs.device import Device
+
+_HUGE_PAGE = 2 << 20
+_started: set[int | None] = set()
+
+
+def start_seconds(device: Device) -> float:
+    """Roughly what the first use of a GPU costs a process."""
+    return 0.03 if device.index in _started else 0.5
+
+
+@contextmanager
+def using(device: Device) -> Iterator[int]:
+    """Make the device's primary context current, and yield that context's unique id.
+
+    The context is retained and never released: making it again would cost every call a third
+    of a second. Whatever context the caller had is current again afterwards.
+    """
+    doing = f"starting GPU {device.index}"
+    handle = checked(driver.cuDeviceGet(device.index), doing)
+    context = checked(driver.cuDevicePrimaryCtxRetain(handle), doing)
+    checked(driver.cuCtxPushCurrent(context), doing)
+    _started.add(device.index)
+    try:
+        yield int(checked(driver.cuCtxGetId(context), doing))
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def free_memory(device: Device) -> int:
+    with using(device):
+        return int(checked(driver.cuMemGetInfo(), "reading free memory")[0])
+
+
+@contextmanager
+def open_workspace(device: Device) -> Iterator[Workspace]:
+    # Clean-up ignores CUDA's answers: after a failure they would only hide its cause.
+    with using(device), ExitStack() as cleanup:
+        workspace = Workspace(cleanup)
+        try:
+            yield workspace
+        finally:
+            driver.cuStreamSynchronize(workspace.stream)  # no copy may outlive its memory
+
+
+class Workspace:
+    """Copies are queued on the stream, and are complete after `wait`."""
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        self._cleanup = cleanup
+        flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+        self.stream = checked(driver.cuStreamCreate(flags), "creating a stream")
+        cleanup.callback(driver.cuStreamDestroy, self.stream)
+        events = driver.CUevent_flags
+        flags = events.CU_EVENT_BLOCKING_SYNC | events.CU_EVENT_DISABLE_TIMING
+        self._event = checked(driver.cuEventCreate(flags), "creating an event")
+        cleanup.callback(driver.cuEventDestroy, self._event)
+
+    def allocate(self, size: int) -> int:
+        pointer = checked(driver.cuMemAlloc(max(size, 1)), f"allocating {size:,} bytes")
+        self._cleanup.callback(driver.cuMemFree, pointer)
+        return int(pointer)
+
+    def pinned(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """Pin memory that Python owns, so that a view which outlives the workspace stays valid."""
+        count = math.prod(shape)
+        size = max(count * np.dtype(dtype).itemsize, 1)
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        if size >= _HUGE_PAGE:
+            with suppress(OSError):  # only a hint
+                memory.madvise(mmap.MADV_HUGEPAGE)
+        whole = np.frombuffer(memory, np.uint8)
+        whole[:: mmap.PAGESIZE] = 0  # faulted here in parallel, not under the driver's lock
+        checked(driver.cuMemHostRegister(whole.ctypes.data, size, 0), "pinning host memory")
+        self._cleanup.callback(lambda: driver.cuMemHostUnregister(whole.ctypes.data))
+        return np.frombuffer(memory, dtype, count).reshape(shape)
+
+    def holding(self, values: NDArray[Any], dtype: DTypeLike) -> int:
+        """Allocate and fill."""
+        packed = np.ascontiguousarray(values, dtype)
+        pointer = self.allocate(packed.nbytes)
+        self.upload(pointer, packed)
+        self.wait()
+        return pointer
+
+    def upload(self, pointer: int, values: NDArray[Any]) -> None:
+        queued = driver.cuMemcpyHtoDAsync(pointer, values.ctypes.data, values.nbytes, self.stream)
+        checked(queued, "uploading")
+
+    def download(self, values: NDArray[Any], pointer: int) -> None:
+        queued = driver.cuMemcpyDtoHAsync(values.ctypes.data, pointer, values.nbytes, self.stream)
+        checked(queued, "downloading")
+
+    def fetch(self, pointer: int, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """Download into a new array, and wait."""
+        values = np.empty(shape, dtype)
+        self.download(values, pointer)
+        self.wait()
+        return values
+
+    def zero(self, pointer: int, size: int) -> None:
+        checked(driver.cuMemsetD8Async(pointer, 0, size, self.stream), "clearing memory")
+
+    def wait(self) -> None:
+        checked(driver.cuStreamSynchronize(self.stream), "running kernels")
+
+    def sleep_until_done(self) -> None:
+        """Like `wait`, which spins, but leaves the core to other lanes."""
+        checked(driver.cuEventRecord(self._event, self.stream), "running kernels")
+        checked(driver.cuEventSynchronize(self._event), "running kernels")
