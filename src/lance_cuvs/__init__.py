@@ -1,1 +1,92 @@
-"""Train and encode Lance IVF_PQ indexes on the GPU."""
+"""Train and encode Lance IVF_PQ indexes on the GPU. The source dataset is only ever read."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lance_cuvs.errors import (
+    ArtifactConflictError,
+    BackendUnavailableError,
+    DeviceError,
+    FallbackWarning,
+    InvalidArgumentError,
+    InvalidArtifactError,
+    InvalidColumnError,
+    InvalidDataError,
+    InvalidInputError,
+    InvalidModelError,
+    LanceCuvsError,
+    LanceCuvsWarning,
+    MemoryLimitError,
+    QualityWarning,
+    StaleSourceWarning,
+    StorageError,
+)
+
+if TYPE_CHECKING:
+    from lance_cuvs.api import build_ivf_pq_artifact, encode_vectors, train_ivf_pq
+    from lance_cuvs.artifact_output import IvfPqArtifactOutput
+    from lance_cuvs.backends.selector import devices
+    from lance_cuvs.device import Device
+    from lance_cuvs.kernel_cache import cache_info, clear_cache, warm_cache
+    from lance_cuvs.neighbours import nearest_exact
+    from lance_cuvs.report import Report
+    from lance_cuvs.training_output import IvfPqTrainingOutput
+
+__all__ = [
+    "ArtifactConflictError",
+    "BackendUnavailableError",
+    "Device",
+    "DeviceError",
+    "FallbackWarning",
+    "InvalidArgumentError",
+    "InvalidArtifactError",
+    "InvalidColumnError",
+    "InvalidDataError",
+    "InvalidInputError",
+    "InvalidModelError",
+    "IvfPqArtifactOutput",
+    "IvfPqTrainingOutput",
+    "LanceCuvsError",
+    "LanceCuvsWarning",
+    "MemoryLimitError",
+    "QualityWarning",
+    "Report",
+    "StaleSourceWarning",
+    "StorageError",
+    "build_ivf_pq_artifact",
+    "cache_info",
+    "clear_cache",
+    "devices",
+    "encode_vectors",
+    "nearest_exact",
+    "train_ivf_pq",
+    "warm_cache",
+]
+
+# Imported on first use: Lance and Arrow take most of a second, which `--help` should not.
+_HOMES = {
+    "Device": "device",
+    "IvfPqArtifactOutput": "artifact_output",
+    "IvfPqTrainingOutput": "training_output",
+    "Report": "report",
+    "build_ivf_pq_artifact": "api",
+    "cache_info": "kernel_cache",
+    "clear_cache": "kernel_cache",
+    "devices": "backends.selector",
+    "encode_vectors": "api",
+    "nearest_exact": "neighbours",
+    "train_ivf_pq": "api",
+    "warm_cache": "kernel_cache",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("lance-cuvs-core")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -126,6 +126,13 @@ class Build:
             root.remove_empty_directories()
         return artifact
 
+    def abandon(self) -> None:
+        """Remove the unfinished work, so that no later call resumes it."""
+        with self._root.guarded("clear"):
+            self._confirm_writable()
+            self._writable = False
+            self._root.delete(self._root.own_files())
+
     def _claim(self, overwrite: bool, origin_at: OriginAt | None, shard_rows: int) -> None:
         root = self._root
         # The first look creates nothing, and a finished artifact may be on read-only storage.

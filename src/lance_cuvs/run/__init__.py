@@ -1,0 +1,1 @@
+"""Planning a job within its memory, and running it in lanes."""

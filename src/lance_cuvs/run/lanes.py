@@ -1,0 +1,95 @@
+"""Threads that each keep one resource, such as an encoder, and run plain sequential tasks.
+
+Reading, copying and computing overlap because there are many lanes, not through a scheduler.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, Future
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+Resource = TypeVar("Resource")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Lanes(Generic[Resource]):
+    """Tasks start in the order given. The first failure is also that of all that have not."""
+
+    def __init__(
+        self, count: int, open_resource: Callable[[], AbstractContextManager[Resource]]
+    ) -> None:
+        self._open_resource = open_resource
+        self._waiting: deque[tuple[Callable[[Resource], Any], Future[Any]]] = deque()
+        self._changed = threading.Condition()
+        self._stopped: BaseException | None = None
+        self._threads = [
+            threading.Thread(target=self._serve, name=f"lance-cuvs-lane-{index}", daemon=True)
+            for index in range(count)
+        ]
+
+    def __enter__(self) -> Self:
+        try:
+            for thread in self._threads:
+                thread.start()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Wait for the running tasks, so that every resource is freed on return."""
+        self.stop()
+        for thread in self._threads:
+            thread.join()
+
+    def submit(self, task: Callable[[Resource], Result]) -> Future[Result]:
+        outcome: Future[Result] = Future()
+        with self._changed:
+            if self._stopped is not None:
+                raise self._stopped
+            self._waiting.append((task, outcome))
+            self._changed.notify()
+        return outcome
+
+    def map(
+        self, task: Callable[[Item, Resource], Result], items: Iterable[Item]
+    ) -> Iterator[Result]:
+        """Results in order, with only a few tasks ahead of the reader."""
+        ahead: deque[Future[Result]] = deque()
+        for item in items:
+            ahead.append(self.submit(partial(task, item)))
+            if len(ahead) > 4 * len(self._threads):
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+    def stop(self, cause: BaseException | None = None) -> None:
+        with self._changed:
+            if self._stopped is None:
+                self._stopped = cause or CancelledError()
+            while self._waiting:
+                self._waiting.popleft()[1].set_exception(self._stopped)
+            self._changed.notify_all()
+
+    def _serve(self) -> None:
+        with ExitStack() as held:
+            resource = None
+            while True:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._waiting or self._stopped is not None)
+                    if not self._waiting:
+                        return
+                    task, outcome = self._waiting.popleft()
+                try:
+                    if resource is None:  # only now: a lane that gets no task costs no memory
+                        resource = held.enter_context(self._open_resource())
+                    outcome.set_result(task(resource))
+                except BaseException as error:
+                    self.stop(error)
+                    outcome.set_exception(error)

@@ -1,0 +1,128 @@
+"""How much memory a job may use."""
+
+from __future__ import annotations
+
+import math
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+
+from lance_cuvs.backends.contract import Memory
+from lance_cuvs.device import Device
+from lance_cuvs.errors import InvalidArgumentError, MemoryLimitError
+
+DEFAULTS = Memory(host=4 << 30, device=8 << 30)
+_SHARE_OF_FREE = 0.85
+_SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgt])(i?b?)|b?)\s*", re.IGNORECASE)
+
+Size = int | float | str | None
+
+
+def parse_size(name: str, size: object) -> int | None:
+    """Bytes, or text such as `2GiB`, `2G` (the same) or `2 GB` (two billion)."""
+    if size is None:
+        return None
+    count = 0.0
+    if isinstance(size, str) and (found := _SIZE.fullmatch(size)):
+        number, prefix, suffix = (part.lower() for part in found.groups(""))
+        power = "kmgt".index(prefix) + 1 if prefix else 0
+        count = float(number) * (1000 if suffix == "b" else 1024) ** power
+    elif isinstance(size, Real) and not isinstance(size, bool):
+        count = float(size)
+    if not 1 <= count < math.inf:
+        raise InvalidArgumentError(
+            f'{name}={size!r} is not a size; pass bytes, or text such as "2GiB" or "1.5 GB".'
+        )
+    return int(count)
+
+
+def spelt(size: float) -> str:
+    for unit in ("bytes", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} GiB"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The caller's limits, each None if left to us."""
+
+    host: int | None = None
+    device: int | None = None
+
+    @classmethod
+    def parse(cls, memory_limit: Size, host_memory_limit: Size) -> Limits:
+        host = parse_size("host_memory_limit", host_memory_limit)
+        return cls(host, parse_size("memory_limit", memory_limit))
+
+    def budget(self, device: Device, *, sharing: int = 1, may_grow: bool = False) -> Budget:
+        """For one of `sharing` devices. With `may_grow`, only free memory bounds the defaults."""
+        free_on_device = 0
+        if device.index is not None:
+            from lance_cuvs.cuda.workspace import free_memory
+
+            free_on_device = free_memory(device)
+
+        def allowed(limit: int | None, default: int, free: float) -> int:
+            return int(min(limit or (math.inf if may_grow else default), _SHARE_OF_FREE * free))
+
+        host = allowed(self.host, DEFAULTS.host, free_host_memory()) // sharing
+        return Budget(Memory(host, allowed(self.device, DEFAULTS.device, free_on_device)))
+
+
+@dataclass(frozen=True)
+class Budget:
+    allowed: Memory
+
+    def covers(self, need: Memory) -> bool:
+        return need.host <= self.allowed.host and need.device <= self.allowed.device
+
+    def shortfall(self, need: Memory) -> tuple[str, int, int]:
+        """The setting that is too low, the need and what is allowed."""
+        if need.device > self.allowed.device:
+            return "memory_limit", need.device, self.allowed.device
+        return "host_memory_limit", need.host, self.allowed.host
+
+    def require(self, doing: str, need: Memory) -> None:
+        if not self.covers(need):
+            setting, needed, allowed = self.shortfall(need)
+            where = "host" if setting.startswith("host") else "GPU"
+            raise MemoryLimitError(
+                f"{doing} needs at least {spelt(needed)} of {where} memory, but {setting} and "
+                f"what is free allow {spelt(allowed)}; raise {setting}, free some memory, or use "
+                "fewer partitions."
+            )
+
+
+def free_host_memory(root: Path = Path("/")) -> float:
+    """What Linux could give us, within the limits of our control groups."""
+    available = _kibibytes(root / "proc/meminfo", "MemAvailable")
+    free = [2 * DEFAULTS.host if available is None else available]
+    ours = _kibibytes(root / "proc/self/status", "RssAnon") or 0
+    for path in _limit_files(root):
+        with suppress(OSError, ValueError):  # absent, or "max"
+            free.append(max(int(path.read_text()) - ours, 0))
+    return min(free)
+
+
+def _limit_files(root: Path) -> list[Path]:
+    files = []
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if controllers in ("", "memory"):
+                group = Path(name.lstrip("/"))
+                file = "memory.limit_in_bytes" if controllers else "memory.max"
+                mount = root / "sys/fs/cgroup" / controllers
+                files += [mount / each / file for each in (group, *group.parents)]
+    return files
+
+
+def _kibibytes(path: Path, name: str) -> int | None:
+    with suppress(OSError):
+        if found := re.search(rf"^{name}:\s*(\d+) kB", path.read_text(), re.MULTILINE):
+            return int(found[1]) << 10
+    return None

@@ -1,0 +1,162 @@
+"""Sizes of samples, batches and shards within a budget. Nothing here allocates or reads."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from lance_cuvs.arguments import whole_number
+from lance_cuvs.backends.contract import Backend, Memory
+from lance_cuvs.device import Device, usable_cores
+from lance_cuvs.model import ModelShape, sub_vector_choices
+from lance_cuvs.run.memory import Budget
+
+MAX_SHARD_ROWS = 1 << 20
+SHARDS_IN_FLIGHT = 2
+"""Per device: one can be encoded while another is written, and a kill loses no more."""
+MAX_SAMPLE_ROWS = (1 << 31) - 1024
+
+_MAX_LANES = int(os.environ.get("LANES", 16))
+_GPU_BATCH_BYTES = int(os.environ.get("BATCH_MB", 16)) << 20
+_SAMPLE_BATCH_BYTES = int(os.environ.get("SAMPLE_MB", 4)) << 20
+_MAX_BATCH_ROWS = 1 << 22
+_CPU_BATCH_SECONDS = 0.1  # keeps Ctrl-C and progress prompt
+_FEWEST_BATCH_ROWS = 256
+_FEWEST_SHARD_ROWS = 1 << 12
+_MAX_SHARD_BYTES = 128 << 20
+_SCANNER_BYTES = 32 << 20  # a lane's 8 MiB range, as Lance reads, decodes and frees it
+_ROWS_PER_PARTITION = 4096
+_MAX_DEFAULT_PARTITIONS = 1 << 15
+
+
+def default_partitions(num_vectors: int) -> int:
+    return min(max(num_vectors // _ROWS_PER_PARTITION, 1), _MAX_DEFAULT_PARTITIONS)
+
+
+def default_sub_vectors(dimension: int, num_bits: int) -> int:
+    """The valid count nearest to one bit of code per component."""
+    choices = sub_vector_choices(dimension, num_bits) or [1]
+    return min(reversed(choices), key=lambda count: abs(math.log(count * num_bits / dimension)))
+
+
+def core_seconds(shape: ModelShape) -> float:
+    """What one row costs one core of the `cpu` backend, in encoding or in an iteration."""
+    scores = shape.num_partitions + shape.num_sub_vectors * shape.num_codes
+    return 1e-9 * (shape.dimension * (shape.num_partitions / 40 + 10) + scores)
+
+
+def cpu_seconds(shape: ModelShape, rows: int) -> float:
+    return rows * core_seconds(shape) / usable_cores() ** 0.7
+
+
+def worthwhile_devices(shape: ModelShape, rows: int, startup_seconds: float, most: int) -> int:
+    """Add GPUs while the time that one more saves exceeds its start-up."""
+    per_row = max(shape.row_bytes / 25e9, 2 * shape.dimension * shape.num_partitions / 400e12)
+    count = 1
+    while count < most and rows * per_row / (count * (count + 1)) > startup_seconds:
+        count += 1
+    return count
+
+
+@dataclass(frozen=True)
+class EncodingPlan:
+    batch_rows: int
+    lanes: int
+    shard_rows: int
+
+
+def shard_rows_for(shape: ModelShape, num_rows: int, num_vectors: int) -> int:
+    """A sixteenth of the source, within bounds: several shards overlap, resume and spread."""
+    if chosen := os.environ.get("LANCE_CUVS_SHARD_ROWS", "").strip():
+        count = int(chosen) if chosen.isdecimal() else chosen
+        return whole_number("LANCE_CUVS_SHARD_ROWS", count, most=MAX_SHARD_ROWS)
+    wanted = max(-(-num_vectors // 16), 8 * _FEWEST_SHARD_ROWS)
+    vectors = min(1 << (wanted - 1).bit_length(), MAX_SHARD_ROWS)
+    vectors = min(vectors, _MAX_SHARD_BYTES // (12 + shape.code_bytes))
+    return max(vectors * num_rows // max(num_vectors, num_rows, 1), 1)
+
+
+def plan_encoding(
+    backend: Backend,
+    shape: ModelShape,
+    device: Device,
+    budget: Budget,
+    *,
+    num_vectors: int,
+    batch_size: int | None,
+    shard_rows: int,
+    vectors_per_row: float = 1.0,
+    fixed_shards: bool = False,
+) -> EncodingPlan:
+    """Shrink batches, then shards and lanes, until they fit. No shards are `shard_rows=0`."""
+    if device.index is None:
+        most = max(int(_CPU_BATCH_SECONDS / core_seconds(shape)), _FEWEST_BATCH_ROWS)
+        batch_rows, lanes = min(batch_size or most, 4 * most), usable_cores()
+    else:
+        batch_rows = batch_size or max(_GPU_BATCH_BYTES // shape.row_bytes, _FEWEST_BATCH_ROWS)
+        lanes = min(max(usable_cores(), 4), _MAX_LANES)
+    batch_rows = max(min(batch_rows, num_vectors, _MAX_BATCH_ROWS), 1)
+    plan = EncodingPlan(batch_rows, max(min(lanes, -(-num_vectors // batch_rows)), 1), shard_rows)
+
+    def need(plan: EncodingPlan) -> Memory:
+        encoders = backend.encoding_memory(shape, plan.batch_rows, plan.lanes)
+        if not plan.shard_rows:
+            return encoders
+        # A shard is held as encoded, perhaps compacted, and sorted.
+        shards = SHARDS_IN_FLIGHT * 3 * plan.shard_rows * vectors_per_row * (16 + shape.code_bytes)
+        scanner = min(4 * plan.batch_rows * shape.row_bytes, _SCANNER_BYTES)
+        return replace(encoders, host=encoders.host + int(shards) + plan.lanes * scanner)
+
+    floors = [
+        ("batch_rows", max((1 << 20) // shape.row_bytes, _FEWEST_BATCH_ROWS)),
+        ("lanes", 4),
+        ("shard_rows", shard_rows if fixed_shards else _FEWEST_SHARD_ROWS),
+        ("lanes", 1),
+        ("batch_rows", _FEWEST_BATCH_ROWS),
+    ]
+    for name, floor in floors:
+        while not budget.covers(need(plan)) and getattr(plan, name) > floor:
+            plan = replace(plan, **{name: max(getattr(plan, name) // 2, floor)})
+    budget.require("Encoding", need(plan))
+    return plan
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    sample_rows: int
+    codebook_rows: int
+    batch_rows: int
+    lanes: int
+
+
+def fewest_sample_rows(shape: ModelShape) -> int:
+    return max(shape.num_partitions, shape.num_codes)
+
+
+def plan_training(
+    backend: Backend, shape: ModelShape, budget: Budget, sample_rows: int, codebook_rows: int
+) -> TrainingPlan:
+    """Shrink the lanes, and only then the sample, until they fit."""
+    batch_rows = min(max(_SAMPLE_BATCH_BYTES // shape.row_bytes, 1), sample_rows)
+
+    def need(rows: int, lanes: int) -> Memory:
+        training = backend.training_memory(shape, rows, min(rows, codebook_rows))
+        loading = 48 * rows + lanes * (batch_rows * shape.row_bytes + _SCANNER_BYTES)
+        return replace(training, host=training.host + loading)
+
+    fewest = fewest_sample_rows(shape)
+    budget.require("Training", need(fewest, 1))
+    most = min(sample_rows, MAX_SAMPLE_ROWS)
+    rows = _largest(fewest, most, lambda rows: budget.covers(need(rows, 1)))
+    most = min(max(usable_cores(), 4), _MAX_LANES)
+    lanes = _largest(1, most, lambda lanes: budget.covers(need(rows, lanes)))
+    return TrainingPlan(rows, min(rows, codebook_rows), batch_rows, lanes)
+
+
+def _largest(low: int, high: int, fits: Callable[[int], bool]) -> int:
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle - 1)
+    return low

@@ -1,0 +1,118 @@
+"""A uniform sample of valid rows, the same whatever the read path and the number of lanes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from concurrent.futures import CancelledError, Future
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.backends.contract import Loader, Progress, Trainer
+from lance_cuvs.backends.screening import screen
+from lance_cuvs.run.lanes import Lanes
+from lance_cuvs.run.plan import TrainingPlan
+from lance_cuvs.run.tally import Tally
+from lance_cuvs.source import Picks, Source
+
+
+def draw_positions(
+    rng: np.random.Generator, num_rows: int, count: int, taken: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    """At most `count` rising positions, and nearly always that many, that are not yet `taken`."""
+    left = num_rows - len(taken)
+    if count >= left:
+        ranks = np.arange(left)
+    elif 2 * count > left:
+        ranks = np.sort(rng.choice(left, count, replace=False, shuffle=False))
+    else:
+        # Drawing with repeats and dropping them is several times quicker than `choice`.
+        draws = int(-left * math.log1p(-count / left) + 8 * math.sqrt(count))
+        ranks = rng.integers(left, size=draws, dtype=np.min_scalar_type(-left).type)
+        ranks.sort()
+        ranks = ranks[np.r_[True, ranks[1:] != ranks[:-1]]]
+        surplus = rng.choice(len(ranks), max(len(ranks) - count, 0), replace=False)
+        ranks = np.delete(ranks, surplus).astype(np.int64)
+    if len(taken):
+        ranks += np.searchsorted(taken - np.arange(len(taken)), ranks, side="right")
+    return ranks
+
+
+@dataclass
+class Sampler:
+    source: Source
+    plan: TrainingPlan
+    metric: Metric
+    filter_nan: bool
+
+    def fill(self, trainer: Trainer, seed: int, tally: Tally, progress: Progress) -> int:
+        """Draw rounds of rows until the sample is full or the source spent; return its size."""
+        source, wanted = self.source, self.plan.sample_rows
+        rng = np.random.default_rng([seed, 1])
+        taken, stored = np.empty(0, np.int64), 0
+        with Lanes(self.plan.lanes, partial(trainer.loader, self.plan.batch_rows)) as lanes:
+            while stored < wanted and len(taken) < source.num_rows:
+                count = self._rows_to_draw(stored, len(taken))
+                positions = draw_positions(rng, source.num_rows, count, taken)
+                for stored, part in self._load_all(lanes, positions, stored):  # noqa: B020
+                    tally.add(part)
+                    progress("sample", stored, wanted)
+                if stored < wanted:
+                    taken = np.sort(np.concatenate([taken, positions]))
+        if stored < wanted:
+            progress("sample", wanted, wanted)
+        return stored
+
+    def _rows_to_draw(self, stored: int, drawn: int) -> int:
+        missing = self.plan.sample_rows - stored
+        if not drawn and not self.source.column.multivector:
+            return missing
+        if drawn and stored < 32:
+            return drawn
+        vectors_per_row = (
+            stored / drawn if drawn else self.source.num_vectors / self.source.num_rows
+        )
+        # Aim short: what overflows is cut from the dataset's end, which would bias the sample.
+        return math.ceil(0.8 * missing / (vectors_per_row or 1))
+
+    def _load_all(
+        self, lanes: Lanes[Loader], positions: NDArray[np.int64], stored: int
+    ) -> Iterator[tuple[int, Tally]]:
+        picks = self.source.pick(positions, self.plan.batch_rows)
+        # Each task learns where its rows go from the one before, as soon as that has counted its.
+        offsets: list[Future[int]] = [Future() for _ in range(len(picks) + 1)]
+        offsets[0].set_result(stored)
+        outcomes = []
+        for each, (start, end) in zip(picks, pairwise(offsets), strict=True):
+            outcomes.append(lanes.submit(partial(self._load, each, start, end)))
+            outcomes[-1].add_done_callback(partial(_release, end))
+        for outcome, end in zip(outcomes, offsets[1:], strict=True):
+            part = outcome.result()
+            yield end.result(), part
+
+    def _load(self, picks: Picks, start: Future[int], end: Future[int], loader: Loader) -> Tally:
+        tally, offset = Tally(), None
+        for batch in self.source.take(picks, loader.buffer):
+            rows = loader.buffer[: len(batch.row_ids)]
+            valid = rows[tally.admit(batch, screen(rows, self.metric), self.filter_nan)]
+            offset = start.result() if offset is None else offset
+            count = min(len(valid), self.plan.sample_rows - offset)
+            if tally.rows_read.total() == picks.rows:
+                end.set_result(offset + count)
+            if len(valid) < len(rows):
+                rows[: len(valid)] = valid
+            if count:
+                loader.store(count, offset)
+            offset += count
+        return tally
+
+
+def _release(end: Future[int], outcome: Future[Tally]) -> None:
+    """A task that failed must not leave the next one waiting."""
+    if not end.done():
+        end.set_exception(outcome.exception() or CancelledError())

@@ -1,0 +1,97 @@
+"""From a source to a trained model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from lance_cuvs.backends.contract import Progress, TrainingOptions
+from lance_cuvs.backends.selector import Request, choose
+from lance_cuvs.errors import InvalidDataError
+from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.report import DeviceReport, Report
+from lance_cuvs.run import quality
+from lance_cuvs.run.memory import Limits
+from lance_cuvs.run.plan import cpu_seconds, fewest_sample_rows, plan_training
+from lance_cuvs.run.sampling import Sampler
+from lance_cuvs.run.tally import Tally
+from lance_cuvs.source import Source
+
+_TYPICAL_ITERATIONS = 20
+_FEWEST_CODEBOOK_ROWS = 1 << 16
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    source: Source
+    shape: ModelShape
+    sample_rate: int
+    max_iters: int
+    seed: int
+    filter_nan: bool
+
+
+def train(
+    job: TrainingJob, request: Request, limits: Limits, progress: Progress
+) -> tuple[Model, Report, list[str]]:
+    """Also returns what the caller should be warned of."""
+    source, shape, tally = job.source, job.shape, Tally()
+    # A multivector column's size is only an estimate, so leave room.
+    available = source.num_vectors * (4 if source.column.multivector else 1)
+    _require_rows(job, available, tally)
+    wanted = min(job.sample_rate * fewest_sample_rows(shape), available)
+    codebook_rows = max(job.sample_rate * shape.num_codes, _FEWEST_CODEBOOK_ROWS)
+    with tally.timing("total"):
+        with tally.timing("start"):
+            work = wanted * min(job.max_iters, _TYPICAL_ITERATIONS)
+            choice = choose(request, shape, cpu_seconds(shape, work))
+            backend, device = choice.backend, choice.devices[0]
+            budget = limits.budget(device, may_grow=True)
+            plan = plan_training(backend, shape, budget, wanted, codebook_rows)
+        with backend.trainer(shape, plan.sample_rows, device) as trainer:
+            with tally.timing("sample"):
+                sampler = Sampler(source, plan, shape.metric, job.filter_nan)
+                rows = sampler.fill(trainer, job.seed, tally, progress)
+            _require_rows(job, rows, tally)
+            options = TrainingOptions(min(rows, codebook_rows), job.max_iters, job.seed, progress)
+            trained = trainer.train(rows, options)
+
+    concerns = quality.left_out_concerns("the sampled rows", rows, tally.left_out)
+    concerns += quality.emptiness_concerns(trained.partition_sizes)
+    concerns += quality.balance_concerns(trained.partition_sizes, "look for duplicate vectors")
+    if rows == plan.sample_rows < wanted:
+        setting = "host_memory_limit" if device.index is None else "memory_limit"
+        concerns.append(
+            f"The training sample was reduced from {wanted:,} to {rows:,} rows to fit in memory; "
+            f"raise {setting} for a better model."
+        )
+    uploaded = 0 if device.index is None else rows * shape.row_bytes
+    used = DeviceReport(device.id, device.name, rows, uploaded, tally.seconds["total"])
+    report = replace(
+        choice.report([used]),
+        rows_indexed=rows,
+        rows_left_out=tally.left_out.total(),
+        left_out_reasons=dict(tally.left_out),
+        rows_rechecked=trained.rechecked,
+        rows_read=dict(tally.rows_read),
+        partition_sizes=trained.partition_sizes.tolist(),
+        bytes_uploaded=uploaded,
+        iterations=trained.iterations,
+        seconds={**tally.seconds, **trained.seconds},
+        notes=[*backend.caveats, *concerns],
+    )
+    return trained.model, report, concerns
+
+
+def _require_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
+    shape = job.shape
+    if rows >= (needed := fewest_sample_rows(shape)):
+        return
+    left_out = f" (left out: {quality.reasons(tally.left_out)})" if tally.left_out else ""
+    remedies = ["add rows"]
+    remedies += ["lower num_partitions"] * (0 < rows < shape.num_partitions)
+    remedies += ["use num_bits=4"] * (16 <= rows < shape.num_codes)
+    raise InvalidDataError(
+        f"Training with num_partitions={shape.num_partitions} and num_bits={shape.num_bits} needs "
+        f"at least {needed} valid rows, but column {job.source.column.path!r} has {rows}"
+        f"{left_out}; {', or '.join(remedies)}."
+    )
