@@ -1,0 +1,52 @@
+import os
+from importlib import metadata
+
+import pytest
+
+from lance_cuvs.backends.selector import ENTRY_POINTS, flavour
+from lance_cuvs.errors import BackendUnavailableError
+
+pytest_plugins = ["s3_server"]
+
+FLAVOURS = sorted(entry.name for entry in metadata.entry_points(group=ENTRY_POINTS))
+REQUIRE_GPU = os.environ.get("LANCE_CUVS_REQUIRE_GPU") == "1"
+
+# Lance assigns approximately among many centroids, which would make it useless as an oracle.
+os.environ["LANCE_USE_HNSW_SPEEDUP_INDEXING"] = "disabled"
+for setting in ("LANCE_CUVS_BACKEND", "LANCE_CUVS_DEVICES"):
+    os.environ.pop(setting, None)
+
+
+def on_gpu(names):
+    return [pytest.param(name, marks=pytest.mark.gpu) for name in names]
+
+
+def with_gpu(name):
+    if name != "cpu":
+        try:
+            flavour(name).devices()
+        except BackendUnavailableError as error:
+            (pytest.fail if REQUIRE_GPU else pytest.skip)(f"{name} needs a GPU: {error}")
+    return name
+
+
+@pytest.fixture(params=on_gpu(FLAVOURS or ["jit"]))
+def gpu_backend(request):
+    """The name of each installed flavour."""
+    return with_gpu(request.param)
+
+
+@pytest.fixture(params=["cpu", *on_gpu(FLAVOURS or ["jit"])])
+def backend(request):
+    return with_gpu(request.param)
+
+
+@pytest.fixture(params=["cpu", *on_gpu(FLAVOURS)])
+def other_backend(request):
+    return with_gpu(request.param)
+
+
+@pytest.fixture(params=["cpu", *on_gpu({"jit"}.intersection(FLAVOURS))])
+def exact_backend(request):
+    """The backends that settle ties in float64, and train by our own seeded loop."""
+    return with_gpu(request.param)
