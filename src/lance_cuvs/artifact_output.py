@@ -3,10 +3,25 @@
 from __future__ import annotations
 
 import os
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
+import lance
+import pyarrow as pa
+
 from lance_cuvs import storage
+from lance_cuvs.arguments import whole_number
 from lance_cuvs.artifact import StoredArtifact
+from lance_cuvs.backends.contract import Progress
+from lance_cuvs.backends.selector import Request
+from lance_cuvs.errors import StaleSourceWarning
+from lance_cuvs.progress import reporting
+from lance_cuvs.quality.exact import Search
+from lance_cuvs.quality.pinned import open_pinned
+from lance_cuvs.quality.queries import MAX_QUERIES, draw_queries, parse_queries, refuse_multivectors
+from lance_cuvs.quality.recall import Evaluation, parse_nprobes, predict_recall
+from lance_cuvs.quality.verification import verify_rows
 from lance_cuvs.report import Report
 from lance_cuvs.training_output import IvfPqTrainingOutput
 
@@ -74,6 +89,70 @@ class IvfPqArtifactOutput:
     def download(self, path: str | os.PathLike[str]) -> IvfPqArtifactOutput:
         """Copy to a local directory, from where Lance can finalize."""
         return IvfPqArtifactOutput(self._stored.download(path), self._storage_options)
+
+    def verify(
+        self, *, dataset_uri: str | os.PathLike[str] | lance.LanceDataset | None = None
+    ) -> None:
+        """Raise `InvalidArtifactError` unless this is what its source's version encodes to.
+
+        Every file and every row id is checked, and the partitions and codes of a sample, for which
+        the column is read once. Warns if the source's rows have changed since.
+
+        Args:
+            dataset_uri: Where the source is now, if it has moved.
+        """
+        self._stored.check_files()
+        source, staleness = open_pinned(self._stored.origin, dataset_uri, self._storage_options)
+        verify_rows(self._stored, source)
+        if staleness:
+            warnings.warn(staleness, StaleSourceWarning, stacklevel=2)
+
+    def evaluate(
+        self,
+        queries: Any = None,
+        *,
+        k: int = 10,
+        nprobes: int | Iterable[int] = (1, 2, 4, 8, 16, 32, 64, 128),
+        refine_factor: int | None = None,
+        num_queries: int = 1000,
+        seed: int = 0,
+        backend: str = "auto",
+        dataset_uri: str | os.PathLike[str] | lance.LanceDataset | None = None,
+        progress: Progress | bool | None = None,
+    ) -> pa.Table:
+        """Predict the recall that Lance's searches will have once this artifact is finalized.
+
+        A segment is scored against its own fragments.
+
+        Args:
+            queries: As for `nearest_exact`. By default `num_queries` rows are drawn with `seed`,
+                and none counts as its own neighbour.
+            nprobes: The settings to score. Those past the number of partitions count as that.
+            refine_factor: As in Lance: this many times `k` rows are ranked again, exactly.
+            backend: What finds the exact neighbours.
+            dataset_uri: Where the source is now, if it has moved.
+
+        Returns:
+            A row for each distinct setting, in rising order: `nprobes`, `recall` at `k`, and
+            `scanned`, the mean share of rows in the probed partitions. The schema's metadata has
+            the exact search's report, as JSON, under `lance_cuvs.report`.
+        """
+        k, seed = whole_number("k", k), whole_number("seed", seed, least=0)
+        settings = parse_nprobes(nprobes, self.training.num_partitions)
+        factor = 1 if refine_factor is None else whole_number("refine_factor", refine_factor)
+        num_queries = whole_number("num_queries", num_queries, most=MAX_QUERIES)
+        request, metric = Request.parse(backend), self.training.to_model().metric
+        with reporting(progress) as report_progress:
+            source, _ = open_pinned(self._stored.origin, dataset_uri, self._storage_options)
+            refuse_multivectors(source.column)
+            if queries is None:
+                vectors, own_ids = draw_queries(source, metric, num_queries, seed)
+            else:
+                vectors, own_ids = parse_queries(queries, source.column, metric), None
+            self._stored.check_files()
+            search = Search(source, metric, vectors, min(k, max(source.num_rows, 1)))
+            evaluation = Evaluation(search, own_ids, settings, factor)
+            return predict_recall(self._stored, evaluation, request, report_progress)
 
     def __repr__(self) -> str:
         return (

@@ -1,0 +1,1 @@
+"""How right and how good an artifact is: verification, exact search and predicted recall."""

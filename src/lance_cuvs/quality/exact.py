@@ -1,0 +1,161 @@
+"""An exact search of a source: a backend's sieves shortlist rows, and the host ranks them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.backends.contract import Progress, Queries, Sieve
+from lance_cuvs.backends.cpu.threads import single_threaded_blas
+from lance_cuvs.backends.screening import unit_rows
+from lance_cuvs.backends.selector import Choice, Request, choose
+from lance_cuvs.errors import MemoryLimitError
+from lance_cuvs.model import Floats, ModelShape
+from lance_cuvs.quality.comparison import SCRATCH_BYTES
+from lance_cuvs.quality.nearest import NearestRows
+from lance_cuvs.quality.queries import draw_rows
+from lance_cuvs.quality.ranking import ENTRY_BYTES, Entries
+from lance_cuvs.report import DeviceReport, Report
+from lance_cuvs.run.lanes import Lanes
+from lance_cuvs.run.memory import Budget, Limits, spelt
+from lance_cuvs.run.plan import EncodingPlan, cpu_seconds, plan_encoding
+from lance_cuvs.run.tally import Tally
+from lance_cuvs.source import Source, Span, split
+
+_LANDMARKS = 32
+_FIRST_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Search:
+    source: Source
+    metric: Metric
+    queries: NDArray[np.float64]
+    """`(queries, dimension)`, valid; of unit length for cosine."""
+    k: int
+
+    def compared(self, rows: Floats) -> Floats:
+        return unit_rows(rows) if self.metric is Metric.COSINE else rows
+
+
+def search_exactly(
+    search: Search, request: Request, limits: Limits, progress: Progress
+) -> tuple[Entries, Report]:
+    """Costs are squared distances (between unit vectors, for cosine), or minus dot products."""
+    source, metric, tally = search.source, search.metric, Tally()
+    with tally.timing("total"):
+        count, dimension = search.queries.shape
+        shape = ModelShape(metric, dimension, count, 1, 8, source.column.dtype)
+        choice = choose(request, shape, cpu_seconds(shape, source.num_rows))
+        device = choice.devices[0]
+        plan = _plan(search, choice, shape, limits.budget(device))
+        landmarks, _ = draw_rows(source, metric, _LANDMARKS, 0, most_reads=32 * _LANDMARKS)
+        by_dot = metric is Metric.DOT
+        nearest = NearestRows(search.queries, search.compared(landmarks), search.k, by_dot)
+        sift = partial(_search_span, search, nearest, device.index is not None)
+        spans = _growing_spans(source, plan)
+        with (
+            single_threaded_blas(),
+            choice.backend.load_queries(Queries(metric, search.queries, landmarks), device) as held,
+            Lanes(plan.lanes, partial(held.sieve, plan.batch_rows)) as lanes,
+        ):
+            for wave in (islice(spans, 1), spans):  # the first goes alone, to set the limits
+                for part in lanes.map(sift, wave):
+                    tally.add(part)
+                    progress("search", tally.rows_read.total(), source.num_rows)
+        best = nearest.best()
+    return best, _report(choice, tally)
+
+
+def require_room(num_queries: int, places: int, query_bytes: int, budget: Budget) -> int:
+    """Return the host memory that is left beside rankings of `places` for each query."""
+    need = num_queries * (places * ENTRY_BYTES + query_bytes)
+    if need > budget.allowed.host:
+        raise MemoryLimitError(
+            f"Ranking {places:,} rows for each of {num_queries:,} queries needs {spelt(need)} of "
+            f"host memory, but {spelt(budget.allowed.host)} is allowed and free; pass fewer "
+            "queries at a time or a smaller k, or raise nearest_exact's host_memory_limit."
+        )
+    return budget.allowed.host - need
+
+
+def _plan(search: Search, choice: Choice, shape: ModelShape, budget: Budget) -> EncodingPlan:
+    """The sieves, sized as encoders are, get half the room; comparing on the host has the rest."""
+    rows = search.source.num_rows
+    half = (
+        require_room(shape.num_partitions, min(search.k, rows), 24 * shape.dimension, budget) // 2
+    )
+    try:
+        plan = plan_encoding(
+            choice.backend, shape, choice.devices[0], Budget(replace(budget.allowed, host=half)),
+            num_vectors=rows, batch_size=None, shard_rows=0,
+        )  # fmt: skip
+    except MemoryLimitError:
+        on_gpu = f" and {spelt(budget.allowed.device)} on the GPU" if budget.allowed.device else ""
+        raise MemoryLimitError(
+            f"A search for {shape.num_partitions:,} queries does not fit in "
+            f"{spelt(budget.allowed.host)} on the host{on_gpu}; raise host_memory_limit"
+            f"{' or memory_limit' * bool(on_gpu)}, or pass fewer queries at a time."
+        ) from None
+    return replace(plan, lanes=min(plan.lanes, max(half // SCRATCH_BYTES, 1)))
+
+
+def _growing_spans(source: Source, plan: EncodingPlan) -> Iterator[Span]:
+    """Every row once. The lanes never hold many more rows than their limits were drawn from.
+
+    The order is shuffled, because in sorted data each batch could beat all before it.
+    """
+    whole = [span for shard in source.shards(plan.batch_rows) for span in shard]
+    given = 0
+    for at in np.random.default_rng(0).permutation(len(whole)):
+        rest = whole[at]
+        while rest.rows:
+            span = next(split([rest], max(given // plan.lanes, _FIRST_ROWS)))
+            rest, given = replace(rest, start=span.stop), given + span.rows
+            yield span
+
+
+def _search_span(
+    search: Search, nearest: NearestRows, uploads: bool, span: Span, sieve: Sieve
+) -> Tally:
+    tally, started = Tally(), time.perf_counter()
+    for batch in search.source.read(span, sieve.buffer):
+        if not (count := len(batch.row_ids)):
+            tally.admit(batch, np.empty(0, np.uint8), filter_nan=True)
+            continue
+        with tally.timing("lanes_sifting"):
+            status, shortlisted = sieve.sift(count, nearest.limits())
+        tally.admit(batch, status, filter_nan=True)
+        tally.bytes_uploaded += uploads * sieve.buffer[:count].nbytes
+        with tally.timing("lanes_ranking"):
+            shortlist = np.flatnonzero(shortlisted)
+            shortlist = shortlist[status[shortlist] == 0]
+            for block in nearest.blocks(len(shortlist)):
+                rows = search.compared(sieve.buffer[shortlist[block]])
+                tally.rechecked += nearest.offer(rows, batch.row_ids[shortlist[block]])
+    tally.seconds["lanes_reading"] = time.perf_counter() - started - sum(tally.seconds.values())
+    return tally
+
+
+def _report(choice: Choice, tally: Tally) -> Report:
+    device, left_out = choice.devices[0], tally.left_out.total()
+    valid = tally.rows_read.total() - left_out
+    used = DeviceReport(device.id, device.name, valid, tally.bytes_uploaded, tally.seconds["total"])
+    return replace(
+        choice.report([used]),
+        rows_indexed=valid,
+        rows_left_out=left_out,
+        left_out_reasons=dict(tally.left_out),
+        rows_rechecked=tally.rechecked,
+        rows_read=dict(tally.rows_read),
+        bytes_uploaded=tally.bytes_uploaded,
+        seconds=dict(tally.seconds),
+        notes=[],  # a backend's caveats are about training and encoding
+    )

@@ -1,0 +1,46 @@
+"""The exact `k` best of all the rows offered, on the host, for any number of queries."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.backends.frame import Frame
+from lance_cuvs.model import Floats
+from lance_cuvs.quality.comparison import QUERIES_AT_ONCE, Comparison
+from lance_cuvs.quality.ranking import Entries, Ranking
+
+
+class NearestRows:
+    """`landmarks` are a few rows like those to come. Safe to share between threads."""
+
+    def __init__(
+        self, queries: NDArray[np.float64], landmarks: Floats, k: int, by_dot: bool
+    ) -> None:
+        frame, self._k = Frame.around((landmarks if len(landmarks) else queries)[None]), k
+        centre, scale = frame.centre[0], float(frame.scale[0])
+        tiles = np.split(queries, range(QUERIES_AT_ONCE, len(queries), QUERIES_AT_ONCE))
+        self._comparisons = [Comparison(tile, centre, scale, by_dot) for tile in tiles]
+        self._rankings = [Ranking(len(tile), k) for tile in tiles]
+        self.blocks = self._comparisons[0].blocks
+
+    def limits(self) -> NDArray[np.float64]:
+        """For each query, a cost above which no row matters any more."""
+        return np.concatenate([ranking.limits for ranking in self._rankings])
+
+    def offer(self, rows: Floats, row_ids: NDArray[np.uint64]) -> int:
+        """Take one of `blocks` of valid rows; return how many of them needed float64."""
+        priced = np.zeros(len(rows), bool)
+        for comparison, ranking in zip(self._comparisons, self._rankings, strict=True):
+            positions, entries = comparison.contenders(rows, row_ids, ranking.limits, self._k)
+            if len(positions):
+                priced[positions] = True
+                ranking.offer(entries)
+        return int(np.count_nonzero(priced))
+
+    def best(self) -> Entries:
+        """Query by query, cheapest first, ties by row id."""
+        tiles = enumerate(ranking.best() for ranking in self._rankings)
+        return Entries.joined(
+            [best._replace(queries=best.queries + at * QUERIES_AT_ONCE) for at, best in tiles]
+        )

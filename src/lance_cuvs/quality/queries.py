@@ -1,0 +1,116 @@
+"""Query vectors: those that the caller gives, or rows drawn from the dataset."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lance_cuvs.arguments import MAX_PARTITIONS, Metric
+from lance_cuvs.arrays import to_matrix
+from lance_cuvs.backends.contract import RowStatus
+from lance_cuvs.backends.screening import screen, unit_rows
+from lance_cuvs.errors import InvalidArgumentError, InvalidColumnError, InvalidDataError
+from lance_cuvs.model import MAX_MAGNITUDE, Floats
+from lance_cuvs.run.sampling import draw_positions
+from lance_cuvs.source import Source, VectorColumn
+
+MAX_QUERIES = MAX_PARTITIONS
+"""Backends treat queries as centroids."""
+
+_ROWS_PER_TAKE = 1024
+_FAULTS = {
+    RowStatus.NON_FINITE: "holds NaN, infinity or a null component",
+    RowStatus.ZERO_NORM: "is a zero vector, which has no cosine distance",
+    RowStatus.TOO_LARGE: f"is longer than {MAX_MAGNITUDE:g}, so its distances overflow float64",
+}
+
+
+def refuse_multivectors(column: VectorColumn) -> None:
+    if column.multivector:
+        raise InvalidColumnError(
+            f"Column {column.path!r} holds several vectors a row, for which exact neighbours and "
+            "recall are not computed; search it with Lance, with and without use_index=False."
+        )
+
+
+def parse_queries(queries: Any, column: VectorColumn, metric: Metric) -> NDArray[np.float64]:
+    """`(queries, dimension)`, of unit length for cosine."""
+    matrix, nulls = to_matrix("queries", _as_floats(queries))
+    if matrix.ndim not in (1, 2) or matrix.shape[-1] != column.dimension or not matrix.size:
+        raise InvalidArgumentError(
+            f"queries has shape {matrix.shape}, but column {column.path!r} has dimension "
+            f"{column.dimension}; pass one or more vectors as (queries, {column.dimension})."
+        )
+    matrix = np.atleast_2d(matrix)
+    if len(matrix) > MAX_QUERIES:
+        raise InvalidArgumentError(
+            f"{len(matrix):,} queries are past the limit; pass at most {MAX_QUERIES:,} at a time."
+        )
+    if nulls is not None:
+        raise InvalidArgumentError(f"Query {nulls.argmax()} is null; repair or remove it.")
+    status = screen(matrix, metric)
+    if len(faulty := np.flatnonzero(status)):
+        fault = _FAULTS[RowStatus(status[faulty[0]])]
+        raise InvalidArgumentError(f"Query {faulty[0]} {fault}; repair or remove it.")
+    return _as_compared(matrix, metric)
+
+
+def draw_queries(
+    source: Source, metric: Metric, count: int, seed: int
+) -> tuple[NDArray[np.float64], NDArray[np.uint64]]:
+    """Like `parse_queries`, with the id of the row that each came from."""
+    rows, row_ids = draw_rows(source, metric, count, seed, most_reads=source.num_rows)
+    if not len(rows):
+        raise InvalidDataError(
+            "The artifact has no valid rows to draw queries from; evaluate one that covers some."
+        )
+    return _as_compared(rows, metric), row_ids
+
+
+def draw_rows(
+    source: Source, metric: Metric, count: int, seed: int, *, most_reads: int
+) -> tuple[Floats, NDArray[np.uint64]]:
+    """`count` valid rows, evenly drawn, and their ids; fewer if `most_reads` rows hold fewer."""
+    rng = np.random.default_rng([seed, 2])
+    buffer = np.empty((min(count, _ROWS_PER_TAKE), source.column.dimension), source.column.dtype)
+    vectors, row_ids = [buffer[:0]], [np.empty(0, np.uint64)]
+    taken, found = np.empty(0, np.int64), 0
+    while found < count and len(taken) < min(most_reads, source.num_rows):
+        positions = draw_positions(rng, source.num_rows, max(count, len(taken)), taken)
+        for picks in source.pick(positions, len(buffer)):
+            for batch in source.take(picks, buffer):
+                rows = buffer[: len(batch.row_ids)]
+                valid = screen(rows, metric) == RowStatus.VALID
+                vectors.append(rows[valid])
+                row_ids.append(batch.row_ids[valid])
+                found += len(row_ids[-1])
+        taken = np.sort(np.concatenate([taken, positions]))
+    kept = np.sort(rng.permutation(found)[:count])
+    return np.concatenate(vectors)[kept], np.concatenate(row_ids)[kept]
+
+
+def _as_compared(rows: Floats, metric: Metric) -> NDArray[np.float64]:
+    wide = np.ascontiguousarray(rows, np.float64)
+    return unit_rows(wide) if metric is Metric.COSINE else wide
+
+
+def _as_floats(queries: Any) -> Any:
+    """Integers, plain Arrow lists and arrays of arrays (as pandas holds them) are vectors too."""
+    if isinstance(queries, pa.Array | pa.ChunkedArray):
+        kind = getattr(queries.type, "storage_type", queries.type)
+        if pa.types.is_fixed_size_list(kind) and pa.types.is_floating(kind.value_type):
+            return queries
+        if queries.null_count and hasattr(kind, "value_type"):
+            first = queries.is_null().index(True).as_py()
+            raise InvalidArgumentError(f"Query {first} is null; repair or remove it.")
+        queries = queries.to_numpy(zero_copy_only=False)
+    try:
+        values = np.asanyarray(queries)
+        if values.dtype == object and values.ndim:
+            values = np.array(values.tolist(), np.float64)
+    except (TypeError, ValueError):
+        return list(queries) if isinstance(queries, np.ndarray) else queries  # `to_matrix` says why
+    return values.astype(np.float64) if values.dtype.kind in "iu" else values
