@@ -1,0 +1,131 @@
+"""`inspect`, `verify` and `evaluate`: describing, checking and scoring an artifact."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import lance_cuvs
+from lance_cuvs.cli.options import (
+    Artifact,
+    Backend,
+    Group,
+    MovedDataset,
+    Progress,
+    Store,
+    numbers,
+    option,
+)
+from lance_cuvs.cli.terminal import Result
+from lance_cuvs.errors import InvalidArgumentError
+
+
+def inspect(artifact_uri: Artifact, store: Store) -> Result:
+    """Describe an artifact, and print the Python that finalizes it."""
+    from lance_cuvs.cli.describing import artifact_result
+
+    artifact = lance_cuvs.IvfPqArtifactOutput.load(artifact_uri, storage_options=store.options)
+    return artifact_result(artifact, store.options)
+
+
+def verify(artifact_uri: Artifact, *, dataset_uri: MovedDataset = None, store: Store) -> Result:
+    """Check that an artifact is intact and matches its dataset."""
+    from lance_cuvs.cli.describing import counted
+
+    artifact = lance_cuvs.IvfPqArtifactOutput.load(artifact_uri, storage_options=store.options)
+    artifact.verify(dataset_uri=dataset_uri)
+    rows, version = artifact.report.rows_indexed, artifact.dataset_version
+    return Result(
+        {"verified": True, "rows": rows, "dataset_version": version},
+        [f"Intact: {counted(rows, 'row')}, which match version {version} of the dataset."],
+    )
+
+
+@dataclass
+class Search(Group):
+    k: Annotated[int | None, option("N", "Neighbours per query. [default: 10]", "--k", "-k")] = None
+    nprobes: Annotated[
+        list[str] | None,
+        option("LIST", "The settings to score. [default: 1,2,4,8,16,32,64,128]", callback=numbers),
+    ] = None
+    refine_factor: Annotated[
+        int | None, option("N", "Rank k times this many candidates by exact distance.")
+    ] = None
+    num_queries: Annotated[int | None, option("N", "How many to draw. [default: 1000]")] = None
+    seed: Annotated[int | None, option("N", "For drawing queries. [default: 0]")] = None
+    backend: Backend = None
+    dataset_uri: MovedDataset = None
+    progress: Progress = True
+
+
+def _share(text: str) -> float:
+    share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if not 0 < share <= 1:
+        raise typer.BadParameter(f"{text} is not a recall; write one such as 0.9 or 90%")
+    return share
+
+
+def evaluate(
+    artifact_uri: Artifact,
+    *,
+    queries: Annotated[
+        Path | None,
+        option("FILE.npy", "A query a row. [default: drawn from the dataset]", "--queries"),
+    ] = None,
+    target_recall: Annotated[
+        float | None, option("SHARE", "The recall to reach. [default: 0.9]", parser=_share)
+    ] = None,
+    plot: Annotated[
+        Path | None,
+        option("FILE", "Draw recall and partition sizes, as .png, .svg or .pdf.", "--plot"),
+    ] = None,
+    search: Search,
+    store: Store,
+) -> Result:
+    """Predict recall for each nprobes, before finalizing."""
+    target = target_recall or 0.9
+    if plot is not None:
+        from lance_cuvs.cli.plot import Plot
+
+        drawing = Plot(plot.expanduser())
+    artifact = lance_cuvs.IvfPqArtifactOutput.load(artifact_uri, storage_options=store.options)
+    vectors = None if queries is None else _read_queries(queries.expanduser())
+    curve = artifact.evaluate(vectors, **search.given()).to_pylist()
+    enough = min((row["nprobes"] for row in curve if row["recall"] >= target), default=None)
+    lines = [
+        "nprobes  recall  scanned",
+        *(f"{row['nprobes']:7}  {row['recall']:6.3f}  {row['scanned']:7.1%}" for row in curve),
+        "",
+        _verdict(curve, target, enough, search.refine_factor),
+    ]
+    if plot is not None:
+        drawing.draw(curve, target, enough, artifact.report.partition_sizes)
+        lines.append(f"The plot is in {plot}")
+    return Result({"curve": curve, "target_recall": target, "nprobes": enough}, lines)
+
+
+def _verdict(
+    curve: list[dict[str, Any]], target: float, enough: int | None, refine_factor: int | None
+) -> str:
+    if enough is not None:
+        refined = f", with refine_factor={refine_factor}" if refine_factor else ""
+        return f"The smallest of these to reach recall {target:g} is nprobes={enough}{refined}."
+    remedies = ["higher --nprobes"] * (max(row["scanned"] for row in curve) < 0.999)
+    remedies += [f"--refine-factor {4 * refine_factor if refine_factor else 10}"]
+    return (
+        f"None of these reaches recall {target:g}. Try {' or '.join(remedies)}, or build with a "
+        "higher --num-sub-vectors."
+    )
+
+
+def _read_queries(path: Path) -> Any:
+    import numpy as np
+
+    try:
+        with path.open("rb") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except (OSError, ValueError) as error:
+        raise InvalidArgumentError(
+            f"Could not read queries from {path} ({error}); save them with numpy.save."
+        ) from error

@@ -1,0 +1,92 @@
+"""Models and artifacts, in words and as JSON."""
+
+import statistics
+from typing import Any
+
+from lance_cuvs import storage
+from lance_cuvs.artifact_output import IvfPqArtifactOutput
+from lance_cuvs.cli.finalizing import finalizing_code
+from lance_cuvs.cli.terminal import Result, facts, with_flags
+from lance_cuvs.report import Report
+from lance_cuvs.training_output import IvfPqTrainingOutput
+
+
+def model_line(model: IvfPqTrainingOutput) -> str:
+    return (
+        f"{model.metric_type}, {counted(model.num_partitions, 'partition')}, "
+        f"{counted(model.num_sub_vectors, 'sub-vector')} of {model.num_bits} bits"
+    )
+
+
+def model_result(model: IvfPqTrainingOutput, uri: str) -> Result:
+    rows = {
+        "Saved": storage.shown(uri),
+        "Model": model_line(model),
+        "Sample": _rows(model.report),
+        "Trained": _run(model.report),
+    }
+    return Result({"model_uri": storage.canonical(uri), "model": _model(model)}, facts(rows))
+
+
+def artifact_result(artifact: IvfPqArtifactOutput, options: dict[str, str]) -> Result:
+    report, model, sizes = artifact.report, artifact.training, artifact.report.partition_sizes
+    code = finalizing_code(artifact, options)
+    document = {
+        "artifact_uri": storage.canonical(artifact.artifact_uri),
+        "dataset_uri": artifact.dataset_uri,
+        "dataset_version": artifact.dataset_version,
+        "column": artifact.column,
+        "fragment_ids": artifact.fragment_ids,
+        "files": artifact.files,
+        "model": _model(model),
+        "report": report.to_dict(),
+        "finalize": "\n".join([*code, ""]),
+    }
+    rows = {
+        "Artifact": storage.shown(artifact.artifact_uri),
+        "Dataset": f"{artifact.dataset_uri}, version {artifact.dataset_version}",
+        "Column": artifact.column,
+        "Fragments": ",".join(map(str, artifact.fragment_ids or [])),
+        "Model": model_line(model),
+        "Indexed": _rows(report),
+        "Partitions": sizes
+        and f"{min(sizes):,} to {max(sizes):,} rows, median {statistics.median_low(sizes):,}",
+        "Trained": _run(model.report),
+        "Encoded": _run(report),
+    }
+    passed_over = [*model.report.passed_over.items(), *report.passed_over.items()]
+    reasons = [*(f"Not on {name}: {why}" for name, why in passed_over), *report.notes]
+    notes = [facts({"Note": with_flags(note)})[0] for note in dict.fromkeys(reasons)]
+    return Result(document, [*facts(rows), *notes, "", *code])
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
+def _model(model: IvfPqTrainingOutput) -> dict[str, Any]:
+    return {
+        "metric_type": model.metric_type,
+        "dimension": model.ivf_centroids().type.list_size,
+        "num_partitions": model.num_partitions,
+        "num_sub_vectors": model.num_sub_vectors,
+        "num_bits": model.num_bits,
+        "report": model.report.to_dict(),
+    }
+
+
+def _rows(report: Report) -> str:
+    reasons = ", ".join(f"{count:,} {why}" for why, count in report.left_out_reasons.items())
+    return counted(report.rows_indexed, "row") + f"; left out: {reasons}" * bool(reasons)
+
+
+def _run(report: Report) -> str:
+    if "total" not in report.seconds:
+        return "elsewhere"
+    gpus = ", ".join(device.name for device in report.devices if device.id != "cpu")
+    resumed = f", after {counted(report.resumed_rows, 'row')} were resumed"
+    return (
+        f"in {report.seconds['total']:,.1f} s by {report.backend}"
+        + f" on {gpus}" * bool(gpus)
+        + resumed * bool(report.resumed_rows)
+    )

@@ -1,0 +1,171 @@
+"""The options that commands share, each declared once and named as in the API.
+
+An option that is left out is None and is not passed on, so the API's defaults are the only ones.
+"""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from lance_cuvs.cli.terminal import Result
+
+
+def option(metavar: str, description: str, *names: str, **settings: Any) -> Any:
+    return Option(*names, metavar=metavar, help=description, show_default=False, **settings)
+
+
+def words(values: list[str] | None) -> list[str] | None:
+    """The entries of `1,2,4`, `"[1, 2 4]"` or a repeated option."""
+    entries = re.findall(r"[^\s,\[\]]+", " ".join(values or []))
+    if values and not entries:
+        raise typer.BadParameter("the list is empty; leave the option out for the default")
+    return entries or None
+
+
+def numbers(values: list[str] | None) -> list[int] | None:
+    entries = words(values) or []
+    # A leading zero comes from a thousands separator: 1,024 is not the list 1, 24.
+    if not all(re.fullmatch(r"0|[1-9]\d*", entry) for entry in entries):
+        raise typer.BadParameter(f"{','.join(entries)!r} is not a list of numbers such as 1,2,1024")
+    return [int(entry) for entry in entries] or None
+
+
+def _pairs(values: list[str] | None) -> list[str] | None:
+    if not all(re.match(r"\s*[^\s=]+\s*=", value) for value in values or []):
+        # What was typed may be a secret, so it is not repeated.
+        raise typer.BadParameter("write each as KEY=VALUE, in one word")
+    return values
+
+
+Dataset = Annotated[str, Argument(metavar="DATASET", help="A Lance dataset's path or URI.")]
+Artifact = Annotated[str, Argument(metavar="DIR", help="An artifact's path or URI.")]
+Output = Annotated[str, option("DIR", "The artifact: a new or empty directory.", "--output", "-o")]
+Column = Annotated[str | None, option("NAME", "The vector column. [default: the only one]")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace our own earlier output. Other files are never lost.")
+]
+Backend = Annotated[str | None, option("NAME", "auto, gpu, jit, prebuilt or cpu. [default: auto]")]
+Progress = Annotated[bool, Option(help="Show progress on standard error.")]
+MovedDataset = Annotated[
+    str | None, option("DATASET", "Where the dataset is now, if it has moved.", "--dataset-uri")
+]
+_Json = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]
+
+
+class Group:
+    """Options that go to the API together."""
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+@dataclass
+class Training(Group):
+    metric_type: Annotated[
+        str | None, option("NAME", "L2, cosine or dot. [default: L2]", "--metric", "--metric-type")
+    ] = None
+    num_partitions: Annotated[
+        int | None, option("N", "IVF partitions. [default: one for each 4,096 rows]")
+    ] = None
+    num_sub_vectors: Annotated[
+        int | None, option("N", "Must divide the dimension. [default: dimension / bits]")
+    ] = None
+    num_bits: Annotated[int | None, option("N", "Bits per code, 8 or 4. [default: 8]")] = None
+    sample_rate: Annotated[int | None, option("N", "Rows per centroid. [default: 256]")] = None
+    max_iters: Annotated[int | None, option("N", "The most iterations. [default: 50]")] = None
+    seed: Annotated[int | None, option("N", "For sampling and k-means. [default: 0]")] = None
+
+
+class ShardStrategy(StrEnum):
+    AUTO = "auto"
+    SINGLE = "single"
+    FORCED = "forced"
+
+
+class Executor(StrEnum):
+    LOCAL = "local"
+    RAY = "ray"
+
+
+@dataclass
+class Encoding(Group):
+    """Checked as they are parsed: `build` would otherwise meet a mistake only after training."""
+
+    fragment_ids: Annotated[
+        list[str] | None, option("LIST", "Encode only these fragments.", callback=numbers)
+    ] = None
+    batch_size: Annotated[int | None, option("N", "The most rows in a batch.", min=1)] = None
+    shard_strategy: Annotated[
+        ShardStrategy | None,
+        option(
+            "NAME", "auto, single (one GPU) or forced (all). [default: auto]", case_sensitive=False
+        ),
+    ] = None
+    executor: Annotated[
+        Executor | None, option("NAME", "local or ray. [default: local]", case_sensitive=False)
+    ] = None
+
+
+RayAddress = Annotated[
+    str | None, option("ADDRESS", "The cluster for --executor ray. [default: the running one]")
+]
+
+
+@dataclass
+class Running(Group):
+    filter_nan: Annotated[
+        bool, Option(help="Leave out null and non-finite rows, or stop at the first.")
+    ] = True
+    backend: Backend = None
+    devices: Annotated[
+        list[str] | None,
+        option("LIST", "The GPUs that may be used, by index or id.", callback=words),
+    ] = None
+    memory_limit: Annotated[str | None, option("SIZE", "For each GPU, such as 2GiB.")] = None
+    host_memory_limit: Annotated[str | None, option("SIZE", "For the host.")] = None
+    progress: Progress = True
+
+
+@dataclass
+class Store:
+    storage_options: Annotated[
+        list[str] | None,
+        option(
+            "KEY=VALUE", "For an object store; repeatable.", "--storage-option", callback=_pairs
+        ),
+    ] = None
+
+    @property
+    def options(self) -> dict[str, str]:
+        pairs = (pair.split("=", 1) for pair in self.storage_options or [])
+        return {key.strip(): value.strip() for key, value in pairs}
+
+
+def command(function: Callable[..., Result]) -> Callable[..., None]:
+    """Adapt a function to Typer: spread each dataclass into its options, and add `--json`."""
+    own = inspect.signature(function).parameters
+    groups: dict[str, Any] = {
+        name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)
+    }
+
+    def adapted(context: typer.Context, as_json: bool, **values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(*map(values.pop, inspect.signature(group).parameters))
+        context.obj.run(lambda: function(**values))
+
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    spread = [inspect.Parameter("context", keyword, annotation=typer.Context)]
+    for name, each in own.items():
+        members = inspect.signature(groups[name]).parameters.values() if name in groups else [each]
+        spread += [member.replace(kind=keyword) for member in members]
+    spread.append(inspect.Parameter("as_json", keyword, annotation=_Json, default=False))
+    adapted.__signature__ = inspect.Signature(spread)  # type: ignore[attr-defined]
+    adapted.__annotations__ = {each.name: each.annotation for each in spread}
+    adapted.__name__, adapted.__doc__ = function.__name__, function.__doc__
+    return adapted

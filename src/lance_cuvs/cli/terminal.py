@@ -1,0 +1,141 @@
+"""Everything that a command writes: its result, notices, warnings and errors."""
+
+import json
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+import typer
+
+from lance_cuvs.errors import LanceCuvsError, LanceCuvsWarning
+
+# Typer does not export this class, and its releases keep it in different packages.
+_UsageError: Any = typer.BadParameter.__mro__[1]
+_KEYWORDS = (
+    "backend|batch_size|column|dataset_uri|devices|filter_nan|fragment_ids|host_memory_limit|k|"
+    "max_iters|memory_limit|metric_type|nprobes|num_bits|num_partitions|num_queries|"
+    "num_sub_vectors|overwrite|refine_factor|sample_rate|seed"
+)
+# The first branch steps over quoted names, which are the user's own text.
+_KEYWORD = re.compile(rf"(?<!\w)'[^']*'|(?<!\S)({_KEYWORDS})(=True|=|(?=[ ,;]|\.?$))")
+
+
+@dataclass(frozen=True)
+class Result:
+    document: dict[str, Any]
+    """For `--json`."""
+    lines: Sequence[str]
+
+
+class Interrupted(LanceCuvsError):
+    """Ctrl-C, with what to do next."""
+
+
+class Terminal:
+    def __init__(self, words: Sequence[str]) -> None:
+        # Taken from the raw words, because a line that does not parse needs both too.
+        self._as_json = "--json" in words
+        self._pairs = {
+            f"{at} {name}": value
+            for at, word in enumerate(words)
+            for name, value in re.findall(
+                r"(?<![^=,\s])([\w.-]+)\s*=(?=\s*(.*\S))", word, re.DOTALL
+            )
+        }
+        self._warnings: list[str] = []
+
+    def run(self, work: Callable[[], Result]) -> None:
+        with _output_diverted(), warnings.catch_warnings():
+            warnings.simplefilter("always", LanceCuvsWarning)
+            warnings.showwarning = self._warn
+            with interruption("Interrupted."):
+                result = work()
+        if self._as_json:
+            self._write_json(result.document)
+        else:
+            _write(result.lines, sys.stdout)
+
+    def fail(self, error: Exception) -> int:
+        """Report an error, and return the exit status."""
+        kind, status = type(error).__name__, 130 if isinstance(error, Interrupted) else 1
+        if isinstance(error, _UsageError):
+            command = error.ctx.command_path if error.ctx else "lance-cuvs"
+            kind, status = "UsageError", 2
+            message = f"{error.format_message().rstrip('.')} (see `{command} --help`)."
+        else:
+            message = str(error) if isinstance(error, LanceCuvsError) else f"{kind}: {error}"
+        message = self._presentable(message)
+        notice(message if isinstance(error, Interrupted) else f"error: {message}")
+        if self._as_json:
+            self._write_json({"error": {"type": kind, "message": message}})
+        return status
+
+    def _warn(self, message: Warning | str, *_: object, **__: object) -> None:
+        if (text := self._presentable(str(message))) not in self._warnings:
+            self._warnings.append(text)
+            notice(f"warning: {text}")
+
+    def _presentable(self, message: str) -> str:
+        from lance_cuvs.storage import redacted
+
+        return with_flags(redacted(message, self._pairs))
+
+    def _write_json(self, document: dict[str, Any]) -> None:
+        print(json.dumps({**document, "warnings": self._warnings}), flush=True)
+
+
+def notice(text: str) -> None:
+    _write([text], sys.stderr)
+
+
+def facts(rows: Mapping[str, object]) -> list[str]:
+    """Aligned lines of a label and a value. Empty values are left out."""
+    return [f"{label:<11} {value}" for label, value in rows.items() if value not in (None, "")]
+
+
+def flag(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
+def with_flags(message: str) -> str:
+    """Respell the keyword arguments in one of the library's messages as options."""
+
+    def respelt(found: re.Match[str]) -> str:
+        if not found[1] or not (found[2] or "_" in found[1]):
+            return found[0]
+        return flag(found[1]) + " " * (found[2] == "=")
+
+    return _KEYWORD.sub(respelt, message)
+
+
+@contextmanager
+def interruption(message: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Interrupted(message) from None
+
+
+def _write(lines: Sequence[str], stream: TextIO) -> None:
+    """A control character in a name is spelt out, so that no terminal acts on it."""
+    for line in lines:
+        text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+        print(text, file=stream, flush=True)
+
+
+@contextmanager
+def _output_diverted() -> Iterator[None]:
+    """Keep standard output for the result: cuVS and Ray log there, the former from C++."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
