@@ -1,0 +1,117 @@
+"""A real Ray cluster on loopback, and the builds that its results are compared with."""
+
+import importlib
+import os
+import secrets
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import lance
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import lance_cuvs
+
+SHARD_ROWS = 100
+ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # On every system, this is what keeps Ray from trading 127.0.0.1 for an outside address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Or Ray would make a token, and keep it in the home directory.
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(16),
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+
+
+@contextmanager
+def local_ray(num_gpus=0, **environment):
+    """Two CPUs. Gives the `ray` module, connected."""
+    expected = "jit" in os.environ.get("LANCE_CUVS_EXPECT_FLAVOURS", "")
+    # Not under pytest's tmp_path, which is too long for Ray's Unix sockets.
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(dir="/tmp") as scratch:
+        for name, value in {**ENVIRONMENT, **environment}.items():
+            patch.setenv(name, value)
+        ray = (importlib.import_module if expected else pytest.importorskip)("ray")
+        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+        # Even with the dashboard and statistics off, this server asks cloud metadata addresses.
+        patch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
+        try:
+            ray.init(
+                address="local",
+                num_cpus=2,
+                num_gpus=num_gpus,
+                resources={"TPU": 0},  # describing one is a metadata look-up too
+                include_dashboard=False,
+                object_store_memory=100 << 20,
+                _node_ip_address="127.0.0.1",
+                _temp_dir=scratch,
+            )
+            patch.setenv("LANCE_CUVS_SHARD_ROWS", str(SHARD_ROWS))
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+@dataclass
+class Job:
+    uri: str
+    training: lance_cuvs.IvfPqTrainingOutput
+    expected: pa.Table
+    """The rows of a single local build."""
+    total: int
+
+    def build(self, artifact_uri, **options):
+        options = {"executor": "ray", "backend": "cpu", "training": self.training, **options}
+        uri = options.pop("uri", self.uri)
+        return lance_cuvs.build_ivf_pq_artifact(uri, "vector", artifact_uri=artifact_uri, **options)
+
+
+def made_up_job(folder, rows=3000):
+    """Three fragments, with deleted rows and one that is not finite."""
+    rng = np.random.default_rng(0)
+    vectors = rng.standard_normal((rows, 32), np.float32)
+    codebook = rng.standard_normal((4, 256, 8), np.float32)
+    training = lance_cuvs.IvfPqTrainingOutput.from_arrays(
+        vectors[:8], codebook, metric_type="L2", num_bits=8
+    )
+    vectors[1234, 5] = np.nan
+    column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), 32)
+    table = pa.table({"id": np.arange(rows), "vector": column})
+    dataset = lance.write_dataset(table, folder / "source", max_rows_per_file=rows // 3)
+    dataset.delete("id % 97 = 0")
+    job = Job(str(folder / "source"), training, None, dataset.count_rows())
+    job.expected = rows_of(job.build(folder / "single", executor="local"))
+    assert len(job.expected) == job.total - 1
+    return job
+
+
+def rows_of(*artifacts, storage_options=None):
+    """As Lance reads them."""
+    datasets = [
+        lance.dataset(each.artifact_uri, storage_options=storage_options) for each in artifacts
+    ]
+    return pa.concat_tables(each.to_table() for each in datasets).sort_by("row_id")
+
+
+def worker_pids(ray):
+    actors = ray._private.state.actors().values()
+    return [each["Pid"] for each in actors if each["State"] == "ALIVE"]
+
+
+def becomes_idle(ray):
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
+        if not worker_pids(ray) and ray.available_resources().get("CPU") == 2:
+            return True
+        time.sleep(0.05)
+    return False
+
+
+def once(action):
+    """A `progress` that acts after the first shard, when most are still to come."""
+    pending = [action]
+    return lambda stage, done, total: pending and pending.pop()()

@@ -1,0 +1,25 @@
+import os
+import signal
+
+import numpy as np
+from local_ray import local_ray, made_up_job, once, rows_of, worker_pids
+
+import lance_cuvs
+
+
+def test_a_gpu_worker_gives_the_rows_of_one_build_even_if_killed(gpu_backend, tmp_path):
+    with local_ray(num_gpus=1) as ray:
+        job = made_up_job(tmp_path)
+        kill = once(lambda: os.kill(worker_pids(ray)[0], signal.SIGKILL))
+        artifact = job.build(tmp_path / "artifact", backend=gpu_backend, progress=kill)
+
+    report, rows = artifact.report, rows_of(artifact)
+    (device,) = report.devices
+    assert (report.backend, device.rows, device.failure) == (gpu_backend, job.total - 1, None)
+    assert device.id in [each.id for each in lance_cuvs.devices()]
+    assert device.bytes_uploaded > 0
+    assert "Ray restarted 1 of 1 workers." in report.notes
+    assert rows["row_id"].equals(job.expected["row_id"])
+    pairs = zip(rows.to_pylist(), job.expected.to_pylist(), strict=True)
+    differing = np.mean([ours != theirs for ours, theirs in pairs])
+    assert differing <= (0.01 if gpu_backend == "prebuilt" else 0)
