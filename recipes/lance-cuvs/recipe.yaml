@@ -80,6 +80,7 @@ outputs:
         - cuda-bindings >=12.9,<14
         - cuda-version >=12,<14
         - cuvs >=26.2,<26.11
+        - cuda-pathfinder >=1.4,<2
         # Not `cupy`, which adds CUDA libraries that we never call. Its kernels are compiled at
         # run time, against the headers of cudart.
         - cupy-core >=14,<15

@@ -79,11 +79,12 @@ def test_jit_lacks_a_compiler_until_its_extra_is_installed(venv, wheels):
     assert_only_a_gpu_is_missing([venv.python], ["jit"], venv.folder)
 
 
-def test_full_refuses_an_old_cuvs_until_its_extra_is_installed(venv, wheels):
-    venv.install(wheels["core"], wheels["full"], "cuvs-cu13==25.12.*", "cupy-cuda13x")
+def test_full_refuses_an_unsupported_cuvs_until_its_extra_is_installed(venv, wheels):
+    # NVIDIA's empty first upload is the only unsupported version with a wheel on PyPI.
+    venv.install(wheels["core"], wheels["full"], "cuvs-cu13==0.0.0a0")
     outcome = venv.main_job()
     assert_fell_back(outcome, "unsupported_version", ["prebuilt"])
-    assert "25.12" in outcome["passed_over"]["prebuilt"]
+    assert "0.0.0a0" in outcome["passed_over"]["prebuilt"]
 
     venv.install(wheels["core"], f"{wheels['full']}[cu13]")
     assert_only_a_gpu_is_missing([venv.python], ["prebuilt"], venv.folder)
