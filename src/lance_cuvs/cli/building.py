@@ -142,7 +142,7 @@ def _cluster(executor: Executor | None, address: str | None, running: Running) -
         import ray
 
         # Without an address, Ray would start a cluster of its own on this machine.
-        connection = ray.init(address or "auto", logging_level=logging.ERROR)
+        connection = ray.init(address or "auto", logging_level=logging.ERROR, log_to_driver=False)
     except ImportError as error:
         raise BackendUnavailableError(
             "no_ray", f"--executor ray needs Ray ({error}); pip install 'lance-cuvs-core[ray]'."

@@ -41,7 +41,7 @@ class Plot:
         left.set(title="Recall", xlabel="nprobes", xscale="log", ylim=(0, 1.03))
         left.set_xticks(nprobes, [str(each) for each in nprobes])
         left.minorticks_off()
-        left.legend()
+        self._figure.legend(loc="outside lower left", ncols=3, frameon=False)
 
         right.stairs(sorted(sizes, reverse=True), fill=True)
         right.axhline(sum(sizes) / len(sizes), color="grey", linestyle="--", label="mean")
