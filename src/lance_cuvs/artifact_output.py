@@ -122,7 +122,8 @@ class IvfPqArtifactOutput:
     ) -> pa.Table:
         """Predict the recall that Lance's searches will have once this artifact is finalized.
 
-        A segment is scored against its own fragments.
+        A segment is scored against its own fragments. Where `k` cuts through identical rows, Lance
+        may return any of them, and each counts as found.
 
         Args:
             queries: As for `nearest_exact`. By default `num_queries` rows are drawn with `seed`,

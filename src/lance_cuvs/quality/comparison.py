@@ -137,8 +137,6 @@ def _surplus_copies(rows: Floats, row_ids: NDArray[np.uint64], k: int) -> NDArra
     keys = rows[:, :64] @ np.sqrt(np.arange(2, 2 + min(64, rows.shape[1])))
     order = np.lexsort((row_ids, keys))
     ordered = rows[order]
-    same_as_last = (ordered[1:] == ordered[:-1]).all(axis=1) & (
-        row_ids[order[1:]] > row_ids[order[:-1]]
-    )
-    runs = np.cumsum(np.r_[True, ~same_as_last])
+    rising = row_ids[order[1:]] > row_ids[order[:-1]]  # the keys of copies may round differently
+    runs = np.cumsum(np.r_[True, ~(rising & (ordered[1:] == ordered[:-1]).all(axis=1))])
     return order[k:][runs[k:] == runs[:-k]]

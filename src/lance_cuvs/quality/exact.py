@@ -74,28 +74,26 @@ def search_exactly(
     return best, _report(choice, tally)
 
 
-def require_room(num_queries: int, places: int, query_bytes: int, budget: Budget) -> int:
+def require_room(search: Search, places: int, budget: Budget, remedy: str) -> int:
     """Return the host memory that is left beside rankings of `places` for each query."""
-    need = num_queries * (places * ENTRY_BYTES + query_bytes)
+    count = len(search.queries)
+    need = count * places * ENTRY_BYTES + 3 * search.queries.nbytes
     if need > budget.allowed.host:
         raise MemoryLimitError(
-            f"Ranking {places:,} rows for each of {num_queries:,} queries needs {spelt(need)} of "
-            f"host memory, but {spelt(budget.allowed.host)} is allowed and free; pass fewer "
-            "queries at a time or a smaller k, or raise nearest_exact's host_memory_limit."
+            f"Ranking {places:,} rows for each of {count:,} queries needs {spelt(need)} of host "
+            f"memory, but {spelt(budget.allowed.host)} is allowed and free; pass fewer queries at "
+            f"a time, {remedy}."
         )
     return budget.allowed.host - need
 
 
 def _plan(search: Search, choice: Choice, shape: ModelShape, budget: Budget) -> EncodingPlan:
     """The sieves, sized as encoders are, get half the room; comparing on the host has the rest."""
-    rows = search.source.num_rows
-    half = (
-        require_room(shape.num_partitions, min(search.k, rows), 24 * shape.dimension, budget) // 2
-    )
+    half = require_room(search, search.k, budget, "lower k, or raise host_memory_limit") // 2
     try:
         plan = plan_encoding(
             choice.backend, shape, choice.devices[0], Budget(replace(budget.allowed, host=half)),
-            num_vectors=rows, batch_size=None, shard_rows=0,
+            num_vectors=search.source.num_rows, batch_size=None, shard_rows=0,
         )  # fmt: skip
     except MemoryLimitError:
         on_gpu = f" and {spelt(budget.allowed.device)} on the GPU" if budget.allowed.device else ""

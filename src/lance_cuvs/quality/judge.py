@@ -75,7 +75,8 @@ class _Targets:
             allowed = _PRODUCT_ERROR * _lengths(points) * reach
         else:  # halved, like the dot product that it comes from
             excess = np.vecdot((points - given) + (points - best), step) / 2
-            allowed = _PRODUCT_ERROR * (_lengths(points - self.centre) + reach / 4) * reach
+            length = _lengths(points - self.centre)
+            allowed = _PRODUCT_ERROR * (length + reach / 4) * reach + _FLOAT32_ERROR * length**2
         allowed += _FLOAT32_ERROR * np.vecdot(blur, np.abs(step))
         return np.asarray((excess > allowed).any(axis=0))
 

@@ -1,0 +1,138 @@
+"""Searching an artifact as Lance will search its index.
+
+Lance probes the partitions whose centroids are nearest (by dot product, for dot), and keeps the
+rows whose reconstructions are, at 4 bits as at 8.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.artifact import StoredArtifact
+from lance_cuvs.backends.contract import Progress
+from lance_cuvs.backends.frame import Frame
+from lance_cuvs.device import usable_cores
+from lance_cuvs.model import Model
+from lance_cuvs.quality.comparison import QUERIES_AT_ONCE, Comparison
+from lance_cuvs.quality.judge import unpacked
+from lance_cuvs.quality.nearest import NearestRows
+from lance_cuvs.quality.ranking import Entries, Ranking
+from lance_cuvs.run.lanes import Lanes
+
+_MAX_THREADS = 16
+_GROUP_BYTES = 256 << 20
+
+
+class _Shard(NamedTuple):
+    """Rows by partition, as they are stored."""
+
+    row_ids: NDArray[np.uint64]
+    codes: NDArray[np.uint8]
+    bounds: NDArray[np.intp]
+
+    def rows_of(self, partition: int) -> tuple[NDArray[np.uint64], NDArray[np.uint8]]:
+        rows = slice(*self.bounds[partition : partition + 2])
+        return self.row_ids[rows], self.codes[rows]
+
+
+class IndexSearch:
+    """Every setting in one pass: a query has a ranking for the partitions that each one adds."""
+
+    def __init__(
+        self, model: Model, queries: NDArray[np.float64], nprobes: list[int], k: int
+    ) -> None:
+        self._model, self._queries, self._nprobes, self._k = model, queries, nprobes, k
+        self._by_dot, shape = model.metric is Metric.DOT, model.shape
+        self._probes = _nearest_partitions(model, queries, nprobes[-1])
+        self._visits = np.argsort(self._probes, axis=None, kind="stable")
+        counts = np.bincount(self._probes.ravel(), minlength=shape.num_partitions)
+        self._visit_bounds = np.r_[0, np.cumsum(counts)]
+        self._setting_of_probe = np.searchsorted(nprobes, np.arange(nprobes[-1]), "right")
+        self._ranking = Ranking(len(queries) * len(nprobes), k)
+        self._sizes = np.zeros(shape.num_partitions, np.int64)
+        words = model.codebook.reshape(-1, shape.sub_dimension)
+        self._words = words.astype(np.promote_types(words.dtype, np.float32))
+        self._first_words = np.arange(shape.num_sub_vectors) * shape.num_codes
+        self._num_bits = shape.num_bits
+        self._frame = Frame.around(model.codebook.swapaxes(0, 1).reshape(1, -1, shape.dimension))
+
+    def scan(self, stored: StoredArtifact, progress: Progress) -> None:
+        total, done = sum(shard.rows for shard in stored.manifest.shards), 0
+        with Lanes(min(usable_cores(), _MAX_THREADS), nullcontext) as lanes:
+            for shards in _shard_groups(stored, len(self._sizes)):
+                sizes = sum(np.diff(shard.bounds) for shard in shards)
+                self._sizes += sizes
+                scan = partial(self._scan_partition, shards)
+                for rows in lanes.map(scan, np.flatnonzero(sizes).tolist()):
+                    done += rows
+                    progress("evaluate", done, total)
+
+    def results(self) -> Iterator[Entries]:
+        """What each setting returns."""
+        best, merged = self._ranking.best(), Ranking(len(self._queries), self._k)
+        queries, settings = np.divmod(best.queries, len(self._nprobes))
+        for setting in range(len(self._nprobes)):
+            merged.offer(best._replace(queries=queries).at(settings == setting))
+            yield merged.best()
+
+    def scanned(self) -> NDArray[np.float64]:
+        rows = np.cumsum(self._sizes[self._probes].sum(axis=0))[np.subtract(self._nprobes, 1)]
+        return rows / (self._sizes.sum() * len(self._queries))
+
+    def _scan_partition(self, shards: list[_Shard], partition: int, _: None) -> int:
+        pieces = [shard.rows_of(partition) for shard in shards]
+        row_ids, codes = (np.concatenate(each) for each in zip(*pieces, strict=True))
+        visits = self._visits[self._visit_bounds[partition] : self._visit_bounds[partition + 1]]
+        centre, scale = self._frame.centre[0], float(self._frame.scale[0])
+        for start in range(0, len(visits), QUERIES_AT_ONCE):
+            queries, probes = np.divmod(visits[start : start + QUERIES_AT_ONCE], self._nprobes[-1])
+            settings, vectors = self._setting_of_probe[probes], self._queries[queries]
+            if not self._by_dot:
+                vectors -= self._model.centroids[partition]
+            comparison = Comparison(vectors, centre, scale, self._by_dot)
+            rankings = queries * len(self._nprobes) + settings
+            for block in comparison.blocks(len(row_ids)):
+                limits = self._limits(queries, settings)
+                rows = self._decoded(codes[block])
+                entries = comparison.contenders(rows, row_ids[block], limits, self._k)[1]
+                if len(entries.costs):
+                    self._ranking.offer(entries._replace(queries=rankings[entries.queries]))
+        return len(row_ids)
+
+    def _limits(self, queries: NDArray[np.intp], settings: NDArray[np.intp]) -> NDArray[np.float64]:
+        """A row also has to beat what the smaller settings have found."""
+        limits = self._ranking.limits.reshape(len(self._queries), -1)[queries]
+        return np.minimum.accumulate(limits, axis=1)[np.arange(len(queries)), settings]
+
+    def _decoded(self, codes: NDArray[np.uint8]) -> NDArray[np.floating]:
+        words = unpacked(codes, self._num_bits) + self._first_words
+        return self._words.take(words, axis=0).reshape(len(codes), -1)
+
+
+def _nearest_partitions(model: Model, queries: NDArray[np.float64], count: int) -> NDArray[np.intp]:
+    """`(queries, count)`, nearest first."""
+    centroids = model.centroids
+    nearest = NearestRows(queries, centroids, count, model.metric is Metric.DOT)
+    ids = np.arange(len(centroids), dtype=np.uint64)
+    for block in nearest.blocks(len(ids)):
+        nearest.offer(centroids[block], ids[block])
+    return nearest.best().row_ids.astype(np.intp).reshape(len(queries), count)
+
+
+def _shard_groups(stored: StoredArtifact, num_partitions: int) -> Iterator[list[_Shard]]:
+    """One shard alone has too few rows of a partition to repay setting up its queries."""
+    group: list[_Shard] = []
+    for index, row_ids, partition_ids, codes in stored.shard_rows():
+        bounds = partition_ids.searchsorted(np.arange(num_partitions + 1, dtype=np.uint32))
+        group.append(_Shard(row_ids, codes, bounds))
+        held = sum(array.nbytes for shard in group for array in shard)
+        if held >= _GROUP_BYTES or index == stored.manifest.shards[-1].index:
+            yield group
+            group.clear()

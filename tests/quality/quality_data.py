@@ -1,0 +1,63 @@
+"""Small datasets and artifacts, and exact neighbours by the plainest float64."""
+
+import json
+
+import lance
+import numpy as np
+import pyarrow as pa
+
+import lance_cuvs
+from histories import lance_rows, vector_array
+
+METRICS = ["l2", "cosine", "dot"]
+
+
+def normal(rows, dimension=16, seed=0, dtype="float32"):
+    return np.random.default_rng(seed).standard_normal((rows, dimension)).astype(dtype)
+
+
+def written(path, vectors, **options):
+    column = vector_array(vectors) if isinstance(vectors, np.ndarray) else vectors
+    return lance.write_dataset(pa.table({"v": column, "id": range(len(column))}), path, **options)
+
+
+def multivectors(rows, dimension=16):
+    counts = np.arange(rows) % 4
+    offsets = pa.array(np.r_[0, np.cumsum(counts)], pa.int32())
+    return pa.ListArray.from_arrays(offsets, vector_array(normal(counts.sum(), dimension)))
+
+
+def built(dataset, path, metric="l2", num_bits=8, backend="cpu", column="v", **options):
+    training = lance_cuvs.train_ivf_pq(
+        dataset, column, metric_type=metric, num_partitions=8, num_sub_vectors=4,
+        num_bits=num_bits, max_iters=3, backend="cpu",
+    )  # fmt: skip
+    return lance_cuvs.build_ivf_pq_artifact(
+        dataset, column, artifact_uri=path, training=training, backend=backend, **options
+    )
+
+
+def report_of(table):
+    return lance_cuvs.Report.from_dict(json.loads(table.schema.metadata[b"lance_cuvs.report"]))
+
+
+def plain_neighbours(dataset, queries, k, metric, column="v"):
+    """Row ids and Lance's distances, each `(queries, k)`."""
+    row_ids, rows, _ = lance_rows(dataset, column)
+    valid = np.isfinite(rows).all(axis=1) & (rows.any(axis=1) | (metric != "cosine"))
+    row_ids, rows = row_ids[valid], rows[valid].astype(np.float64)
+    queries = np.asarray(queries, np.float64)
+    if metric == "cosine":
+        rows, queries = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (rows, queries))
+    found, distances = [], []
+    for query in queries:
+        costs = (-rows * query if metric == "dot" else np.square(rows - query)).sum(axis=1)
+        best = np.lexsort((row_ids, costs))[:k]
+        found.append(row_ids[best])
+        distances.append({"l2": costs, "cosine": costs / 2, "dot": 1 + costs}[metric][best])
+    return np.array(found), np.array(distances)
+
+
+def lance_search(dataset, query, k, **settings):
+    nearest = {"column": "v", "q": query, "k": k, **settings}
+    return dataset.to_table(nearest=nearest, columns=["_distance"], with_row_id=True)
