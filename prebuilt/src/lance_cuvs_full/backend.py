@@ -1,0 +1,90 @@
+"""The backend contract on libcuvs. cuVS and CuPy take seconds to import, so that waits for use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+
+from cuda import pathfinder
+
+from lance_cuvs.backends.contract import KernelCache, LoadedModel, LoadedQueries, Queries, Trainer
+from lance_cuvs.backends.selector import import_failure
+from lance_cuvs.cuda.driver import gpus
+from lance_cuvs.cuda.workspace import open_workspace, start_seconds, using
+from lance_cuvs.device import Device
+from lance_cuvs.errors import BackendUnavailableError
+from lance_cuvs.model import Model, ModelShape
+from lance_cuvs_full.memory import encoding_memory, training_memory
+from lance_cuvs_full.versions import installed
+
+
+class PrebuiltBackend:
+    name = "prebuilt"
+    preference = 20
+    kernel_cache: KernelCache | None = None
+    caveats: tuple[str, ...] = (
+        "cuVS has no seed, so training does not repeat exactly.",
+        "cuVS settles near ties in its own precision, float32 or TF32, and not in float64.",
+    )
+    training_memory = staticmethod(training_memory)
+    encoding_memory = staticmethod(encoding_memory)
+
+    def devices(self) -> list[Device]:
+        cuda_major = installed().cuda_major
+        try:
+            for module in ("trainer", "sieve"):
+                import_module(f"lance_cuvs_full.{module}")
+        except Exception as error:
+            raise import_failure(self.name, error) from error
+        try:
+            pathfinder.load_nvidia_dynamic_lib("nvrtc")
+        except (OSError, RuntimeError) as error:
+            raise BackendUnavailableError(
+                "no_compiler",
+                "The CUDA library libnvrtc, which CuPy needs, does not load; install cuda-nvrtc "
+                "(with pip, 'cuda-toolkit[nvrtc]').",
+            ) from error
+        return gpus(cuda_major)
+
+    def startup_seconds(self, shape: ModelShape, device: Device) -> float:
+        return 0.1 + 2 * start_seconds(device)  # cuVS loads its own kernels too
+
+    def prepare(self, shape: ModelShape, device: Device) -> None:
+        from lance_cuvs_full.arrays import FRAME_ROWS
+
+        installed().require_shape(shape)
+        with using(device):
+            try:
+                FRAME_ROWS.compile()
+            except Exception as error:
+                raise BackendUnavailableError(
+                    "compile_failed",
+                    f"CuPy cannot compile for {device.name} ({error}); check its installation.",
+                ) from error
+
+    @contextmanager
+    def trainer(self, shape: ModelShape, capacity: int, device: Device) -> Iterator[Trainer]:
+        from lance_cuvs_full.trainer import CuvsTrainer
+
+        with open_workspace(device) as workspace:
+            yield CuvsTrainer(workspace, shape, capacity, device)
+
+    @contextmanager
+    def load(self, model: Model, device: Device) -> Iterator[LoadedModel]:
+        from lance_cuvs_full.arrays import reporting_failures
+        from lance_cuvs_full.encoder import CuvsModel
+
+        with open_workspace(device) as workspace, reporting_failures("loading the model"):
+            yield CuvsModel(workspace, model, device)
+
+    @contextmanager
+    def load_queries(self, queries: Queries, device: Device) -> Iterator[LoadedQueries]:
+        from lance_cuvs_full.sieve import CuvsQueries
+
+        with open_workspace(device) as workspace:
+            loaded = CuvsQueries(workspace, queries, device)
+            try:
+                yield loaded
+            finally:
+                loaded.pool.free_all_blocks()

@@ -1,0 +1,146 @@
+"""Encoding through `ivf_pq.transform`.
+
+cuVS always quantizes residuals, but for dot Lance decodes a code as the vector itself. So for dot
+the partitions come from k-means prediction, and the codes from an index of one zero centroid.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from cuvs.cluster import kmeans
+from cuvs.common import Resources
+from cuvs.neighbors import ivf_pq
+from numpy.typing import NDArray
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.backends.contract import Encoded
+from lance_cuvs.backends.frame import Frame
+from lance_cuvs.cuda.workspace import Workspace, open_workspace
+from lance_cuvs.device import Device, DeviceRows
+from lance_cuvs.errors import InvalidModelError
+from lance_cuvs.model import Model
+from lance_cuvs_full.arrays import FARTHEST_CENTROID, Framing, holding, reporting_failures, view
+from lance_cuvs_full.memory import result_bytes, transform_rows
+
+# With a scale this far below the frame's own, ordinary distances would underflow float32.
+_MOST_SHRINKAGE = 1e-13
+
+
+def _within_range(scale: NDArray[np.float64], *offsets: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Lower the scale until no component of the model is too far out for float32."""
+    farthest = max(float(np.abs(each).max()) for each in offsets)
+    shrinkage = min(1.0, FARTHEST_CENTROID / (farthest * float(scale.max()) or 1))
+    if shrinkage < _MOST_SHRINKAGE:
+        raise InvalidModelError(
+            f"The model has components up to {farthest:.3g} beside far smaller ones, a range "
+            'that cuVS cannot represent in float32; use backend="jit" or "cpu".'
+        )
+    return scale * shrinkage
+
+
+class CuvsModel:
+    def __init__(self, workspace: Workspace, model: Model, device: Device) -> None:
+        self.shape, self.device = model.shape, device
+        # The bindings hold the GIL, so more resources than one would gain nothing.
+        self._resources, self._lock = Resources(), threading.Lock()
+        centroids, codebook = model.centroids.astype(np.float64), model.codebook.astype(np.float64)
+        self._by_dot = model.metric is Metric.DOT
+        frame = Frame.around(centroids[None], self._by_dot)
+        centroids = centroids * frame.gain - frame.centre
+        if self._by_dot:
+            scale = _within_range(frame.scale, centroids)
+            self._directions = Framing.of(workspace, frame.centre, scale, normalize=True)
+            biases = centroids @ frame.centre.T * scale * scale
+            self._biased_centroids = holding(workspace, np.hstack([centroids * scale, biases]))
+            frame = Frame.around(codebook)
+            centroids, codebook = centroids[:1] * 0, codebook - frame.centre[:, None]
+        scale = _within_range(frame.scale, centroids, codebook)
+        cosine = model.metric is Metric.COSINE
+        self._framing = Framing.of(
+            workspace, frame.centre, scale, normalize=cosine, refuse_zero=cosine
+        )
+        self._index = self._build(workspace, centroids * scale[0], codebook * scale[:, None, None])
+
+    def _build(
+        self, workspace: Workspace, centroids: NDArray[np.float64], codebook: NDArray[np.float64]
+    ) -> Any:
+        count, dimension = centroids.shape
+        padded = np.zeros((count, (dimension + 8) // 8 * 8), np.float32)
+        padded[:, :dimension], padded[:, dimension] = centroids, np.vecdot(centroids, centroids)
+        parts = (codebook.swapaxes(1, 2), padded, centroids, np.eye(dimension, dtype=np.float32))
+        parameters = ivf_pq.IndexParams(
+            n_lists=count, pq_dim=self.shape.num_sub_vectors, pq_bits=self.shape.num_bits
+        )
+        # The index only borrows these arrays; the workspace outlives it.
+        held = [holding(workspace, each) for each in parts]
+        index = ivf_pq.build_precomputed(parameters, dimension, *held, resources=self._resources)
+        self._resources.sync()
+        return index
+
+    def encode_into(self, rows: DeviceRows, scratch: int, results: int) -> None:
+        """Write the rows' partition ids, then their codes, then their statuses."""
+        count, code_bytes = rows.count, self.shape.code_bytes
+        labels = view(results, (count,), np.uint32)
+        codes = view(results + 4 * count, (count, code_bytes), np.uint8)
+        framed = self._framing.apply(rows, scratch, status=results + (4 + code_bytes) * count)
+        step = transform_rows(self.shape)
+        with self._lock:
+            for start in range(0, count, step):
+                part = slice(start, start + step)
+                ivf_pq.transform(
+                    self._index, framed[part], labels[part], codes[part], resources=self._resources
+                )
+            self._resources.sync()
+        if self._by_dot:
+            self._predict(self._directions.apply(rows, scratch, spare_column=True), labels)
+
+    def _predict(self, directions: Any, labels: Any) -> None:
+        parameters = kmeans.KMeansParams(
+            n_clusters=self.shape.num_partitions, metric="inner_product", hierarchical=True
+        )
+        step = transform_rows(self.shape)
+        with self._lock:
+            for start in range(0, len(labels), step):
+                kmeans.predict(
+                    parameters,
+                    directions[start : start + step],
+                    self._biased_centroids,
+                    labels=labels[start : start + step].view(np.int32),
+                    resources=self._resources,
+                )
+            self._resources.sync()
+
+    @contextmanager
+    def encoder(self, batch_rows: int) -> Iterator[_Encoder]:
+        with open_workspace(self.device) as lane:
+            yield _Encoder(self, lane, batch_rows)
+
+
+class _Encoder:
+    def __init__(self, model: CuvsModel, lane: Workspace, batch_rows: int) -> None:
+        self._model, self._lane, shape = model, lane, model.shape
+        self.buffer = lane.pinned((batch_rows, shape.dimension), shape.dtype)
+        self._uploaded = lane.allocate(self.buffer.nbytes)
+        self._scratch = lane.allocate(4 * batch_rows * (shape.dimension + 1))
+        self._host_results = lane.pinned((batch_rows * result_bytes(shape),), np.uint8)
+        self._results = lane.allocate(self._host_results.nbytes)
+
+    def encode(self, rows: int | DeviceRows) -> Encoded:
+        lane, shape = self._lane, self._model.shape
+        if isinstance(rows, int):
+            lane.upload(self._uploaded, self.buffer[:rows])
+            lane.sleep_until_done()
+            rows = DeviceRows.packed(self._uploaded, rows, shape.dimension, shape.dtype)
+        with reporting_failures("encoding"):
+            self._model.encode_into(rows, self._scratch, self._results)
+        count = rows.count
+        results = self._host_results[: count * result_bytes(shape)]
+        lane.download(results, self._results)
+        lane.wait()
+        codes = results[4 * count : -count].reshape(count, shape.code_bytes)
+        return Encoded(results[: 4 * count].view(np.uint32), codes, status=results[-count:])

@@ -1,0 +1,46 @@
+"""What cuVS and our buffers around it need. Its own scratch is an estimate from its sources."""
+
+from __future__ import annotations
+
+from lance_cuvs.backends.contract import Memory
+from lance_cuvs.model import ModelShape
+
+_SCRATCH_BYTES = 256 << 20
+_LIBRARY_BYTES = 64 << 20  # cuBLAS's workspace and the like
+
+
+def result_bytes(shape: ModelShape) -> int:
+    """A row's partition id, code and status."""
+    return 4 + shape.code_bytes + 1
+
+
+def _scratch_per_row(shape: ModelShape) -> int:
+    """Two float32 copies of the row, and at worst its distance to every centroid."""
+    return 4 * (2 * shape.dimension + shape.num_partitions)
+
+
+def transform_rows(shape: ModelShape) -> int:
+    """The most rows for one cuVS call: bounds its scratch, and keeps 32-bit indices valid."""
+    return max(_SCRATCH_BYTES // _scratch_per_row(shape), 64)
+
+
+def _model_bytes(shape: ModelShape) -> int:
+    return (
+        4 * (shape.dimension + 8) * (3 * shape.num_partitions + shape.num_codes + shape.dimension)
+    )
+
+
+def encoding_memory(shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
+    copied = batch_rows * (shape.row_bytes + result_bytes(shape))
+    framed = 4 * batch_rows * (shape.dimension + 1)
+    scratch = min(batch_rows, transform_rows(shape)) * _scratch_per_row(shape) + _LIBRARY_BYTES
+    model = _model_bytes(shape)
+    return Memory(2 * model + lanes * copied, model + scratch + lanes * (copied + framed))
+
+
+def training_memory(shape: ModelShape, rows: int, codebook_rows: int) -> Memory:
+    # The sample as stored and as framed, cuVS's own copy, and its largest coarse cluster.
+    sample = rows * (shape.row_bytes + 9 * shape.dimension + result_bytes(shape) + 32)
+    scratch = min(rows * _scratch_per_row(shape), 4 * _SCRATCH_BYTES) + _LIBRARY_BYTES
+    model = _model_bytes(shape)
+    return Memory(2 * model + 16 * rows, sample + scratch + 2 * model)

@@ -1,0 +1,82 @@
+"""The first pass of an exact search, as a float32 product with the queries."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import cupy
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.backends.contract import Queries
+from lance_cuvs.backends.frame import QueryFrame
+from lance_cuvs.cuda.workspace import Workspace, open_workspace
+from lance_cuvs.device import Device, DeviceRows
+from lance_cuvs_full.arrays import FARTHEST_ROW, Framing, reporting_failures, view
+
+_SCORES_AT_ONCE = 1 << 24
+# Covers TF32, to which an environment variable can switch CuPy's products.
+_INPUT_ERROR = 2.0**-9
+
+
+class CuvsQueries:
+    def __init__(self, workspace: Workspace, queries: Queries, device: Device) -> None:
+        self.device, self.dtype, self.frame = device, queries.landmarks.dtype, QueryFrame(queries)
+        self.count, self.dimension = queries.vectors.shape
+        frame, cosine = self.frame.frame, queries.metric is Metric.COSINE
+        self.framing = Framing.of(
+            workspace, frame.centre, frame.scale, normalize=cosine, refuse_zero=cosine
+        )
+        # The last column takes each batch's biases.
+        self._targets = np.zeros((self.count, self.dimension + 1), np.float32)
+        with np.errstate(over="ignore"):
+            self._targets[:, :-1] = self.frame.moved
+            self._longest = float(np.linalg.norm(self.frame.moved, axis=1).max())
+        self._pointer = workspace.holding(self._targets, np.float32)
+        self._lock, self.pool = threading.Lock(), cupy.cuda.MemoryPool()
+
+    def shortlisted(self, rows: cupy.ndarray, limits: NDArray[np.float64]) -> NDArray[np.bool_]:
+        biases, largest_bias = self.frame.biases(limits)
+        targets = view(self._pointer, self._targets.shape, np.float32)
+        step = max(_SCORES_AT_ONCE // self.count, 1)
+        with self._lock, cupy.cuda.Stream.ptds, cupy.cuda.using_allocator(self.pool.malloc):
+            targets[:, -1] = cupy.asarray(biases)
+            parts = [rows[start : start + step] for start in range(0, len(rows), step)]
+            top = cupy.concatenate([(part @ targets.T).max(axis=1) for part in parts]).get()
+            squares = cupy.square(rows[:, :-1]).sum(axis=1).get().astype(np.float64)
+        needed = 0.0 if self.frame.by_dot else squares / 2
+        precision = _INPUT_ERROR + (self.dimension + 8) * 2.0**-23
+        with np.errstate(invalid="ignore"):
+            error = precision * (np.sqrt(squares) * self._longest + largest_bias + needed) + 1e-30
+            return ~(top + error < needed) | (squares > FARTHEST_ROW**2 / 2)  # NaN, or clamped
+
+    @contextmanager
+    def sieve(self, batch_rows: int) -> Iterator[_Sieve]:
+        with open_workspace(self.device) as lane:
+            yield _Sieve(self, lane, batch_rows)
+
+
+class _Sieve:
+    def __init__(self, queries: CuvsQueries, lane: Workspace, batch_rows: int) -> None:
+        self._queries, self._lane = queries, lane
+        self.buffer = lane.pinned((batch_rows, queries.dimension), queries.dtype)
+        self._uploaded, self._status = lane.allocate(self.buffer.nbytes), lane.allocate(batch_rows)
+        self._framed = lane.allocate(4 * batch_rows * (queries.dimension + 1))
+
+    def sift(
+        self, count: int, limits: NDArray[np.float64]
+    ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
+        queries, lane = self._queries, self._lane
+        lane.upload(self._uploaded, self.buffer[:count])
+        lane.sleep_until_done()
+        rows = DeviceRows.packed(self._uploaded, count, queries.dimension, queries.dtype)
+        with reporting_failures("searching"):
+            framed = queries.framing.apply(
+                rows, self._framed, status=self._status, spare_column=True
+            )
+            shortlisted = queries.shortlisted(framed, limits)
+        status = lane.fetch(self._status, (count,), np.uint8)
+        return status, shortlisted & (status == 0)
