@@ -111,7 +111,7 @@ class Model:
         return self if self.centroids.dtype == dtype else self.stored_as(dtype)
 
 
-def _rounded(name: str, values: Floats, dtype: DTypeLike) -> Floats:
+def _rounded(name: str, values: Floats, dtype: Any) -> Floats:
     largest = max(float(values.max()), -float(values.min()))
     if not np.isfinite(largest):
         raise InvalidModelError(f"NaN or infinity in the {name}; a model must be finite.")

@@ -99,10 +99,11 @@ class _DeviceClusters:
         packed = np.stack([placement.donors, placement.ranks, placement.weights.view(np.int32)])
         self._workspace.upload(self._placement, packed)  # pageable, so copied before this returns
         donors, ranks, weights = (self._placement + 4 * count * part for part in range(3))
+        means = self._centroids if placement.frozen else self._means
         self._launch(
             "place_centroids", blocks_of(count, BLOCK_WARPS),
             *self._described(), self._size, size, self.num_problems, donors, ranks, weights,
-            self._starts, self._order, self._means, int(self._spherical), self._centroids,
+            self._starts, self._order, means, int(self._spherical), self._centroids,
         )  # fmt: skip
         self._size = size
 

@@ -22,6 +22,8 @@ _TOLERANCE = float(os.environ.get("TOL", 3e-4))
 _OVERSIZED = float(os.environ.get("OVER", 3.0))
 _UNDERSIZED = float(os.environ.get("UNDER", 0.2))
 _SPLIT_WEIGHT = float(os.environ.get("SW", 0.125))
+_FAR_OVERSIZED = 4.5
+_MAX_BREAK_UPS = 24
 _MAX_REPAIRS = 64
 
 
@@ -50,6 +52,12 @@ class Placement:
     ranks: NDArray[np.int32]
     """Which member of the donor, counted in the order of the points."""
     weights: NDArray[np.float32]
+    frozen: bool = False
+    """Take the present centroids for the means. Weights are then 0 or 1."""
+
+    def onto_members(self) -> Placement:
+        """Move only the centroids that split a cluster, and those all the way."""
+        return Placement(self.donors, self.ranks, np.sign(self.weights), frozen=True)
 
 
 class Clusters(Protocol):
@@ -99,7 +107,7 @@ def run_kmeans(
         if _converged(previous, step) and not (rebalance and _oversized(step).any()):
             break
     if balanced:
-        step = _fill_empty(clusters, step, rng)
+        step = _fill_empty(clusters, _break_up(clusters, step, rng), rng)
     return step, iterations
 
 
@@ -131,8 +139,8 @@ def _converged(previous_errors: NDArray[np.float64], step: Step) -> bool:
     return bool(change.mean() < _TOLERANCE)
 
 
-def _oversized(step: Step) -> NDArray[np.bool_]:
-    return (step.counts > _OVERSIZED * step.counts.mean()) & (step.spreads > 0)
+def _oversized(step: Step, ratio: float = _OVERSIZED) -> NDArray[np.bool_]:
+    return (step.counts > ratio * step.counts.mean()) & (step.spreads > 0)
 
 
 def _next_placement(
@@ -185,12 +193,27 @@ def _share_out(
     return donors[np.argsort(-loads[donors] / pieces, kind="stable")[:spare]]
 
 
+def _break_up(clusters: Clusters, step: Step, rng: np.random.Generator) -> Step:
+    """Put the smallest clusters right on members of any that is still far too large.
+
+    Where density varies enormously, iterating draws centroids out of the densest part, and a
+    split near the mean leaves that part whole. So this comes last, and stops as soon as it can.
+    """
+    for _ in range(_MAX_BREAK_UPS):
+        if not _oversized(step, _FAR_OVERSIZED).any():
+            break
+        split = _next_placement(step, step.counts.shape[1], rng, balanced=True, rebalance=True)
+        clusters.place(split.onto_members())
+        step = clusters.step()
+    return step
+
+
 def _fill_empty(clusters: Clusters, step: Step, rng: np.random.Generator) -> Step:
     """Put empty clusters right on members of others: no rounding can then keep them empty."""
     for _ in range(_MAX_REPAIRS):
         if step.counts.all() or not step.spreads.any():
             break
         split = _next_placement(step, step.counts.shape[1], rng, balanced=True, rebalance=False)
-        clusters.place(Placement(split.donors, split.ranks, np.sign(split.weights)))
+        clusters.place(split.onto_members())
         step = clusters.step()
     return step

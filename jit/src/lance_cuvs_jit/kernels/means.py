@@ -167,7 +167,8 @@ def place_centroids(
         row = order[problem * count + starts[donor] + row]
     squares = 0.0
     for j in range(lane, width, 32):
-        value = means[donor * width + j] if old_size else 0.0
+        # `means` may be `centroids` itself; then only a warp's own is read.
+        value = means[donor * width + j] if weight < 1 else 0.0
         if weight:
             member = _component(data, itemsize, dimension, gains, unit, row, problem * width + j)
             value = member + (1.0 - weight) * (value - member)

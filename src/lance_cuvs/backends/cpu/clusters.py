@@ -84,8 +84,9 @@ class _HostClusters:
         return problem, labels[firsts], np.add.reduceat(offsets, firsts), squares
 
     def place(self, placement: Placement) -> None:
-        centroids = self._means[np.arange(self.num_problems)[:, None], placement.donors]
-        for problem in np.flatnonzero(placement.weights.any(axis=1)):
+        means = self._centroids if placement.frozen else self._means
+        centroids = means[np.arange(self.num_problems)[:, None], placement.donors]
+        for problem in np.flatnonzero(placement.weights.any(axis=1)).tolist():
             slots = np.flatnonzero(placement.weights[problem])
             firsts = self._starts[problem, placement.donors[problem, slots]]
             rows = self._order[problem, firsts + placement.ranks[problem, slots]]
