@@ -50,3 +50,13 @@ def other_backend(request):
 def exact_backend(request):
     """The backends that settle ties in float64, and train by our own seeded loop."""
     return with_gpu(request.param)
+
+
+@pytest.fixture
+def workspace():
+    """Memory on the first GPU, whichever flavour is installed."""
+    name = with_gpu((FLAVOURS or ["jit"])[0])
+    from lance_cuvs.cuda.workspace import open_workspace
+
+    with open_workspace(flavour(name).devices()[0]) as opened:
+        yield opened

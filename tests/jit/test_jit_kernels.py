@@ -1,0 +1,80 @@
+"""Each family of the nearest-centroid kernel, forced on whatever GPU there is.
+
+This file is also what to run under compute-sanitizer.
+"""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+pytest.importorskip("lance_cuvs_jit")
+
+import lance_cuvs
+from conftest import with_gpu
+from lance_cuvs_jit.tiling import families_for
+from reference import assert_encoded
+from samples import blobs, encoded, model_near, write
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(params=["turing", "ampere", "hopper"])
+def family(request, monkeypatch):
+    with_gpu("jit")
+    if request.param not in families_for(lance_cuvs.devices()[0].compute_capability):
+        pytest.skip(f"this GPU lacks the {request.param} instructions")
+    monkeypatch.setenv("LANCE_CUVS_JIT_KERNEL", request.param)
+
+
+@pytest.mark.parametrize(
+    ("metric", "dtype", "dimension", "partitions", "sub_vectors", "bits"),
+    [
+        ("l2", np.float32, 128, 1100, 16, 8),
+        ("cosine", np.float16, 330, 520, 6, 4),
+        ("dot", np.float64, 7, 3, 1, 8),
+    ],
+)
+def test_each_family_is_exact(family, metric, dtype, dimension, partitions, sub_vectors, bits):
+    vectors = blobs(513, dimension, dtype)
+    training = model_near(vectors, metric, partitions, sub_vectors, bits)
+    assert_encoded(vectors, training, *encoded(vectors, training, "jit")[:2])
+
+    # A broken shortlist could still be exact, by sending every row to float64.
+    table = lance_cuvs.encode_vectors(vectors, training=training, backend="jit")
+    assert json.loads(table.schema.metadata[b"lance_cuvs.report"])["rows_rechecked"] < 150
+
+
+@pytest.mark.parametrize("metric", ["l2", "dot"])
+def test_training_and_searching_run_every_other_kernel(tmp_path, metric):
+    vectors = blobs(1100, 36)
+    uri, options = write(tmp_path / "source", vectors), {"metric_type": metric}
+    training = lance_cuvs.train_ivf_pq(
+        uri, "vector", num_partitions=70, num_sub_vectors=2, num_bits=4, max_iters=1,
+        backend=with_gpu("jit"), **options,
+    )  # fmt: skip
+    sizes = np.bincount(encoded(vectors, training, "cpu")[0], minlength=70)
+    assert sizes.tolist() == training.report.partition_sizes
+    found, wanted = (
+        lance_cuvs.nearest_exact(uri, "vector", vectors[:3], backend=name, **options)["_rowid"]
+        for name in ("jit", "cpu")
+    )
+    assert found == wanted
+
+
+def test_kernels_survive_their_context_being_destroyed():
+    with_gpu("jit")
+    program = """
+import numpy as np, lance_cuvs as lc
+from cuda.bindings import driver
+rng = np.random.default_rng(0)
+model = lc.IvfPqTrainingOutput.from_arrays(
+    rng.random((9, 8)), rng.random((2, 256, 4)), metric_type="l2", num_bits=8)
+vectors = rng.random((99, 8))
+first = lc.encode_vectors(vectors, training=model, backend="jit")
+assert driver.cuDevicePrimaryCtxReset(driver.cuDeviceGet(0)[1]) == (0,)
+print(lc.encode_vectors(vectors, training=model, backend="jit").equals(first))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"

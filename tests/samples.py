@@ -1,0 +1,96 @@
+"""Made-up vectors, models and datasets, and reading results back."""
+
+import hashlib
+from pathlib import Path
+
+import lance
+import numpy as np
+import pyarrow as pa
+
+import lance_cuvs
+from histories import vector_array
+
+METRICS = ["l2", "cosine", "dot"]
+
+
+def blobs(rows, dimension, dtype=np.float32, *, seed=0, count=20, spread=0.5):
+    rng = np.random.default_rng(seed)
+    centres = rng.standard_normal((count, dimension))
+    drawn = centres[rng.integers(count, size=rows)]
+    return (drawn + spread * rng.standard_normal((rows, dimension))).astype(dtype)
+
+
+def model_near(vectors, metric="l2", partitions=8, sub_vectors=4, bits=8, seed=0):
+    """An untrained model of the data's own position and scale, with many close calls."""
+    rng = np.random.default_rng(seed)
+    points = vectors.astype(np.float64)
+    if metric == "cosine":
+        points /= np.linalg.norm(points, axis=1, keepdims=True)
+
+    def between(count):
+        ends = points[rng.integers(len(points), size=(2, count))]
+        return ends[0] + rng.uniform(0.1, 0.9, (count, 1)) * (ends[1] - ends[0])
+
+    words = between(2**bits) - (0 if metric == "dot" else between(2**bits))
+    codebook = words.reshape(2**bits, sub_vectors, -1).swapaxes(0, 1).astype(vectors.dtype)
+    return lance_cuvs.IvfPqTrainingOutput.from_arrays(
+        between(partitions).astype(vectors.dtype), codebook, metric_type=metric, num_bits=bits
+    )
+
+
+def write(path, vectors, *, nulls=None, column="vector", **options):
+    lance.write_dataset(pa.table({column: vector_array(vectors, nulls)}), str(path), **options)
+    return str(path)
+
+
+def matrix(lists):
+    lists = lists.combine_chunks() if isinstance(lists, pa.ChunkedArray) else lists
+    return lists.flatten().to_numpy().reshape(-1, lists.type.list_size)
+
+
+def encoded(vectors, training, backend):
+    """Partition ids, codes and validity."""
+    table = lance_cuvs.encode_vectors(vectors, training=training, backend=backend)
+    return table["partition_id"].to_numpy(), matrix(table["code"]), table["valid"].to_numpy()
+
+
+def rows_of(artifact):
+    """Row ids, partition ids and codes as Lance reads them, by row id."""
+    table = lance.dataset(artifact.artifact_uri).to_table().sort_by("row_id")
+    return table["row_id"].to_numpy(), table["__ivf_part_id"].to_numpy(), matrix(table["__pq_code"])
+
+
+def assert_same_rows(artifact, wanted, backend="cpu"):
+    (ids, *found), (wanted_ids, *expected) = rows_of(artifact), rows_of(wanted)
+    np.testing.assert_array_equal(ids, wanted_ids)
+    differing = (found[0] != expected[0]) | (found[1] != expected[1]).any(axis=1)
+    assert differing.mean() <= (0.01 if backend == "prebuilt" else 0)
+
+
+def finalize(uri, artifact):
+    lance.dataset(uri, version=artifact.dataset_version).create_index(
+        **artifact.index_options(), name="ours", replace=True
+    )
+    return lance.dataset(uri)
+
+
+def digest_of(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {
+        str(path): (hashlib.sha256(path.read_bytes()).digest(), path.stat().st_mtime_ns)
+        for path in files
+    }
+
+
+class OnGpu:
+    """A copy of a NumPy array, strides and all, behind the CUDA array interface."""
+
+    def __init__(self, workspace, base, view=lambda array: array):
+        pointer, shown = workspace.holding(base, base.dtype), view(base)
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "shape": shown.shape,
+            "typestr": shown.dtype.str,
+            "strides": shown.strides,
+            "data": (pointer + shown.ctypes.data - base.ctypes.data, False),
+        }

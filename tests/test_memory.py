@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+
+import lance_cuvs
+from conftest import FLAVOURS
+from lance_cuvs.arguments import Metric
+from lance_cuvs.backends.contract import Memory
+from lance_cuvs.backends.cpu.backend import CpuBackend
+from lance_cuvs.backends.selector import flavour
+from lance_cuvs.device import CPU
+from lance_cuvs.model import ModelShape
+from lance_cuvs.run.memory import DEFAULTS, Budget, free_host_memory, parse_size
+from lance_cuvs.run.plan import plan_encoding, plan_training
+from reference import assert_encoded
+from samples import blobs, model_near, rows_of, write
+
+WIDE = ModelShape(Metric.COSINE, 768, 2048, 96, 8, np.dtype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("size", "count"),
+    [
+        (4096, 4096), (2e9, 2 * 10**9), ("4096", 4096), ("2GiB", 2 << 30), (" 2 gib ", 2 << 30),
+        ("2G", 2 << 30), ("2Gi", 2 << 30), ("1.5 GB", 1_500_000_000), ("512m", 512 << 20),
+        ("100B", 100), (None, None),
+    ],
+)  # fmt: skip
+def test_sizes_are_read_as_people_type_them(size, count):
+    assert parse_size("memory_limit", size) == count
+
+
+@pytest.mark.parametrize("size", [0, -1, 0.5, True, float("nan"), "", "lots", "50%", "2 GiBs"])
+def test_other_sizes_are_refused(size):
+    with pytest.raises(lance_cuvs.InvalidArgumentError, match="memory_limit"):
+        parse_size("memory_limit", size)
+
+
+@pytest.mark.parametrize(
+    ("membership", "limit_file"),
+    [("0::/pod/app", "pod/memory.max"), ("4:memory:/pod", "memory/memory.limit_in_bytes")],
+)
+def test_a_containers_limit_bounds_free_memory(tmp_path, membership, limit_file):
+    for name, text in {
+        "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n",
+        "proc/self/status": "RssAnon:\t1000 kB\n",
+        "proc/self/cgroup": membership,
+        "sys/fs/cgroup/pod/app/memory.max": "max\n",
+        f"sys/fs/cgroup/{limit_file}": f"{3000 << 10}\n",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert free_host_memory(tmp_path) == 2000 << 10
+
+
+@pytest.mark.parametrize("name", ["cpu", *FLAVOURS])
+def test_plans_shrink_to_their_budget(name):
+    backend = CpuBackend() if name == "cpu" else flavour(name)
+    device = CPU if name == "cpu" else lance_cuvs.Device("GPU-0", 0, "Test")
+    tight, sizes = Memory(256 << 20, 512 << 20), {"num_vectors": 10**9, "batch_size": 10**6}
+    roomy, shrunk = (
+        plan_encoding(backend, WIDE, device, Budget(allowed), shard_rows=1 << 20, **sizes)
+        for allowed in (DEFAULTS, tight)
+    )
+    assert shrunk.shard_rows < roomy.shard_rows == 1 << 20
+    assert Budget(tight).covers(backend.encoding_memory(WIDE, shrunk.batch_rows, shrunk.lanes))
+    assert plan_training(backend, WIDE, Budget(DEFAULTS), 1 << 19, 1 << 16).sample_rows == 1 << 19
+    assert (
+        2048 < plan_training(backend, WIDE, Budget(tight), 1 << 19, 1 << 16).sample_rows < 1 << 17
+    )
+
+
+def test_an_oversized_sample_is_reduced_with_a_warning(tmp_path, monkeypatch, backend):
+    monkeypatch.setattr("lance_cuvs.backends.cpu.backend.usable_cores", lambda: 2)
+    uri = write(tmp_path / "source", blobs(60_000, 256))
+    limit = {"host_memory_limit" if backend == "cpu" else "memory_limit": "150MiB"}
+    with pytest.warns(lance_cuvs.QualityWarning, match=f"reduced from 60,000.*{next(iter(limit))}"):
+        training = lance_cuvs.train_ivf_pq(
+            uri, "vector", num_sub_vectors=2, max_iters=1, backend=backend, **limit
+        )
+    assert 256 <= training.report.rows_indexed < 60_000
+
+
+def test_a_limit_is_met_or_the_need_is_stated(tmp_path, backend):
+    vectors = blobs(3000, 256)
+    uri, training = write(tmp_path / "source", vectors), model_near(vectors)
+    setting = "host_memory_limit" if backend == "cpu" else "memory_limit"
+
+    def build(limit):
+        return lance_cuvs.build_ivf_pq_artifact(
+            uri, "vector", training=training, artifact_uri=tmp_path / "artifact", backend=backend,
+            **{setting: limit},
+        )  # fmt: skip
+
+    stated = pytest.raises(lance_cuvs.MemoryLimitError, match=f"at least .*iB.*raise {setting}")
+    with stated:
+        build("100KiB")
+    with stated:
+        lance_cuvs.train_ivf_pq(uri, "vector", backend=backend, **{setting: "100KiB"})
+    assert not (tmp_path / "artifact").exists()
+    assert_encoded(vectors, training, *rows_of(build("80MiB"))[1:], backend)
