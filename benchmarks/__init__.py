@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m benchmarks --help` lists the settings; docs/performance.md the results."""

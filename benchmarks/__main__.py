@@ -1,0 +1,126 @@
+"""Time us and the peers in alternating rounds, each in a process of its own."""
+
+import argparse
+import json
+import multiprocessing
+import statistics
+import sys
+import tempfile
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from benchmarks import ours, peers
+from benchmarks.run import Contender, timed_run
+from benchmarks.workloads import WORKLOADS, Workload
+
+CONTENDERS = {
+    "read-only": Contender(ours.read_only, on_gpu=False),
+    "jit": Contender(partial(ours.build, backend="jit")),
+    "prebuilt": Contender(partial(ours.build, backend="prebuilt")),
+    "cpu": Contender(partial(ours.build, backend="cpu"), on_gpu=False),
+    "jit-scanners": Contender(partial(ours.build, backend="jit", pages=False)),
+    "jit-cold": Contender(partial(ours.build, backend="jit"), slow=True, cold=True),
+    "cuvs": Contender(peers.plain_cuvs, slow=True),
+    "cuvs-scanners": Contender(partial(peers.plain_cuvs, scanners=True), slow=True),
+    "lance-cpu": Contender(peers.lance_build, on_gpu=False, slow=True),
+    "lance-gpu": Contender(partial(peers.lance_build, accelerator="cuda"), slow=True),
+    "exact-jit": Contender(partial(ours.search, backend="jit")),
+    "exact-prebuilt": Contender(partial(ours.search, backend="prebuilt")),
+    "exact-cpu": Contender(partial(ours.search, backend="cpu"), on_gpu=False, slow=True),
+}
+Figures = dict[str, float]
+
+
+def own_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def measure(workload: Workload, args: argparse.Namespace) -> dict[str, Figures]:
+    with own_process() as process:
+        process.submit(workload.ensure_written).result()
+    runs: dict[str, list[Figures]] = defaultdict(list)
+    extras: dict[str, Figures] = defaultdict(dict)
+    with ExitStack() as stack:
+        processes = {name: stack.enter_context(own_process()) for name in args.contenders}
+
+        def run(name: str, **options: bool) -> Figures:
+            figures = (
+                processes[name].submit(timed_run, CONTENDERS[name], workload, **options).result()
+            )
+            print(workload.name, name, _shown(figures), file=sys.stderr, flush=True)
+            return figures
+
+        quick = [name for name in args.contenders if not CONTENDERS[name].slow]
+        for name in quick:
+            extras[name]["first_call"] = run(name)["seconds"]
+        for number in range(max(args.rounds, args.slow_rounds)):
+            for name in args.contenders:
+                if number < (args.rounds if name in quick else args.slow_rounds):
+                    runs[name].append(run(name, finalize=number < args.finalize_rounds))
+        for name in quick:  # apart from the timed runs, which polling would slow
+            figures = run(name, memory=True)
+            extras[name] |= {key: value for key, value in figures.items() if key.endswith("gib")}
+    return {name: _summary(runs[name]) | extras[name] for name in args.contenders}
+
+
+def _summary(runs: list[Figures]) -> Figures:
+    medians = {key: statistics.median(run[key] for run in runs if key in run) for key in runs[0]}
+    seconds = [run["seconds"] for run in runs]
+    return {**medians, "fastest": min(seconds), "slowest": max(seconds), "runs": len(runs)}
+
+
+def _shown(figures: Figures) -> str:
+    return " ".join(f"{key}={value:.4g}" for key, value in figures.items())
+
+
+def regressions(
+    results: dict[str, Figures], baseline: dict[str, Figures], threshold: float
+) -> list[str]:
+    found = []
+    for name in results.keys() & baseline.keys():
+        now, then = results[name], baseline[name]
+        if now["seconds"] > then["seconds"] * (1 + threshold):
+            found.append(f"{name} took {now['seconds']:.3g} s, against {then['seconds']:.3g} s")
+        if now.get("recall", 1) < then.get("recall", 0) - 0.005:
+            found.append(f"{name} has recall {now['recall']:.3f}, against {then['recall']:.3f}")
+    return sorted(found)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=WORKLOADS, default=["small"])
+    add("--contenders", nargs="+", choices=CONTENDERS, default=["read-only", "cpu", "lance-cpu"])
+    add("--rounds", type=int, default=5)
+    add("--slow-rounds", type=int, default=1, help="for the peers, and from a cold disk")
+    add("--finalize-rounds", type=int, default=1, help="how many rounds also measure recall")
+    add("--folder", type=Path, help="keeps the datasets between runs (default: a temporary one)")
+    add("--save", type=Path, help="write the figures here, as a baseline")
+    add("--compare", type=Path, help="fail if slower, or of lower recall, than this baseline")
+    add("--threshold", type=float, default=0.15, help="the slowdown that --compare allows")
+    args = parser.parse_args()
+
+    results: dict[str, Figures] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (args.folder or Path(scratch)).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in args.workloads:
+            for contender, figures in measure(
+                replace(WORKLOADS[name], folder=folder), args
+            ).items():
+                results[f"{name}/{contender}"] = figures
+                print(f"{name}/{contender}: {_shown(figures)}", flush=True)
+    baseline = json.loads(args.compare.read_text()) if args.compare else {}
+    if args.save:
+        args.save.write_text(json.dumps(results, indent=1))
+    if args.compare and not results.keys() & baseline.keys():
+        sys.exit(f"{args.compare} has none of these workloads and contenders.")
+    sys.exit("\n".join(regressions(results, baseline, args.threshold)) or None)
+
+
+if __name__ == "__main__":
+    main()

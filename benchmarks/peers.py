@@ -1,0 +1,95 @@
+"""The other ways to build the same index."""
+
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import lance
+import numpy as np
+import pyarrow as pa
+
+from benchmarks.run import Outcome
+from benchmarks.workloads import Workload
+from lance_cuvs.arrays import to_lists
+
+_SCANNERS, _RANGE_BYTES = 16, 8 << 20
+
+
+def lance_build(workload: Workload, out: str, **options: Any) -> Outcome:
+    """Straight to a searchable index: there is no artifact."""
+    lance.dataset(workload.uri).create_index(
+        "vector", "IVF_PQ", metric=workload.metric, replace=True, **workload.sizes, **options
+    )
+    return Outcome(indexed=True)
+
+
+def plain_cuvs(workload: Workload, out: str, *, scanners: bool = False) -> Outcome:
+    """What a user would script: `take` a sample, build, transform batch by batch, write.
+
+    With `scanners`, sixteen threads share the taking and the scanning.
+    """
+    import cupy
+    from cuvs.neighbors import ivf_pq
+
+    def upload(column: pa.Array) -> Any:
+        rows = cupy.asarray(column.flatten().to_numpy().reshape(-1, workload.dimension))
+        if workload.metric == "cosine":
+            rows /= cupy.linalg.norm(rows, axis=1, keepdims=True)
+        cupy.cuda.Stream.null.synchronize()
+        return rows
+
+    def take(positions: np.ndarray) -> Any:
+        return upload(dataset.take(positions)["vector"].combine_chunks())
+
+    def encode(batch: pa.RecordBatch) -> pa.Table:
+        outputs = ivf_pq.transform(index, upload(batch["vector"]))
+        labels, codes = (each.copy_to_host() for each in outputs)
+        columns = [batch["_rowid"], labels, to_lists(codes)]
+        return pa.table(columns, ["row_id", "__ivf_part_id", "__pq_code"])
+
+    dataset, marks = lance.dataset(workload.uri), [time.perf_counter()]
+    picks = np.random.default_rng(0).choice(workload.rows, 256 * workload.num_partitions, False)
+    with ThreadPoolExecutor(_SCANNERS) as pool:
+        parts = list(pool.map(take, np.array_split(np.sort(picks), 256 if scanners else 1)))
+        sample = cupy.concatenate(parts) if scanners else parts[0]
+        cupy.cuda.Stream.null.synchronize()
+        marks.append(time.perf_counter())
+        parameters = ivf_pq.IndexParams(
+            n_lists=workload.num_partitions, pq_dim=workload.num_sub_vectors, kmeans_n_iters=20,
+            kmeans_trainset_fraction=1.0, add_data_on_build=False,
+        )  # fmt: skip
+        index = ivf_pq.build(parameters, sample)
+        marks.append(time.perf_counter())
+        if scanners:
+            tables = pool.map(lambda scan: [*map(encode, scan)], _ranges(dataset, workload))
+            encoded = [table for some in tables for table in some]
+        else:
+            encoded = [*map(encode, dataset.to_batches(with_row_id=True, batch_size=1 << 17))]
+    lance.write_dataset(pa.concat_tables(encoded), out)
+    marks.append(time.perf_counter())
+    options = {
+        "column": "vector",
+        "index_type": "IVF_PQ",
+        "metric": workload.metric,
+        "ivf_centroids": to_lists(
+            cupy.asarray(index.centers_padded).get()[:, : workload.dimension]
+        ),
+        "pq_codebook": to_lists(cupy.asarray(index.pq_centers).get().swapaxes(1, 2)),
+        "precomputed_shuffle_buffers": [],
+        "precomputed_shuffle_buffers_path": f"{out}/data",
+        **workload.sizes,
+    }
+    stages = dict(zip(("sample", "train", "encode"), np.diff(marks).tolist(), strict=True))
+    return Outcome(stages, index_options=options)
+
+
+def _ranges(dataset: lance.LanceDataset, workload: Workload) -> Iterator[Iterable[pa.RecordBatch]]:
+    count = _RANGE_BYTES // (4 * workload.dimension)
+    for fragment in dataset.get_fragments():
+        for start in range(0, fragment.count_rows(), count):
+            yield _scan(fragment, start, count)
+
+
+def _scan(fragment: lance.LanceFragment, start: int, count: int) -> Iterator[pa.RecordBatch]:
+    yield from fragment.to_batches(with_row_id=True, offset=start, limit=count, batch_size=count)

@@ -1,0 +1,129 @@
+"""The benchmark data: unevenly sized clusters in a latent space, mapped to full width with a
+decaying spectrum. CuPy and NumPy give the same distribution, but not the same bytes.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import lance
+import numpy as np
+import pyarrow as pa
+
+_CLUSTERS, _LATENT, _CHUNK = 2000, 48, 1 << 17
+_QUERIES, NPROBES = 500, 32
+
+
+@cache
+def _array_module() -> ModuleType:
+    try:
+        import cupy
+
+        cupy.cuda.runtime.getDeviceCount()
+    except (ImportError, RuntimeError):
+        return np
+    return cupy
+
+
+def _on_host(array: Any) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else array.get()
+
+
+def draw(rows: int, dimension: int, seed: int) -> Any:
+    """`(rows, dimension)` float32, on the GPU if there is one. Seed 0 is kept for queries."""
+    xp, world = _array_module(), np.random.default_rng(dimension)
+    centres = xp.asarray(world.standard_normal((_CLUSTERS, _LATENT)), dtype=xp.float32)
+    spectrum = np.arange(1, _LATENT + 1)[:, None] ** -0.5
+    basis = xp.asarray(world.standard_normal((_LATENT, dimension)) * spectrum, dtype=xp.float32)
+    weights = world.lognormal(size=_CLUSTERS)
+    members = np.random.default_rng(seed).choice(_CLUSTERS, rows, p=weights / weights.sum())
+    rng = xp.random.default_rng(seed)
+    latent = centres[xp.asarray(members)] + 0.6 * rng.standard_normal((rows, _LATENT), xp.float32)
+    return latent @ basis + 0.1 * rng.standard_normal((rows, dimension), xp.float32)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    rows: int
+    dimension: int
+    metric: str
+    num_partitions: int
+    num_sub_vectors: int
+    folder: Path = Path()
+
+    @property
+    def uri(self) -> str:
+        return str(self.folder / f"{self.rows}x{self.dimension}-{self.metric}.lance")
+
+    @property
+    def size(self) -> int:
+        return 4 * self.rows * self.dimension
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"num_partitions": self.num_partitions, "num_sub_vectors": self.num_sub_vectors}
+
+    def ensure_written(self) -> None:
+        """Write the dataset with Lance's defaults, and the true neighbours of the queries."""
+        if os.path.exists(f"{self.uri}.npz"):
+            return
+        xp, queries = _array_module(), draw(2 * _QUERIES, self.dimension, 0)
+        scores, positions = [], []
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            for start in range(0, self.rows, _CHUNK):
+                vectors = draw(min(_CHUNK, self.rows - start), self.dimension, seed=start + 1)
+                products, squares = queries[:_QUERIES] @ vectors.T, (vectors * vectors).sum(1)
+                score = (
+                    products / xp.sqrt(squares)
+                    if self.metric == "cosine"
+                    else products - squares / 2
+                )
+                top = xp.argsort(-score, axis=1)[:, :10]
+                scores.append(_on_host(xp.take_along_axis(score, top, 1)))
+                positions.append(_on_host(top) + start)
+                column = pa.FixedSizeListArray.from_arrays(
+                    _on_host(vectors).ravel(), self.dimension
+                )
+                yield pa.record_batch({"vector": column})
+
+        schema = pa.schema({"vector": pa.list_(pa.float32(), self.dimension)})
+        dataset = lance.write_dataset(batches(), self.uri, schema, mode="overwrite")
+        best = np.take_along_axis(np.hstack(positions), np.argsort(-np.hstack(scores))[:, :10], 1)
+        row_ids = dataset.to_table(columns=[], with_row_id=True)["_rowid"].to_numpy()
+        np.savez(f"{self.uri}.npz", queries=_on_host(queries), truth=row_ids[best])
+        os.sync()  # or the first timings would share the disk with this write
+
+    def queries(self) -> np.ndarray:
+        return np.load(f"{self.uri}.npz")["queries"]
+
+    def recall(self) -> float:
+        """Recall@10 of the dataset's present index, with no refinement."""
+        dataset, truth, hits = lance.dataset(self.uri), np.load(f"{self.uri}.npz")["truth"], 0
+        for query, wanted in zip(self.queries(), truth, strict=False):
+            nearest = {"column": "vector", "q": query, "k": 10, "nprobes": NPROBES}
+            found = dataset.to_table(columns=["_distance"], with_row_id=True, nearest=nearest)
+            hits += np.isin(found["_rowid"].to_numpy(), wanted).sum()
+        return float(hits / truth.size)
+
+    def evict(self) -> None:
+        """Drop the data files from the page cache."""
+        for path in Path(self.uri, "data").iterdir():
+            with open(path, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("small", 200_000, 128, "l2", 128, 16),
+        Workload("narrow", 10_000_000, 128, "l2", 4096, 16),
+        Workload("wide", 4_000_000, 768, "cosine", 2048, 96),
+        Workload("narrow-65536", 10_000_000, 128, "l2", 65_536, 16),
+    )
+}

@@ -1,0 +1,32 @@
+"""Build, finalize and search an index over made-up vectors. Runs anywhere."""
+
+import tempfile
+
+import lance
+import numpy as np
+import pyarrow as pa
+
+import lance_cuvs
+
+rng = np.random.default_rng(0)
+topics = rng.standard_normal((100, 64), np.float32)
+vectors = topics[rng.integers(100, size=20_000)] + rng.standard_normal((20_000, 64), np.float32)
+
+with tempfile.TemporaryDirectory() as folder:
+    uri = f"{folder}/demo.lance"
+    column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), 64)
+    lance.write_dataset(pa.table({"id": np.arange(len(vectors)), "vector": column}), uri)
+
+    training = lance_cuvs.train_ivf_pq(uri, "vector", metric_type="cosine", num_partitions=32)
+    artifact = lance_cuvs.build_ivf_pq_artifact(
+        uri, "vector", training=training, artifact_uri=f"{folder}/artifact"
+    )
+    lance.dataset(uri, version=artifact.dataset_version).create_index(**artifact.index_options())
+
+    seconds = training.report.seconds["total"] + artifact.report.seconds["total"]
+    print(
+        f"Indexed {artifact.report.rows_indexed:,} rows on {artifact.report.backend} in {seconds:.1f} s"
+    )
+    nearest = {"column": "vector", "q": vectors[42], "k": 5, "nprobes": 4, "refine_factor": 10}
+    found = lance.dataset(uri).to_table(columns=["id", "_distance"], nearest=nearest)
+    print("Nearest to row 42:", found["id"].to_pylist())

@@ -1,0 +1,104 @@
+"""Index real embeddings, and compare the recall with Lance's own builds.
+
+By default these are the 50,257 x 768 token embeddings of OpenAI's GPT-2, downloaded from the
+Hugging Face model openai-community/gpt2 (needs `huggingface_hub` and `safetensors`).
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import lance
+import numpy as np
+import pyarrow as pa
+
+import lance_cuvs
+
+
+def gpt2_token_embeddings() -> np.ndarray:
+    from huggingface_hub import hf_hub_download
+    from safetensors import safe_open
+
+    with safe_open(hf_hub_download("openai-community/gpt2", "model.safetensors"), "np") as weights:
+        return weights.get_tensor("wte.weight")
+
+
+def true_neighbours(vectors: np.ndarray, rows: np.ndarray, metric: str) -> np.ndarray:
+    """The ten nearest other rows of each of `rows`, in float64."""
+    vectors = vectors.astype(np.float64)
+    squares = np.square(vectors).sum(axis=1)
+    scores = vectors[rows] @ vectors.T
+    if metric == "l2":
+        scores -= squares / 2
+    elif metric == "cosine":
+        scores /= np.sqrt(squares)
+    scores[np.arange(len(rows)), rows] = -np.inf
+    return np.argpartition(scores, -10, axis=1)[:, -10:]
+
+
+def recall(
+    uri: str, vectors: np.ndarray, rows: np.ndarray, truth: np.ndarray, nprobes: int
+) -> float:
+    dataset = lance.dataset(uri)
+
+    def hits(row: int, wanted: np.ndarray) -> int:
+        nearest = {"column": "vector", "q": vectors[row], "k": 11, "nprobes": nprobes}
+        found = dataset.to_table(columns=["id", "_distance"], nearest=nearest)["id"].to_numpy()
+        return np.isin(found[found != row][:10], wanted).sum()
+
+    with ThreadPoolExecutor() as pool:
+        return sum(pool.map(hits, rows, truth)) / truth.size
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--npy", help="a local (rows, dimension) array to index instead")
+    parser.add_argument("--metrics", nargs="+", default=["l2", "cosine", "dot"], type=str.lower)
+    parser.add_argument("--backends", nargs="*", default=["auto"])
+    parser.add_argument("--lance-builds", type=int, default=3)
+    parser.add_argument("--num-partitions", type=int, default=128)
+    parser.add_argument("--num-sub-vectors", type=int, default=96)
+    parser.add_argument("--nprobes", type=int, default=16)
+    parser.add_argument("--queries", type=int, default=2000)
+    args = parser.parse_args()
+
+    vectors = np.load(args.npy) if args.npy else gpt2_token_embeddings()
+    rows = np.random.default_rng(0).permutation(len(vectors))[: args.queries]
+    sizes = {"num_partitions": args.num_partitions, "num_sub_vectors": args.num_sub_vectors}
+    column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+    with tempfile.TemporaryDirectory() as folder:
+        uri = f"{folder}/embeddings.lance"
+        lance.write_dataset(pa.table({"id": np.arange(len(vectors)), "vector": column}), uri)
+        for metric in args.metrics:
+            searches = (uri, vectors, rows, true_neighbours(vectors, rows, metric), args.nprobes)
+            for backend in args.backends:
+                started = time.perf_counter()
+                training = lance_cuvs.train_ivf_pq(
+                    uri, "vector", metric_type=metric, backend=backend, **sizes
+                )
+                artifact = lance_cuvs.build_ivf_pq_artifact(
+                    uri, "vector", training=training, artifact_uri=f"{folder}/artifact",
+                    backend=backend, overwrite=True,
+                )  # fmt: skip
+                dataset = lance.dataset(uri, version=artifact.dataset_version)
+                dataset.create_index(**artifact.index_options(), replace=True)
+                seconds = time.perf_counter() - started
+                ran = artifact.report.backend
+                print(f"{metric} {ran}: recall@10 {recall(*searches):.4f}, {seconds:.1f} s")
+            recalls = []
+            for _ in range(args.lance_builds):
+                lance.dataset(uri).create_index(
+                    "vector", "IVF_PQ", metric=metric, replace=True, **sizes
+                )
+                recalls.append(recall(*searches))
+            if recalls:
+                each = ", ".join(f"{value:.4f}" for value in recalls)
+                print(
+                    f"{metric} lance: recall@10 {statistics.mean(recalls):.4f}, the mean of {each}"
+                )
+
+
+if __name__ == "__main__":
+    main()
