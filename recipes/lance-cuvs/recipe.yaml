@@ -29,7 +29,7 @@ outputs:
       run:
         - python >=${{ python_min }}
         - numpy >=2
-        - pyarrow >=14
+        - pyarrow >=16
         - pylance >=15,<16
         - rich >=13
         - threadpoolctl >=3.5
