@@ -152,7 +152,7 @@ def test_an_error_of_a_worker_arrives_as_itself(ray, job, tmp_path, capfd):
     assert type(caught.value) is lance_cuvs.InvalidDataError
     assert caught.value.__context__ is None
     assert becomes_idle(ray)
-    assert "_rowid" not in "".join(capfd.readouterr())
+    assert "ShardActor" not in "".join(capfd.readouterr())
 
 
 def test_ctrl_c_during_progress_stops_the_actors(ray, job, tmp_path):

@@ -79,7 +79,7 @@ class ActorPool:
 
     def __exit__(self, *_: object) -> None:
         for member in self.members:
-            ray.kill(member.actor)
+            self._end(member)
         if self._calls:  # so that no shard is written after the build has ended
             ray.wait(list(self._calls), num_returns=len(self._calls), timeout=_STOP_SECONDS)
 
@@ -129,9 +129,15 @@ class ActorPool:
                 elif not any(other.placed for other in self.working):
                     self._drop(member, _no_room(member.slot, patience))
 
+    def _end(self, member: Member) -> None:
+        # Cancelled first, or Ray would print that it is about to retry them.
+        for call in [member.ping, *(call for call in self._calls if self._calls[call] is member)]:
+            ray.cancel(call, recursive=False)
+        ray.kill(member.actor)
+
     def _drop(self, member: Member, error: LanceCuvsError) -> None:
         member.failure = error
-        ray.kill(member.actor)
+        self._end(member)
         self._calls = {call: owner for call, owner in self._calls.items() if owner is not member}
         if not self.working:
             raise next((each.failure or error for each in self.members if each.placed), error)

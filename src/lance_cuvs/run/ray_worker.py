@@ -56,7 +56,8 @@ class ShardActor:
         os.environ.update(settings)
         warnings.simplefilter("ignore", FallbackWarning)  # the driver warns, once
         self._resources, self._slot = resources, slot
-        self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        with warnings.catch_warnings(action="ignore"):  # Ray warns of its own deprecated call
+            self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
         self._where: Report | None = None
         # A thread of its own holds the encoder open, until the driver ends the process.
         self._holder = Lanes(1, self._opened).__enter__()
