@@ -9,21 +9,25 @@ def compile_with_jit():
     return compile_kernel(KernelSpec("narrow", "narrow_rows"), (8, 0)).cubin
 
 
-def compile_with_cupy():
-    # CuPy's public ways to compile all ask for a GPU first.
-    from cupy._core.core import assemble_cupy_compiler_options
-    from cupy.cuda.compiler import _NVRTCProgram
+def compile_as_cupy_does():
+    # CuPy asks for a GPU before it compiles, so find NVRTC and the headers the way it would.
+    from cuda import pathfinder
+    from cuda.bindings import nvrtc
 
-    source = """
-        #include <cupy/carray.cuh>
+    source = b"""
         #include <cuda_fp16.h>
         __global__ void narrow(float* wide, __half* narrow) { *narrow = __float2half(*wide); }
     """
-    options = (*assemble_cupy_compiler_options(()), "-arch=sm_80")
-    return _NVRTCProgram(source, method="cubin").compile(options)[0]
+    options = [b"-arch=sm_80", f"-I{pathfinder.find_nvidia_header_directory('cudart')}".encode()]
+    _, program = nvrtc.nvrtcCreateProgram(source, b"narrow.cu", 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, (status, options)
+    cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+    nvrtc.nvrtcGetCUBIN(program, cubin)
+    return cubin
 
 
 if __name__ == "__main__":
     for flavour in sys.argv[1:]:
-        cubin = {"jit": compile_with_jit, "prebuilt": compile_with_cupy}[flavour]()
+        cubin = {"jit": compile_with_jit, "prebuilt": compile_as_cupy_does}[flavour]()
         assert cubin.startswith(b"\x7fELF")
