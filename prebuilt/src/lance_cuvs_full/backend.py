@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 
 from cuda import pathfinder
@@ -33,7 +33,7 @@ class PrebuiltBackend:
     def devices(self) -> list[Device]:
         cuda_major = installed().cuda_major
         try:
-            for module in ("trainer", "sieve"):
+            for module in ("encoder", "trainer", "sieve"):
                 import_module(f"lance_cuvs_full.{module}")
         except Exception as error:
             raise import_failure(self.name, error) from error
@@ -51,12 +51,12 @@ class PrebuiltBackend:
         return 0.1 + 2 * start_seconds(device)  # cuVS loads its own kernels too
 
     def prepare(self, shape: ModelShape, device: Device) -> None:
-        from lance_cuvs_full.arrays import FRAME_ROWS
+        from lance_cuvs_full.kernels import MODULE
 
         installed().require_shape(shape)
         with using(device):
             try:
-                FRAME_ROWS.compile()
+                MODULE.compile()
             except Exception as error:
                 raise BackendUnavailableError(
                     "compile_failed",
@@ -70,13 +70,10 @@ class PrebuiltBackend:
         with open_workspace(device) as workspace:
             yield CuvsTrainer(workspace, shape, capacity, device)
 
-    @contextmanager
-    def load(self, model: Model, device: Device) -> Iterator[LoadedModel]:
-        from lance_cuvs_full.arrays import reporting_failures
-        from lance_cuvs_full.encoder import CuvsModel
+    def load(self, model: Model, device: Device) -> AbstractContextManager[LoadedModel]:
+        from lance_cuvs_full.encoder import open_model
 
-        with open_workspace(device) as workspace, reporting_failures("loading the model"):
-            yield CuvsModel(workspace, model, device)
+        return open_model(model, device)
 
     @contextmanager
     def load_queries(self, queries: Queries, device: Device) -> Iterator[LoadedQueries]:

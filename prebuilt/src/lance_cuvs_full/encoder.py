@@ -1,4 +1,4 @@
-"""Encoding through `ivf_pq.transform`.
+"""Encoding through cuVS's IVF-PQ transform.
 
 cuVS always quantizes residuals, but for dot Lance decodes a code as the vector itself. So for dot
 the partitions come from k-means prediction, and the codes from an index of one zero centroid.
@@ -8,13 +8,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 from cuvs.cluster import kmeans
 from cuvs.common import Resources
-from cuvs.neighbors import ivf_pq
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
@@ -24,8 +22,9 @@ from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs.errors import InvalidModelError
 from lance_cuvs.model import Model
+from lance_cuvs_full import native
 from lance_cuvs_full.arrays import FARTHEST_CENTROID, Framing, holding, reporting_failures, view
-from lance_cuvs_full.memory import result_bytes, transform_rows
+from lance_cuvs_full.memory import CALLS_AT_ONCE, result_bytes, transform_rows
 
 # With a scale this far below the frame's own, ordinary distances would underflow float32.
 _MOST_SHRINKAGE = 1e-13
@@ -43,11 +42,21 @@ def _within_range(scale: NDArray[np.float64], *offsets: NDArray[np.float64]) -> 
     return scale * shrinkage
 
 
+@contextmanager
+def open_model(model: Model, device: Device) -> Iterator[CuvsModel]:
+    with ExitStack() as stack, reporting_failures("using the model"):
+        workspaces = [stack.enter_context(open_workspace(device)) for _ in range(CALLS_AT_ONCE)]
+        yield CuvsModel(stack, workspaces, model, device)
+
+
 class CuvsModel:
-    def __init__(self, workspace: Workspace, model: Model, device: Device) -> None:
-        self.shape, self.device = model.shape, device
-        # The bindings hold the GIL, so more resources than one would gain nothing.
-        self._resources, self._lock = Resources(), threading.Lock()
+    def __init__(
+        self, stack: ExitStack, workspaces: list[Workspace], model: Model, device: Device
+    ) -> None:
+        self.shape, self.device, workspace = model.shape, device, workspaces[0]
+        self._idle = [native.resources_on(each) for each in workspaces]
+        self._turns = threading.Semaphore(len(workspaces))
+        stack.callback(self._idle.clear)  # now, while their context and streams exist
         centroids, codebook = model.centroids.astype(np.float64), model.codebook.astype(np.float64)
         self._by_dot = model.metric is Metric.DOT
         frame = Frame.around(centroids[None], self._by_dot)
@@ -64,56 +73,47 @@ class CuvsModel:
         self._framing = Framing.of(
             workspace, frame.centre, scale, normalize=cosine, refuse_zero=cosine
         )
-        self._index = self._build(workspace, centroids * scale[0], codebook * scale[:, None, None])
+        parts = native.index_parts(centroids * scale[0], codebook * scale[:, None, None])
+        held = (holding(workspace, each) for each in parts)
+        index = native.precomputed_index(self._idle[-1], self.shape.num_bits, *held)
+        self._index = stack.enter_context(index)
 
-    def _build(
-        self, workspace: Workspace, centroids: NDArray[np.float64], codebook: NDArray[np.float64]
-    ) -> Any:
-        count, dimension = centroids.shape
-        padded = np.zeros((count, (dimension + 8) // 8 * 8), np.float32)
-        padded[:, :dimension], padded[:, dimension] = centroids, np.vecdot(centroids, centroids)
-        parts = (codebook.swapaxes(1, 2), padded, centroids, np.eye(dimension, dtype=np.float32))
-        parameters = ivf_pq.IndexParams(
-            n_lists=count, pq_dim=self.shape.num_sub_vectors, pq_bits=self.shape.num_bits
-        )
-        # The index only borrows these arrays; the workspace outlives it.
-        held = [holding(workspace, each) for each in parts]
-        index = ivf_pq.build_precomputed(parameters, dimension, *held, resources=self._resources)
-        self._resources.sync()
-        return index
+    @contextmanager
+    def _resources(self) -> Iterator[Resources]:
+        """Lend the most recently used, so that few lanes grow few pools."""
+        with self._turns:
+            resources = self._idle.pop()
+            try:
+                yield resources
+            finally:
+                self._idle.append(resources)
 
     def encode_into(self, rows: DeviceRows, scratch: int, results: int) -> None:
         """Write the rows' partition ids, then their codes, then their statuses."""
-        count, code_bytes = rows.count, self.shape.code_bytes
+        count, code_bytes, step = rows.count, self.shape.code_bytes, transform_rows(self.shape)
+        parts = [slice(start, start + step) for start in range(0, count, step)]
         labels = view(results, (count,), np.uint32)
         codes = view(results + 4 * count, (count, code_bytes), np.uint8)
         framed = self._framing.apply(rows, scratch, status=results + (4 + code_bytes) * count)
-        step = transform_rows(self.shape)
-        with self._lock:
-            for start in range(0, count, step):
-                part = slice(start, start + step)
-                ivf_pq.transform(
-                    self._index, framed[part], labels[part], codes[part], resources=self._resources
-                )
-            self._resources.sync()
-        if self._by_dot:
-            self._predict(self._directions.apply(rows, scratch, spare_column=True), labels)
-
-    def _predict(self, directions: Any, labels: Any) -> None:
+        with self._resources() as resources:
+            for part in parts:
+                native.transform(resources, self._index, framed[part], labels[part], codes[part])
+        if not self._by_dot:
+            return
+        directions = self._directions.apply(rows, scratch, spare_column=True)
         parameters = kmeans.KMeansParams(
             n_clusters=self.shape.num_partitions, metric="inner_product", hierarchical=True
         )
-        step = transform_rows(self.shape)
-        with self._lock:
-            for start in range(0, len(labels), step):
+        with self._resources() as resources:
+            for part in parts:
                 kmeans.predict(
                     parameters,
-                    directions[start : start + step],
+                    directions[part],
                     self._biased_centroids,
-                    labels=labels[start : start + step].view(np.int32),
-                    resources=self._resources,
+                    labels=labels[part].view(np.int32),
+                    resources=resources,
                 )
-            self._resources.sync()
+            native.wait(resources)
 
     @contextmanager
     def encoder(self, batch_rows: int) -> Iterator[_Encoder]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from lance_cuvs.backends.contract import Memory
 from lance_cuvs.model import ModelShape
 
-_SCRATCH_BYTES = 256 << 20
+CALLS_AT_ONCE = int(__import__("os").environ.get("CALLS", 3))
+"""One batch does not fill a large GPU."""
+_SCRATCH_BYTES = 576 << 20
 _LIBRARY_BYTES = 64 << 20  # cuBLAS's workspace and the like
 
 
@@ -34,13 +36,14 @@ def encoding_memory(shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
     copied = batch_rows * (shape.row_bytes + result_bytes(shape))
     framed = 4 * batch_rows * (shape.dimension + 1)
     scratch = min(batch_rows, transform_rows(shape)) * _scratch_per_row(shape) + _LIBRARY_BYTES
-    model = _model_bytes(shape)
-    return Memory(2 * model + lanes * copied, model + scratch + lanes * (copied + framed))
+    model, calls = _model_bytes(shape), min(lanes, CALLS_AT_ONCE)
+    return Memory(2 * model + lanes * copied, calls * (model + scratch) + lanes * (copied + framed))
 
 
 def training_memory(shape: ModelShape, rows: int, codebook_rows: int) -> Memory:
     # The sample as stored and as framed, cuVS's own copy, and its largest coarse cluster.
-    sample = rows * (shape.row_bytes + 9 * shape.dimension + result_bytes(shape) + 32)
-    scratch = min(rows * _scratch_per_row(shape), 4 * _SCRATCH_BYTES) + _LIBRARY_BYTES
+    sample = rows * (shape.row_bytes + 9 * shape.dimension + 32)
+    sample += codebook_rows * (12 * shape.dimension + result_bytes(shape))
+    scratch = min(rows * _scratch_per_row(shape), 2 * _SCRATCH_BYTES) + _LIBRARY_BYTES
     model = _model_bytes(shape)
-    return Memory(2 * model + 16 * rows, sample + scratch + 2 * model)
+    return Memory(2 * model + 16 * rows, sample + scratch + 3 * model)

@@ -17,7 +17,7 @@ from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs_full.arrays import FARTHEST_ROW, Framing, reporting_failures, view
 
-_SCORES_AT_ONCE = 1 << 24
+_SCORES_AT_ONCE = 1 << 23
 # Covers TF32, to which an environment variable can switch CuPy's products.
 _INPUT_ERROR = 2.0**-9
 

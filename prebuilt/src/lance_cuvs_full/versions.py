@@ -10,6 +10,8 @@ from lance_cuvs.errors import BackendUnavailableError
 from lance_cuvs.model import ModelShape
 
 OLDEST, NEWEST = (26, 2), (26, 10)
+POOL_FUNCTION = "cuvsResourcesSetWorkspacePool"
+"""In 26.10's C interface. Older versions without it work, but encode more slowly."""
 _REMEDY = "install cuVS 26.02 to 26.10 (with pip, the cu13 or cu12 extra of lance-cuvs-full)."
 
 

@@ -93,7 +93,7 @@ def run_kmeans(
     `balanced` asks for clusters of similar size and none empty, as partitions need; otherwise
     only the error counts.
     """
-    step = _grow(clusters, num_clusters, balanced, rng)
+    step, coarse_errors = _grow(clusters, num_clusters, balanced, rng)
     iterations = 0
     while iterations < max_iters:
         # A split needs some iterations to settle, so the last ones only fill empty clusters.
@@ -104,18 +104,21 @@ def run_kmeans(
         step = clusters.step()
         iterations += 1
         on_iteration(iterations)
-        if _converged(previous, step) and not (rebalance and _oversized(step).any()):
+        if _converged(coarse_errors, previous, step) and not (rebalance and _oversized(step).any()):
             break
     if balanced:
         step = _fill_empty(clusters, _break_up(clusters, step, rng), rng)
     return step, iterations
 
 
-def _grow(clusters: Clusters, num_clusters: int, balanced: bool, rng: np.random.Generator) -> Step:
+def _grow(
+    clusters: Clusters, num_clusters: int, balanced: bool, rng: np.random.Generator
+) -> tuple[Step, NDArray[np.float64]]:
     """Start from a few random points and split level by level, where the points are.
 
     The levels together cost about one full iteration. Seeding by distance (k-means++) would
-    spend the centroids on outliers, and leave a dense core in one huge partition.
+    spend the centroids on outliers, and leave a dense core in one huge partition. Also
+    returns each problem's error about the means of the first level.
     """
     levels = [num_clusters]
     while levels[0] // _GROWTH >= _FEWEST_SEEDS:
@@ -126,16 +129,22 @@ def _grow(clusters: Clusters, num_clusters: int, balanced: bool, rng: np.random.
     ]
     clusters.seed(np.array(seeds, np.int32))
     step = clusters.step()
+    coarse_errors = step.spreads.sum(axis=1)
     for current, following in pairwise(levels):
         for size in [current] * (_STEPS_PER_LEVEL - 1) + [following]:
             clusters.place(_next_placement(step, size, rng, balanced, rebalance=balanced))
             step = clusters.step()
-    return step
+    return step, coarse_errors
 
 
-def _converged(previous_errors: NDArray[np.float64], step: Step) -> bool:
+def _converged(coarse: NDArray[np.float64], previous: NDArray[np.float64], step: Step) -> bool:
+    """Whether the last change was small beside both the error left and the error removed.
+
+    In real embeddings most error is beyond any centroid's reach, and would hide the change.
+    """
     errors = step.errors.sum(axis=1)
-    change = np.abs(previous_errors - errors) / np.where(previous_errors > 0, previous_errors, 1)
+    yardstick = np.minimum(errors, np.abs(coarse - errors))
+    change = np.abs(previous - errors) / np.where(yardstick > 0, yardstick, np.inf)
     return bool(change.mean() < _TOLERANCE)
 
 

@@ -256,6 +256,7 @@ def find_codes(
                     assignments[part * count + row] = code
                 continue
             waiting = cuda.ballot_sync(WARP, (unsure >> r) & 1 and row < count and not status[row])
+            waiting &= WARP  # numba widens the ballot with its sign
             while waiting:
                 lane = cuda.ffs(waiting) - 1
                 waiting &= waiting - 1

@@ -1,0 +1,93 @@
+"""The few element-wise steps around cuVS, which CuPy compiles once and caches."""
+
+from __future__ import annotations
+
+import cupy
+import numpy as np
+
+from lance_cuvs.backends.contract import RowStatus
+from lance_cuvs.model import MAX_MAGNITUDE, MIN_LENGTH
+
+_ROWS_PER_BLOCK = 8
+
+# A warp takes a row. Every parameter is a pointer, a `long long` or a `double`.
+MODULE = cupy.RawModule(
+    code=rf"""
+#define ROW_AND_LANE \
+    long long row = blockIdx.x * {_ROWS_PER_BLOCK}LL + threadIdx.x / 32; \
+    int lane = threadIdx.x % 32; \
+    if (row >= count) return;
+
+__device__ double load(const char* at, long long itemsize) {{
+    if (itemsize == 8) return *(const double*)at;
+    if (itemsize == 4) return *(const float*)at;
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(*(const unsigned short*)at));
+    return value;
+}}
+
+extern "C" __global__ void frame_rows(
+        long long count, const char* data, long long row_stride, long long stride,
+        long long itemsize, long long dimension, long long normalize, long long refuse_zero,
+        const double* centre, const double* scale, double clamp,
+        float* out, long long pitch, unsigned char* status) {{
+    ROW_AND_LANE
+    data += row * row_stride;
+    double squares = 0;
+    bool finite = true;
+    for (int j = lane; j < dimension; j += 32) {{
+        double value = load(data + j * stride, itemsize);
+        squares += value * value;
+        finite = finite && isfinite(value);
+    }}
+    for (int hop = 1; hop < 32; hop *= 2) squares += __shfl_xor_sync(~0u, squares, hop);
+    bool zero = squares < {MIN_LENGTH**2!r};
+    int verdict = !__all_sync(~0u, finite) ? {RowStatus.NON_FINITE:d}
+        : squares > {MAX_MAGNITUDE**2!r} ? {RowStatus.TOO_LARGE:d}
+        : zero && refuse_zero ? {RowStatus.ZERO_NORM:d} : 0;
+    if (lane == 0 && status) status[row] = verdict;
+    double gain = !normalize ? 1.0 : zero ? 0.0 : 1 / sqrt(squares);
+    for (int j = lane; j < pitch; j += 32) {{
+        double value = 1;  // a spare column picks up a bias
+        if (j < dimension)
+            value = (load(data + j * stride, itemsize) * gain - centre[j]) * scale[j];
+        out[row * pitch + j] = verdict ? 0.0 : fmin(fmax(value, -clamp), clamp);
+    }}
+}}
+
+// The chosen rows, each less its centroid if there are any.
+extern "C" __global__ void gather_residuals(
+        long long count, const float* points, long long dimension, const int* chosen,
+        const int* labels, const float* centroids, float* out) {{
+    ROW_AND_LANE
+    long long from = chosen[row];
+    for (int j = lane; j < dimension; j += 32)
+        out[row * dimension + j] = points[from * dimension + j]
+            - (centroids ? centroids[labels[from] * dimension + j] : 0);
+}}
+
+// Adds each part of a row to `sums[part][label]`, whose last entry counts the members.
+extern "C" __global__ void add_members(
+        long long count, const float* points, long long parts, long long width,
+        const unsigned char* labels, long long label_bits, long long size, double* sums) {{
+    ROW_AND_LANE
+    for (int j = lane; j < parts * width; j += 32) {{
+        long long part = j / (int)width, at = row * parts + part, column = j - part * width;
+        long long label = label_bits == 32 ? ((const int*)labels)[at]
+            : label_bits == 8 ? labels[at] : labels[at / 2] >> at % 2 * 4 & 15;
+        double* sum = sums + (part * size + label) * (width + 1);
+        atomicAdd(sum + column, (double)points[row * parts * width + j]);
+        if (column == 0) atomicAdd(sum + width, 1.0);
+    }}
+}}
+"""
+)
+
+
+def run(name: str, count: int, *arguments: float) -> None:
+    """Run over `count` rows and wait, as cuVS heeds no stream but its own."""
+    typed = [np.float64(each) if isinstance(each, float) else np.int64(each) for each in arguments]
+    with cupy.cuda.Stream.ptds as stream:
+        grid, block = (-(-count // _ROWS_PER_BLOCK),), (32 * _ROWS_PER_BLOCK,)
+        MODULE.get_function(name)(grid, block, (np.int64(count), *typed))
+        stream.synchronize()
