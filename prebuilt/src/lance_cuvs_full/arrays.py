@@ -33,6 +33,15 @@ def view(pointer: int, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 
+def allocated(workspace: Workspace, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    return view(workspace.allocate(math.prod(shape) * np.dtype(dtype).itemsize), shape, dtype)
+
+
+def refill(workspace: Workspace, array: Any, values: ArrayLike) -> None:
+    workspace.upload(array.data.ptr, np.ascontiguousarray(values, array.dtype))
+    workspace.wait()
+
+
 def holding(workspace: Workspace, values: ArrayLike) -> Any:
     return view(workspace.holding(np.asarray(values), np.float32), np.shape(values), np.float32)
 

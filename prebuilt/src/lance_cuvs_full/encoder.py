@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 from cuvs.cluster import kmeans
-from cuvs.common import Resources
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
@@ -56,7 +55,6 @@ class CuvsModel:
         self.shape, self.device, workspace = model.shape, device, workspaces[0]
         self._idle = [native.resources_on(each) for each in workspaces]
         self._turns = threading.Semaphore(len(workspaces))
-        stack.callback(self._idle.clear)  # now, while their context and streams exist
         centroids, codebook = model.centroids.astype(np.float64), model.codebook.astype(np.float64)
         self._by_dot = model.metric is Metric.DOT
         frame = Frame.around(centroids[None], self._by_dot)
@@ -79,7 +77,7 @@ class CuvsModel:
         self._index = stack.enter_context(index)
 
     @contextmanager
-    def _resources(self) -> Iterator[Resources]:
+    def _resources(self) -> Iterator[native.Resources]:
         """Lend the most recently used, so that few lanes grow few pools."""
         with self._turns:
             resources = self._idle.pop()
@@ -113,7 +111,7 @@ class CuvsModel:
                     labels=labels[part].view(np.int32),
                     resources=resources,
                 )
-            native.wait(resources)
+            resources.sync()
 
     @contextmanager
     def encoder(self, batch_rows: int) -> Iterator[_Encoder]:

@@ -56,7 +56,7 @@ extern "C" __global__ void frame_rows(
 }}
 
 // The chosen rows, each less its centroid if there are any.
-extern "C" __global__ void gather_residuals(
+extern "C" __global__ void gather_rows(
         long long count, const float* points, long long dimension, const int* chosen,
         const int* labels, const float* centroids, float* out) {{
     ROW_AND_LANE
@@ -66,19 +66,25 @@ extern "C" __global__ void gather_residuals(
             - (centroids ? centroids[labels[from] * dimension + j] : 0);
 }}
 
-// Adds each part of a row to `sums[part][label]`, whose last entry counts the members.
+// Adds each part of a row to `sums[part][label]`; see `member_sums`.
 extern "C" __global__ void add_members(
         long long count, const float* points, long long parts, long long width,
-        const unsigned char* labels, long long label_bits, long long size, double* sums) {{
+        const unsigned char* labels, long long label_bits, long long size,
+        const float* centroids, double* sums) {{
     ROW_AND_LANE
+    double squares = 0, *sum = 0;
     for (int j = lane; j < parts * width; j += 32) {{
         long long part = j / (int)width, at = row * parts + part, column = j - part * width;
         long long label = label_bits == 32 ? ((const int*)labels)[at]
             : label_bits == 8 ? labels[at] : labels[at / 2] >> at % 2 * 4 & 15;
-        double* sum = sums + (part * size + label) * (width + 1);
-        atomicAdd(sum + column, (double)points[row * parts * width + j]);
+        double value = points[row * parts * width + j];
+        if (centroids) value -= centroids[label * width + j];
+        sum = sums + (part * size + label) * (width + 2);
+        atomicAdd(sum + column, value);
         if (column == 0) atomicAdd(sum + width, 1.0);
+        squares += value * value;
     }}
+    if (centroids && sum) atomicAdd(sum + width + 1, squares);
 }}
 """
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from lance_cuvs.backends.contract import Memory
 from lance_cuvs.model import ModelShape
 
-CALLS_AT_ONCE = int(__import__("os").environ.get("CALLS", 3))
+CALLS_AT_ONCE = 3
 """One batch does not fill a large GPU."""
 _SCRATCH_BYTES = 576 << 20
 _LIBRARY_BYTES = 64 << 20  # cuBLAS's workspace and the like

@@ -10,10 +10,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import c_bool, c_double, c_float, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from cuvs.common import Resources
 from cuvs.neighbors import ivf_pq
 
 from lance_cuvs.cuda.workspace import Workspace
@@ -75,15 +75,29 @@ def _tensor(array: Any) -> Any:
     return ctypes.byref(_Tensor(array.data.ptr, *device, array.ndim, code, bits, 1, shape))
 
 
+@dataclass(frozen=True)
+class Resources:
+    """Stands in for the bindings' class, which cannot be given a stream or closed on demand."""
+
+    handle: c_size_t
+
+    def get_c_obj(self) -> int:
+        return self.handle.value
+
+    def sync(self) -> None:
+        _call("cuvsStreamSync", self.handle)
+
+
 def resources_on(workspace: Workspace) -> Resources:
-    """cuVS resources on the workspace's stream. Drop them before it closes."""
-    resources = Resources()  # its `stream` argument passes the wrong pointer
-    handle = c_size_t(resources.get_c_obj())
+    """Resources on the workspace's stream, which end with it."""
+    handle = c_size_t()
+    _call("cuvsResourcesCreate", ctypes.byref(handle))
+    workspace.on_close(_library.cuvsResourcesDestroy, handle)
     _call("cuvsStreamSet", handle, c_void_p(int(workspace.stream)))
     if hasattr(_library, POOL_FUNCTION):
         # Else each call allocates and frees its scratch, and each free waits for the whole GPU.
         _call(POOL_FUNCTION, handle, c_size_t(1 << 20))
-    return resources
+    return Resources(handle)
 
 
 def index_parts(centroids: Floats, codebook: Floats) -> list[Floats]:
@@ -104,10 +118,10 @@ def precomputed_index(resources: Resources, bits: int, *parts: Any) -> Iterator[
     try:
         fields = parameters.contents
         fields.n_lists, fields.pq_bits, fields.pq_dim = len(centres), bits, len(codebook)
-        handle, dimension = c_size_t(resources.get_c_obj()), c_uint32(centres.shape[1])
+        handle, dimension = resources.handle, c_uint32(centres.shape[1])
         tensors = map(_tensor, parts)
         _call("cuvsIvfPqBuildPrecomputed", handle, parameters, dimension, *tensors, index)
-        wait(resources)
+        resources.sync()
         yield index
     finally:
         _library.cuvsIvfPqIndexParamsDestroy(parameters)
@@ -115,10 +129,5 @@ def precomputed_index(resources: Resources, bits: int, *parts: Any) -> Iterator[
 
 
 def transform(resources: Resources, index: c_void_p, rows: Any, labels: Any, codes: Any) -> None:
-    handle = c_size_t(resources.get_c_obj())
-    _call("cuvsIvfPqTransform", handle, index, *map(_tensor, (rows, labels, codes)))
-    wait(resources)
-
-
-def wait(resources: Resources) -> None:
-    _call("cuvsStreamSync", c_size_t(resources.get_c_obj()))
+    _call("cuvsIvfPqTransform", resources.handle, index, *map(_tensor, (rows, labels, codes)))
+    resources.sync()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -70,6 +70,10 @@ class Workspace:
         flags = events.CU_EVENT_BLOCKING_SYNC | events.CU_EVENT_DISABLE_TIMING
         self._event = checked(driver.cuEventCreate(flags), "creating an event")
         cleanup.callback(driver.cuEventDestroy, self._event)
+
+    def on_close(self, release: Callable[..., object], *arguments: Any) -> None:
+        """Call this once the stream is idle, while it and the context still exist."""
+        self._cleanup.callback(release, *arguments)
 
     def allocate(self, size: int) -> int:
         pointer = checked(driver.cuMemAlloc(max(size, 1)), f"allocating {size:,} bytes")

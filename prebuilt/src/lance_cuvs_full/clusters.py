@@ -1,0 +1,117 @@
+"""The k-means step with cuVS assigning. Points and centroids are in a frame."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from cuvs.cluster import kmeans
+from numpy.typing import NDArray
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.backends.frame import Frame
+from lance_cuvs.backends.kmeans import Placement, Step
+from lance_cuvs.backends.screening import unit_rows
+from lance_cuvs.cuda.workspace import Workspace
+from lance_cuvs.model import ModelShape
+from lance_cuvs_full import kernels
+from lance_cuvs_full.arrays import allocated, refill
+from lance_cuvs_full.memory import transform_rows
+from lance_cuvs_full.native import Resources
+
+
+def member_sums(
+    workspace: Workspace, points: Any, labels: Any, bits: int, centroids: int, sums: Any
+) -> NDArray[np.float64]:
+    """Fill and fetch `(parts, clusters, width + 2)`: the members' sum, count and squares.
+
+    With `centroids`, for one part only, they are of offsets from those.
+    """
+    parts, size, width = sums.shape
+    workspace.zero(sums.data.ptr, sums.nbytes)
+    workspace.wait()
+    kernels.run(
+        "add_members", len(points), points.data.ptr, parts, width - 2, labels.data.ptr, bits, size,
+        centroids, sums.data.ptr,
+    )  # fmt: skip
+    return workspace.fetch(sums.data.ptr, sums.shape, np.float64)
+
+
+def gather(workspace: Workspace, points: Any, rows: NDArray[Any], out: Any, *less: Any) -> Any:
+    """Copy rows to the start of `out`; less their centroids, if given labels and centroids."""
+    labels, centroids = [each.data.ptr for each in less] or (0, 0)
+    kernels.run(
+        "gather_rows", len(rows), points.data.ptr, points.shape[1],
+        workspace.holding(rows, np.int32), labels, centroids, out.data.ptr,
+    )  # fmt: skip
+    return out[: len(rows)]
+
+
+class CuvsPartitions:
+    num_problems = 1
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        resources: Resources,
+        points: Any,
+        frame: Frame,
+        shape: ModelShape,
+    ) -> None:
+        self._workspace, self._resources, self._points = workspace, resources, points
+        self._frame, self._shape, self.num_points = frame, shape, len(points)
+        size, dimension = shape.num_partitions, shape.dimension
+        self.labels = allocated(workspace, (len(points),), np.int32)
+        self.on_device = allocated(workspace, (size, dimension), np.float32)
+        self._members = allocated(workspace, (size, dimension), np.float32)
+        self._sums = allocated(workspace, (size, dimension + 2), np.float64)
+
+    def adopt(self, centroids: NDArray[np.float64]) -> None:
+        if self._shape.metric is Metric.DOT:  # among unit centroids, nearest is largest product
+            centre, scale = self._frame.centre, self._frame.scale
+            centroids = (unit_rows(centroids / scale + centre) - centre) * scale
+        self._centroids = centroids
+        refill(self._workspace, self.on_device, centroids)
+
+    def seed(self, points: NDArray[np.int32]) -> None:
+        self.adopt(self._rows(points[0]))
+
+    def centroids(self) -> NDArray[np.float64]:
+        return self._centroids[None]
+
+    def assign(self) -> NDArray[np.int32]:
+        size, step = len(self._centroids), transform_rows(self._shape)
+        parameters = kmeans.KMeansParams(n_clusters=size, hierarchical=True)
+        for part in (slice(start, start + step) for start in range(0, self.num_points, step)):
+            kmeans.predict(
+                parameters, self._points[part], self.on_device[:size], labels=self.labels[part],
+                resources=self._resources,
+            )  # fmt: skip
+        self._resources.sync()
+        return self._workspace.fetch(self.labels.data.ptr, self.labels.shape, np.int32)
+
+    def step(self) -> Step:
+        self._host_labels = self.assign()
+        (sums,) = member_sums(
+            self._workspace, self._points, self.labels, 32, self.on_device.data.ptr,
+            self._sums[None, : len(self._centroids)],
+        )  # fmt: skip
+        self._counts = sums[:, -2].astype(np.int64)
+        shifts = sums[:, :-2] / np.maximum(self._counts, 1)[:, None]
+        self._means = self._centroids.astype(np.float32) + shifts
+        gains = self._counts * np.vecdot(shifts, shifts)
+        return Step(self._counts[None], sums[None, :, -1], gains[None])
+
+    def place(self, placement: Placement) -> None:
+        donors, weights = placement.donors[0], placement.weights[0]
+        centroids = (self._centroids if placement.frozen else self._means)[donors]
+        if (slots := np.flatnonzero(weights)).size:
+            firsts = (np.cumsum(self._counts) - self._counts)[donors[slots]]
+            order = np.argsort(self._host_labels, kind="stable")
+            members = self._rows(order[firsts + placement.ranks[0, slots]])
+            centroids[slots] = members + (1 - weights[slots, None]) * (centroids[slots] - members)
+        self.adopt(centroids)
+
+    def _rows(self, rows: NDArray[Any]) -> NDArray[np.float64]:
+        found = gather(self._workspace, self._points, rows, self._members)
+        return self._workspace.fetch(found.data.ptr, found.shape, np.float32).astype(np.float64)
