@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import lance
@@ -107,7 +108,14 @@ def train_ivf_pq(
         model, report, concerns = train(job, request, limits, report_progress)
     for concern in concerns:
         warnings.warn(concern, QualityWarning, stacklevel=2)
-    return IvfPqTrainingOutput.from_model(model, report)
+    options = {
+        "metric_type": metric.value,
+        "num_partitions": num_partitions,
+        "num_sub_vectors": num_sub_vectors,
+        "num_bits": num_bits,
+        **{name: getattr(job, name) for name in ("sample_rate", "max_iters", "seed")},
+    }
+    return IvfPqTrainingOutput.from_model(model, replace(report, options=options))
 
 
 def build_ivf_pq_artifact(

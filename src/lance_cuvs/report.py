@@ -41,6 +41,8 @@ class Report:
     """Rows by read path: `pages` or `scanner`."""
     partition_sizes: list[int] = field(default_factory=list, repr=False)
     bytes_uploaded: int = 0
+    options: dict[str, Any] = field(default_factory=dict)
+    """The arguments that decide a model, as training was given them."""
     iterations: dict[str, int] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

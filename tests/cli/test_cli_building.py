@@ -77,7 +77,10 @@ def test_a_saved_model_that_contradicts_an_option_is_refused(cli, finished):
 
 
 def test_an_option_that_a_model_does_not_record_is_warned_of(cli):
-    model = lance_cuvs.train_ivf_pq("d.lance", "vector", num_bits=4, max_iters=2)
+    trained = lance_cuvs.train_ivf_pq("d.lance", "vector", num_bits=4, max_iters=2)
+    model = lance_cuvs.IvfPqTrainingOutput.from_arrays(
+        trained.ivf_centroids(), trained.pq_codebook(), metric_type="l2", num_bits=4
+    )
     lance_cuvs.build_ivf_pq_artifact("d.lance", "vector", artifact_uri="a", training=model)
     assert (
         "warning: The saved model does not record --seed" in cli("build d.lance -o a --seed 3").err

@@ -44,6 +44,7 @@ def build(
 
     Repeating an interrupted command resumes it, without training again.
     """
+    from lance_cuvs.api import train_ivf_pq
     from lance_cuvs.cli import describing, destination, recipe
     from lance_cuvs.source import Source
 
@@ -55,7 +56,7 @@ def build(
     with _cluster(encoding.executor, ray_address, running):
         if model is None:
             with interruption(_STOPPED_TRAINING):
-                model = recipe.train(dataset_uri, source.column.path, training, shared)
+                model = train_ivf_pq(dataset_uri, source.column.path, **training.given(), **shared)
         else:
             notice(f"Reusing the model in {root.shown}: {describing.model_line(model)}.")
         with interruption(_STOPPED_ENCODING):
@@ -82,14 +83,15 @@ def train(
     store: Store,
 ) -> Result:
     """Train a model and save it, for `encode`."""
-    from lance_cuvs.cli import describing, destination, recipe
+    from lance_cuvs.api import train_ivf_pq
+    from lance_cuvs.cli import describing, destination
     from lance_cuvs.source import Source
 
     source = Source.open(dataset_uri, column, storage_options=store.options)
     destination.check_model_file(output, source, store.options, overwrite)
     shared = {**running.given(), "storage_options": store.options}
     with interruption(_STOPPED_TRAINING):
-        model = recipe.train(dataset_uri, source.column.path, training, shared)
+        model = train_ivf_pq(dataset_uri, source.column.path, **training.given(), **shared)
     model.save(output, storage_options=store.options)
     return describing.model_result(model, output)
 

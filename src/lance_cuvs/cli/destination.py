@@ -1,7 +1,6 @@
 """Refusing a bad `--output` before any time is spent on training."""
 
 import os
-import re
 from pathlib import Path
 
 from lance_cuvs import storage
@@ -14,10 +13,6 @@ from lance_cuvs.training_output import IvfPqTrainingOutput
 
 def artifact_root(uri: str, source: Source, options: storage.Options) -> Root:
     root = Root(uri, options)
-    if re.search(r"[\x00-\x1f\x7f]", str(root.path or uri)):
-        raise InvalidArgumentError(
-            f"{root.shown} has a control character, which Lance refuses; choose another directory."
-        )
     with root.guarded("write"):
         refuse_overlap(uri, source.uri)
         # A finished artifact may be on read-only storage.

@@ -1,8 +1,6 @@
 """The options that a model was trained with, and whether `build` may use it again."""
 
-import json
 import warnings
-from dataclasses import replace
 from inspect import signature
 from typing import Any
 
@@ -18,15 +16,7 @@ from lance_cuvs.errors import ArtifactConflictError, InvalidModelError, LanceCuv
 from lance_cuvs.source import Source
 from lance_cuvs.training_output import IvfPqTrainingOutput
 
-_NOTE = "Training options: "
 _SHAPE = ("metric_type", "num_partitions", "num_sub_vectors", "num_bits")
-
-
-def train(uri: str, column: str, training: Training, shared: dict[str, Any]) -> IvfPqTrainingOutput:
-    """Train, and note the options in the model's report: its arrays do not show a seed."""
-    model = train_ivf_pq(uri, column, **training.given(), **shared)
-    notes = [*model.report.notes, _NOTE + json.dumps(_in_full(training))]
-    return replace(model, report=replace(model.report, notes=notes))
 
 
 def reusable_model(
@@ -54,7 +44,7 @@ def reusable_model(
         obstacle = f"work for column {plan.origin.column!r} of {plan.origin.uri}"
     elif overwrite:
         # Only the interrupted run of this very command is kept: an option left out counts too.
-        return model if _noted(model) == _in_full(training) else None
+        return model if model.report.options == _in_full(training) else None
     elif differences := _differences(model, training):
         obstacle = f"a model trained with {', '.join(differences)}"
     else:
@@ -68,7 +58,7 @@ def reusable_model(
 
 
 def _differences(model: IvfPqTrainingOutput, training: Training) -> list[str]:
-    known = _noted(model) | {name: getattr(model, name) for name in _SHAPE}
+    known = model.report.options | {name: getattr(model, name) for name in _SHAPE}
     wanted = {name: value for name, value in _in_full(training).items() if name in training.given()}
     if unknown := [flag(name) for name in wanted if name not in known]:
         message = f"The saved model does not record {', '.join(unknown)}, which had no effect; "
@@ -84,8 +74,3 @@ def _in_full(training: Training) -> dict[str, Any]:
     parameters = signature(train_ivf_pq).parameters
     options = {name: parameters[name].default for name in vars(training)} | training.given()
     return options | {"metric_type": parse_metric(options["metric_type"]).value}
-
-
-def _noted(model: IvfPqTrainingOutput) -> dict[str, Any]:
-    notes = (note.removeprefix(_NOTE) for note in model.report.notes if note.startswith(_NOTE))
-    return dict(json.loads(next(notes, "{}")))
