@@ -14,7 +14,10 @@ from lance_cuvs.errors import ArtifactConflictError
 def refuse_overlap(artifact_uri: storage.Uri, source_uri: str) -> None:
     artifact, source = storage.local_path(artifact_uri), storage.local_path(source_uri)
     if artifact is not None and source is not None:
-        inside = any(_within(artifact, part) for part in (source, *_links_in(source)))
+        # A branch lies at <root>/tree/<name>, and shares the files of the dataset at <root>.
+        roots = [each.parent for each in source.parents if each.name == "tree"]
+        roots = [source, *(root for root in roots if (root / "_versions").is_dir())]
+        inside = any(_within(artifact, part) for root in roots for part in (root, *_links_in(root)))
         around = _within(source, artifact)
     elif artifact is None and source is None:
         artifact_key, source_key = _key(artifact_uri), _key(source_uri)

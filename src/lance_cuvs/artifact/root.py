@@ -14,7 +14,7 @@ from typing import Any
 from lance_cuvs import storage
 from lance_cuvs.artifact.records import Document, Manifest, NewerFormatError, Plan, decode
 from lance_cuvs.artifact.threads import each_file
-from lance_cuvs.errors import ArtifactConflictError, InvalidArtifactError
+from lance_cuvs.errors import ArtifactConflictError, InvalidArgumentError, InvalidArtifactError
 
 OWN = "_lance_cuvs"
 MODEL = f"{OWN}/model.arrow"
@@ -51,6 +51,11 @@ class Root:
         self.uri = os.fspath(uri)
         self.shown = storage.shown(uri)
         self.options = dict(options or {})
+        if re.search(r"[\x00-\x1f\x7f]", str(self.path or uri)):
+            raise InvalidArgumentError(
+                f"{self.shown!r} has a control character, which Lance refuses; choose another "
+                "directory."
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "folder"}

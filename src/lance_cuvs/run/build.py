@@ -15,7 +15,7 @@ from lance_cuvs.arguments import Metric
 from lance_cuvs.artifact import Build, Origin, Receipt, StoredArtifact
 from lance_cuvs.backends.contract import Progress
 from lance_cuvs.backends.screening import screen
-from lance_cuvs.errors import InvalidDataError, LanceCuvsError
+from lance_cuvs.errors import InvalidArtifactError, InvalidDataError, LanceCuvsError
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.report import Report
 from lance_cuvs.run import quality
@@ -79,6 +79,12 @@ def build_artifact(job: BuildJob, executor: Executor, progress: Progress) -> Bui
             )
             source = source.at_version(build.origin.version)
         shards = [Shard(*each) for each in enumerate(source.shards(build.shard_rows))]
+        if any(shards[at].rows != each.source_rows for at, each in build.receipts.items()):
+            build.abandon()
+            raise InvalidArtifactError(
+                "The unfinished work was cut into other shards than this release makes, and has "
+                "been removed; repeat the call."
+            )
         if not job.filter_nan:
             done = build.finished.manifest.shards if build.finished else build.receipts.values()
             _refuse_rows_left_out(source, shape.metric, shards, done)

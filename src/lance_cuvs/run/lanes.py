@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
@@ -56,6 +56,16 @@ class Lanes(Generic[Resource]):
             self._waiting.append((task, outcome))
             self._changed.notify()
         return outcome
+
+    def run_all(self, tasks: Iterable[Callable[[Resource], Result]]) -> list[Result]:
+        """Results in order. None of the tasks is still running afterwards, even on a failure."""
+        outcomes = []
+        try:
+            for task in tasks:
+                outcomes.append(self.submit(task))
+        finally:
+            wait(outcomes)
+        return [outcome.result() for outcome in outcomes]
 
     def map(
         self, task: Callable[[Item, Resource], Result], items: Iterable[Item]

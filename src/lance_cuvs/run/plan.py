@@ -18,9 +18,9 @@ SHARDS_IN_FLIGHT = 2
 """Per device: one can be encoded while another is written, and a kill loses no more."""
 MAX_SAMPLE_ROWS = (1 << 31) - 1024
 
-_MAX_LANES = int(os.environ.get("LANES", 16))
-_GPU_BATCH_BYTES = int(os.environ.get("BATCH_MB", 16)) << 20
-_SAMPLE_BATCH_BYTES = int(os.environ.get("SAMPLE_MB", 4)) << 20
+_MAX_LANES = 16
+_GPU_BATCH_BYTES = 16 << 20  # at 8 MiB, Python's share made encoding a quarter to a third slower
+_SAMPLE_BATCH_BYTES = 16 << 20
 _MAX_BATCH_ROWS = 1 << 22
 _CPU_BATCH_SECONDS = 0.1  # keeps Ctrl-C and progress prompt
 _FEWEST_BATCH_ROWS = 256
@@ -139,7 +139,8 @@ def plan_training(
     backend: Backend, shape: ModelShape, budget: Budget, sample_rows: int, codebook_rows: int
 ) -> TrainingPlan:
     """Shrink the lanes, and only then the sample, until they fit."""
-    batch_rows = min(max(_SAMPLE_BATCH_BYTES // shape.row_bytes, 1), sample_rows)
+    batch_bytes = min(_SAMPLE_BATCH_BYTES, budget.allowed.host // 64)
+    batch_rows = min(max(batch_bytes // shape.row_bytes, 1), sample_rows)
 
     def need(rows: int, lanes: int) -> Memory:
         training = backend.training_memory(shape, rows, min(rows, codebook_rows))

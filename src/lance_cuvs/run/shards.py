@@ -128,14 +128,10 @@ class ShardEncoder:
         offsets = [0, *accumulate(span.rows for span in spans)]
         tally, pieces = Tally(), []
         with self._columns(shard.rows) as columns:
-            outcomes = [
-                self._lanes.submit(partial(self._encode_span, span, columns, offset, on_rows))
+            for part, span_pieces in self._lanes.run_all(
+                partial(self._encode_span, span, columns, offset, on_rows)
                 for span, offset in zip(spans, offsets, strict=False)
-            ]
-            for outcome in reversed(outcomes):  # the last ends late, so this thread wakes rarely
-                outcome.result()
-            for outcome in outcomes:
-                part, span_pieces = outcome.result()
+            ):
                 tally.add(part)
                 pieces += span_pieces
             with tally.timing("writing"):
@@ -160,7 +156,7 @@ class ShardEncoder:
             codes = np.empty((size, code_bytes), np.uint8)
             columns = np.empty(size, np.uint64), np.empty(size, np.uint32), codes
         yield [column[:rows] for column in columns]
-        self._spare_columns.append(columns)  # not after a failure: a lane may still write there
+        self._spare_columns.append(columns)
 
     def _encode_span(
         self,
