@@ -30,14 +30,16 @@ def build(workload: Workload, backend: str, fragments: int | None, limit: int | 
         )
 
     training, figures = train(sample_rate=2, max_iters=1), {}
-    with tempfile.TemporaryDirectory(dir=workload.folder) as out:
-        with peak_memory(figures, on_gpu=backend != "cpu"):
-            started = time.perf_counter()
-            artifact = lance_cuvs.build_ivf_pq_artifact(
-                workload.uri, "vector", training=train() if limit else training, artifact_uri=out,
-                fragment_ids=ids, **options,
-            )  # fmt: skip
-            figures["seconds"] = time.perf_counter() - started
+    with (
+        tempfile.TemporaryDirectory(dir=workload.folder) as out,
+        peak_memory(figures, on_gpu=backend != "cpu"),
+    ):
+        started = time.perf_counter()
+        artifact = lance_cuvs.build_ivf_pq_artifact(
+            workload.uri, "vector", training=train() if limit else training, artifact_uri=out,
+            fragment_ids=ids, **options,
+        )  # fmt: skip
+        figures["seconds"] = time.perf_counter() - started
     shown = " ".join(f"{key}={value:.3g}" for key, value in figures.items())
     limited = f", limits {limit / 2**30:.3g} GiB" if limit else ""
     return f"{artifact.report.rows_indexed:,} rows{limited}: {shown}"

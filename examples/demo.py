@@ -23,10 +23,9 @@ with tempfile.TemporaryDirectory() as folder:
     )
     lance.dataset(uri, version=artifact.dataset_version).create_index(**artifact.index_options())
 
-    seconds = training.report.seconds["total"] + artifact.report.seconds["total"]
-    print(
-        f"Indexed {artifact.report.rows_indexed:,} rows on {artifact.report.backend} in {seconds:.1f} s"
-    )
+    report = artifact.report
+    seconds = training.report.seconds["total"] + report.seconds["total"]
+    print(f"Indexed {report.rows_indexed:,} rows on {report.backend} in {seconds:.1f} s")
     nearest = {"column": "vector", "q": vectors[42], "k": 5, "nprobes": 4, "refine_factor": 10}
     found = lance.dataset(uri).to_table(columns=["id", "_distance"], nearest=nearest)
     print("Nearest to row 42:", found["id"].to_pylist())

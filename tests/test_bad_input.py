@@ -173,7 +173,7 @@ def test_a_finished_artifact_is_returned_and_any_other_needs_overwrite(tmp_path)
     first = build(uri)
     before = digest_of(first.artifact_uri)
     assert build(uri).report == first.report
-    with pytest.raises(lance_cuvs.ArtifactConflictError, match="another model.*overwrite=True"):
+    with pytest.raises(lance_cuvs.ArtifactConflictError, match=r"another model.*overwrite=True"):
         build(uri, model_near(VECTORS, seed=1))
     write(uri, VECTORS, mode="append")
     with pytest.raises(lance_cuvs.ArtifactConflictError, match="version 1"):

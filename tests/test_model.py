@@ -86,7 +86,7 @@ def test_newer_and_absent_models_are_refused_by_name(tmp_path, monkeypatch):
     with monkeypatch.context() as later:
         later.setattr(training_output, "FORMAT_VERSION", 99)
         adopt().save(tmp_path / "model")
-    with pytest.raises(lance_cuvs.InvalidModelError, match="format 99.*upgrade"):
+    with pytest.raises(lance_cuvs.InvalidModelError, match=r"format 99.*upgrade"):
         IvfPqTrainingOutput.load(tmp_path / "model")
     with pytest.raises(lance_cuvs.InvalidModelError, match="no model file"):
         IvfPqTrainingOutput.load(tmp_path / "absent")

@@ -44,8 +44,9 @@ def test_auto_without_a_gpu_warns_once_and_names_never_fall_back(tmp_path):
     program = f"""
 import lance_cuvs as lc
 training = lc.train_ivf_pq({uri!r}, "vector", max_iters=1)
-artifact = lc.build_ivf_pq_artifact({uri!r}, "vector", training=training, artifact_uri={uri + "2"!r})
-print(artifact.report.backend, artifact.report.fallback_reason, lc.devices().reason, len(lc.devices()))
+out = {uri + "2"!r}
+report = lc.build_ivf_pq_artifact({uri!r}, "vector", training=training, artifact_uri=out).report
+print(report.backend, report.fallback_reason, lc.devices().reason, len(lc.devices()))
 for name in ("gpu", "jit", "prebuilt"):
     try:
         lc.train_ivf_pq({uri!r}, "vector", backend=name)

@@ -62,7 +62,7 @@ def test_a_seed_gives_the_same_bytes_however_it_is_run(tmp_path, monkeypatch, ex
 @pytest.mark.parametrize("metric", METRICS)
 def test_jit_and_cpu_take_the_same_steps(tmp_path, gpu_backend, metric):
     if gpu_backend != "jit":
-        pytest.skip("cuVS has its own loop")
+        pytest.skip("cuVS assigns in its own precision")
     uri, options = write(tmp_path / "source", blobs(4000, 70)), {"num_partitions": 90, **QUICK}
     ours, theirs = (
         lance_cuvs.train_ivf_pq(uri, "vector", metric_type=metric, backend=name, **options)
@@ -162,6 +162,21 @@ def test_just_enough_distinct_vectors_fill_every_partition(
         backend=exact_backend, **QUICK,
     )  # fmt: skip
     assert len(set(encoded(vectors, training, exact_backend)[0])) == 100
+
+
+def test_the_partition_of_a_hub_is_probed_early(tmp_path, backend):
+    rng = np.random.default_rng(0)
+    vectors = 3 + blobs(6000, 256, count=64, spread=2.0).astype(np.float32)
+    mean = vectors.mean(axis=0)
+    vectors[0] = mean + 0.1 * (vectors[0] - mean)  # nearly every row's nearest neighbour
+    vectors[1:8] = vectors[0] + 0.01 * rng.standard_normal((7, 256))
+    training = train(tmp_path, vectors, num_partitions=64, backend=backend, **QUICK)
+
+    centroids = arrays_of(training)[0]
+    home = encoded(vectors[:1], training, backend)[0][0]
+    distances = np.square(centroids).sum(axis=1) - 2 * vectors @ centroids.T
+    ranks = (distances < distances[:, home, None]).sum(axis=1)
+    assert (ranks < 8).mean() > 0.9
 
 
 def test_few_distinct_vectors_are_warned_of(tmp_path, backend):

@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Memory
 from lance_cuvs.backends.frame import Frame
+from lance_cuvs.backends.hubs import poll_bytes
 from lance_cuvs.backends.kmeans import Placement, Step
 from lance_cuvs.cuda.workspace import Workspace
 from lance_cuvs.device import DeviceRows
 from lance_cuvs.model import ModelShape
-from lance_cuvs_jit.assigner import Assigner, CentroidTable
+from lance_cuvs_jit.assigner import Assigner, CentroidTable, described
 from lance_cuvs_jit.launcher import Kernels
 from lance_cuvs_jit.quantizer import CodeTable, residuals_of
 from lance_cuvs_jit.tiling import BLOCK_THREADS, BLOCK_WARPS, blocks_of, padded
@@ -42,7 +43,8 @@ def training_memory(shape: ModelShape, rows: int, codebook_rows: int) -> Memory:
     codebook = 8 * codebook_rows * (dimension + 1) + CodeTable.memory(shape)
     codebook += _memory(shape.num_sub_vectors, codebook_rows, shape.num_codes, shape.sub_dimension)
     model = 16 * (size + shape.num_codes) * dimension
-    return Memory(host=model + 8 * rows, device=sample + partitions + codebook)
+    poll = poll_bytes(shape, rows)
+    return Memory(host=model + 8 * rows + poll, device=sample + partitions + codebook + poll)
 
 
 def _memory(problems: int, points: int, size: int, width: int) -> int:
@@ -176,16 +178,27 @@ class DevicePartitions(_DeviceClusters):
         flags = self._workspace.fetch(self._rechecked, (self.num_points,), np.uint8)
         return int(np.count_nonzero(flags))
 
+    def rows(self, points: NDArray[np.int32]) -> NDArray[np.float64]:
+        whole = (*described(self._points), self._gains, 0, 0, int(self._gains != 0), 0)
+        found = self._gather(whole, points)
+        return self._workspace.fetch(found.pointer, (found.count, found.dimension), np.float64)
+
+    def adopt(self, centroids: NDArray[np.float64]) -> None:
+        rounded = centroids.astype(self._shape.dtype).astype(np.float64)
+        self._workspace.upload(self._centroids, rounded)  # pageable, so copied before this returns
+
     def codebook_clusters(self, points: NDArray[np.int32]) -> DeviceCodebook:
-        shape, workspace = self._shape, self._workspace
-        pointer = workspace.allocate(8 * len(points) * shape.dimension)
+        shape = self._shape
+        rows = residuals_of(self._points, shape.metric, self._gains, self._labels, self._centroids)
+        return DeviceCodebook(self._kernels, self._workspace, self._gather(rows, points), shape)
+
+    def _gather(self, rows: tuple[int, ...], points: NDArray[np.int32]) -> DeviceRows:
+        count, dimension = len(points), self._shape.dimension
+        pointer = self._workspace.allocate(8 * count * dimension)
         self._launch(
-            "gather_quantized", len(points),
-            *residuals_of(self._points, shape.metric, self._gains, self._labels, self._centroids),
-            workspace.holding(points, np.int32), pointer,
-        )  # fmt: skip
-        quantized = DeviceRows.packed(pointer, len(points), shape.dimension, np.dtype(np.float64))
-        return DeviceCodebook(self._kernels, workspace, quantized, shape)
+            "gather_quantized", count, *rows, self._workspace.holding(points, np.int32), pointer
+        )
+        return DeviceRows.packed(pointer, count, dimension, np.dtype(np.float64))
 
 
 class DeviceCodebook(_DeviceClusters):

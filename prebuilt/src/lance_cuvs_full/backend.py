@@ -24,7 +24,7 @@ class PrebuiltBackend:
     preference = 20
     kernel_cache: KernelCache | None = None
     caveats: tuple[str, ...] = (
-        "cuVS has no seed, so training does not repeat exactly.",
+        "cuVS has no seed, so training may not repeat exactly.",
         "cuVS settles near ties in its own precision, float32 or TF32, and not in float64.",
     )
     training_memory = staticmethod(training_memory)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.frame import Frame
+from lance_cuvs.backends.hubs import polled_rows
 from lance_cuvs.backends.kmeans import Placement, Step
 from lance_cuvs.backends.screening import unit_rows
 from lance_cuvs.cuda.workspace import Workspace
@@ -63,7 +64,8 @@ class CuvsPartitions:
         size, dimension = shape.num_partitions, shape.dimension
         self.labels = allocated(workspace, (len(points),), np.int32)
         self.on_device = allocated(workspace, (size, dimension), np.float32)
-        self._members = allocated(workspace, (size, dimension), np.float32)
+        most_gathered = max(size, polled_rows(shape, len(points)))
+        self._members = allocated(workspace, (most_gathered, dimension), np.float32)
         self._sums = allocated(workspace, (size, dimension + 2), np.float64)
 
     def adopt(self, centroids: NDArray[np.float64]) -> None:
@@ -74,7 +76,7 @@ class CuvsPartitions:
         refill(self._workspace, self.on_device, centroids)
 
     def seed(self, points: NDArray[np.int32]) -> None:
-        self.adopt(self._rows(points[0]))
+        self.adopt(self.rows(points[0]))
 
     def centroids(self) -> NDArray[np.float64]:
         return self._centroids[None]
@@ -108,10 +110,10 @@ class CuvsPartitions:
         if (slots := np.flatnonzero(weights)).size:
             firsts = (np.cumsum(self._counts) - self._counts)[donors[slots]]
             order = np.argsort(self._host_labels, kind="stable")
-            members = self._rows(order[firsts + placement.ranks[0, slots]])
+            members = self.rows(order[firsts + placement.ranks[0, slots]])
             centroids[slots] = members + (1 - weights[slots, None]) * (centroids[slots] - members)
         self.adopt(centroids)
 
-    def _rows(self, rows: NDArray[Any]) -> NDArray[np.float64]:
-        found = gather(self._workspace, self._points, rows, self._members)
+    def rows(self, points: NDArray[Any]) -> NDArray[np.float64]:
+        found = gather(self._workspace, self._points, points, self._members)
         return self._workspace.fetch(found.data.ptr, found.shape, np.float32).astype(np.float64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from lance_cuvs.backends.contract import Memory
+from lance_cuvs.backends.hubs import poll_bytes
 from lance_cuvs.model import ModelShape
 
 CALLS_AT_ONCE = 3
@@ -45,5 +46,5 @@ def training_memory(shape: ModelShape, rows: int, codebook_rows: int) -> Memory:
     sample = rows * (shape.row_bytes + 9 * shape.dimension + 32)
     sample += codebook_rows * (12 * shape.dimension + result_bytes(shape))
     scratch = min(rows * _scratch_per_row(shape), 2 * _SCRATCH_BYTES) + _LIBRARY_BYTES
-    model = _model_bytes(shape)
-    return Memory(2 * model + 16 * rows, sample + scratch + 3 * model)
+    model, poll = _model_bytes(shape), poll_bytes(shape, rows)
+    return Memory(2 * model + 16 * rows + 2 * poll, sample + scratch + 3 * model + poll)

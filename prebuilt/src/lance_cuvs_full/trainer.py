@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Trained, TrainingOptions
 from lance_cuvs.backends.frame import Frame
-from lance_cuvs.backends.kmeans import run_kmeans
+from lance_cuvs.backends.hubs import favour_hubs
 from lance_cuvs.backends.screening import unit_rows
+from lance_cuvs.backends.training import fit_partitions
 from lance_cuvs.cuda.sample import DeviceSample
 from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.device import DeviceRows
@@ -103,14 +104,14 @@ class _Training:
         """Return the sizes of the partitions."""
         size, most = self._shape.num_partitions, self._options.max_iters
         if 2 * points.size * size <= _OPERATIONS_FOR_THE_LOOP:
-            step, self._iterations["train_ivf"] = run_kmeans(
-                partitions, size, balanced=True, max_iters=most, rng=self._rng,
-                on_iteration=lambda done: None,
-            )  # fmt: skip
+            step, self._iterations["train_ivf"] = fit_partitions(
+                partitions, self._shape, most, self._rng
+            )
             return step.counts[0]
         self._iterations["train_ivf"] = iterations = min(most, _BALANCED_ITERATIONS)
         # This build's codebook is thrown away, so it is the smallest that cuVS will make.
         partitions.adopt(self._build(points, size, 8 // self._shape.num_bits, iterations, 4)[0])
+        favour_hubs(partitions, self._shape, self._rng)
         return np.bincount(partitions.assign(), minlength=size)
 
     def _codebook(self, points: Any) -> NDArray[np.float64]:

@@ -6,7 +6,6 @@ Arrays are `(problems, clusters)`: partitions are one problem, a codebook one pe
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -15,14 +14,18 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-_GROWTH = int(os.environ.get("GROWTH", 4))
-_FEWEST_SEEDS = int(os.environ.get("SEEDS", 16))
-_STEPS_PER_LEVEL = int(os.environ.get("STEPS", 3))
-_TOLERANCE = float(os.environ.get("TOL", 3e-4))
-_OVERSIZED = float(os.environ.get("OVER", 3.0))
-_UNDERSIZED = float(os.environ.get("UNDER", 0.2))
-_SPLIT_WEIGHT = float(os.environ.get("SW", 0.125))
-_FAR_OVERSIZED = 4.5
+_GROWTH = 4
+_STEPS_PER_LEVEL = 3
+_FEWEST_CODEWORD_SEEDS = 16
+_FEWEST_PARTITION_SEEDS = 128
+"""Growing 128 partitions from fewer cost 0.04 of recall, for a given nprobes, on GPT-2's tokens."""
+_TOLERANCE = 3e-4
+_SPLIT_WEIGHT = 0.125
+"""In many dimensions, a centroid right on a member would win no other."""
+_OVERSIZED = 5.5
+"""Times the mean, in the sample; this leaves the whole dataset room to stay under six."""
+_PIECE = 3.0
+"""Times the mean: what an oversized cluster is split into."""
 _MAX_BREAK_UPS = 24
 _MAX_REPAIRS = 64
 
@@ -90,38 +93,40 @@ def run_kmeans(
 ) -> tuple[Step, int]:
     """Fit the centroids. Return their own assignment and the number of iterations run.
 
-    `balanced` asks for clusters of similar size and none empty, as partitions need; otherwise
-    only the error counts.
+    `balanced` also splits oversized clusters, as partitions need; otherwise only the error counts.
     """
-    step, coarse_errors = _grow(clusters, num_clusters, balanced, rng)
-    iterations = 0
+    step = _grow(clusters, num_clusters, balanced, rng)
+    iterations, settled = 0, False
     while iterations < max_iters:
+        # Most clusters that start oversized shrink unaided, and splitting them would cost recall.
         # A split needs some iterations to settle, so the last ones only fill empty clusters.
-        rebalance = balanced and iterations < max_iters - _STEPS_PER_LEVEL
-        placement = _next_placement(step, num_clusters, rng, balanced, rebalance)
-        previous = step.errors.sum(axis=1)
-        clusters.place(placement)
+        settled = settled or 2 * iterations >= max_iters
+        rebalance = balanced and settled and iterations < max_iters - _STEPS_PER_LEVEL
+        previous = step
+        clusters.place(_next_placement(step, num_clusters, rng, balanced, rebalance))
         step = clusters.step()
         iterations += 1
         on_iteration(iterations)
-        if _converged(coarse_errors, previous, step) and not (rebalance and _oversized(step).any()):
-            break
-    if balanced:
-        step = _fill_empty(clusters, _break_up(clusters, step, rng), rng)
+        if _converged(previous, step):
+            if not (balanced and _oversized(step).any()):
+                break
+            settled = True
     return step, iterations
 
 
-def _grow(
-    clusters: Clusters, num_clusters: int, balanced: bool, rng: np.random.Generator
-) -> tuple[Step, NDArray[np.float64]]:
-    """Start from a few random points and split level by level, where the points are.
+def repair(clusters: Clusters, step: Step, rng: np.random.Generator) -> Step:
+    """The last word on partitions: leave none oversized or empty, where the points allow."""
+    return _fill_empty(clusters, _break_up(clusters, step, rng), rng)
 
-    The levels together cost about one full iteration. Seeding by distance (k-means++) would
-    spend the centroids on outliers, and leave a dense core in one huge partition. Also
-    returns each problem's error about the means of the first level.
+
+def _grow(clusters: Clusters, num_clusters: int, balanced: bool, rng: np.random.Generator) -> Step:
+    """Start from random points and split level by level, for the cost of about one iteration.
+
+    Seeding by distance (k-means++) would spend the centroids on outliers, and leave a dense core
+    in one huge partition.
     """
     levels = [num_clusters]
-    while levels[0] // _GROWTH >= _FEWEST_SEEDS:
+    while levels[0] // _GROWTH >= (_FEWEST_PARTITION_SEEDS if balanced else _FEWEST_CODEWORD_SEEDS):
         levels.insert(0, levels[0] // _GROWTH)
     seeds = [
         rng.choice(clusters.num_points, levels[0], replace=False)
@@ -129,40 +134,49 @@ def _grow(
     ]
     clusters.seed(np.array(seeds, np.int32))
     step = clusters.step()
-    coarse_errors = step.spreads.sum(axis=1)
     for current, following in pairwise(levels):
         for size in [current] * (_STEPS_PER_LEVEL - 1) + [following]:
-            clusters.place(_next_placement(step, size, rng, balanced, rebalance=balanced))
+            clusters.place(_next_placement(step, size, rng, balanced, rebalance=False))
             step = clusters.step()
-    return step, coarse_errors
+    return step
 
 
-def _converged(coarse: NDArray[np.float64], previous: NDArray[np.float64], step: Step) -> bool:
-    """Whether the last change was small beside both the error left and the error removed.
-
-    In real embeddings most error is beyond any centroid's reach, and would hide the change.
-    """
-    errors = step.errors.sum(axis=1)
-    yardstick = np.minimum(errors, np.abs(coarse - errors))
-    change = np.abs(previous - errors) / np.where(yardstick > 0, yardstick, np.inf)
+def _converged(previous: Step, step: Step) -> bool:
+    before, after = previous.errors.sum(axis=1), step.errors.sum(axis=1)
+    change = np.abs(before - after) / np.where(after > 0, after, np.inf)
     return bool(change.mean() < _TOLERANCE)
 
 
-def _oversized(step: Step, ratio: float = _OVERSIZED) -> NDArray[np.bool_]:
-    return (step.counts > ratio * step.counts.mean()) & (step.spreads > 0)
+def _oversized(step: Step) -> NDArray[np.bool_]:
+    return (step.counts > _OVERSIZED * step.counts.mean()) & (step.spreads > 0)
+
+
+def _loads(step: Step, balanced: bool, growing: bool) -> NDArray[np.float64]:
+    """Each cluster's claim to more centroids; none where all its members are one vector."""
+    spreads = step.spreads
+    if not balanced or not spreads.any():
+        return spreads
+    counts = np.where(spreads > 0, step.counts, 0.0)
+    if not growing:
+        return counts
+    # Splitting by error quantizes best, but alone would starve a dense core.
+    return np.maximum(spreads / spreads.sum(), counts / counts.sum() / 2)
 
 
 def _next_placement(
     step: Step, size: int, rng: np.random.Generator, balanced: bool, rebalance: bool
 ) -> Placement:
-    """Move centroids to their means, and spend new, empty and starved ones on splits."""
+    """Move centroids to their means, and spend new and empty ones on splits.
+
+    To `rebalance`, also spend as many of the smallest as the oversized clusters need.
+    """
     num_problems, current = step.counts.shape
-    spreads = step.spreads
-    loads = np.where(spreads > 0, step.counts, 0.0) if balanced else spreads
+    loads = _loads(step, balanced, growing=size > current)
     free = np.ones((num_problems, size), bool)
     free[:, :current] = step.counts == 0
-    if rebalance and size == current:
-        free[0, _starved(step.counts[0], loads[0])] = True
+    if rebalance:
+        needed = (step.counts[_oversized(step)] // (_PIECE * step.counts.mean())).sum()
+        free[0, np.argsort(step.counts[0], kind="stable")[: int(needed)]] = True
     donors = np.tile(np.arange(size, dtype=np.int32) % current, (num_problems, 1))
     ranks = np.zeros(donors.shape, np.int32)
     weights = np.zeros(donors.shape, np.float32)
@@ -179,16 +193,6 @@ def _next_placement(
     return Placement(donors, ranks, weights)
 
 
-def _starved(counts: NDArray[np.int64], loads: NDArray[np.float64]) -> NDArray[np.intp]:
-    """The smallest clusters, as many as would serve better in splitting large ones."""
-    mean = counts.mean()
-    needed = int((loads // (_OVERSIZED * mean)).sum())
-    useful = min(
-        np.count_nonzero(counts < _UNDERSIZED * mean), np.count_nonzero(loads > 1.5 * mean)
-    )
-    return np.argsort(counts, kind="stable")[: max(needed, useful)]
-
-
 def _share_out(
     loads: NDArray[np.float64], counts: NDArray[np.int64], spare: int
 ) -> NDArray[np.intp]:
@@ -203,13 +207,13 @@ def _share_out(
 
 
 def _break_up(clusters: Clusters, step: Step, rng: np.random.Generator) -> Step:
-    """Put the smallest clusters right on members of any that is still far too large.
+    """Put the smallest clusters right on members of any that is still oversized.
 
     Where density varies enormously, iterating draws centroids out of the densest part, and a
     split near the mean leaves that part whole. So this comes last, and stops as soon as it can.
     """
     for _ in range(_MAX_BREAK_UPS):
-        if not _oversized(step, _FAR_OVERSIZED).any():
+        if not _oversized(step).any():
             break
         split = _next_placement(step, step.counts.shape[1], rng, balanced=True, rebalance=True)
         clusters.place(split.onto_members())

@@ -22,6 +22,7 @@ from lance_cuvs.backends.contract import (
 from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions, sub_vectors
 from lance_cuvs.backends.cpu.nearest import Nearest, scratch_bytes
 from lance_cuvs.backends.cpu.threads import single_threaded_blas
+from lance_cuvs.backends.hubs import poll_bytes
 from lance_cuvs.backends.screening import screen, unit_rows
 from lance_cuvs.backends.training import train_model
 from lance_cuvs.device import CPU, Device, DeviceRows, usable_cores
@@ -47,7 +48,8 @@ class CpuBackend:
         sample = rows * (shape.row_bytes + 24)
         residuals = codebook_rows * (8 * shape.dimension + 8 * shape.num_sub_vectors)
         model = 5 * _float64_model_bytes(shape)
-        return Memory(sample + residuals + model + usable_cores() * _thread_bytes(shape))
+        scratch = max(residuals, 2 * poll_bytes(shape, rows))
+        return Memory(sample + scratch + model + usable_cores() * _thread_bytes(shape))
 
     def encoding_memory(self, shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
         lane = batch_rows * (shape.row_bytes + shape.code_bytes + 8) + _thread_bytes(shape)

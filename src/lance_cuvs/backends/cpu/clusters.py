@@ -124,6 +124,12 @@ class HostPartitions(_HostClusters):
 
         self._rechecked = sum(self._pool.map(assign, range(0, self.num_points, self._task_rows)))
 
+    def rows(self, points: NDArray[np.int32]) -> NDArray[np.float64]:
+        return self._values(0, points)
+
+    def adopt(self, centroids: NDArray[np.float64]) -> None:
+        self._centroids = self._finished(centroids[None])
+
     def rechecked(self) -> int:
         return self._rechecked
 
