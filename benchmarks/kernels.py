@@ -1,16 +1,19 @@
-"""Time each `jit` kernel on a resident training sample, and Flash-KMeans if it is installed."""
+"""Time each `jit` kernel on a resident training sample, and peers that are installed."""
 
 import statistics
 import time
+import timeit
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import Any
 from unittest import mock
 
 from cuda.bindings import driver
 
 import lance_cuvs
+from benchmarks import peers
 from benchmarks.workloads import WORKLOADS, Workload, draw
 from lance_cuvs.arguments import parse_metric
 from lance_cuvs.backends.contract import TrainingOptions
@@ -65,6 +68,8 @@ def profile(workload: Workload) -> None:
     with timing_launches(times):
         train()
     print(f"{workload.name}: training takes {seconds:.3f} s, {by_stage.pop('iterations')}")
+    if find_spec("cuvs"):
+        print(f"  cuVS, 20 iterations: {_cuvs_seconds(vectors, workload):.3f} s")
     for stage, kernels in by_stage.items():
         shown = (f"{name} {statistics.median(each):.2f}" for name, each in kernels.items())
         print(f"  {stage}, ms: {', '.join(shown)}")
@@ -76,7 +81,16 @@ def profile(workload: Workload) -> None:
         print(f"  {name}: {ms:.2f} ms, {operations / ms / 1e9:.0f} TFLOP/s", flush=True)
 
 
-def _flash_kmeans_ms(vectors: object, num_partitions: int) -> float:
+def _cuvs_seconds(vectors: Any, workload: Workload) -> float:
+    from cuvs.neighbors import ivf_pq
+
+    rows, parameters = peers.as_cuvs_needs(vectors.copy(), workload), peers.cuvs_settings(workload)
+    return statistics.median(
+        timeit.repeat(lambda: ivf_pq.build(parameters, rows), number=1, repeat=3)
+    )
+
+
+def _flash_kmeans_ms(vectors: Any, num_partitions: int) -> float:
     import torch
     from flash_kmeans.assign_euclid_triton import euclid_assign_triton
     from triton.testing import do_bench

@@ -30,8 +30,9 @@ def build(workload: Workload, out: str, *, backend: str, pages: bool = True) -> 
 
 
 def search(workload: Workload, out: str, *, backend: str) -> Outcome:
+    queries = workload.queries()[:1000]
     lance_cuvs.nearest_exact(
-        workload.uri, "vector", workload.queries(), metric_type=workload.metric, backend=backend
+        workload.uri, "vector", queries, metric_type=workload.metric, backend=backend
     )
     return Outcome()
 

@@ -24,6 +24,25 @@ def lance_build(workload: Workload, out: str, **options: Any) -> Outcome:
     return Outcome(indexed=True)
 
 
+def cuvs_settings(workload: Workload) -> Any:
+    from cuvs.neighbors import ivf_pq
+
+    return ivf_pq.IndexParams(
+        n_lists=workload.num_partitions, pq_dim=workload.num_sub_vectors, kmeans_n_iters=20,
+        kmeans_trainset_fraction=1.0, add_data_on_build=False,
+    )  # fmt: skip
+
+
+def as_cuvs_needs(rows: Any, workload: Workload) -> Any:
+    """Lance's cosine is L2 on unit rows. Changes the CuPy array in place."""
+    import cupy
+
+    if workload.metric == "cosine":
+        rows /= cupy.linalg.norm(rows, axis=1, keepdims=True)
+    cupy.cuda.Stream.null.synchronize()
+    return rows
+
+
 def plain_cuvs(workload: Workload, out: str, *, scanners: bool = False) -> Outcome:
     """What a user would script: `take` a sample, build, transform batch by batch, write.
 
@@ -34,10 +53,7 @@ def plain_cuvs(workload: Workload, out: str, *, scanners: bool = False) -> Outco
 
     def upload(column: pa.Array) -> Any:
         rows = cupy.asarray(column.flatten().to_numpy().reshape(-1, workload.dimension))
-        if workload.metric == "cosine":
-            rows /= cupy.linalg.norm(rows, axis=1, keepdims=True)
-        cupy.cuda.Stream.null.synchronize()
-        return rows
+        return as_cuvs_needs(rows, workload)
 
     def take(positions: np.ndarray) -> Any:
         return upload(dataset.take(positions)["vector"].combine_chunks())
@@ -55,11 +71,7 @@ def plain_cuvs(workload: Workload, out: str, *, scanners: bool = False) -> Outco
         sample = cupy.concatenate(parts) if scanners else parts[0]
         cupy.cuda.Stream.null.synchronize()
         marks.append(time.perf_counter())
-        parameters = ivf_pq.IndexParams(
-            n_lists=workload.num_partitions, pq_dim=workload.num_sub_vectors, kmeans_n_iters=20,
-            kmeans_trainset_fraction=1.0, add_data_on_build=False,
-        )  # fmt: skip
-        index = ivf_pq.build(parameters, sample)
+        index = ivf_pq.build(cuvs_settings(workload), sample)
         marks.append(time.perf_counter())
         if scanners:
             tables = pool.map(lambda scan: [*map(encode, scan)], _ranges(dataset, workload))

@@ -4,6 +4,7 @@ decaying spectrum. CuPy and NumPy give the same distribution, but not the same b
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 _CLUSTERS, _LATENT, _CHUNK = 2000, 48, 1 << 17
-_QUERIES, NPROBES = 500, 32
+_QUERIES, NPROBES = 2000, 32
 
 
 @cache
@@ -46,6 +47,19 @@ def draw(rows: int, dimension: int, seed: int) -> Any:
     return latent @ basis + 0.1 * rng.standard_normal((rows, dimension), xp.float32)
 
 
+def _ten_best(queries: Any, vectors: Any, metric: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each query's best score and its position, then its second best, and so on."""
+    scores, squares = queries @ vectors.T, (vectors * vectors).sum(1)
+    if metric == "cosine":
+        scores /= squares**0.5
+    else:
+        scores -= squares / 2
+    for _ in range(10):
+        best = _array_module().arange(len(queries)), scores.argmax(axis=1)
+        yield _on_host(scores[best]), _on_host(best[1])
+        scores[best] = -np.inf
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -72,21 +86,15 @@ class Workload:
         """Write the dataset with Lance's defaults, and the true neighbours of the queries."""
         if os.path.exists(f"{self.uri}.npz"):
             return
-        xp, queries = _array_module(), draw(2 * _QUERIES, self.dimension, 0)
+        queries = draw(_QUERIES, self.dimension, 0)
         scores, positions = [], []
 
         def batches() -> Iterator[pa.RecordBatch]:
             for start in range(0, self.rows, _CHUNK):
                 vectors = draw(min(_CHUNK, self.rows - start), self.dimension, seed=start + 1)
-                products, squares = queries[:_QUERIES] @ vectors.T, (vectors * vectors).sum(1)
-                score = (
-                    products / xp.sqrt(squares)
-                    if self.metric == "cosine"
-                    else products - squares / 2
-                )
-                top = xp.argsort(-score, axis=1)[:, :10]
-                scores.append(_on_host(xp.take_along_axis(score, top, 1)))
-                positions.append(_on_host(top) + start)
+                for score, position in _ten_best(queries, vectors, self.metric):
+                    scores.append(score)
+                    positions.append(position + start)
                 column = pa.FixedSizeListArray.from_arrays(
                     _on_host(vectors).ravel(), self.dimension
                 )
@@ -94,7 +102,7 @@ class Workload:
 
         schema = pa.schema({"vector": pa.list_(pa.float32(), self.dimension)})
         dataset = lance.write_dataset(batches(), self.uri, schema, mode="overwrite")
-        best = np.take_along_axis(np.hstack(positions), np.argsort(-np.hstack(scores))[:, :10], 1)
+        best = np.take_along_axis(np.array(positions), np.argsort(scores, axis=0)[-10:], 0).T
         row_ids = dataset.to_table(columns=[], with_row_id=True)["_rowid"].to_numpy()
         np.savez(f"{self.uri}.npz", queries=_on_host(queries), truth=row_ids[best])
         os.sync()  # or the first timings would share the disk with this write
@@ -104,12 +112,15 @@ class Workload:
 
     def recall(self) -> float:
         """Recall@10 of the dataset's present index, with no refinement."""
-        dataset, truth, hits = lance.dataset(self.uri), np.load(f"{self.uri}.npz")["truth"], 0
-        for query, wanted in zip(self.queries(), truth, strict=False):
+        dataset, truth = lance.dataset(self.uri), np.load(f"{self.uri}.npz")["truth"]
+
+        def hits(query: np.ndarray, wanted: np.ndarray) -> int:
             nearest = {"column": "vector", "q": query, "k": 10, "nprobes": NPROBES}
             found = dataset.to_table(columns=["_distance"], with_row_id=True, nearest=nearest)
-            hits += np.isin(found["_rowid"].to_numpy(), wanted).sum()
-        return float(hits / truth.size)
+            return np.isin(found["_rowid"].to_numpy(), wanted).sum()
+
+        with ThreadPoolExecutor(8) as pool:
+            return float(sum(pool.map(hits, self.queries(), truth)) / truth.size)
 
     def evict(self) -> None:
         """Drop the data files from the page cache."""

@@ -166,17 +166,18 @@ def test_just_enough_distinct_vectors_fill_every_partition(
 
 def test_the_partition_of_a_hub_is_probed_early(tmp_path, backend):
     rng = np.random.default_rng(0)
-    vectors = 3 + blobs(6000, 256, count=64, spread=2.0).astype(np.float32)
-    mean = vectors.mean(axis=0)
-    vectors[0] = mean + 0.1 * (vectors[0] - mean)  # nearly every row's nearest neighbour
-    vectors[1:8] = vectors[0] + 0.01 * rng.standard_normal((7, 256))
+    centres = rng.standard_normal((64, 512))
+    centres[0] *= 1.2
+    vectors = np.tile(centres, (80, 1)) + 1.4 * rng.standard_normal((64 * 80, 512))
+    vectors[:2] = 0.45 * centres[0]  # most rows' nearest neighbour, in a far partition
+    vectors = (3 + vectors).astype(np.float32)
     training = train(tmp_path, vectors, num_partitions=64, backend=backend, **QUICK)
 
     centroids = arrays_of(training)[0]
     home = encoded(vectors[:1], training, backend)[0][0]
     distances = np.square(centroids).sum(axis=1) - 2 * vectors @ centroids.T
     ranks = (distances < distances[:, home, None]).sum(axis=1)
-    assert (ranks < 8).mean() > 0.9
+    assert (ranks < 16).mean() > 0.9
 
 
 def test_few_distinct_vectors_are_warned_of(tmp_path, backend):

@@ -174,7 +174,8 @@ def _flavours(wanted: str) -> tuple[list[Backend], dict[str, BackendUnavailableE
     if not names:
         package = PACKAGES.get(wanted, " or ".join(PACKAGES.values()))
         which = f"The {wanted} flavour is not" if wanted in PACKAGES else "No GPU flavour is"
-        error = BackendUnavailableError("no_flavour", f"{which} installed; install {package}.")
+        remedy = f"install {package}, as docs/flavours.md in the repository shows"
+        error = BackendUnavailableError("no_flavour", f"{which} installed; {remedy}.")
         return [], {wanted if wanted in PACKAGES else "gpu": error}
     loaded, broken = [], {}
     for name in names:
