@@ -5,10 +5,13 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import lance_cuvs
 from conftest import FLAVOURS, with_gpu
+from lance_cuvs.arguments import Metric
+from lance_cuvs.model import ModelShape
 from samples import blobs, model_near, write
 
 VECTORS = blobs(300, 16)
@@ -83,6 +86,15 @@ def test_an_old_driver_has_its_own_reason_and_remedy():
     assert caught.value.reason == "driver_too_old"
 
 
+def test_a_shape_past_an_old_cuvs_has_its_own_reason():
+    cuvs = pytest.importorskip("lance_cuvs_full.versions").Cuvs
+    shape = ModelShape(Metric.L2, 8, 262_141, 2, 8, np.dtype(np.float32))
+    cuvs((26, 4), 13).require_shape(shape)
+    with pytest.raises(lance_cuvs.BackendUnavailableError, match="lance-cuvs-jit") as caught:
+        cuvs((26, 2), 13).require_shape(shape)
+    assert caught.value.reason == "unsupported_shape"
+
+
 @pytest.mark.filterwarnings("error::lance_cuvs.FallbackWarning")
 def test_auto_keeps_a_small_job_on_the_cpu_quietly_and_gpu_does_not(gpu_backend):
     assert (report_of("auto")["backend"], report_of("auto")["fallback_reason"]) == (
@@ -105,14 +117,25 @@ BREAK_THE_COMPILER = """
 from lance_cuvs_jit import compiler, launcher
 launcher.kernel_specs = lambda tiling: [compiler.KernelSpec("ptx", "to_ptx")]
 """
+OUTGROW_CUVS = """
+from lance_cuvs_full import backend, versions
+backend.PrebuiltBackend.preference = 0
+backend.installed = lambda: versions.Cuvs((26, 2), 13)
+model = lc.IvfPqTrainingOutput.from_arrays(
+    rng.random((262_141, 8), "f4"), rng.random((2, 256, 4), "f4"), metric_type="l2", num_bits=8)
+"""
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(len(FLAVOURS) < 2, reason="needs both flavours")
 @pytest.mark.parametrize(
     ("setup", "backend", "reason"),
-    [("", "jit", None), (BREAK_THE_COMPILER, "prebuilt", "compile_failed")],
-    ids=["whole", "a kernel does not compile"],
+    [
+        ("", "jit", None),
+        (BREAK_THE_COMPILER, "prebuilt", "compile_failed"),
+        (OUTGROW_CUVS, "jit", "unsupported_shape"),
+    ],
+    ids=["whole", "a kernel does not compile", "too many partitions for cuVS"],
 )
 def test_auto_prefers_jit_and_then_the_other_flavour(setup, backend, reason):
     with_gpu(backend)

@@ -147,7 +147,9 @@ def _cluster(executor: Executor | None, address: str | None, running: Running) -
         connection = ray.init(address or "auto", logging_level=logging.ERROR, log_to_driver=False)
     except ImportError as error:
         raise BackendUnavailableError(
-            "no_ray", f"--executor ray needs Ray ({error}); pip install 'lance-cuvs-core[ray]'."
+            "no_ray",
+            f"--executor ray needs Ray ({error}); run `pip install ray`, or install "
+            "lance-cuvs-core with its extra, lance-cuvs-core[ray].",
         ) from error
     except (OSError, ValueError, RuntimeError) as error:
         raise BackendUnavailableError(

@@ -15,8 +15,8 @@ class Plot:
             from matplotlib.figure import Figure
         except ImportError as error:
             raise InvalidArgumentError(
-                "--plot needs matplotlib; pip install 'lance-cuvs-core[plot]', or with conda "
-                "install matplotlib-base."
+                "--plot needs matplotlib; run `pip install matplotlib`, or install lance-cuvs-core "
+                "with its extra, lance-cuvs-core[plot]."
             ) from error
         self._path, self._figure = path, Figure(figsize=(10, 4), dpi=150, layout="constrained")
         if (

@@ -1,0 +1,109 @@
+"""The manual's Python and the examples run as they are written."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import lance
+import numpy as np
+import pytest
+
+from samples import blobs, write
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def python_in(page):
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def run(folder, *arguments):
+    ran = subprocess.run(
+        [sys.executable, *arguments], cwd=folder, capture_output=True, text=True, timeout=300
+    )
+    assert ran.returncode == 0, ran.stderr
+    return ran.stdout
+
+
+def indexed_rows(folder):
+    statistics = lance.dataset(folder / "vectors.lance").stats.index_stats("vector_idx")
+    return statistics["num_indexed_rows"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write(tmp_path / "vectors.lance", blobs(9000, 16))
+    return tmp_path
+
+
+def test_the_readme_builds_an_index(folder):
+    (program,) = python_in("README.md")
+    run(folder, "-c", program)
+    assert indexed_rows(folder) == 9000
+
+
+def test_the_manual_finalizes_what_the_command_built(folder):
+    run(folder, "-m", "lance_cuvs", "build", "vectors.lance", "--output", "out")
+    run(folder, "-c", python_in("docs/finalizing.md")[0])
+    assert indexed_rows(folder) == 9000
+
+
+def test_the_api_page_runs_from_top_to_bottom(folder):
+    assert "nprobes" in run(folder, "-c", "".join(python_in("docs/api.md")))
+
+
+def test_lancedb_searches_the_index(folder):
+    pytest.importorskip("lancedb")
+    program = python_in("docs/finalizing.md")[1] + "print(nearest.explain_plan())"
+    assert "ANNSubIndex: name=vector_idx" in run(folder, "-c", program)
+    assert indexed_rows(folder) == 9000
+
+
+def test_the_demo_finds_its_query(tmp_path):
+    assert "Nearest to row 42: [42, " in run(tmp_path, ROOT / "examples/demo.py")
+
+
+def test_the_embeddings_example_takes_a_file_and_matches_lance(tmp_path, backend):
+    np.save(tmp_path / "own.npy", blobs(3000, 32, count=200))
+    printed = run(
+        tmp_path, ROOT / "examples/real_embeddings.py", "--npy=own.npy", f"--backends={backend}",
+        "--num-partitions=16", "--num-sub-vectors=8", "--nprobes=4", "--queries=300",
+        "--lance-builds=1",
+    )  # fmt: skip
+    found = re.findall(r"^(\w+) (\w+): recall@10 ([\d.]+)", printed, re.M)
+    recalls = {(metric, builder): float(recall) for metric, builder, recall in found}
+    for metric in ("l2", "cosine", "dot"):
+        # Lance's build has no seed, and with this few queries varies by 0.01.
+        assert recalls[metric, backend] > recalls[metric, "lance"] - 0.05 > 0.3
+
+
+@pytest.mark.parametrize("example", ["segments.py", "append.py"])
+def test_an_example_leaves_two_segments_that_find_rows_of_every_fragment_once(example, tmp_path):
+    assert run(tmp_path, ROOT / "examples" / example, tmp_path) == "4000 rows in 2 segments\n"
+
+    dataset = lance.dataset(tmp_path / "vectors.lance")
+    table = dataset.to_table(with_row_id=True)
+
+    def search(row, k):
+        query = np.array(table["vector"][row].as_py(), np.float32)
+        nearest = {"column": "vector", "q": query, "k": k, "nprobes": 8}
+        # fast_search reads the index alone, so that a row missing there is not found.
+        found = dataset.to_table(["_distance"], nearest=nearest, with_row_id=True, fast_search=True)
+        return found["_rowid"].to_pylist()
+
+    row_ids = table["_rowid"].to_pylist()
+    assert sorted(search(0, k=2 * len(table))) == row_ids
+    for row in range(0, len(table), 199):
+        assert search(row, k=1) == [row_ids[row]]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
