@@ -147,6 +147,16 @@ def test_the_model_is_finite_whatever_the_values(tmp_path, backend, name, metric
     assert encoded(vectors, training, backend)[0].max() < 20
 
 
+@pytest.mark.filterwarnings("error")
+def test_centroids_stay_within_a_type_that_the_data_fills(tmp_path, backend):
+    vectors = np.random.default_rng(0).uniform(-9000, 9000, (4000, 4))
+    vectors[:, 0] = np.minimum(65_504, 80_000 - 2 * np.abs(vectors[:, 1]))
+    training = train(
+        tmp_path, vectors.astype(np.float16), num_partitions=100, backend=backend, **QUICK
+    )
+    assert arrays_of(training)[0].max() == 65_504
+
+
 @pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
 @pytest.mark.parametrize("max_iters", [1, 50])
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])

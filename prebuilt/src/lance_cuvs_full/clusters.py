@@ -107,7 +107,9 @@ class CuvsPartitions:
     def place(self, placement: Placement) -> None:
         donors, weights = placement.donors[0], placement.weights[0]
         centroids = (self._centroids if placement.frozen else self._means)[donors]
-        if (slots := np.flatnonzero(weights)).size:
+        if (past := weights < 0).any():
+            centroids[past] += weights[past, None] * (self._centroids - self._means)[past]
+        if (slots := np.flatnonzero(weights > 0)).size:
             firsts = (np.cumsum(self._counts) - self._counts)[donors[slots]]
             order = np.argsort(self._host_labels, kind="stable")
             members = self.rows(order[firsts + placement.ranks[0, slots]])

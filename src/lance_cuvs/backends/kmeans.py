@@ -7,7 +7,7 @@ Arrays are `(problems, clusters)`: partitions are one problem, a codebook one pe
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Protocol
 
@@ -19,7 +19,11 @@ _STEPS_PER_LEVEL = 3
 _FEWEST_CODEWORD_SEEDS = 16
 _FEWEST_PARTITION_SEEDS = 128
 """Growing 128 partitions from fewer cost 0.04 of recall, for a given nprobes, on GPT-2's tokens."""
-_TOLERANCE = 3e-4
+_TOLERANCE = 5e-4
+_OVERSHOOT = 0.8
+"""Going this much past the mean reaches a given error in half the iterations; 1 oscillates."""
+_DRIFTING = 0.05
+"""A cluster that gains less than this share of its spread is drifting, not jumping into place."""
 _SPLIT_WEIGHT = 0.125
 """In many dimensions, a centroid right on a member would win no other."""
 _OVERSIZED = 5.5
@@ -49,7 +53,10 @@ class Step:
 
 @dataclass(frozen=True)
 class Placement:
-    """Each next centroid is `mean + weight * (member - mean)` of its donor cluster."""
+    """Each next centroid is `mean + weight * (member - mean)` of its donor cluster.
+
+    With a negative weight, a cluster is its own donor and its present centroid is the member.
+    """
 
     donors: NDArray[np.int32]
     ranks: NDArray[np.int32]
@@ -96,21 +103,21 @@ def run_kmeans(
     `balanced` also splits oversized clusters, as partitions need; otherwise only the error counts.
     """
     step = _grow(clusters, num_clusters, balanced, rng)
-    iterations, settled = 0, False
-    while iterations < max_iters:
+    iterations, settled, converged, last = 0, False, False, False
+    while not last:
+        last = iterations + 1 == max_iters or (
+            converged and not (balanced and _oversized(step).any())
+        )
         # Most clusters that start oversized shrink unaided, and splitting them would cost recall.
         # A split needs some iterations to settle, so the last ones only fill empty clusters.
-        settled = settled or 2 * iterations >= max_iters
+        settled = settled or converged or 2 * iterations >= max_iters
         rebalance = balanced and settled and iterations < max_iters - _STEPS_PER_LEVEL
-        previous = step
-        clusters.place(_next_placement(step, num_clusters, rng, balanced, rebalance))
-        step = clusters.step()
+        placement = _next_placement(step, num_clusters, rng, balanced, rebalance)
+        clusters.place(placement if last else _overshooting(placement, step))
+        previous, step = step, clusters.step()
         iterations += 1
         on_iteration(iterations)
-        if _converged(previous, step):
-            if not (balanced and _oversized(step).any()):
-                break
-            settled = True
+        converged = _converged(previous, step)
     return step, iterations
 
 
@@ -191,6 +198,11 @@ def _next_placement(
         ranks[problem, slots] = rng.integers(counts[chosen])
         weights[problem, slots] = _SPLIT_WEIGHT
     return Placement(donors, ranks, weights)
+
+
+def _overshooting(placement: Placement, step: Step) -> Placement:
+    drifting = (placement.weights == 0) & (step.gains < _DRIFTING * step.spreads)
+    return replace(placement, weights=np.where(drifting, -_OVERSHOOT, placement.weights))
 
 
 def _share_out(

@@ -13,6 +13,8 @@ from lance_cuvs_jit.kernels import ptx
 from lance_cuvs_jit.kernels.ptx import WARP, F32s, F64s, I32s, Int, cuda, device, f32
 from lance_cuvs_jit.tiling import BLOCK_THREADS, BLOCK_WARPS
 
+_LARGEST_HALF, _LARGEST_FLOAT = (float(np.finfo(kind).max) for kind in (np.float16, np.float32))
+
 
 def rank_members(
     labels: I32s, count: Int, size: Int, chunks: Int, chunk_rows: Int, tallies: Int, ranks: I32s
@@ -163,15 +165,17 @@ def place_centroids(
         return
     problem, lane, weight = index // size, cuda.threadIdx.x & 31, weights[index]
     donor, row = problem * old_size + donors[index], ranks[index]
-    if old_size and weight:
+    if old_size and weight > 0:
         row = order[problem * count + starts[donor] + row]
     squares = 0.0
     for j in range(lane, width, 32):
         # `means` may be `centroids` itself; then only a warp's own is read.
         value = means[donor * width + j] if weight < 1 else 0.0
-        if weight:
+        if weight > 0:
             member = _component(data, itemsize, dimension, gains, unit, row, problem * width + j)
             value = member + (1.0 - weight) * (value - member)
+        elif weight < 0:
+            value += weight * (centroids[index * width + j] - value)
         centroids[index * width + j] = value
         squares += value * value
     length = math.sqrt(ptx.warp_sum(squares, 32))
@@ -179,6 +183,8 @@ def place_centroids(
         value = centroids[index * width + j]
         if spherical:
             value = value / length if length >= MIN_LENGTH else 0.0
-        if itemsize < 8:  # as the model will be stored
+        if itemsize < 8:  # as the model will be stored, whose range an overshoot could pass
+            largest = _LARGEST_HALF if itemsize == 2 else _LARGEST_FLOAT
+            value = max(min(value, largest), -largest)
             value = ptx.round_to_half(value) if itemsize == 2 else np.float64(f32(value))
         centroids[index * width + j] = value

@@ -15,6 +15,7 @@ from lance_cuvs.model import Floats, ModelShape
 
 # Tasks are cut by size alone, so that sums do not depend on the number of threads.
 VALUES_PER_TASK = 1 << 19
+_VALUES_IN_A_LONG_RUN = 8192  # reduceat goes column by column, and is 8 times slower on long runs
 
 
 def sub_vectors(rows: Floats, count: int) -> Floats:
@@ -81,13 +82,19 @@ class _HostClusters:
         offsets -= self._centroids[problem].take(labels, axis=0)
         firsts = np.flatnonzero(np.r_[True, labels[1:] != labels[:-1]])
         squares = np.add.reduceat(np.einsum("rw,rw->r", offsets, offsets), firsts)
-        return problem, labels[firsts], np.add.reduceat(offsets, firsts), squares
+        if offsets.size < _VALUES_IN_A_LONG_RUN * len(firsts):
+            sums = np.add.reduceat(offsets, firsts)
+        else:
+            sums = np.stack([np.einsum("rw->w", run) for run in np.split(offsets, firsts[1:])])
+        return problem, labels[firsts], sums, squares
 
     def place(self, placement: Placement) -> None:
         means = self._centroids if placement.frozen else self._means
         centroids = means[np.arange(self.num_problems)[:, None], placement.donors]
-        for problem in np.flatnonzero(placement.weights.any(axis=1)).tolist():
-            slots = np.flatnonzero(placement.weights[problem])
+        if (past := placement.weights < 0).any():
+            centroids[past] += placement.weights[past, None] * (self._centroids - means)[past]
+        for problem in np.flatnonzero((placement.weights > 0).any(axis=1)).tolist():
+            slots = np.flatnonzero(placement.weights[problem] > 0)
             firsts = self._starts[problem, placement.donors[problem, slots]]
             rows = self._order[problem, firsts + placement.ranks[problem, slots]]
             members = self._values(problem, rows)
@@ -109,7 +116,8 @@ class HostPartitions(_HostClusters):
     def _finished(self, centroids: NDArray[np.float64]) -> NDArray[np.float64]:
         if self._shape.metric is Metric.DOT:
             centroids = unit_rows(centroids)
-        return centroids.astype(self._shape.dtype).astype(np.float64)
+        largest = float(np.finfo(self._shape.dtype).max)  # which an overshoot could pass
+        return centroids.clip(-largest, largest).astype(self._shape.dtype).astype(np.float64)
 
     def _assign(self) -> None:
         nearest = Nearest(self._centroids, by_dot=self._shape.metric is Metric.DOT)
