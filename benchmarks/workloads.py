@@ -132,6 +132,7 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
+        Workload("tiny", 10_000, 128, "l2", 16, 16),
         Workload("small", 200_000, 128, "l2", 128, 16),
         Workload("narrow", 10_000_000, 128, "l2", 4096, 16),
         Workload("wide", 4_000_000, 768, "cosine", 2048, 96),

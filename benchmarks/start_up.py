@@ -1,0 +1,63 @@
+"""Time whole processes that build once: a first run, a later one, and where the GPU begins to pay."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.__main__ import own_process
+from benchmarks.workloads import WORKLOADS, Workload
+
+PROGRAM = """
+import json, sys, lance_cuvs
+uri, out, backend, options = sys.argv[1:]
+training = lance_cuvs.train_ivf_pq(uri, "vector", backend=backend, **json.loads(options))
+artifact = lance_cuvs.build_ivf_pq_artifact(
+    uri, "vector", training=training, artifact_uri=out, backend=backend
+)
+for report in (training.report, artifact.report):
+    print(f"[{report.backend} {report.seconds['total']:.2f} s, "
+          f"{report.seconds['start']:.2f} of them to start]", end=" ")
+"""
+
+
+def run(workload: Workload, backend: str, note: str = "") -> None:
+    options = json.dumps({"metric_type": workload.metric, **workload.sizes})
+    with tempfile.TemporaryDirectory(dir=workload.folder) as out:
+        started = time.perf_counter()
+        calls = subprocess.check_output(
+            [sys.executable, "-c", PROGRAM, workload.uri, out, backend, options], text=True
+        )
+        seconds = time.perf_counter() - started
+    print(f"{workload.name}/{backend}{note}: {seconds:.2f} s {calls}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.start_up", description=__doc__)
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=WORKLOADS, default=["tiny", "small"])
+    add("--backends", nargs="+", default=["jit", "prebuilt", "cpu", "auto"])
+    add("--folder", type=Path, required=True, help="where to keep the datasets")
+    add("--first-run", action="store_true", help="begin with empty kernel caches")
+    args = parser.parse_args()
+    workloads = [replace(WORKLOADS[name], folder=args.folder.absolute()) for name in args.workloads]
+    with own_process() as process:
+        list(process.map(Workload.ensure_written, workloads))
+    with tempfile.TemporaryDirectory() as caches:
+        if args.first_run:
+            for name in ("LANCE_CUVS_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH"):
+                os.environ[name] = f"{caches}/{name}"
+            for backend in [name for name in args.backends if name not in ("cpu", "auto")]:
+                run(workloads[0], backend, ", first run")
+        for workload in workloads:
+            for backend in args.backends:
+                run(workload, backend)
+
+
+if __name__ == "__main__":
+    main()
