@@ -1,4 +1,4 @@
-"""Time whole processes that build once: a first run, a later one, and where the GPU begins to pay."""
+"""Time whole processes that build once, with empty and with filled kernel caches."""
 
 import argparse
 import json
