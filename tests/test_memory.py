@@ -53,7 +53,9 @@ def test_a_containers_limit_bounds_free_memory(tmp_path, membership, limit_file)
 
 
 @pytest.mark.parametrize("name", ["cpu", *FLAVOURS])
-def test_plans_shrink_to_their_budget(name):
+@pytest.mark.parametrize("cores", [2, 192])
+def test_plans_shrink_to_their_budget(monkeypatch, name, cores):
+    monkeypatch.setattr("lance_cuvs.run.plan.usable_cores", lambda: cores)
     backend = CpuBackend() if name == "cpu" else flavour(name)
     device = CPU if name == "cpu" else lance_cuvs.Device("GPU-0", 0, "Test")
     tight, sizes = Memory(256 << 20, 512 << 20), {"num_vectors": 10**9, "batch_size": 10**6}
@@ -69,8 +71,7 @@ def test_plans_shrink_to_their_budget(name):
     )
 
 
-def test_an_oversized_sample_is_reduced_with_a_warning(tmp_path, monkeypatch, backend):
-    monkeypatch.setattr("lance_cuvs.backends.cpu.backend.usable_cores", lambda: 2)
+def test_an_oversized_sample_is_reduced_with_a_warning(tmp_path, backend):
     uri = write(tmp_path / "source", blobs(60_000, 256))
     limit = {"host_memory_limit" if backend == "cpu" else "memory_limit": "150MiB"}
     with pytest.warns(lance_cuvs.QualityWarning, match=f"reduced from 60,000.*{next(iter(limit))}"):

@@ -36,7 +36,7 @@ def _result_bytes(width: int) -> int:
     return 4 + 16 * blocks_of(width, 1 << _column_bits(width))
 
 
-def training_memory(shape: ModelShape, rows: int, codebook_rows: int) -> Memory:
+def training_memory(shape: ModelShape, rows: int, codebook_rows: int, threads: int) -> Memory:
     dimension, size = shape.dimension, shape.num_partitions
     sample = rows * (shape.row_bytes + 2) + Assigner.memory(rows, dimension)
     partitions = CentroidTable.memory(size, dimension) + _memory(1, rows, size, dimension)

@@ -41,7 +41,7 @@ def encoding_memory(shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
     return Memory(2 * model + lanes * copied, calls * (model + scratch) + lanes * (copied + framed))
 
 
-def training_memory(shape: ModelShape, rows: int, codebook_rows: int) -> Memory:
+def training_memory(shape: ModelShape, rows: int, codebook_rows: int, threads: int) -> Memory:
     # The sample as stored and as framed, cuVS's own copy, and its largest coarse cluster.
     sample = rows * (shape.row_bytes + 9 * shape.dimension + 32)
     sample += codebook_rows * (12 * shape.dimension + result_bytes(shape))

@@ -86,6 +86,8 @@ class TrainingOptions:
     max_iters: int
     seed: int
     progress: Progress
+    threads: int = 1
+    """The most that a backend which computes on the host may use."""
 
 
 @dataclass(frozen=True)
@@ -168,7 +170,9 @@ class Backend(Protocol):
     def prepare(self, shape: ModelShape, device: Device) -> None:
         """Get ready for a job, or decline it with `BackendUnavailableError`."""
 
-    def training_memory(self, shape: ModelShape, rows: int, codebook_rows: int) -> Memory:
+    def training_memory(
+        self, shape: ModelShape, rows: int, codebook_rows: int, threads: int
+    ) -> Memory:
         """The peak for a sample of `rows`, loaders aside."""
 
     def encoding_memory(self, shape: ModelShape, batch_rows: int, lanes: int) -> Memory:

@@ -129,6 +129,7 @@ class TrainingPlan:
     codebook_rows: int
     batch_rows: int
     lanes: int
+    threads: int
 
 
 def fewest_sample_rows(shape: ModelShape) -> int:
@@ -138,22 +139,26 @@ def fewest_sample_rows(shape: ModelShape) -> int:
 def plan_training(
     backend: Backend, shape: ModelShape, budget: Budget, sample_rows: int, codebook_rows: int
 ) -> TrainingPlan:
-    """Shrink the lanes, and only then the sample, until they fit."""
+    """Shrink the lanes and threads, and only then the sample, until they fit."""
     batch_bytes = min(_SAMPLE_BATCH_BYTES, budget.allowed.host // 64)
     batch_rows = min(max(batch_bytes // shape.row_bytes, 1), sample_rows)
+    cores = usable_cores()
 
-    def need(rows: int, lanes: int) -> Memory:
-        training = backend.training_memory(shape, rows, min(rows, codebook_rows))
-        loading = 48 * rows + lanes * (batch_rows * shape.row_bytes + _SCANNER_BYTES)
+    def plan(rows: int, width: int) -> TrainingPlan:
+        lanes, threads = min(width, _MAX_LANES), min(width, cores)
+        return TrainingPlan(rows, min(rows, codebook_rows), batch_rows, lanes, threads)
+
+    def need(rows: int, width: int) -> Memory:
+        tried = plan(rows, width)
+        training = backend.training_memory(shape, rows, tried.codebook_rows, tried.threads)
+        loading = 48 * rows + tried.lanes * (batch_rows * shape.row_bytes + _SCANNER_BYTES)
         return replace(training, host=training.host + loading)
 
     fewest = fewest_sample_rows(shape)
     budget.require("Training", need(fewest, 1))
     most = min(sample_rows, MAX_SAMPLE_ROWS)
     rows = _largest(fewest, most, lambda rows: budget.covers(need(rows, 1)))
-    most = min(max(usable_cores(), 4), _MAX_LANES)
-    lanes = _largest(1, most, lambda lanes: budget.covers(need(rows, lanes)))
-    return TrainingPlan(rows, min(rows, codebook_rows), batch_rows, lanes)
+    return plan(rows, _largest(1, max(cores, 4), lambda width: budget.covers(need(rows, width))))
 
 
 def _largest(low: int, high: int, fits: Callable[[int], bool]) -> int:

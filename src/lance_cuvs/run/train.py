@@ -52,7 +52,9 @@ def train(
                 sampler = Sampler(source, plan, shape.metric, job.filter_nan)
                 rows = sampler.fill(trainer, job.seed, tally, progress)
             _require_rows(job, rows, tally)
-            options = TrainingOptions(min(rows, codebook_rows), job.max_iters, job.seed, progress)
+            options = TrainingOptions(
+                min(rows, codebook_rows), job.max_iters, job.seed, progress, plan.threads
+            )
             trained = trainer.train(rows, options)
 
     concerns = quality.left_out_concerns("the sampled rows", rows, tally.left_out)

@@ -25,7 +25,7 @@ from lance_cuvs.backends.cpu.threads import single_threaded_blas
 from lance_cuvs.backends.hubs import poll_bytes
 from lance_cuvs.backends.screening import screen, unit_rows
 from lance_cuvs.backends.training import train_model
-from lance_cuvs.device import CPU, Device, DeviceRows, usable_cores
+from lance_cuvs.device import CPU, Device, DeviceRows
 from lance_cuvs.model import Floats, Model, ModelShape
 
 
@@ -44,12 +44,14 @@ class CpuBackend:
     def prepare(self, shape: ModelShape, device: Device) -> None:
         """Every shape is ready at once."""
 
-    def training_memory(self, shape: ModelShape, rows: int, codebook_rows: int) -> Memory:
+    def training_memory(
+        self, shape: ModelShape, rows: int, codebook_rows: int, threads: int
+    ) -> Memory:
         sample = rows * (shape.row_bytes + 24)
-        residuals = codebook_rows * (8 * shape.dimension + 8 * shape.num_sub_vectors)
+        residuals = 12 * codebook_rows * (shape.dimension + shape.num_sub_vectors)
         model = 5 * _float64_model_bytes(shape)
         scratch = max(residuals, 2 * poll_bytes(shape, rows))
-        return Memory(sample + scratch + model + usable_cores() * _thread_bytes(shape))
+        return Memory(sample + scratch + model + threads * _thread_bytes(shape))
 
     def encoding_memory(self, shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
         lane = batch_rows * (shape.row_bytes + shape.code_bytes + 8) + _thread_bytes(shape)
@@ -102,7 +104,7 @@ class _Trainer:
         yield _Loader(self.sample, np.empty((batch_rows, self.shape.dimension), self.shape.dtype))
 
     def train(self, rows: int, options: TrainingOptions) -> Trained:
-        with ThreadPoolExecutor(usable_cores(), "lance-cuvs-kmeans") as pool:
+        with ThreadPoolExecutor(options.threads, "lance-cuvs-kmeans") as pool:
             partitions = HostPartitions(self.sample[:rows], self.shape, pool)
             return train_model(partitions, self.shape, options)
 

@@ -158,11 +158,25 @@ class HostPartitions(_HostClusters):
 
 
 class HostCodebook(_HostClusters):
+    """Assigns in float32: which of two nearly tied codewords a point pulls on does not matter."""
+
+    def seed(self, points: NDArray[np.int32]) -> None:
+        super().seed(points)
+        nearest, (problems, count, width) = Nearest(self._centroids), self._points.shape
+        self._frame = nearest.frame
+        self._narrow = np.empty((problems, count, width + 1), np.float32)
+        length = max(1, self._task_rows // problems)
+
+        def narrow(start: int) -> None:
+            rows = slice(start, start + length)
+            self._narrow[:, rows] = nearest.narrowed(self._points[:, rows])
+
+        list(self._pool.map(narrow, range(0, count, length)))
+
     def _assign(self) -> None:
+        nearest = Nearest(self._centroids, frame=self._frame)
+
         def assign(problem: int) -> None:
-            # Which of two nearly tied codewords a point pulls on makes no difference.
-            one = slice(problem, problem + 1)
-            nearest = Nearest(self._centroids[one])
-            self._labels[one] = nearest.find(self._points[one], settle=False)[0]
+            self._labels[problem] = nearest.guess(problem, self._narrow[problem])
 
         list(self._pool.map(assign, range(self.num_problems)))

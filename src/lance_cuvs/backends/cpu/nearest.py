@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,22 +13,24 @@ from lance_cuvs.model import Floats
 
 _SCORES_PER_BLOCK = 1 << 19  # 2 MiB, so that the argmax finds them in the cache
 _FEWEST_ROWS_PER_BLOCK = 64  # below this, BLAS mostly re-reads the targets
-_VALUES_PER_SETTLEMENT = 1 << 19
+_VALUES_PER_GROUP = 1 << 19
+"""What can be done for many blocks at once is: threads queue for the GIL after each NumPy call."""
+_VALUES_PER_SETTLEMENT = 1 << 18
 
 
 def scratch_bytes(problems: int, targets: int) -> int:
     """What one thread's `Nearest.find` needs, whatever the number of points."""
     scores = max(_SCORES_PER_BLOCK, _FEWEST_ROWS_PER_BLOCK * problems * targets)
-    return 4 * scores + 4 * 8 * _VALUES_PER_SETTLEMENT
+    return 4 * scores + 16 * _VALUES_PER_GROUP + 32 * _VALUES_PER_SETTLEMENT
 
 
 class Nearest:
     """Targets are `(problems, targets, width)`. Safe to share between threads."""
 
-    def __init__(self, targets: Floats, by_dot: bool = False) -> None:
+    def __init__(self, targets: Floats, by_dot: bool = False, frame: Frame | None = None) -> None:
         self.targets = targets.astype(np.float64, copy=False)
         self._by_dot = by_dot
-        self._frame = frame = Frame.around(targets, by_dot)
+        self.frame = frame = frame or Frame.around(targets, by_dot)
         problems, count, width = targets.shape
         self._table = np.empty((problems, width + 1, count), np.float32)
         with np.errstate(all="ignore"):
@@ -39,37 +43,57 @@ class Nearest:
             self._table[:, width] = np.where(repeated(self.targets), -np.inf, bias)
         self._longest = np.sqrt(squares.max())
         self._largest_bias = np.abs(bias).max()
-        rows = _SCORES_PER_BLOCK // (problems * max(count, 2 * width))
-        self.block_rows = max(rows, _FEWEST_ROWS_PER_BLOCK)
 
-    def find(
-        self, points: Floats, *, settle: bool = True
-    ) -> tuple[NDArray[np.uint32], NDArray[np.bool_]]:
+    def find(self, points: Floats) -> tuple[NDArray[np.uint32], NDArray[np.bool_]]:
         """For finite `(problems, points, width)`: the labels, and which points were settled."""
-        problems, count, _ = points.shape
+        problems, count, width = points.shape
         labels = np.empty((problems, count), np.uint32)
-        settled = np.zeros(count, bool)
-        scratch = np.empty(problems * self.block_rows * self.targets.shape[1], np.float32)
+        settled = np.empty(count, bool)
+        group_rows = max(_VALUES_PER_GROUP // (problems * max(width, 8)), _FEWEST_ROWS_PER_BLOCK)
         with np.errstate(all="ignore"):  # what overflows float32 is settled in float64
-            for start in range(0, count, self.block_rows):
-                rows = slice(start, start + self.block_rows)
-                block = points[:, rows]
-                narrow = self._narrowed(block)
-                size = narrow.shape[1] * problems * self.targets.shape[1]
-                scores = scratch[:size].reshape(problems, narrow.shape[1], -1)
-                np.matmul(narrow, self._table, out=scores)
-                best = scores.argmax(axis=2)
-                if settle:
-                    settled[start + self._settle(block, narrow[:, :, :-1], scores, best)] = True
-                labels[:, rows] = best
+            for rows in _runs(count, group_rows):
+                labels[:, rows], settled[rows] = self._find_group(points[:, rows])
         return labels, settled
 
-    def _narrowed(self, points: Floats) -> NDArray[np.float32]:
+    def guess(self, problem: int, narrow: NDArray[np.float32]) -> NDArray[np.intp]:
+        """The best in float32, for one problem's `narrowed` points."""
+        best = np.empty(len(narrow), np.intp)
+        with np.errstate(all="ignore"):
+            for rows, scores in _scores(narrow[None], self._table[problem, None]):
+                scores[0].argmax(axis=1, out=best[rows])
+        return best
+
+    def narrowed(self, points: Floats) -> NDArray[np.float32]:
         """Points in the frame, with a last component of 1 that picks up the bias."""
-        moved = (unit_rows(points) if self._by_dot else points) - self._frame.centre[:, None]
+        moved = (unit_rows(points) if self._by_dot else points) - self.frame.centre[:, None]
         narrow = np.ones((*points.shape[:2], points.shape[2] + 1), np.float32)
-        np.multiply(moved, self._frame.scale[:, None, None], out=narrow[:, :, :-1])
+        with np.errstate(over="ignore"):
+            np.multiply(moved, self.frame.scale[:, None, None], out=narrow[:, :, :-1])
         return narrow
+
+    def _find_group(self, points: Floats) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+        narrow = self.narrowed(points)
+        best = np.empty(points.shape[:2], np.intp)
+        top, second = np.empty((2, *best.shape), np.float32)
+        for rows, scores in _scores(narrow, self._table):
+            flat = scores.reshape(-1)
+            starts = np.arange(0, flat.size, scores.shape[2]).reshape(len(scores), -1)
+            best[:, rows] = scores.argmax(axis=2)
+            winners = starts + best[:, rows]
+            top[:, rows] = flat[winners]
+            flat[winners] = -np.inf
+            second[:, rows] = flat[starts + scores.argmax(axis=2)]  # quicker than max on short rows
+        floor = top - self._margins(narrow[:, :, :-1], top)
+        unsure = ~(second < floor)  # negated, so that NaN is unsure
+        settled = unsure.any(axis=0)
+        again = np.flatnonzero(settled)
+        for some, scores in _scores(narrow[:, again], self._table):
+            problems, places = np.nonzero(unsure[:, again[some]])
+            owners = again[some][places]
+            close = ~(scores[problems, places] < floor[problems, owners, None])
+            close[np.arange(len(close)), best[problems, owners]] = True  # however it rounds now
+            best[problems, owners] = self._settle(points, problems, owners, close)
+        return best, settled
 
     def _margins(self, narrow: NDArray[np.float32], top: NDArray[np.float32]) -> Floats:
         """Twice the most that a float32 score of any possible winner can be out by."""
@@ -86,25 +110,15 @@ class Nearest:
     def _settle(
         self,
         points: Floats,
-        narrow: NDArray[np.float32],
-        scores: NDArray[np.float32],
-        best: NDArray[np.intp],
+        problems: NDArray[np.intp],
+        rows: NDArray[np.intp],
+        close: NDArray[np.bool_],
     ) -> NDArray[np.intp]:
-        """Correct `best` wherever another target is within the margin; return those rows."""
-        flat = scores.reshape(-1)
-        starts = np.arange(0, flat.size, scores.shape[2]).reshape(best.shape)
-        top = flat[starts + best]
-        flat[starts + best] = -np.inf
-        second = flat[starts + scores.argmax(axis=2)]  # argmax is quicker than max on short rows
-        flat[starts + best] = top
-        floor = top - self._margins(narrow, top)
-        problems, rows = np.nonzero(~(second < floor))  # negated, so that NaN is unsure
-        if rows.size:
-            owners, labels = np.nonzero(~(scores[problems, rows] < floor[problems, rows, None]))
-            costs = self._exact_costs(points, problems[owners], rows[owners], labels)
-            order = np.lexsort((costs, owners))  # stable: ties go to the lowest label
-            best[problems, rows] = labels[order[np.searchsorted(owners, np.arange(rows.size))]]
-        return rows
+        """For each of these points, the best in float64 of its `close` targets."""
+        owners, labels = np.nonzero(close)
+        costs = self._exact_costs(points, problems[owners], rows[owners], labels)
+        order = np.lexsort((costs, owners))  # stable: ties go to the lowest label
+        return labels[order[np.searchsorted(owners, np.arange(rows.size))]]
 
     def _exact_costs(
         self,
@@ -122,3 +136,20 @@ class Nearest:
             terms = -point * target if self._by_dot else np.square(point - target)
             costs[pairs] = terms.sum(axis=1)
         return costs
+
+
+def _runs(count: int, length: int) -> Iterator[slice]:
+    return (slice(start, start + length) for start in range(0, count, length))
+
+
+def _scores(
+    narrow: NDArray[np.float32], table: NDArray[np.float32]
+) -> Iterator[tuple[slice, NDArray[np.float32]]]:
+    """Runs of rows and their `(problems, rows, targets)` scores, in one reused buffer."""
+    (problems, count, _), targets = narrow.shape, table.shape[2]
+    length = max(_SCORES_PER_BLOCK // (problems * targets), _FEWEST_ROWS_PER_BLOCK)
+    scratch = np.empty(problems * min(length, count) * targets, np.float32)
+    for rows in _runs(count, length):
+        block = narrow[:, rows]
+        scores = scratch[: problems * block.shape[1] * targets].reshape(problems, -1, targets)
+        yield rows, np.matmul(block, table, out=scores)
