@@ -19,7 +19,7 @@ _STEPS_PER_LEVEL = 3
 _FEWEST_CODEWORD_SEEDS = 16
 _FEWEST_PARTITION_SEEDS = 128
 """Growing 128 partitions from fewer cost 0.04 of recall, for a given nprobes, on GPT-2's tokens."""
-_TOLERANCE = 1e-3
+_TOLERANCE = 5e-4
 _OVERSHOOT = 0.8
 """Going this much past the mean reaches a given error in half the iterations; 1 oscillates."""
 _DRIFTING = 0.05
