@@ -17,6 +17,7 @@ from benchmarks import ours, peers
 from benchmarks.run import Contender, timed_run
 from benchmarks.workloads import WORKLOADS, Workload
 
+_CUVS = ("cupy", "cuvs.neighbors.ivf_pq")
 CONTENDERS = {
     "read-only": Contender(ours.read_only, on_gpu=False),
     "jit": Contender(partial(ours.build, backend="jit")),
@@ -24,10 +25,12 @@ CONTENDERS = {
     "cpu": Contender(partial(ours.build, backend="cpu"), on_gpu=False),
     "jit-scanners": Contender(partial(ours.build, backend="jit", pages=False)),
     "jit-cold": Contender(partial(ours.build, backend="jit"), slow=True, cold=True),
-    "cuvs": Contender(peers.plain_cuvs, slow=True),
-    "cuvs-scanners": Contender(partial(peers.plain_cuvs, scanners=True), slow=True),
+    "cuvs": Contender(peers.plain_cuvs, slow=True, imports=_CUVS),
+    "cuvs-scanners": Contender(partial(peers.plain_cuvs, scanners=True), slow=True, imports=_CUVS),
     "lance-cpu": Contender(peers.lance_build, on_gpu=False, slow=True),
-    "lance-gpu": Contender(partial(peers.lance_build, accelerator="cuda"), slow=True),
+    "lance-gpu": Contender(
+        partial(peers.lance_build, accelerator="cuda"), slow=True, imports=("torch",)
+    ),
     "exact-jit": Contender(partial(ours.search, backend="jit")),
     "exact-prebuilt": Contender(partial(ours.search, backend="prebuilt")),
     "exact-cpu": Contender(partial(ours.search, backend="cpu"), on_gpu=False, slow=True),

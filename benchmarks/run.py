@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ class Contender:
     slow: bool = False
     """Gets `--slow-rounds` runs in all, with none for warming up or for memory."""
     cold: bool = False
+    imports: tuple[str, ...] = ()
 
 
 def timed_run(
@@ -38,6 +40,10 @@ def timed_run(
 ) -> dict[str, float]:
     figures: dict[str, float] = {}
     out = tempfile.mkdtemp(dir=workload.folder)
+    for module in contender.imports:
+        import_module(module)
+    if contender.on_gpu and contender.slow:  # with no run to warm up, it would pay for the start
+        _free_gpu_bytes(lance_cuvs.devices()[0])
     if contender.cold:
         workload.evict()
     with ExitStack() as stack:
@@ -57,6 +63,12 @@ def timed_run(
     return figures
 
 
+def _free_gpu_bytes(device: lance_cuvs.Device) -> int:
+    from lance_cuvs.cuda.workspace import free_memory
+
+    return free_memory(device)
+
+
 def host_bytes() -> int:
     """Resident memory, mapped files aside."""
     status = Path("/proc/self/status").read_text()
@@ -71,9 +83,7 @@ def peak_memory(figures: dict[str, float], on_gpu: bool) -> Iterator[None]:
     def look() -> None:
         hosts.append(host_bytes())
         if on_gpu:
-            from lance_cuvs.cuda.workspace import free_memory
-
-            frees.append(free_memory(device))
+            frees.append(_free_gpu_bytes(device))
 
     def poll() -> None:
         while not done.wait(0.003):

@@ -21,7 +21,7 @@ _started: set[int | None] = set()
 
 def start_seconds(device: Device) -> float:
     """Roughly what the first use of a GPU costs a process."""
-    return 0.03 if device.index in _started else 0.5
+    return 0.03 if device.index in _started else 0.35
 
 
 @contextmanager

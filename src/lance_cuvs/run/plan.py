@@ -48,7 +48,8 @@ def core_seconds(shape: ModelShape) -> float:
 
 
 def cpu_seconds(shape: ModelShape, rows: int) -> float:
-    return rows * core_seconds(shape) / usable_cores() ** 0.7
+    """For jobs of a few seconds, which the GIL keeps from using more than about four cores."""
+    return rows * core_seconds(shape) / min(usable_cores(), 4) ** 0.7
 
 
 def worthwhile_devices(shape: ModelShape, rows: int, startup_seconds: float, most: int) -> int:
