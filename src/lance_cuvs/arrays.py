@@ -1,7 +1,8 @@
-"""Matrices between NumPy and Arrow."""
+"""Matrices: between NumPy and Arrow, and cut into runs of rows."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,10 @@ from numpy.typing import NDArray
 from lance_cuvs.errors import InvalidArgumentError
 
 FLOAT_TYPES = tuple(np.dtype(each) for each in (np.float16, np.float32, np.float64))
+
+
+def runs(count: int, length: int) -> Iterator[slice]:
+    return (slice(start, start + length) for start in range(0, count, length))
 
 
 def to_lists(values: NDArray[Any]) -> pa.FixedSizeListArray:

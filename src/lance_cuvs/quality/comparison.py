@@ -13,6 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from lance_cuvs.arrays import runs
 from lance_cuvs.model import MIN_LENGTH, Floats
 from lance_cuvs.quality.ranking import Entries
 
@@ -83,7 +84,7 @@ class Comparison:
 
     def blocks(self, count: int) -> Iterator[slice]:
         """How to cut that many rows for `contenders`."""
-        return (slice(at, at + self.block_rows) for at in range(0, count, self.block_rows))
+        return runs(count, self.block_rows)
 
     def _narrowed(self, rows: Floats) -> NDArray[np.float32]:
         narrow = np.empty((len(rows), rows.shape[1] + 2), np.float32)
@@ -112,8 +113,7 @@ class Comparison:
     ) -> NDArray[np.float64]:
         costs = np.empty(len(positions))
         stride = max(_VALUES_PER_PRICING // rows.shape[1], 1)
-        for start in range(0, len(costs), stride):
-            pairs = slice(start, start + stride)
+        for pairs in runs(len(costs), stride):
             left, right = self._queries[queries[pairs]], rows[positions[pairs]]
             if self._by_dot:
                 right = np.negative(right, dtype=np.float64)

@@ -48,7 +48,7 @@ def core_seconds(shape: ModelShape) -> float:
 
 
 def cpu_seconds(shape: ModelShape, rows: int) -> float:
-    """For jobs of a few seconds, which the GIL keeps from using more than about four cores."""
+    """For jobs of a few seconds, which gain little from more than four cores."""
     return rows * core_seconds(shape) / min(usable_cores(), 4) ** 0.7
 
 

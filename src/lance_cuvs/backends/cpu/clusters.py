@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
+from lance_cuvs.arrays import runs
 from lance_cuvs.backends.cpu.nearest import Nearest
 from lance_cuvs.backends.kmeans import Placement, Step
 from lance_cuvs.backends.screening import unit_rows
@@ -122,15 +123,14 @@ class HostPartitions(_HostClusters):
     def _assign(self) -> None:
         nearest = Nearest(self._centroids, by_dot=self._shape.metric is Metric.DOT)
 
-        def assign(start: int) -> int:
-            rows = slice(start, start + self._task_rows)
+        def assign(rows: slice) -> int:
             points = self._points[:, rows]
             if self._shape.metric is Metric.COSINE:
                 points = unit_rows(points)
             self._labels[:, rows], settled = nearest.find(points)
             return int(settled.sum())
 
-        self._rechecked = sum(self._pool.map(assign, range(0, self.num_points, self._task_rows)))
+        self._rechecked = sum(self._pool.map(assign, runs(self.num_points, self._task_rows)))
 
     def rows(self, points: NDArray[np.int32]) -> NDArray[np.float64]:
         return self._values(0, points)
@@ -167,11 +167,10 @@ class HostCodebook(_HostClusters):
         self._narrow = np.empty((problems, count, width + 1), np.float32)
         length = max(1, self._task_rows // problems)
 
-        def narrow(start: int) -> None:
-            rows = slice(start, start + length)
+        def narrow(rows: slice) -> None:
             self._narrow[:, rows] = nearest.narrowed(self._points[:, rows])
 
-        list(self._pool.map(narrow, range(0, count, length)))
+        list(self._pool.map(narrow, runs(count, length)))
 
     def _assign(self) -> None:
         nearest = Nearest(self._centroids, frame=self._frame)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from lance_cuvs.arrays import runs
 from lance_cuvs.backends.frame import Frame, repeated
 from lance_cuvs.backends.screening import unit_rows
 from lance_cuvs.model import Floats
@@ -14,7 +15,7 @@ from lance_cuvs.model import Floats
 _SCORES_PER_BLOCK = 1 << 19  # 2 MiB, so that the argmax finds them in the cache
 _FEWEST_ROWS_PER_BLOCK = 64  # below this, BLAS mostly re-reads the targets
 _VALUES_PER_GROUP = 1 << 19
-"""What can be done for many blocks at once is: threads queue for the GIL after each NumPy call."""
+"""Blocks share what NumPy calls they can, because threads queue for the GIL after each."""
 _VALUES_PER_SETTLEMENT = 1 << 18
 
 
@@ -51,7 +52,7 @@ class Nearest:
         settled = np.empty(count, bool)
         group_rows = max(_VALUES_PER_GROUP // (problems * max(width, 8)), _FEWEST_ROWS_PER_BLOCK)
         with np.errstate(all="ignore"):  # what overflows float32 is settled in float64
-            for rows in _runs(count, group_rows):
+            for rows in runs(count, group_rows):
                 labels[:, rows], settled[rows] = self._find_group(points[:, rows])
         return labels, settled
 
@@ -129,17 +130,12 @@ class Nearest:
     ) -> NDArray[np.float64]:
         costs = np.empty(len(labels))
         stride = max(1, _VALUES_PER_SETTLEMENT // points.shape[2])
-        for start in range(0, len(labels), stride):
-            pairs = slice(start, start + stride)
+        for pairs in runs(len(labels), stride):
             point = points[problems[pairs], rows[pairs]]
             target = self.targets[problems[pairs], labels[pairs]]
             terms = -point * target if self._by_dot else np.square(point - target)
             costs[pairs] = terms.sum(axis=1)
         return costs
-
-
-def _runs(count: int, length: int) -> Iterator[slice]:
-    return (slice(start, start + length) for start in range(0, count, length))
 
 
 def _scores(
@@ -149,7 +145,7 @@ def _scores(
     (problems, count, _), targets = narrow.shape, table.shape[2]
     length = max(_SCORES_PER_BLOCK // (problems * targets), _FEWEST_ROWS_PER_BLOCK)
     scratch = np.empty(problems * min(length, count) * targets, np.float32)
-    for rows in _runs(count, length):
+    for rows in runs(count, length):
         block = narrow[:, rows]
         scores = scratch[: problems * block.shape[1] * targets].reshape(problems, -1, targets)
         yield rows, np.matmul(block, table, out=scores)
