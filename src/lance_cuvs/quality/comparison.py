@@ -138,5 +138,5 @@ def _surplus_copies(rows: Floats, row_ids: NDArray[np.uint64], k: int) -> NDArra
     order = np.lexsort((row_ids, keys))
     ordered = rows[order]
     rising = row_ids[order[1:]] > row_ids[order[:-1]]  # the keys of copies may round differently
-    runs = np.cumsum(np.r_[True, ~(rising & (ordered[1:] == ordered[:-1]).all(axis=1))])
-    return order[k:][runs[k:] == runs[:-k]]
+    groups = np.cumsum(np.r_[True, ~(rising & (ordered[1:] == ordered[:-1]).all(axis=1))])
+    return order[k:][groups[k:] == groups[:-k]]

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
+from lance_cuvs.arrays import runs
 from lance_cuvs.artifact import StoredArtifact
 from lance_cuvs.backends.contract import Progress
 from lance_cuvs.backends.frame import Frame
@@ -91,8 +92,8 @@ class IndexSearch:
         row_ids, codes = (np.concatenate(each) for each in zip(*pieces, strict=True))
         visits = self._visits[self._visit_bounds[partition] : self._visit_bounds[partition + 1]]
         centre, scale = self._frame.centre[0], float(self._frame.scale[0])
-        for start in range(0, len(visits), QUERIES_AT_ONCE):
-            queries, probes = np.divmod(visits[start : start + QUERIES_AT_ONCE], self._nprobes[-1])
+        for part in runs(len(visits), QUERIES_AT_ONCE):
+            queries, probes = np.divmod(visits[part], self._nprobes[-1])
             settings, vectors = self._setting_of_probe[probes], self._queries[queries]
             if not self._by_dot:
                 vectors -= self._model.centroids[partition]

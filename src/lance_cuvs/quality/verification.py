@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs import storage
+from lance_cuvs.arrays import runs
 from lance_cuvs.artifact import StoredArtifact
 from lance_cuvs.backends.contract import RowStatus
 from lance_cuvs.backends.cpu.threads import single_threaded_blas
@@ -107,8 +108,8 @@ class _Verifier:
         stride = max(_VALUES_PER_JUDGEMENT // vectors.shape[1], 1)
         for step in range(int((last - first).max(initial=0))):
             pending = np.flatnonzero(~matched & (first + step < last))
-            for start in range(0, len(pending), stride):
-                tried = pending[start : start + stride]
+            for part in runs(len(pending), stride):
+                tried = pending[part]
                 entries = first[tried] + step
                 misplaced, miscoded = self._judge.faults(
                     vectors[tried], shard.partition_ids[entries], shard.codes[entries]

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
+from lance_cuvs.arrays import runs
 from lance_cuvs.backends.contract import (
     Encoded,
     KernelCache,
@@ -134,8 +135,8 @@ class _Encoder:
         rechecked = 0
         valid = np.flatnonzero(status == 0)
         stride = max(1, VALUES_PER_TASK // shape.dimension)
-        for start in range(0, len(valid), stride):
-            block = valid[start : start + stride]
+        for part in runs(len(valid), stride):
+            block = valid[part]
             points: Floats = self.buffer[block]
             if shape.metric is Metric.COSINE:
                 points = unit_rows(points)

@@ -57,9 +57,9 @@ class _HostClusters:
         self._starts = np.cumsum(counts, axis=1) - counts
         shifts, errors = np.zeros_like(self._centroids), np.zeros(counts.shape)
         tasks = [
-            (problem, start)
+            (problem, part)
             for problem in range(self.num_problems)
-            for start in range(0, self.num_points, self._task_rows)
+            for part in runs(self.num_points, self._task_rows)
         ]
         for problem, present, sums, squares in self._pool.map(self._sum, tasks):
             shifts[problem, present] += sums
@@ -74,9 +74,9 @@ class _HostClusters:
         self._order[problem] = np.argsort(labels, kind="stable")
         return np.bincount(labels, minlength=size)
 
-    def _sum(self, task: tuple[int, int]) -> tuple[int, NDArray[np.uint32], Floats, Floats]:
-        problem, start = task
-        rows = self._order[problem, start : start + self._task_rows]
+    def _sum(self, task: tuple[int, slice]) -> tuple[int, NDArray[np.uint32], Floats, Floats]:
+        problem, part = task
+        rows = self._order[problem, part]
         labels = self._labels[problem].take(rows)
         # Offsets from the centroid keep their precision however far away the origin is.
         offsets = self._values(problem, rows)
@@ -145,15 +145,15 @@ class HostPartitions(_HostClusters):
         shape = self._shape
         quantized = np.empty((shape.num_sub_vectors, len(points), shape.sub_dimension))
 
-        def fill(start: int) -> None:
-            rows = points[start : start + self._task_rows]
+        def fill(part: slice) -> None:
+            rows = points[part]
             if shape.metric is Metric.DOT:
                 values = self._points[0, rows]
             else:
                 values = self._values(0, rows) - self._centroids[0, self._labels[0, rows]]
-            quantized[:, start : start + len(rows)] = sub_vectors(values, shape.num_sub_vectors)
+            quantized[:, part] = sub_vectors(values, shape.num_sub_vectors)
 
-        list(self._pool.map(fill, range(0, len(points), self._task_rows)))
+        list(self._pool.map(fill, runs(len(points), self._task_rows)))
         return HostCodebook(quantized, self._pool)
 
 
