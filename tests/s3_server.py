@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
@@ -45,9 +45,13 @@ def s3():
     if weed is None:
         absent = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         absent("`weed` is not on PATH; install seaweedfs from conda-forge")
-    ports = _free_ports([f"{name}.port{kind}" for name in _SERVICES for kind in ("", ".grpc")])
-    # Not under pytest's tmp_path, which is too long for the server's Unix sockets.
-    with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
+    names = [f"{name}.port{kind}" for name in _SERVICES for kind in ("", ".grpc")]
+    with (
+        _reserved_ports(names) as ports,
+        # Not under pytest's tmp_path, which is too long for the server's Unix sockets.
+        tempfile.TemporaryDirectory() as scratch,
+        pytest.MonkeyPatch.context() as patch,
+    ):
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         server = _start(weed, Path(scratch), ports)
         try:
@@ -62,10 +66,15 @@ def s3():
                 Path(f"/tmp/seaweedfs-{name}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
-def _free_ports(names):
+@contextmanager
+def _reserved_ports(names):
+    """Bound but not listening: the server can take them, and Linux hands them to no one else."""
     with ExitStack() as held:
-        sockets = {name: held.enter_context(socket.create_server((HOST, 0))) for name in names}
-        return {name: each.getsockname()[1] for name, each in sockets.items()}
+        sockets = {name: held.enter_context(socket.socket()) for name in names}
+        for each in sockets.values():
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            each.bind((HOST, 0))
+        yield {name: each.getsockname()[1] for name, each in sockets.items()}
 
 
 def _start(weed, home, ports):
