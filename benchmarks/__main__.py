@@ -23,8 +23,11 @@ CONTENDERS = {
     "jit": Contender(partial(ours.build, backend="jit")),
     "prebuilt": Contender(partial(ours.build, backend="prebuilt")),
     "cpu": Contender(partial(ours.build, backend="cpu"), on_gpu=False),
-    "jit-scanners": Contender(partial(ours.build, backend="jit", pages=False)),
-    "jit-cold": Contender(partial(ours.build, backend="jit"), slow=True, cold=True),
+    "jit-index": Contender(partial(ours.index, backend="jit")),
+    "prebuilt-index": Contender(partial(ours.index, backend="prebuilt")),
+    "cpu-index": Contender(partial(ours.index, backend="cpu"), on_gpu=False),
+    "jit-scanners": Contender(partial(ours.index, backend="jit", pages=False)),
+    "jit-cold": Contender(partial(ours.index, backend="jit"), slow=True, cold=True),
     "cuvs": Contender(peers.plain_cuvs, slow=True, imports=_CUVS),
     "cuvs-scanners": Contender(partial(peers.plain_cuvs, scanners=True), slow=True, imports=_CUVS),
     "lance-cpu": Contender(peers.lance_build, on_gpu=False, slow=True),
@@ -97,7 +100,12 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--workloads", nargs="+", choices=WORKLOADS, default=["small"])
-    add("--contenders", nargs="+", choices=CONTENDERS, default=["read-only", "cpu", "lance-cpu"])
+    add(
+        "--contenders",
+        nargs="+",
+        choices=CONTENDERS,
+        default=["read-only", "cpu-index", "lance-cpu"],
+    )
     add("--rounds", type=int, default=5)
     add("--slow-rounds", type=int, default=1, help="for the peers, and from a cold disk")
     add("--finalize-rounds", type=int, default=1, help="how many rounds also measure recall")

@@ -1,32 +1,59 @@
 """Our own contenders, and the ceiling that reading sets for them."""
 
 import os
+import time
 from contextlib import nullcontext
 
+import lance
 import numpy as np
 
 import lance_cuvs
 from benchmarks.run import Outcome
 from benchmarks.workloads import Workload
-from lance_cuvs.run.lanes import Lanes
+from lance_cuvs.lanes import Lanes
 from lance_cuvs.source import Source, Span, split
 
+_SUMMED_OVER_THREADS = ("lanes_reading", "lanes_computing", "writing")
 
-def build(workload: Workload, out: str, *, backend: str, pages: bool = True) -> Outcome:
+
+def index(workload: Workload, out: str, *, backend: str, pages: bool = True) -> Outcome:
+    """From the dataset to a committed index."""
     os.environ["LANCE_CUVS_READ_PAGES"] = str(int(pages))
+    dataset = lance.dataset(workload.uri)
+    segment = lance_cuvs.build_segment(
+        dataset, "vector", metric_type=workload.metric, backend=backend, **workload.sizes
+    )
+    started = time.perf_counter()
+    dataset.commit_existing_index_segments(**segment.commit_options(dataset))
+    stages = _stages(segment.training.report, segment.report)
+    stages |= {"write": segment.report.seconds["write"], "commit": time.perf_counter() - started}
+    return Outcome(stages, indexed=True)
+
+
+def build(
+    workload: Workload,
+    out: str,
+    *,
+    backend: str,
+) -> Outcome:
+    """From the dataset to an artifact, which Lance then finalizes."""
     training = lance_cuvs.train_ivf_pq(
         workload.uri, "vector", metric_type=workload.metric, backend=backend, **workload.sizes
     )
     artifact = lance_cuvs.build_ivf_pq_artifact(
         workload.uri, "vector", training=training, artifact_uri=out, backend=backend
     )
-    trained, built = training.report.seconds, artifact.report.seconds
+    return Outcome(_stages(training.report, artifact.report), finalizing=artifact.index_options)
+
+
+def _stages(trained: lance_cuvs.Report, built: lance_cuvs.Report) -> dict[str, float]:
     stages = {
-        "sample": trained["sample"],
-        "train": sum(seconds for stage, seconds in trained.items() if stage.startswith("train")),
-        "encode": built["encode"],
+        "sample": trained.seconds["sample"],
+        "train": trained.seconds["train_ivf"] + trained.seconds["train_pq"],
+        "encode": built.seconds["encode"],
     }
-    return Outcome(stages, index_options=artifact.index_options())
+    # These add up threads, and show what the lanes and the shards wait for.
+    return stages | {name: built.seconds[name] for name in _SUMMED_OVER_THREADS}
 
 
 def search(workload: Workload, out: str, *, backend: str) -> Outcome:

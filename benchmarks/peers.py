@@ -93,7 +93,7 @@ def plain_cuvs(workload: Workload, out: str, *, scanners: bool = False) -> Outco
         **workload.sizes,
     }
     stages = dict(zip(("sample", "train", "encode"), np.diff(marks).tolist(), strict=True))
-    return Outcome(stages, index_options=options)
+    return Outcome(stages, finalizing=lambda: options)
 
 
 def _ranges(dataset: lance.LanceDataset, workload: Workload) -> Iterator[Iterable[pa.RecordBatch]]:

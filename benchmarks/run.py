@@ -21,7 +21,8 @@ from benchmarks.workloads import Workload
 @dataclass(frozen=True)
 class Outcome:
     stages: dict[str, float] = field(default_factory=dict)
-    index_options: dict[str, Any] | None = None
+    finalizing: Callable[[], dict[str, Any]] | None = None
+    """Gives the arguments of `create_index`, for a contender that stops at an artifact."""
     indexed: bool = False
 
 
@@ -48,18 +49,20 @@ def timed_run(
         workload.evict()
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, out)
+        stack.callback(workload.drop_index)
         with ExitStack() as watching:
             if memory:
                 watching.enter_context(peak_memory(figures, contender.on_gpu))
             started = time.perf_counter()
             outcome = contender.work(workload, out)
             figures |= {"seconds": time.perf_counter() - started, **outcome.stages}
-        if finalize and outcome.index_options:
+        if finalize and outcome.finalizing:
             started = time.perf_counter()
-            lance.dataset(workload.uri).create_index(**outcome.index_options, replace=True)
+            lance.dataset(workload.uri).create_index(**outcome.finalizing(), replace=True)
             figures["finalize"] = time.perf_counter() - started
-        if finalize and (outcome.index_options or outcome.indexed):
+        if finalize and (outcome.finalizing or outcome.indexed):
             figures["recall"] = workload.recall()
+            figures |= workload.query_times()
     return figures
 
 

@@ -3,6 +3,8 @@ decaying spectrum. CuPy and NumPy give the same distribution, but not the same b
 """
 
 import os
+import shutil
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -60,6 +62,11 @@ def _ten_best(queries: Any, vectors: Any, metric: str) -> Iterator[tuple[np.ndar
         scores[best] = -np.inf
 
 
+def _search(dataset: lance.LanceDataset, query: np.ndarray) -> pa.Table:
+    nearest = {"column": "vector", "q": query, "k": 10, "nprobes": NPROBES}
+    return dataset.to_table(columns=["_distance"], with_row_id=True, nearest=nearest)
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -115,12 +122,32 @@ class Workload:
         dataset, truth = lance.dataset(self.uri), np.load(f"{self.uri}.npz")["truth"]
 
         def hits(query: np.ndarray, wanted: np.ndarray) -> int:
-            nearest = {"column": "vector", "q": query, "k": 10, "nprobes": NPROBES}
-            found = dataset.to_table(columns=["_distance"], with_row_id=True, nearest=nearest)
-            return np.isin(found["_rowid"].to_numpy(), wanted).sum()
+            return np.isin(_search(dataset, query)["_rowid"].to_numpy(), wanted).sum()
 
         with ThreadPoolExecutor(8) as pool:
             return float(sum(pool.map(hits, self.queries(), truth)) / truth.size)
+
+    def query_times(self) -> dict[str, float]:
+        """Median milliseconds: with the index in memory, and on a dataset that was just opened."""
+
+        def milliseconds(dataset: lance.LanceDataset, query: np.ndarray) -> float:
+            started = time.perf_counter()
+            _search(dataset, query)
+            return 1000 * (time.perf_counter() - started)
+
+        queries = self.queries()[:200]
+        first = [milliseconds(lance.dataset(self.uri), query) for query in queries]
+        dataset = lance.dataset(self.uri)
+        dataset.prewarm_index("vector_idx")
+        warm = [milliseconds(dataset, query) for query in queries]
+        return {"first_ms": float(np.median(first)), "warm_ms": float(np.median(warm))}
+
+    def drop_index(self) -> None:
+        """With its files, so that writing them to the disk does not slow the next run."""
+        dataset = lance.dataset(self.uri)
+        for index in dataset.describe_indices():
+            dataset.drop_index(index.name)
+        shutil.rmtree(Path(self.uri, "_indices"), ignore_errors=True)
 
     def evict(self) -> None:
         """Drop the data files from the page cache."""
@@ -137,5 +164,6 @@ WORKLOADS = {
         Workload("narrow", 10_000_000, 128, "l2", 4096, 16),
         Workload("wide", 4_000_000, 768, "cosine", 2048, 96),
         Workload("narrow-65536", 10_000_000, 128, "l2", 65_536, 16),
+        Workload("long", 50_000_000, 128, "l2", 12_207, 16),
     )
 }

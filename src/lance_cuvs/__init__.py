@@ -1,4 +1,4 @@
-"""Train and encode Lance IVF_PQ indexes on the GPU. The source dataset is only ever read."""
+"""Build Lance IVF_PQ indexes on the GPU. The library writes their files, and the caller commits."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,6 +7,7 @@ from lance_cuvs.errors import (
     ArtifactConflictError,
     BackendUnavailableError,
     DeviceError,
+    ExistingIndexWarning,
     FallbackWarning,
     InvalidArgumentError,
     InvalidArtifactError,
@@ -14,10 +15,12 @@ from lance_cuvs.errors import (
     InvalidDataError,
     InvalidInputError,
     InvalidModelError,
+    InvalidSegmentError,
     LanceCuvsError,
     LanceCuvsWarning,
     MemoryLimitError,
     QualityWarning,
+    StaleDatasetError,
     StaleSourceWarning,
     StorageError,
 )
@@ -27,9 +30,11 @@ if TYPE_CHECKING:
     from lance_cuvs.artifact_output import IvfPqArtifactOutput
     from lance_cuvs.backends.selector import devices
     from lance_cuvs.device import Device
+    from lance_cuvs.indexing import build_segment
     from lance_cuvs.kernel_cache import cache_info, clear_cache, warm_cache
     from lance_cuvs.neighbours import nearest_exact
     from lance_cuvs.report import Report
+    from lance_cuvs.segment_output import Segment
     from lance_cuvs.training_output import IvfPqTrainingOutput
 
 __all__ = [
@@ -37,6 +42,7 @@ __all__ = [
     "BackendUnavailableError",
     "Device",
     "DeviceError",
+    "ExistingIndexWarning",
     "FallbackWarning",
     "InvalidArgumentError",
     "InvalidArtifactError",
@@ -44,6 +50,7 @@ __all__ = [
     "InvalidDataError",
     "InvalidInputError",
     "InvalidModelError",
+    "InvalidSegmentError",
     "IvfPqArtifactOutput",
     "IvfPqTrainingOutput",
     "LanceCuvsError",
@@ -51,9 +58,12 @@ __all__ = [
     "MemoryLimitError",
     "QualityWarning",
     "Report",
+    "Segment",
+    "StaleDatasetError",
     "StaleSourceWarning",
     "StorageError",
     "build_ivf_pq_artifact",
+    "build_segment",
     "cache_info",
     "clear_cache",
     "devices",
@@ -69,7 +79,9 @@ _HOMES = {
     "IvfPqArtifactOutput": "artifact_output",
     "IvfPqTrainingOutput": "training_output",
     "Report": "report",
+    "Segment": "segment_output",
     "build_ivf_pq_artifact": "api",
+    "build_segment": "indexing",
     "cache_info": "kernel_cache",
     "clear_cache": "kernel_cache",
     "devices": "backends.selector",

@@ -3,40 +3,25 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
-import lance
 import pyarrow as pa
 
-from lance_cuvs.arguments import (
-    MAX_PARTITIONS,
-    Metric,
-    flag,
-    one_of,
-    parse_bits,
-    parse_metric,
-    whole_number,
-)
+from lance_cuvs import calls
+from lance_cuvs.arguments import flag
+from lance_cuvs.artifact import handoff
 from lance_cuvs.artifact_output import IvfPqArtifactOutput
 from lance_cuvs.backends.contract import Progress
 from lance_cuvs.backends.selector import DeviceList, Request
-from lance_cuvs.errors import InvalidArgumentError, QualityWarning, StaleSourceWarning
-from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.errors import ExistingIndexWarning, warn
 from lance_cuvs.progress import reporting
-from lance_cuvs.run.build import BuildJob, Executor, build_artifact
-from lance_cuvs.run.local import LocalExecutor
-from lance_cuvs.run.memory import Limits, Size
-from lance_cuvs.run.plan import default_partitions, default_sub_vectors
-from lance_cuvs.run.shards import Resources
-from lance_cuvs.run.train import TrainingJob, train
+from lance_cuvs.run.build import BuildJob, build_artifact
+from lance_cuvs.run.memory import Size
 from lance_cuvs.run.vectors import encode_in_memory
-from lance_cuvs.source import Source
+from lance_cuvs.segment.live import ColumnIndexes
+from lance_cuvs.source import Dataset, Source
 from lance_cuvs.training_output import IvfPqTrainingOutput
-
-Dataset: TypeAlias = str | os.PathLike[str] | lance.LanceDataset
 
 
 def train_ivf_pq(
@@ -61,7 +46,7 @@ def train_ivf_pq(
     """Train IVF centroids and a PQ codebook on a sample of a vector column.
 
     Args:
-        dataset_uri: A path or URI, or an open dataset, whose version is then used.
+        dataset_uri: A path or URI; or an open dataset or LanceDB table, whose version is then used.
         column: A column of float16, float32 or float64 vectors; `a.b` names a nested one.
         metric_type: `L2` (or `euclidean`), `cosine` or `dot`, in any letter case.
         num_partitions: By default one for each 4,096 rows, from 1 to 32,768.
@@ -80,42 +65,19 @@ def train_ivf_pq(
         memory_limit: For the GPU, in bytes or as text such as `"2GiB"`.
         host_memory_limit: The same for the host.
     """
-    metric, num_bits = parse_metric(metric_type), parse_bits(num_bits)
-    if num_partitions is not None:
-        num_partitions = whole_number("num_partitions", num_partitions, most=MAX_PARTITIONS)
-    if num_sub_vectors is not None:
-        num_sub_vectors = whole_number("num_sub_vectors", num_sub_vectors)
-    settings = (
-        whole_number("sample_rate", sample_rate),
-        whole_number("max_iters", max_iters),
-        whole_number("seed", seed, least=0),
-        flag("filter_nan", filter_nan),
+    options = calls.parse_training(
+        metric_type=metric_type,
+        num_bits=num_bits,
+        **calls.given(num_partitions=num_partitions, num_sub_vectors=num_sub_vectors),
+        sample_rate=sample_rate,
+        max_iters=max_iters,
+        seed=seed,
     )
-    request, limits = Request.parse(backend, devices), Limits.parse(memory_limit, host_memory_limit)
+    filter_nan = flag("filter_nan", filter_nan)
+    resources = calls.parse_resources(backend, devices, memory_limit, host_memory_limit)
     with reporting(progress) as report_progress:
         source = Source.open(dataset_uri, column, storage_options=storage_options)
-        _check_multivector_metric(source, metric)
-        dimension = source.column.dimension
-        shape = ModelShape(
-            metric,
-            dimension,
-            num_partitions or default_partitions(source.num_vectors),
-            num_sub_vectors or default_sub_vectors(dimension, num_bits),
-            num_bits,
-            source.column.dtype,
-        )
-        job = TrainingJob(source, shape, *settings)
-        model, report, concerns = train(job, request, limits, report_progress)
-    for concern in concerns:
-        warnings.warn(concern, QualityWarning, stacklevel=2)
-    options = {
-        "metric_type": metric.value,
-        "num_partitions": num_partitions,
-        "num_sub_vectors": num_sub_vectors,
-        "num_bits": num_bits,
-        **{name: getattr(job, name) for name in ("sample_rate", "max_iters", "seed")},
-    }
-    return IvfPqTrainingOutput.from_model(model, replace(report, options=options))
+        return calls.train_on(source, options, filter_nan, resources, report_progress)
 
 
 def build_ivf_pq_artifact(
@@ -137,7 +99,7 @@ def build_ivf_pq_artifact(
     memory_limit: Size = None,
     host_memory_limit: Size = None,
 ) -> IvfPqArtifactOutput:
-    """Encode a vector column into an artifact, from which Lance can finalize an index.
+    """Encode a vector column into an artifact, from which an index can be made.
 
     The dataset is only read. Repeating an interrupted call resumes it, and repeating a finished
     one returns its artifact. Arguments not described here are as for `train_ivf_pq`.
@@ -152,31 +114,30 @@ def build_ivf_pq_artifact(
         executor: `local`, or `ray` for the Ray cluster that this process is connected to.
         fragment_ids: Encode only these fragments, as one segment of an index.
     """
-    model = _model_of(training)
-    resources = Resources(
-        Request.parse(backend, devices),
-        Limits.parse(memory_limit, host_memory_limit),
-        None if batch_size is None else whole_number("batch_size", batch_size),
-    )
-    switches = flag("filter_nan", filter_nan), flag("overwrite", overwrite)
-    runner = _executor(executor, shard_strategy, resources)
+    model = calls.parse_model(training)
+    resources = calls.parse_resources(backend, devices, memory_limit, host_memory_limit, batch_size)
+    filter_nan, overwrite = flag("filter_nan", filter_nan), flag("overwrite", overwrite)
+    runner = calls.parse_executor(executor, shard_strategy, resources)
     with reporting(progress) as report_progress:
         source = Source.open(
             dataset_uri, column, storage_options=storage_options, fragment_ids=fragment_ids
         )
-        _check_multivector_metric(source, model.metric)
-        found = source.column
-        model = model.fitted_to(f"column {found.path!r}", found.dimension, found.dtype)
-        is_open = isinstance(dataset_uri, lance.LanceDataset)
         job = BuildJob(
-            source, model, training.report, artifact_uri, storage_options, *switches, is_open
+            source,
+            calls.fitted(model, source),
+            training.report,
+            artifact_uri,
+            storage_options,
+            filter_nan=filter_nan,
+            overwrite=overwrite,
+            # An open dataset chooses the version that its caller will finalize on.
+            resumes_older=isinstance(dataset_uri, str | os.PathLike),
         )
-        built = build_artifact(job, runner, report_progress)
-    for concern in built.concerns:
-        warnings.warn(concern, QualityWarning, stacklevel=2)
-    if built.staleness:
-        warnings.warn(built.staleness, StaleSourceWarning, stacklevel=2)
-    return IvfPqArtifactOutput(built.artifact, storage_options)
+        indexes = ColumnIndexes(source.snapshot, source.field_id, source.column.path)
+        warn(ExistingIndexWarning, *indexes.change_of_metric(None, model.metric))
+        stored = build_artifact(job, runner, report_progress)
+    handoff.warn_if_overtaken(stored, source.snapshot)
+    return IvfPqArtifactOutput(stored, storage_options, source.snapshot)
 
 
 def encode_vectors(
@@ -192,30 +153,4 @@ def encode_vectors(
         out are not valid, and hold zeros. The schema's metadata has the report, as JSON, under
         `lance_cuvs.report`.
     """
-    return encode_in_memory(vectors, _model_of(training), Request.parse(backend))
-
-
-def _model_of(training: object) -> Model:
-    if not isinstance(training, IvfPqTrainingOutput):
-        raise InvalidArgumentError(
-            f"training is a {type(training).__name__}; pass what train_ivf_pq, "
-            "IvfPqTrainingOutput.load or IvfPqTrainingOutput.from_arrays returned."
-        )
-    return training.to_model()
-
-
-def _executor(name: object, shard_strategy: object, resources: Resources) -> Executor:
-    strategy = one_of("shard_strategy", shard_strategy, ["auto", "single", "forced"])
-    if one_of("executor", name, ["local", "ray"]) == "local":
-        return LocalExecutor(resources, strategy)
-    from lance_cuvs.run.cluster import RayExecutor
-
-    return RayExecutor(resources, strategy)
-
-
-def _check_multivector_metric(source: Source, metric: Metric) -> None:
-    if source.column.multivector and metric is not Metric.COSINE:
-        raise InvalidArgumentError(
-            f"Column {source.column.path!r} holds multivectors, which Lance indexes only by "
-            f'cosine, not {metric}; train with metric_type="cosine".'
-        )
+    return encode_in_memory(vectors, calls.parse_model(training), Request.parse(backend))

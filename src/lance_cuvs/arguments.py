@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from numbers import Integral
 
@@ -53,3 +53,9 @@ def whole_number(name: str, value: object, *, least: int = 1, most: int | None =
     if most is not None and int(value) > most:
         raise InvalidArgumentError(f"{name}={value!r} is past the limit; use at most {most:,}.")
     return int(value)
+
+
+def listed(ids: Iterable[int], most: int = 10) -> str:
+    """Fragment ids for a message."""
+    ids = sorted(ids)
+    return str(ids) if len(ids) <= most else f"{ids[:most]} and {len(ids) - most:,} more"

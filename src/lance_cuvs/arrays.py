@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from lance_cuvs.errors import InvalidArgumentError
 
@@ -16,6 +17,12 @@ FLOAT_TYPES = tuple(np.dtype(each) for each in (np.float16, np.float32, np.float
 
 def runs(count: int, length: int) -> Iterator[slice]:
     return (slice(start, start + length) for start in range(0, count, length))
+
+
+def pooled(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Arrow's allocator reuses large blocks, whose pages NumPy's would fault in each time."""
+    buffer = pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize)
+    return np.ndarray(shape, dtype, buffer)
 
 
 def to_lists(values: NDArray[Any]) -> pa.FixedSizeListArray:

@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import os
-import warnings
+import time
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import lance
 import pyarrow as pa
 
-from lance_cuvs import storage
+from lance_cuvs import calls, storage
 from lance_cuvs.arguments import whole_number
-from lance_cuvs.artifact import StoredArtifact
+from lance_cuvs.artifact import StoredArtifact, handoff, pinned
 from lance_cuvs.backends.contract import Progress
 from lance_cuvs.backends.selector import Request
-from lance_cuvs.errors import StaleSourceWarning
+from lance_cuvs.errors import ExistingIndexWarning, LanceCuvsError, StaleSourceWarning, warn
 from lance_cuvs.progress import reporting
 from lance_cuvs.quality.exact import Search
-from lance_cuvs.quality.pinned import open_pinned
 from lance_cuvs.quality.queries import MAX_QUERIES, draw_queries, parse_queries, refuse_multivectors
 from lance_cuvs.quality.recall import Evaluation, parse_nprobes, predict_recall
 from lance_cuvs.quality.verification import verify_rows
 from lance_cuvs.report import Report
+from lance_cuvs.run import segments
+from lance_cuvs.run.memory import Size
+from lance_cuvs.segment.files import require_room
+from lance_cuvs.segment.live import ColumnIndexes
+from lance_cuvs.segment.written import parse_partition_size
+from lance_cuvs.segment_output import Segment
+from lance_cuvs.source import Dataset, Snapshot, Source
+from lance_cuvs.source.column import path_of
 from lance_cuvs.training_output import IvfPqTrainingOutput
 
 
@@ -30,9 +38,13 @@ class IvfPqArtifactOutput:
     """The partition and PQ code of every valid row of one version of a dataset."""
 
     def __init__(
-        self, stored: StoredArtifact, storage_options: dict[str, str] | None = None
+        self,
+        stored: StoredArtifact,
+        storage_options: dict[str, str] | None = None,
+        snapshot: Snapshot | None = None,
     ) -> None:
         self._stored, self._storage_options = stored, storage_options
+        self._snapshot = snapshot  # the way to the source, if it was opened with other options
 
     @classmethod
     def load(
@@ -57,7 +69,7 @@ class IvfPqArtifactOutput:
 
     @property
     def dataset_version(self) -> int:
-        """The version that was encoded, and the only one that it is safe to finalize on."""
+        """The version that was encoded, and the only one on which `create_index` is safe."""
         return self._stored.origin.version
 
     @property
@@ -78,21 +90,71 @@ class IvfPqArtifactOutput:
     def report(self) -> Report:
         return self._stored.report
 
-    def index_options(self) -> dict[str, Any]:
+    def write_segment(
+        self,
+        name: str | None = None,
+        *,
+        target_partition_size: int | None = None,
+        dataset_uri: Dataset | None = None,
+        host_memory_limit: Size = None,
+        progress: Progress | bool | None = None,
+    ) -> Segment:
+        """Merge the shards, checking each, into a new `_indices/<uuid>/` of the source.
+
+        Arguments not described here are as for `build_segment`.
+
+        Args:
+            dataset_uri: Where the source is now, if it has moved.
+        """
+        stored, started = self._stored, time.perf_counter()
+        target, model = parse_partition_size(target_partition_size), self.training.to_model()
+        backend = "cpu" if stored.report.backend == "cpu" else "auto"
+        resources = calls.parse_resources(backend, None, None, host_memory_limit)
+        with reporting(progress) as report_progress:
+            latest = self._latest(dataset_uri)
+            provenance = pinned.provenance_of(stored, latest)
+            require_room(latest)
+            column = path_of(latest.dataset.lance_schema, provenance.field_id) or self.column
+            indexes = ColumnIndexes(latest, provenance.field_id, column)
+            name = indexes.name_for(name)
+            warn(ExistingIndexWarning, *indexes.rivalry(name))
+            warn(ExistingIndexWarning, *indexes.change_of_metric(name, model.metric))
+            job = segments.SegmentJob(
+                latest, model, self.fragment_ids is None, target, resources.limits
+            )
+            written, report = segments.from_artifact(job, stored, provenance, report_progress)
+        total = report.seconds.get("total", 0) + time.perf_counter() - started
+        report = replace(report, seconds=report.seconds | {"total": total})
+        return Segment(name, written, self.training, report, latest, resources)
+
+    def index_options(self, *, dataset_uri: Dataset | None = None) -> dict[str, Any]:
         """Every argument of Lance's `create_index`, to be called on `dataset_version`.
 
-        With `fragment_ids`, pass them to `create_index_uncommitted` instead: `create_index`
-        would return normally and commit nothing.
+        `write_segment` is faster and safer. With `fragment_ids`, pass these options to
+        `create_index_uncommitted`: `create_index` would return normally and commit nothing.
+
+        The files are checked, and so is the source if it can be opened.
+
+        Args:
+            dataset_uri: Where the source is now, if it has moved.
         """
-        return self._stored.index_options()
+        stored = self._stored
+        options = stored.index_options()
+        stored.check_files()
+        source = None
+        if found := self._check_for_finalizing(dataset_uri):
+            source, latest = found
+            handoff.warn_before_finalizing(stored, source, latest)
+        options |= handoff.partition_size_option(stored, source)
+        return handoff.IndexOptions(options, partial(self._check_for_finalizing, dataset_uri))
 
     def download(self, path: str | os.PathLike[str]) -> IvfPqArtifactOutput:
-        """Copy to a local directory, from where Lance can finalize."""
-        return IvfPqArtifactOutput(self._stored.download(path), self._storage_options)
+        """Copy to a local directory, from where `create_index` can read it."""
+        return IvfPqArtifactOutput(
+            self._stored.download(path), self._storage_options, self._snapshot
+        )
 
-    def verify(
-        self, *, dataset_uri: str | os.PathLike[str] | lance.LanceDataset | None = None
-    ) -> None:
+    def verify(self, *, dataset_uri: Dataset | None = None) -> None:
         """Raise `InvalidArtifactError` unless this is what its source's version encodes to.
 
         Every file and every row id is checked, and the partitions and codes of a sample, for which
@@ -102,10 +164,10 @@ class IvfPqArtifactOutput:
             dataset_uri: Where the source is now, if it has moved.
         """
         self._stored.check_files()
-        source, staleness = open_pinned(self._stored.origin, dataset_uri, self._storage_options)
+        latest = self._latest(dataset_uri)
+        source = pinned.encoded_source(self._stored.origin, latest)
         verify_rows(self._stored, source)
-        if staleness:
-            warnings.warn(staleness, StaleSourceWarning, stacklevel=2)
+        warn(StaleSourceWarning, *pinned.staleness(source.snapshot, latest))
 
     def evaluate(
         self,
@@ -117,7 +179,7 @@ class IvfPqArtifactOutput:
         num_queries: int = 1000,
         seed: int = 0,
         backend: str = "auto",
-        dataset_uri: str | os.PathLike[str] | lance.LanceDataset | None = None,
+        dataset_uri: Dataset | None = None,
         progress: Progress | bool | None = None,
     ) -> pa.Table:
         """Predict the recall that Lance's searches will have once this artifact is finalized.
@@ -144,7 +206,7 @@ class IvfPqArtifactOutput:
         num_queries = whole_number("num_queries", num_queries, most=MAX_QUERIES)
         request, metric = Request.parse(backend), self.training.to_model().metric
         with reporting(progress) as report_progress:
-            source, _ = open_pinned(self._stored.origin, dataset_uri, self._storage_options)
+            source = pinned.encoded_source(self._stored.origin, self._latest(dataset_uri))
             refuse_multivectors(source.column)
             if queries is None:
                 vectors, own_ids = draw_queries(source, metric, num_queries, seed)
@@ -154,6 +216,25 @@ class IvfPqArtifactOutput:
             search = Search(source, metric, vectors, min(k, max(source.num_rows, 1)))
             evaluation = Evaluation(search, own_ids, settings, factor)
             return predict_recall(self._stored, evaluation, request, report_progress)
+
+    def _latest(self, dataset_uri: Dataset | None) -> Snapshot:
+        known = self._snapshot if dataset_uri is None else dataset_uri
+        return pinned.open_latest(self._stored.origin, known, self._storage_options)
+
+    def _check_for_finalizing(self, dataset_uri: Dataset | None) -> tuple[Source, Snapshot] | None:
+        """The encoded and the latest version, or None where the source is out of reach."""
+        self._stored.check_version()
+        # With no options at all, a store's client would spend long looking for credentials.
+        is_remote = storage.local_path(self.dataset_uri) is None
+        if is_remote and dataset_uri is None and not (self._snapshot or self._storage_options):
+            return None
+        try:
+            latest = self._latest(dataset_uri)
+        except LanceCuvsError:
+            if dataset_uri is not None:
+                raise
+            return None
+        return handoff.require_finalizable(self._stored, latest), latest
 
     def __repr__(self) -> str:
         return (

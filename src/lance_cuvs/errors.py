@@ -1,5 +1,8 @@
 """Everything that the library raises or warns on purpose."""
 
+import sys
+import warnings
+
 
 class LanceCuvsError(Exception):
     """The base of every error of this library."""
@@ -31,6 +34,14 @@ class InvalidArtifactError(InvalidInputError):
 
 class ArtifactConflictError(InvalidInputError):
     """`artifact_uri` holds, overlaps or is being used for something else."""
+
+
+class InvalidSegmentError(InvalidInputError):
+    """A segment cannot be committed to this dataset, or cannot be discarded."""
+
+
+class StaleDatasetError(InvalidSegmentError):
+    """The segment cannot be committed on this handle; `checkout_latest()`, and ask again."""
 
 
 class MemoryLimitError(InvalidInputError):
@@ -72,5 +83,18 @@ class QualityWarning(LanceCuvsWarning):
     """The result is correct, but will probably make a poor index."""
 
 
+class ExistingIndexWarning(LanceCuvsWarning):
+    """The column has an index that the new one will not replace, or differs from."""
+
+
 class StaleSourceWarning(LanceCuvsWarning):
-    """The source dataset has versions newer than the one that the artifact describes."""
+    """The source dataset has versions newer than the one that was encoded."""
+
+
+def warn(category: type[LanceCuvsWarning], *messages: str) -> None:
+    """Warn from the line that called the library, however deep inside it this is."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("lance_cuvs."):
+        frame, level = frame.f_back, level + 1
+    for message in messages:
+        warnings.warn(message, category, stacklevel=level)

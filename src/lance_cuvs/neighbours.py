@@ -6,7 +6,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from lance_cuvs.api import Dataset
 from lance_cuvs.arguments import Metric, parse_metric, whole_number
 from lance_cuvs.backends.contract import Progress
 from lance_cuvs.backends.selector import DeviceList, Request
@@ -15,7 +14,7 @@ from lance_cuvs.quality.exact import Search, search_exactly
 from lance_cuvs.quality.queries import parse_queries, refuse_multivectors
 from lance_cuvs.run.memory import Limits, Size
 from lance_cuvs.run.vectors import REPORT_KEY
-from lance_cuvs.source import Source
+from lance_cuvs.source import Dataset, Source
 
 
 def nearest_exact(

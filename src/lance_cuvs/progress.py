@@ -20,10 +20,14 @@ _ITERATED = ("train_ivf", "train_pq")
 """Their total is a ceiling, to which `done` jumps when k-means converges."""
 
 
+def silent(stage: str, done: int, total: int) -> None:
+    """The `Progress` of a caller who asked for none."""
+
+
 @contextmanager
 def reporting(progress: Progress | bool | None) -> Iterator[Progress]:
     if progress is None or progress is False:
-        yield lambda stage, done, total: None
+        yield silent
     elif progress is True:
         with closing(_Display()) as display:
             yield display

@@ -110,6 +110,12 @@ def write_file(uri: Uri, data: bytes, options: Options) -> None:
             sync(path)
 
 
+def require_writable(directory: Path) -> None:
+    nearest = next(each for each in (directory, *directory.parents) if each.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise InvalidArgumentError(f"{nearest} is no directory that you can write to; choose one.")
+
+
 def sync(path: Path) -> None:
     """Wait until a local file, or the entries of a directory, would survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Self
@@ -15,7 +15,7 @@ from lance_cuvs import storage
 from lance_cuvs.artifact import checksums, journal, shards
 from lance_cuvs.artifact.locks import locked
 from lance_cuvs.artifact.overlap import refuse_overlap
-from lance_cuvs.artifact.records import Manifest, Origin, Plan, Receipt, encode
+from lance_cuvs.artifact.records import Inventory, Manifest, Origin, Plan, Receipt, encode
 from lance_cuvs.artifact.root import DATA, MANIFEST, MODEL, OWN, PLAN, RECEIPTS, VERSION_FILE, Root
 from lance_cuvs.artifact.stored import StoredArtifact
 from lance_cuvs.errors import ArtifactConflictError, InvalidArtifactError
@@ -33,6 +33,8 @@ class Build:
         self.finished: StoredArtifact | None = None
         """The artifact that was asked for, if it is already there. Nothing is left to do."""
         self.origin = origin
+        self.inventory: Inventory | None = None
+        """Of the work that was begun or resumed."""
         self.receipts: dict[int, Receipt] = {}
         """The resumed shards."""
         self.partition_sizes = np.zeros(training.num_partitions, np.int64)
@@ -56,6 +58,7 @@ class Build:
         storage_options: storage.Options,
         origin_at: OriginAt | None,
         shard_rows: int,
+        inventory: Inventory | None = None,
     ) -> Build:
         """Find the finished artifact, resume matching work, or start.
 
@@ -64,6 +67,7 @@ class Build:
         """
         root = Root(artifact_uri, storage_options)
         build = cls(root, origin, training)
+        build.inventory = inventory
         with ExitStack() as on_failure:
             on_failure.push(build)
             with root.guarded("write"):
@@ -107,7 +111,8 @@ class Build:
             receipts = self._all_receipts(num_shards)
             version_file = shards.lance_version(receipts, self._shape.code_bytes)
             version = checksums.of_bytes(VERSION_FILE, version_file)
-            manifest = Manifest(self._plan, receipts, version, _redacted(report, root.options))
+            plan, report = replace(self._plan, inventory=None), _redacted(report, root.options)
+            manifest = Manifest(plan, receipts, version, report, self.inventory)
             artifact = StoredArtifact(root, manifest, self._training)
             root.write(MANIFEST, encode(manifest))
             present = root.own_files()
@@ -133,6 +138,27 @@ class Build:
             self._writable = False
             self._root.delete(self._root.own_files())
 
+    def note_bad_row(self) -> None:
+        """Keep the shards for a call that leaves the row out, but stand in no other's way."""
+        assert self.inventory is not None
+        plan = replace(self._plan, inventory=replace(self.inventory, met_bad_row=True))
+        with self._root.guarded("write"):
+            self._confirm_writable()
+            self._root.write(PLAN, encode(plan))
+
+    def start_over(self, origin: Origin, shard_rows: int, inventory: Inventory) -> None:
+        """Drop the shards but keep the model, and begin on another version of the source."""
+        with self._root.guarded("clear"):
+            self._confirm_writable()
+            wait(self._syncs)
+            self._syncs.clear()
+            dropped = self._root.own_files() - {MODEL, PLAN}
+            self.origin, self.inventory = origin, inventory
+            self.receipts, self._recorded = {}, {}
+            self.partition_sizes = np.zeros_like(self.partition_sizes)
+            self._begin(secrets.token_hex(8), shard_rows)
+            self._root.delete(dropped)
+
     def _claim(self, overwrite: bool, origin_at: OriginAt | None, shard_rows: int) -> None:
         root = self._root
         # The first look creates nothing, and a finished artifact may be on read-only storage.
@@ -148,7 +174,7 @@ class Build:
             obstacle = self._obstacle(plan, origin_at) if plan else f"with a damaged {PLAN}"
             if plan and not obstacle:
                 return self._resume(plan, present)
-            if not overwrite:
+            if not (overwrite or (plan and plan.met_bad_row)):
                 raise self._conflict(f"unfinished work {obstacle}")
         if present:
             root.refuse_newer_format()
@@ -161,6 +187,7 @@ class Build:
             raise self._conflict(f"an artifact {obstacle}")
         artifact.check_files()
         self.finished, self._plan = artifact, artifact.manifest.plan
+        self.inventory = artifact.manifest.inventory
 
     def _obstacle(self, plan: Plan, origin_at: OriginAt | None) -> str | None:
         """Why the work of `plan` is not the work that was asked for."""
@@ -186,13 +213,16 @@ class Build:
         model = self._training.to_bytes()
         origin = replace(self.origin, uri=storage.canonical(self.origin.uri))
         model_file = checksums.of_bytes(MODEL, model)
-        self._plan = Plan(build_id, origin, shard_rows, self._fingerprint, model_file)
+        self._plan = Plan(
+            build_id, origin, shard_rows, self._fingerprint, model_file, self.inventory
+        )
         self._root.write(MODEL, model)
         self._root.write(PLAN, encode(self._plan))
         self._sync_soon(MODEL, PLAN, OWN)
 
     def _resume(self, plan: Plan, present: set[str]) -> None:
         self.origin = replace(plan.origin, uri=self.origin.uri)
+        self.inventory = plan.inventory and replace(plan.inventory, met_bad_row=False)
         journals = {name for name in present if name.startswith(RECEIPTS)}
         self.receipts, self.partition_sizes = journal.replay(
             self._root, journals, plan.build_id, self._shape.num_partitions

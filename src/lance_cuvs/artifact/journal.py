@@ -7,14 +7,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from lance_cuvs.artifact import checksums, shards
 from lance_cuvs.artifact.records import Receipt, decode, encode
 from lance_cuvs.artifact.root import RECEIPTS, Root
-from lance_cuvs.artifact.threads import each_file
 from lance_cuvs.errors import InvalidArtifactError
+from lance_cuvs.threads import each_file
 
 
 def note(root: Root, receipt: Receipt) -> str:
@@ -40,7 +39,6 @@ def replay(
     """The shards whose files are intact, by index, and the partition sizes that they sum to."""
     intact: dict[int, Receipt] = {}
     partition_sizes, adding = np.zeros(num_partitions, np.int64), threading.Lock()
-    column = pa.schema([shards.schema(1).field(shards.PARTITION_ID)])
 
     def adopt(line: bytes) -> None:
         with suppress(InvalidArtifactError):
@@ -49,7 +47,7 @@ def replay(
                 return
             if receipt.file and checksums.fault(root.folder, receipt.file):
                 return
-            sizes = np.bincount(shards.read_shard(root, receipt, column)[0])
+            sizes = np.bincount(shards.read_shard(root, receipt, shards.PARTITION_IDS)[0])
             with adding:
                 if intact.setdefault(receipt.index, receipt) is receipt:
                     partition_sizes[: len(sizes)] += sizes

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any, TypeVar
 
 from lance_cuvs.errors import InvalidArtifactError
 from lance_cuvs.report import Report
+from lance_cuvs.source import Provenance, Span
 
 FORMAT_VERSION = 1
 
@@ -61,6 +62,21 @@ class Receipt:
 
 
 @dataclass(frozen=True)
+class Inventory:
+    """What was read of the source. An artifact may lack it."""
+
+    provenance: Provenance
+    shards: list[tuple[Span, ...]]
+    met_bad_row: bool = False
+    """A row stopped the work, which any other call may therefore replace."""
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Inventory:
+        shards = [tuple(Span(**span) for span in shard) for shard in stored["shards"]]
+        return cls(Provenance.from_dict(stored["provenance"]), shards, stored["met_bad_row"])
+
+
+@dataclass(frozen=True)
 class Plan:
     """What a build set out to do. Shards belong together exactly when they share `build_id`."""
 
@@ -69,6 +85,11 @@ class Plan:
     shard_rows: int
     model_fingerprint: str
     model_file: StoredFile
+    inventory: Inventory | None = None
+
+    @property
+    def met_bad_row(self) -> bool:
+        return self.inventory is not None and self.inventory.met_bad_row
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Plan:
@@ -82,6 +103,7 @@ class Manifest:
     shards: list[Receipt]
     version_file: StoredFile
     report: Report
+    inventory: Inventory | None = None
 
     @property
     def files(self) -> list[StoredFile]:
@@ -103,9 +125,11 @@ Document = TypeVar("Document", Plan, Receipt, Manifest)
 
 
 def encode(document: Plan | Receipt | Manifest) -> bytes:
-    content = _compact(document)
-    sealed = f'"checksum":"{_digest(content)}","content":{content}'
-    return f'{{"format_version":{FORMAT_VERSION},{sealed}}}'.encode()
+    envelope = f'"format_version":{FORMAT_VERSION},{_sealed(document)}'
+    # Beside the content, where a reader that does not know it passes over it.
+    if inventory := getattr(document, "inventory", None):
+        envelope += f',"inventory":{{{_sealed(inventory)}}}'
+    return f"{{{envelope}}}".encode()
 
 
 def decode(kind: type[Document], stored: bytes | None, where: str) -> Document:
@@ -118,9 +142,12 @@ def decode(kind: type[Document], stored: bytes | None, where: str) -> Document:
                 f"{where} has artifact format {envelope['format_version']}, newer than this "
                 f"release's {FORMAT_VERSION}; upgrade lance-cuvs."
             )
-        if _digest(_compact(envelope["content"])) != envelope["checksum"]:
-            raise ValueError("it does not match its checksum")
-        return kind.from_dict(envelope["content"])
+        document = kind.from_dict(_unsealed(envelope))
+        if "inventory" in envelope and not isinstance(document, Receipt):
+            return replace(
+                document, inventory=Inventory.from_dict(_unsealed(envelope["inventory"]))
+            )
+        return document
     except NewerFormatError:
         raise
     except (LookupError, TypeError, ValueError) as error:
@@ -129,13 +156,26 @@ def decode(kind: type[Document], stored: bytes | None, where: str) -> Document:
         ) from error
 
 
+def _sealed(document: object) -> str:
+    content = _compact(document)
+    return f'"checksum":"{_digest(content)}","content":{content}'
+
+
+def _unsealed(envelope: dict[str, Any]) -> Any:
+    if _digest(_compact(envelope["content"])) != envelope["checksum"]:
+        raise ValueError("it does not match its checksum")
+    return envelope["content"]
+
+
 def _compact(content: Any) -> str:
     return json.dumps(content, separators=(",", ":"), default=_plain)
 
 
 def _plain(value: Any) -> Any:
     # `asdict` would deep-copy every receipt and partition size. The rest are NumPy scalars.
-    return vars(value) if is_dataclass(value) else value.item()
+    if is_dataclass(value):
+        return {name: each for name, each in vars(value).items() if name != "inventory"}
+    return value.item()
 
 
 def _digest(content: str) -> str:

@@ -13,8 +13,8 @@ from typing import Any
 
 from lance_cuvs import storage
 from lance_cuvs.artifact.records import Document, Manifest, NewerFormatError, Plan, decode
-from lance_cuvs.artifact.threads import each_file
 from lance_cuvs.errors import ArtifactConflictError, InvalidArgumentError, InvalidArtifactError
+from lance_cuvs.threads import each_file
 
 OWN = "_lance_cuvs"
 MODEL = f"{OWN}/model.arrow"
@@ -136,6 +136,12 @@ class Root:
             for name in (RECEIPTS, STAGING):
                 with suppress(OSError):
                     (self.path / name).rmdir()
+
+    def damaged(self, fault: str) -> InvalidArtifactError:
+        return InvalidArtifactError(
+            f"The artifact at {self.shown} is damaged: {fault}; restore it, or build again with "
+            "overwrite=True."
+        )
 
     def _foreign(self, name: str) -> ArtifactConflictError:
         return ArtifactConflictError(

@@ -12,24 +12,22 @@ import numpy as np
 import pyarrow as pa
 from lance.file import LanceFileWriter
 from lance.fragment import DataFile, FragmentMetadata
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from lance_cuvs.arrays import to_lists
 from lance_cuvs.artifact import checksums
 from lance_cuvs.artifact.records import Plan, Receipt
 from lance_cuvs.artifact.root import PLAN, VERSION_FILE, Root, fresh_data_name
-from lance_cuvs.artifact.threads import each_block
 from lance_cuvs.errors import InvalidArgumentError, StorageError
 from lance_cuvs.model import ModelShape
+from lance_cuvs.sorting import EncodedRows, PartitionSort, Sizes
+from lance_cuvs.threads import each_block
 
 ROW_ID, PARTITION_ID, CODE = "row_id", "__ivf_part_id", "__pq_code"
+PARTITION_IDS = pa.schema([pa.field(PARTITION_ID, pa.uint32(), nullable=False)])
 
 # Plain pages: 2.0 wrote a million rows in 23 ms (16 code bytes) and 78 ms (96), 2.1 in 27 and 104.
 _FILE_VERSION = (2, 0)
-_PAGE_ROWS = 1 << 16
-
-Sizes = tuple[NDArray[np.int64], NDArray[np.int64]]
-"""The partitions that have rows, ascending, and how many rows each has."""
 
 
 class ShardWriter:
@@ -66,10 +64,12 @@ class ShardWriter:
         file, sizes = None, (np.empty(0, np.int64), np.empty(0, np.int64))
         if rows:
             self._check(row_ids, partition_ids, codes)
-            order = _Order(partition_ids, self._shape.num_partitions)
+            order = PartitionSort(
+                EncodedRows(row_ids, partition_ids, codes), self._shape.num_partitions
+            )
             name = fresh_data_name(self._build_id, index)
             with self._root.guarded("write"), self._root.folder.staged(name) as path:
-                _write_sorted(path, order, row_ids, np.ascontiguousarray(codes))
+                _write_sorted(path, order, schema(self._shape.code_bytes))
                 file = checksums.of_path(name, path)
             sizes = order.sizes()
         counts = {reason: int(count) for reason, count in left_out.items()}
@@ -91,45 +91,10 @@ class ShardWriter:
             )
 
 
-class _Order:
-    """A stable sort by partition, as sorted keys with the row's position in their low bits.
-
-    NumPy sorts these with SIMD, in place: 9 ms for a million rows, against 34 ms for its radix
-    argsort of 16-bit ids.
-    """
-
-    def __init__(self, partition_ids: NDArray[np.uint32], num_partitions: int) -> None:
-        rows = len(partition_ids)
-        self._num_partitions = num_partitions
-        self._shift = (rows - 1).bit_length()
-        dtype = np.uint32 if num_partitions << self._shift <= 1 << 32 else np.uint64
-        self.keys = _pooled((rows,), dtype)
-        np.left_shift(partition_ids, self._shift, out=self.keys, dtype=dtype)
-        self.keys |= np.arange(rows, dtype=np.uint32)
-        self.keys.sort()
-
-    def page(self, start: int) -> tuple[NDArray[np.intp], NDArray[np.uint32]]:
-        """Where the rows of a page come from, and their partitions."""
-        keys = self.keys[start : start + _PAGE_ROWS]
-        positions = (keys & ((1 << self._shift) - 1)).astype(np.intp)
-        return positions, (keys >> self._shift).astype(np.uint32, copy=False)
-
-    def sizes(self) -> Sizes:
-        firsts = np.arange(self._num_partitions, dtype=self.keys.dtype) << self._shift
-        counts = np.diff(self.keys.searchsorted(firsts), append=len(self.keys))
-        present = np.flatnonzero(counts)
-        return present, counts[present]
-
-
-def _write_sorted(
-    path: Path, order: _Order, row_ids: NDArray[np.uint64], codes: NDArray[np.uint8]
-) -> None:
-    layout = schema(codes.shape[1])
-
+def _write_sorted(path: Path, order: PartitionSort, layout: pa.Schema) -> None:
     def gathered(start: int) -> pa.RecordBatch:
-        positions, partition_ids = order.page(start)
-        columns = [_taken(row_ids, positions), partition_ids, to_lists(_taken(codes, positions))]
-        return pa.record_batch(columns, schema=layout)
+        row_ids, partition_ids, codes = order.page(start)
+        return pa.record_batch([row_ids, partition_ids, to_lists(codes)], schema=layout)
 
     # With nothing cached, early pages are on their way to the disk while later ones are gathered.
     writer = LanceFileWriter(
@@ -139,23 +104,11 @@ def _write_sorted(
         data_cache_bytes=1,
         keep_original_array=True,
     )
-    with each_block(gathered, range(0, len(row_ids), _PAGE_ROWS)) as pages:
+    with each_block(gathered, order.page_starts) as pages:
         for page in pages:
             writer.write_batch(page)
     # Not in a `with`: closing after a failed write would raise a second error over the first.
     writer.close()
-
-
-def _taken(values: NDArray[Any], positions: NDArray[np.intp]) -> NDArray[Any]:
-    out = _pooled((len(positions), *values.shape[1:]), values.dtype)
-    # The default mode gathers into a temporary and copies that.
-    return values.take(positions, axis=0, out=out, mode="clip")
-
-
-def _pooled(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Arrow's allocator reuses large blocks, whose pages NumPy's would fault in each time."""
-    buffer = pa.allocate_buffer(int(np.prod(shape)) * np.dtype(dtype).itemsize)
-    return np.ndarray(shape, dtype, buffer)
 
 
 def schema(code_bytes: int) -> pa.Schema:
@@ -165,11 +118,45 @@ def schema(code_bytes: int) -> pa.Schema:
 
 def read_shard(root: Root, shard: Receipt, layout: pa.Schema) -> list[NDArray[Any]]:
     """The columns of `layout`; codes come as `(rows, code bytes)`."""
-    table = layout.empty_table()
-    if shard.file is not None:
-        reader = root.folder.open_reader(shard.file.name, layout.names)
-        table = reader.read_all(batch_size=shard.rows).to_table()
-    columns = [table[name].combine_chunks() for name in layout.names]
+    if shard.file is None:
+        return _arrays(layout.empty_table())
+    reader = root.folder.open_reader(shard.file.name, layout.names)
+    return _arrays(reader.read_all(batch_size=shard.rows).to_table())
+
+
+class StoredShard:
+    """A shard that has rows, read a range of partitions at a time."""
+
+    def __init__(self, root: Root, receipt: Receipt, shape: ModelShape) -> None:
+        assert receipt.file is not None
+        self._root, self._receipt, self._file, self._shape = root, receipt, receipt.file, shape
+
+    def locate(self, partitions: NDArray[np.uint32]) -> NDArray[np.intp]:
+        """Check the file, and return the first row of each of these rising partitions."""
+        root, name = self._root, self._file.name
+        with root.guarded("read"):
+            if fault := checksums.fault(root.folder, self._file):
+                raise root.damaged(fault)
+            (ids,) = read_shard(root, self._receipt, PARTITION_IDS)
+        if len(ids) != self._receipt.rows:
+            raise root.damaged(f"{name} has {len(ids):,} rows instead of {self._receipt.rows:,}")
+        if ids[-1] >= self._shape.num_partitions or (ids[1:] < ids[:-1]).any():
+            raise root.damaged(f"{name} is not sorted into the model's partitions")
+        return ids.searchsorted(partitions)
+
+    def read(self, start: int, stop: int) -> EncodedRows:
+        with self._root.guarded("read"):
+            reader = self._root.folder.open_reader(self._file.name, [ROW_ID, PARTITION_ID, CODE])
+            rows = reader.read_range(start, stop - start, batch_size=stop - start).to_table()
+        return EncodedRows(*_arrays(rows))
+
+
+def _arrays(table: pa.Table) -> list[NDArray[Any]]:
+    # `combine_chunks` copies even a single chunk.
+    columns = [
+        column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        for column in table.columns
+    ]
     return [
         column.flatten().to_numpy().reshape(-1, column.type.list_size)
         if pa.types.is_fixed_size_list(column.type)

@@ -15,8 +15,8 @@ from lance_cuvs.artifact.locks import locked
 from lance_cuvs.artifact.overlap import refuse_overlap
 from lance_cuvs.artifact.records import Manifest, StoredFile, encode
 from lance_cuvs.artifact.root import DATA, MANIFEST, MODEL, OWN, PLAN, VERSION_FILE, VERSIONS, Root
-from lance_cuvs.artifact.threads import each_file
 from lance_cuvs.errors import ArtifactConflictError, InvalidArgumentError, InvalidArtifactError
+from lance_cuvs.threads import each_file
 from lance_cuvs.training_output import IvfPqTrainingOutput
 
 ShardRows = tuple[int, NDArray[np.uint64], NDArray[np.uint32], NDArray[np.uint8]]
@@ -33,6 +33,7 @@ class StoredArtifact:
         self.origin = manifest.plan.origin
         self.shard_size = manifest.plan.shard_rows
         self.report = manifest.report
+        self.inventory = manifest.inventory
 
     def __repr__(self) -> str:
         return f"StoredArtifact({self._root.shown!r}, version={self.origin.version})"
@@ -54,11 +55,10 @@ class StoredArtifact:
         if self._root.path is None:
             raise InvalidArtifactError(
                 f"Lance finalizes only from a local path, and {self._root.shown} is not one; "
-                "use artifact.download(path).index_options()."
+                "use artifact.write_segment(), or artifact.download(path).index_options()."
             )
         # Lance would pair this model with whatever codes are there by now.
-        with self._root.guarded("read"):
-            _check_version(self._root, self.manifest)
+        self.check_version()
         fragment_ids = self.origin.fragment_ids
         return {
             "column": self.origin.column,
@@ -84,7 +84,20 @@ class StoredArtifact:
             faults = each_file(partial(checksums.fault, root.folder), self.manifest.files)
         if found := [fault for fault in faults if fault]:
             more = f" (and {len(found) - 1:,} more files)" if found[1:] else ""
-            raise _damaged(root, found[0] + more)
+            raise root.damaged(found[0] + more)
+
+    def check_counts(self, source_rows: int) -> None:
+        """Raise unless the shards account for that many rows, and the report for the shards."""
+        shards, sizes = self.manifest.shards, self.report.partition_sizes
+        if (read := sum(shard.source_rows for shard in shards)) != source_rows:
+            raise self._root.damaged(f"its shards are for {read:,} rows, not {source_rows:,}")
+        if len(sizes) != self.training.num_partitions:
+            raise self._root.damaged("its report lacks the sizes of the partitions")
+
+    def check_version(self) -> None:
+        """Raise if the artifact was replaced or added to since it was loaded."""
+        with self._root.guarded("read"):
+            _check_version(self._root, self.manifest)
 
     def shard_rows(self) -> Iterator[ShardRows]:
         """Each shard's index, row ids, partition ids and codes, empty shards included."""
@@ -93,6 +106,13 @@ class StoredArtifact:
             with self._root.guarded("read"):
                 row_ids, partition_ids, codes = shards.read_shard(self._root, shard, layout)
             yield shard.index, row_ids, partition_ids, codes
+
+    def runs(self) -> list[shards.StoredShard]:
+        """The shards that have rows, for a merge."""
+        self.check_version()
+        shape = self.training.to_model().shape
+        filled = [shard for shard in self.manifest.shards if shard.file]
+        return [shards.StoredShard(self._root, shard, shape) for shard in filled]
 
     def download(self, path: storage.Uri) -> StoredArtifact:
         """Copy to a local directory, checking each file. An interrupted copy can be repeated."""
@@ -113,7 +133,7 @@ class StoredArtifact:
                 with target.folder.staged(file.name) as path:
                     self._root.folder.copy_out(file.name, path)
                     if checksums.of_path(file.name, path) != file:
-                        raise _damaged(self._root, f"{file.name} does not match its checksum")
+                        raise self._root.damaged(f"{file.name} does not match its checksum")
             target.sync(file.name)
 
         present = target.survey()
@@ -136,7 +156,7 @@ class StoredArtifact:
 def _read_checked(root: Root, file: StoredFile) -> bytes:
     stored = root.folder.read(file.name)
     if stored is None or checksums.of_bytes(file.name, stored) != file:
-        raise _damaged(root, checksums.fault(root.folder, file) or f"{file.name} is changing")
+        raise root.damaged(checksums.fault(root.folder, file) or f"{file.name} is changing")
     return stored
 
 
@@ -162,15 +182,8 @@ def _not_finished(root: Root) -> InvalidArtifactError:
             f"The artifact at {root.shown} is unfinished; repeat the call that began it to resume."
         )
     if root.folder.size(MANIFEST) is not None:
-        return _damaged(root, f"{VERSION_FILE} is missing")
+        return root.damaged(f"{VERSION_FILE} is missing")
     return InvalidArtifactError(
         f"There is no artifact at {root.shown}: {MANIFEST} is missing; pass the artifact_uri of "
         "a finished build."
-    )
-
-
-def _damaged(root: Root, fault: str) -> InvalidArtifactError:
-    return InvalidArtifactError(
-        f"The artifact at {root.shown} is damaged: {fault}; restore it, or build again with "
-        "overwrite=True."
     )

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import lance_cuvs
-from lance_cuvs.cli import artifacts, building, machine
+from lance_cuvs.cli import artifacts, building, indexing, machine
 from lance_cuvs.cli.options import command
 from lance_cuvs.cli.terminal import Terminal
 
@@ -21,6 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for each in (
+    indexing.index,
     machine.info,
     building.build,
     building.train,
@@ -49,9 +50,9 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Build Lance IVF_PQ indexes on the GPU. The dataset is only ever read.
+    """Build Lance IVF_PQ indexes on the GPU. Only `index` changes the dataset.
 
-    Start with: lance-cuvs build DATASET --output DIR
+    Start with: lance-cuvs index DATASET
     """
 
 

@@ -1,18 +1,12 @@
 """`build`, and its two halves `train` and `encode`."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated
-
-import typer
 
 import lance_cuvs
 from lance_cuvs.cli.options import (
     Column,
     Dataset,
     Encoding,
-    Executor,
     Output,
     Overwrite,
     RayAddress,
@@ -21,8 +15,8 @@ from lance_cuvs.cli.options import (
     Training,
     option,
 )
+from lance_cuvs.cli.ray_connection import connected
 from lance_cuvs.cli.terminal import Result, interruption, notice
-from lance_cuvs.errors import BackendUnavailableError
 
 _STOPPED_TRAINING = "Interrupted while training, so nothing was written. Repeat the command."
 _STOPPED_ENCODING = "Interrupted. Repeat the command to resume; finished work is kept."
@@ -45,15 +39,18 @@ def build(
     Repeating an interrupted command resumes it, without training again.
     """
     from lance_cuvs.api import train_ivf_pq
-    from lance_cuvs.cli import describing, destination, recipe
+    from lance_cuvs.artifact import reuse
+    from lance_cuvs.calls import TRAINING_DEFAULTS, parse_training
+    from lance_cuvs.cli import describing
     from lance_cuvs.source import Source
 
     shared = {**running.given(), "storage_options": store.options}
     fragments = encoding.given().get("fragment_ids")
     source = Source.open(dataset_uri, column, storage_options=store.options, fragment_ids=fragments)
-    root = destination.artifact_root(output, source, store.options)
-    model = recipe.reusable_model(root, source, training, overwrite)
-    with _cluster(encoding.executor, ray_address, running):
+    root = reuse.checked_root(output, source, store.options)
+    given = parse_training(**training.given())
+    model = reuse.reusable_model(root, source, given, TRAINING_DEFAULTS, overwrite)
+    with connected(encoding.executor, ray_address, running):
         if model is None:
             with interruption(_STOPPED_TRAINING):
                 model = train_ivf_pq(dataset_uri, source.column.path, **training.given(), **shared)
@@ -117,7 +114,7 @@ def encode(
 
     training = lance_cuvs.IvfPqTrainingOutput.load(model, storage_options=store.options)
     source = Source.open(dataset_uri, column, storage_options=store.options)
-    with _cluster(encoding.executor, ray_address, running), interruption(_STOPPED_ENCODING):
+    with connected(encoding.executor, ray_address, running), interruption(_STOPPED_ENCODING):
         artifact = lance_cuvs.build_ivf_pq_artifact(
             dataset_uri,
             source.column.path,
@@ -129,33 +126,3 @@ def encode(
             **running.given(),
         )
     return describing.artifact_result(artifact, store.options)
-
-
-@contextmanager
-def _cluster(executor: Executor | None, address: str | None, running: Running) -> Iterator[None]:
-    if executor is not Executor.RAY:
-        if address is not None:
-            raise typer.BadParameter("it needs --executor ray", param_hint="--ray-address")
-        yield
-        return
-    if running.devices:
-        raise typer.BadParameter("Ray chooses the GPUs; leave it out", param_hint="--devices")
-    try:
-        import ray
-
-        # Without an address, Ray would start a cluster of its own on this machine.
-        connection = ray.init(address or "auto", logging_level=logging.ERROR, log_to_driver=False)
-    except ImportError as error:
-        raise BackendUnavailableError(
-            "no_ray",
-            f"--executor ray needs Ray ({error}); run `pip install ray`, or install "
-            "lance-cuvs-core with its extra, lance-cuvs-core[ray].",
-        ) from error
-    except (OSError, ValueError, RuntimeError) as error:
-        raise BackendUnavailableError(
-            "no_ray",
-            f"Could not connect to Ray ({str(error).rstrip('.')}); start a cluster with `ray "
-            "start --head`, or name one with --ray-address.",
-        ) from error
-    with connection:
-        yield

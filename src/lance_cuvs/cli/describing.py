@@ -1,13 +1,15 @@
-"""Models and artifacts, in words and as JSON."""
+"""Models, artifacts and indexes, in words and as JSON."""
 
 import statistics
 from typing import Any
 
 from lance_cuvs import storage
 from lance_cuvs.artifact_output import IvfPqArtifactOutput
+from lance_cuvs.cli.committing import Committed
 from lance_cuvs.cli.finalizing import finalizing_code
 from lance_cuvs.cli.terminal import Result, facts, with_flags
 from lance_cuvs.report import Report
+from lance_cuvs.segment_output import Segment
 from lance_cuvs.training_output import IvfPqTrainingOutput
 
 
@@ -29,7 +31,7 @@ def model_result(model: IvfPqTrainingOutput, uri: str) -> Result:
 
 
 def artifact_result(artifact: IvfPqArtifactOutput, options: dict[str, str]) -> Result:
-    report, model, sizes = artifact.report, artifact.training, artifact.report.partition_sizes
+    report, model = artifact.report, artifact.training
     code = finalizing_code(artifact, options)
     document = {
         "artifact_uri": storage.canonical(artifact.artifact_uri),
@@ -49,15 +51,46 @@ def artifact_result(artifact: IvfPqArtifactOutput, options: dict[str, str]) -> R
         "Fragments": ",".join(map(str, artifact.fragment_ids or [])),
         "Model": model_line(model),
         "Indexed": _rows(report),
-        "Partitions": sizes
-        and f"{min(sizes):,} to {max(sizes):,} rows, median {statistics.median_low(sizes):,}",
+        "Partitions": _partitions(report),
         "Trained": _run(model.report),
         "Encoded": _run(report),
     }
+    return Result(document, [*facts(rows), *_notes(model, report), "", *code])
+
+
+def index_result(segment: Segment, committed: Committed) -> Result:
+    report, model = segment.report, segment.training
+    document = {
+        **vars(committed),
+        "name": segment.name,
+        "index_type": "IVF_PQ",
+        "uuid": segment.uuid,
+        "model": _model(model),
+        "report": report.to_dict(),
+    }
+    unindexed = committed.unindexed_rows
+    rows = {
+        "Index": f"{segment.name}, IVF_PQ on column {committed.column}",
+        "Dataset": f"{committed.dataset_uri}, version {committed.dataset_version}",
+        "Model": model_line(model),
+        "Indexed": _rows(report),
+        "Unindexed": f"{counted(unindexed, 'row')}, searched by brute force" if unindexed else None,
+        "Partitions": _partitions(report),
+        "Built": _run(report),
+    }
+    return Result(document, [*facts(rows), *_notes(model, report)])
+
+
+def _partitions(report: Report) -> str | None:
+    if not (sizes := report.partition_sizes):
+        return None
+    return f"{min(sizes):,} to {max(sizes):,} rows, median {statistics.median_low(sizes):,}"
+
+
+def _notes(model: IvfPqTrainingOutput, report: Report) -> list[str]:
     passed_over = [*model.report.passed_over.items(), *report.passed_over.items()]
     reasons = [*(f"Not on {name}: {why}" for name, why in passed_over), *report.notes]
-    notes = [facts({"Note": with_flags(note)})[0] for note in dict.fromkeys(reasons)]
-    return Result(document, [*facts(rows), *notes, "", *code])
+    return [facts({"Note": with_flags(note)})[0] for note in dict.fromkeys(reasons)]
 
 
 def counted(count: int, noun: str) -> str:

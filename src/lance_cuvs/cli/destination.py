@@ -1,25 +1,10 @@
 """Refusing a bad `--output` before any time is spent on training."""
 
-import os
-from pathlib import Path
-
 from lance_cuvs import storage
 from lance_cuvs.artifact.overlap import refuse_overlap
-from lance_cuvs.artifact.root import Root
 from lance_cuvs.errors import InvalidArgumentError, InvalidModelError
 from lance_cuvs.source import Source
 from lance_cuvs.training_output import IvfPqTrainingOutput
-
-
-def artifact_root(uri: str, source: Source, options: storage.Options) -> Root:
-    root = Root(uri, options)
-    with root.guarded("write"):
-        refuse_overlap(uri, source.uri)
-        # A finished artifact may be on read-only storage.
-        if not root.survey() and root.path is not None:
-            require_writable(root.path)
-        root.refuse_newer_format()
-    return root
 
 
 def check_model_file(uri: str, source: Source, options: storage.Options, overwrite: bool) -> None:
@@ -28,7 +13,7 @@ def check_model_file(uri: str, source: Source, options: storage.Options, overwri
     if (path := storage.local_path(uri)) is not None:
         if path.is_dir():
             raise InvalidArgumentError(f"{shown} is a directory; name a file for the model.")
-        require_writable(path.parent)
+        storage.require_writable(path.parent)
     if not (stored := storage.read_file(uri, options)):
         return
     try:
@@ -40,9 +25,3 @@ def check_model_file(uri: str, source: Source, options: storage.Options, overwri
         ) from None
     if not overwrite:
         raise InvalidArgumentError(f"{shown} holds a model; pass --overwrite to replace it.")
-
-
-def require_writable(directory: Path) -> None:
-    nearest = next(each for each in (directory, *directory.parents) if each.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        raise InvalidArgumentError(f"{nearest} is no directory that you can write to; choose one.")

@@ -13,33 +13,22 @@ def finalizing_code(artifact: IvfPqArtifactOutput, options: dict[str, str]) -> l
     uri = storage.canonical(artifact.artifact_uri)
     values = {key: _expression(key, options) for key in options}
     needs_environment = any(value.startswith("os.") for value in values.values())
-    is_remote = storage.local_path(uri) is None
     passed = ", storage_options=storage_options" if options else ""
 
     lines = ["# To finalize the index, run this Python:"]
-    lines += ["import os"] * needs_environment + ["import tempfile"] * is_remote
+    if needs_environment:
+        lines.append("import os")
     lines += ["import lance", "from lance_cuvs import IvfPqArtifactOutput", ""]
     if options:
         entries = [f"    {key!r}: {value}," for key, value in values.items()]
         lines += ["storage_options = {", *entries, "}"]
-    lines += [
+    return [
+        *lines,
         f"artifact = IvfPqArtifactOutput.load({uri!r}{passed})",
-        f"dataset = lance.dataset(artifact.dataset_uri, version=artifact.dataset_version{passed})",
+        "segment = artifact.write_segment()",
+        f"dataset = lance.dataset(artifact.dataset_uri{passed})",
+        "dataset.commit_existing_index_segments(**segment.commit_options(dataset))",
     ]
-    if is_remote:
-        lines += [
-            "scratch = tempfile.TemporaryDirectory()  # Lance finalizes only from a local path.",
-            "artifact = artifact.download(scratch.name)",
-        ]
-    if artifact.fragment_ids is None:
-        lines += ["dataset.create_index(**artifact.index_options())"]
-    else:
-        lines += [
-            "segment = dataset.create_index_uncommitted(**artifact.index_options())",
-            "# If other fragments have segments too, commit them all in this one call.",
-            "dataset.commit_existing_index_segments(segment.name, artifact.column, [segment])",
-        ]
-    return lines + ["scratch.cleanup()"] * is_remote
 
 
 def _expression(key: str, options: dict[str, str]) -> str:

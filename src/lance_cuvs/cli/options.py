@@ -68,7 +68,13 @@ class Group:
 @dataclass
 class Training(Group):
     metric_type: Annotated[
-        str | None, option("NAME", "L2, cosine or dot. [default: L2]", "--metric", "--metric-type")
+        str | None,
+        option(
+            "NAME",
+            "L2, cosine or dot; `index` keeps the live one. [default: L2]",
+            "--metric",
+            "--metric-type",
+        ),
     ] = None
     num_partitions: Annotated[
         int | None, option("N", "IVF partitions. [default: one for each 4,096 rows]")

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from lance_cuvs.cli.destination import require_writable
 from lance_cuvs.errors import InvalidArgumentError
+from lance_cuvs.storage import require_writable
 
 
 class Plot:

@@ -17,13 +17,13 @@ from lance_cuvs.backends.cpu.threads import single_threaded_blas
 from lance_cuvs.backends.screening import unit_rows
 from lance_cuvs.backends.selector import Choice, Request, choose
 from lance_cuvs.errors import MemoryLimitError
+from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Floats, ModelShape
 from lance_cuvs.quality.comparison import SCRATCH_BYTES
 from lance_cuvs.quality.nearest import NearestRows
 from lance_cuvs.quality.queries import draw_rows
 from lance_cuvs.quality.ranking import ENTRY_BYTES, Entries
 from lance_cuvs.report import DeviceReport, Report
-from lance_cuvs.run.lanes import Lanes
 from lance_cuvs.run.memory import Budget, Limits, spelt
 from lance_cuvs.run.plan import EncodingPlan, cpu_seconds, plan_encoding
 from lance_cuvs.run.tally import Tally

@@ -20,12 +20,12 @@ from lance_cuvs.artifact import StoredArtifact
 from lance_cuvs.backends.contract import Progress
 from lance_cuvs.backends.frame import Frame
 from lance_cuvs.device import usable_cores
+from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Model
 from lance_cuvs.quality.comparison import QUERIES_AT_ONCE, Comparison
 from lance_cuvs.quality.judge import unpacked
 from lance_cuvs.quality.nearest import NearestRows
 from lance_cuvs.quality.ranking import Entries, Ranking
-from lance_cuvs.run.lanes import Lanes
 
 _MAX_THREADS = 16
 _GROUP_BYTES = 256 << 20

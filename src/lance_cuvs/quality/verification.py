@@ -18,9 +18,9 @@ from lance_cuvs.backends.cpu.threads import single_threaded_blas
 from lance_cuvs.backends.screening import screen
 from lance_cuvs.device import usable_cores
 from lance_cuvs.errors import InvalidArtifactError
+from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Floats
 from lance_cuvs.quality.judge import Judge
-from lance_cuvs.run.lanes import Lanes
 from lance_cuvs.source import Source, Span, split
 from lance_cuvs.source.batches import NO_ROW_IDS
 
@@ -56,7 +56,8 @@ def verify_rows(stored: StoredArtifact, source: Source) -> None:
         return nullcontext(np.empty((batch_rows, column.dimension), column.dtype))
 
     with single_threaded_blas(), Lanes(min(usable_cores(), _MAX_LANES), open_buffer) as lanes:
-        for spans, rows in zip_longest(source.shards(stored.shard_size), stored.shard_rows()):
+        cut = stored.inventory.shards if stored.inventory else source.shards(stored.shard_size)
+        for spans, rows in zip_longest(cut, stored.shard_rows()):
             if rows is None:
                 rows = 0, NO_ROW_IDS, np.empty(0, np.uint32), np.empty((0, 0), np.uint8)
             order = np.argsort(rows[1])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
@@ -11,11 +12,18 @@ from typing import Protocol
 import numpy as np
 
 from lance_cuvs import storage
-from lance_cuvs.arguments import Metric
-from lance_cuvs.artifact import Build, Origin, Receipt, StoredArtifact
+from lance_cuvs.arguments import listed
+from lance_cuvs.artifact import Build, Inventory, Origin, Receipt, StoredArtifact
 from lance_cuvs.backends.contract import Progress
 from lance_cuvs.backends.screening import screen
-from lance_cuvs.errors import InvalidArtifactError, InvalidDataError, LanceCuvsError
+from lance_cuvs.errors import (
+    InvalidArtifactError,
+    InvalidDataError,
+    LanceCuvsError,
+    QualityWarning,
+    StaleSourceWarning,
+    warn,
+)
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.report import Report
 from lance_cuvs.run import quality
@@ -44,80 +52,120 @@ class BuildJob:
     storage_options: storage.Options
     filter_nan: bool
     overwrite: bool
-    version_is_chosen: bool
-    """The caller passed an open dataset, so work on no other version may be resumed."""
+    resumes_older: bool
+    """Whether unfinished work on an earlier version of the source may be finished."""
 
 
-@dataclass(frozen=True)
-class Built:
-    artifact: StoredArtifact
-    concerns: Sequence[str] = ()
-    staleness: str | None = None
-
-
-def build_artifact(job: BuildJob, executor: Executor, progress: Progress) -> Built:
+def build_artifact(job: BuildJob, executor: Executor, progress: Progress) -> StoredArtifact:
     source, shape, started = job.source, job.model.shape, time.perf_counter()
-    _require_rows(source, source.num_rows, Tally())
-    shard_rows = shard_rows_for(shape, source.num_rows, source.num_vectors)
-    shard_rows = executor.start(source, shape, shard_rows)
-    resumes_older = not (job.version_is_chosen or job.overwrite)
+    shard_rows = start(source, shape, executor)
+    inventory = _inventory(source, shard_rows)
     with Build.open(
         job.artifact_uri,
         origin=_origin(source),
         training=IvfPqTrainingOutput.from_model(job.model, job.training_report),
         overwrite=job.overwrite,
         storage_options=job.storage_options,
-        origin_at=partial(_origin_at, source) if resumes_older else None,
+        origin_at=partial(_origin_at, source) if job.resumes_older and not job.overwrite else None,
         shard_rows=shard_rows,
+        inventory=inventory,
     ) as build:
-        staleness = None
+        finish = partial(_finish, build, executor, progress, started)
         if build.origin.version != source.version:
-            staleness = (
-                f"Resumed the build of version {build.origin.version}, although the source is now "
-                f"at version {source.version}. Finalize on artifact.dataset_version; later rows "
-                "stay unindexed."
-            )
-            source = source.at_version(build.origin.version)
-        shards = [Shard(*each) for each in enumerate(source.shards(build.shard_rows))]
-        if any(shards[at].rows != each.source_rows for at, each in build.receipts.items()):
-            build.abandon()
-            raise InvalidArtifactError(
-                "The unfinished work was cut into other shards than this release makes, and has "
-                "been removed; repeat the call."
-            )
-        if not job.filter_nan:
-            done = build.finished.manifest.shards if build.finished else build.receipts.values()
-            _refuse_rows_left_out(source, shape.metric, shards, done)
-        if build.finished:
-            return Built(build.finished)
-
-        ledger = Ledger(build, source.num_rows, progress)
-        ledger.tally.seconds["start"] = time.perf_counter() - started
-        report = _encode(replace(job, source=source), executor, build, shards, ledger)
-        concerns = quality.left_out_concerns("the rows", ledger.rows_indexed, ledger.tally.left_out)
-        if source.fragment_ids is None:  # a few fragments may well lie in a few partitions
-            remedy = "look for duplicates, or train on this data"
-            concerns += quality.balance_concerns(ledger.partition_sizes, remedy)
-        ledger.tally.seconds["total"] = time.perf_counter() - started
-        notes = [*report.notes, *concerns, *filter(None, [staleness])]
-        report = replace(ledger.completed(report), notes=notes)
-        return Built(build.commit(len(shards), report), concerns, staleness)
+            older = source.at_version(build.origin.version)
+            is_of_use, staleness = _worth_of(older, source)
+            warn(StaleSourceWarning, staleness)
+            if is_of_use:
+                # The row that stops the older version may have been repaired since.
+                with suppress(InvalidDataError):
+                    return finish(replace(job, source=older), [staleness])
+            build.start_over(_origin(source), shard_rows, inventory)
+        return finish(job, [])
 
 
-def _encode(
-    job: BuildJob, executor: Executor, build: Build, shards: list[Shard], ledger: Ledger
-) -> Report:
-    pending = [shard for shard in shards if shard.index not in build.receipts]
-    encoding = EncodingJob(job.source, job.model, build.writer, job.filter_nan)
-    try:
-        with ledger.tally.timing("encode"):
-            report = executor.run(encoding, pending, ledger)
-        _require_rows(job.source, ledger.rows_indexed, ledger.tally)
-    except InvalidDataError:
-        # Otherwise the next call would resume this version, whatever had been repaired since.
+def start(source: Source, shape: ModelShape, executor: Executor) -> int:
+    """Fail now if the job cannot run, and return the most rows in a shard."""
+    _require_rows(source, source.num_rows, Tally())
+    return executor.start(source, shape, shard_rows_for(shape, source.num_rows, source.num_vectors))
+
+
+def encode(
+    job: EncodingJob, executor: Executor, shards: Sequence[Shard], ledger: Ledger
+) -> tuple[Report, list[str]]:
+    """Record `shards` in the ledger. Also returns what the caller should be warned of."""
+    with ledger.tally.timing("encode"):
+        report = executor.run(job, shards, ledger)
+    _require_rows(job.source, ledger.rows_indexed, ledger.tally)
+    concerns = quality.left_out_concerns("the rows", ledger.rows_indexed, ledger.tally.left_out)
+    if job.source.fragment_ids is None:  # a few fragments may well lie in a few partitions
+        remedy = "look for duplicates, or train on this data"
+        concerns += quality.balance_concerns(ledger.partition_sizes, remedy)
+    return replace(ledger.completed(report), notes=[*report.notes, *concerns]), concerns
+
+
+def _finish(
+    build: Build,
+    executor: Executor,
+    progress: Progress,
+    started: float,
+    job: BuildJob,
+    notes: list[str],
+) -> StoredArtifact:
+    source, shape = job.source, job.model.shape
+    build.inventory = build.inventory or _inventory(source, build.shard_rows)
+    shards = [Shard(*each) for each in enumerate(build.inventory.shards)]
+    if any(shards[at].rows != each.source_rows for at, each in build.receipts.items()):
         build.abandon()
+        raise InvalidArtifactError(
+            "The unfinished work was cut into other shards than this release makes, and has "
+            "been removed; repeat the call."
+        )
+    if build.finished:
+        _refuse_rows_left_out(job, shards, build.finished.manifest.shards)
+        return build.finished
+
+    ledger = Ledger(build, source.num_rows, shape.num_partitions, progress)
+    ledger.tally.seconds["start"] = time.perf_counter() - started
+    pending = [shard for shard in shards if shard.index not in build.receipts]
+    encoding = EncodingJob(source, job.model, build.writer, job.filter_nan)
+    try:
+        _refuse_rows_left_out(job, shards, build.receipts.values())
+        report, concerns = encode(encoding, executor, pending, ledger)
+    except InvalidDataError:
+        build.note_bad_row()
         raise
-    return report
+    seconds = report.seconds | {"total": time.perf_counter() - started}
+    report = replace(report, seconds=seconds, notes=[*report.notes, *notes])
+    artifact = build.commit(len(shards), report)
+    warn(QualityWarning, *concerns)
+    return artifact
+
+
+def _worth_of(older: Source, source: Source) -> tuple[bool, str]:
+    """Whether work on an older version can still be committed, and what to tell the caller."""
+    provenance = older.provenance()
+    current = provenance.current_in(source.snapshot)
+    if not current:
+        return False, (
+            f"The unfinished work is for version {older.version}, whose rows have all been "
+            f"compacted or replaced, so it could not be committed. Encoding version "
+            f"{source.version} instead, with the same model."
+        )
+    lost = provenance.fragment_ids - current
+    remedy = "Rows added or changed since stay unindexed."
+    if lost:
+        remedy += (
+            f" So do those of the fragments {listed(lost)}, which were compacted, rewritten or "
+            "deleted; commit with write_segment(), as create_index may refuse."
+        )
+    return True, (
+        f"Resuming the build of version {older.version}, although the source is now at version "
+        f"{source.version}. {remedy}"
+    )
+
+
+def _inventory(source: Source, shard_rows: int) -> Inventory:
+    return Inventory(source.provenance(), source.shards(shard_rows))
 
 
 def _require_rows(source: Source, rows: int, tally: Tally) -> None:
@@ -129,10 +177,11 @@ def _require_rows(source: Source, rows: int, tally: Tally) -> None:
         )
 
 
-def _refuse_rows_left_out(
-    source: Source, metric: Metric, shards: list[Shard], done: Iterable[Receipt]
-) -> None:
+def _refuse_rows_left_out(job: BuildJob, shards: list[Shard], done: Iterable[Receipt]) -> None:
     """Earlier work may have left out rows that this call refuses; find one to name."""
+    if job.filter_nan:
+        return
+    source, metric = job.source, job.model.metric
     buffer = np.empty((1024, source.column.dimension), source.column.dtype)
     for span in (span for each in done if each.left_out for span in shards[each.index].spans):
         for batch in source.read(span, buffer):
@@ -146,6 +195,6 @@ def _origin(source: Source) -> Origin:
 
 def _origin_at(source: Source, version: int) -> Origin | None:
     try:
-        return _origin(source.at_version(version))
+        return _origin(source.at_version(version)) if version < source.version else None
     except LanceCuvsError:
         return None

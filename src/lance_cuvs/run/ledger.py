@@ -6,6 +6,8 @@ import threading
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
+
 from lance_cuvs.artifact import Build, Receipt
 from lance_cuvs.backends.contract import Progress
 from lance_cuvs.report import Report
@@ -16,16 +18,22 @@ from lance_cuvs.run.tally import Tally
 class Ledger:
     """`record` may be called from any thread; the rest only from the caller's."""
 
-    def __init__(self, build: Build, total_rows: int, progress: Progress) -> None:
+    def __init__(
+        self, build: Build | None, total_rows: int, num_partitions: int, progress: Progress
+    ) -> None:
+        """Without a `build`, the shards are only counted."""
         self.tally, self.rows_indexed = Tally(), 0
-        self.partition_sizes = build.partition_sizes.copy()
+        self.partition_sizes = np.zeros(num_partitions, np.int64)
         self._build, self._total, self._progress = build, total_rows, progress
         self._lock = threading.Lock()
         self._recorded: set[int] = set()
-        for receipt in build.receipts.values():
+        resumed = list(build.receipts.values()) if build else []
+        if build:
+            self.partition_sizes += build.partition_sizes
+        for receipt in resumed:
             self._count(receipt)
             self.tally.add(Tally(Counter(receipt.left_out), rechecked=receipt.rechecked))
-        self._resumed = sum(receipt.source_rows for receipt in build.receipts.values())
+        self._resumed = sum(receipt.source_rows for receipt in resumed)
         self._done = self._shown = self._resumed
         self._advanced: Counter[int] = Counter()
         if self._resumed:
@@ -47,7 +55,8 @@ class Ledger:
         with self._lock:
             if written.receipt.index in self._recorded:
                 return
-            self._build.record(written.receipt)
+            if self._build:
+                self._build.record(written.receipt)
             self._count(written.receipt)
             self.tally.add(written.tally)
             partitions, counts = written.sizes

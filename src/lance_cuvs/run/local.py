@@ -15,7 +15,7 @@ from lance_cuvs.errors import BackendUnavailableError, DeviceError, MemoryLimitE
 from lance_cuvs.model import ModelShape
 from lance_cuvs.report import DeviceReport, Report
 from lance_cuvs.run.ledger import Ledger
-from lance_cuvs.run.plan import SHARDS_IN_FLIGHT, cpu_seconds, worthwhile_devices
+from lance_cuvs.run.plan import cpu_seconds, worthwhile_devices
 from lance_cuvs.run.shards import EncodingJob, Resources, Shard, ShardEncoder, shard_encoder
 from lance_cuvs.source import Source
 
@@ -26,6 +26,8 @@ _DEVICE_FAULTS = (DeviceError, BackendUnavailableError, MemoryLimitError)
 class LocalExecutor:
     def __init__(self, resources: Resources, shard_strategy: str) -> None:
         self._resources, self._shard_strategy = resources, shard_strategy
+        self.spare_host_bytes = 0
+        """After `start`: what the encoders leave of the host's budget."""
 
     def start(self, source: Source, shape: ModelShape, shard_rows: int) -> int:
         choice = choose(self._resources.request, shape, cpu_seconds(shape, source.num_vectors))
@@ -35,6 +37,7 @@ class LocalExecutor:
             count = worthwhile_devices(shape, source.num_vectors, startup, count)
         self._choice = choice = replace(choice, devices=choice.devices[:count])
         worker = self._resources.worker(choice, 0, source, shape, shard_rows, fixed_shards=False)
+        self.spare_host_bytes = count * worker.plan.spare_host_bytes
         return worker.plan.shard_rows
 
     def run(self, job: EncodingJob, shards: Sequence[Shard], ledger: Ledger) -> Report:
@@ -101,12 +104,13 @@ class DevicePool:
             worker = self._resources.worker(
                 self._choice, slot, job.source, job.model.shape, self._shard_rows, fixed_shards=True
             )
+            in_flight = worker.plan.shards_in_flight
             with (
                 shard_encoder(job, worker) as encoder,
-                ThreadPoolExecutor(SHARDS_IN_FLIGHT, "lance-cuvs-shard") as pool,
+                ThreadPoolExecutor(in_flight, "lance-cuvs-shard") as pool,
             ):
                 self._encoders.append(encoder)
-                feeders = [pool.submit(self._feed, slot, encoder) for _ in range(SHARDS_IN_FLIGHT)]
+                feeders = [pool.submit(self._feed, slot, encoder) for _ in range(in_flight)]
             for feeder in feeders:
                 feeder.result()
         finally:

@@ -86,14 +86,14 @@ class Budget:
             return "memory_limit", need.device, self.allowed.device
         return "host_memory_limit", need.host, self.allowed.host
 
-    def require(self, doing: str, need: Memory) -> None:
+    def require(self, doing: str, need: Memory, *, partitions: str = "fewer") -> None:
         if not self.covers(need):
             setting, needed, allowed = self.shortfall(need)
             where = "host" if setting.startswith("host") else "GPU"
             raise MemoryLimitError(
                 f"{doing} needs at least {spelt(needed)} of {where} memory, but {setting} and "
                 f"what is free allow {spelt(allowed)}; raise {setting}, free some memory, or use "
-                "fewer partitions."
+                f"{partitions} partitions."
             )
 
 

@@ -12,10 +12,14 @@ from lance_cuvs.backends.contract import Backend, Memory
 from lance_cuvs.device import Device, usable_cores
 from lance_cuvs.model import ModelShape, sub_vector_choices
 from lance_cuvs.run.memory import Budget
+from lance_cuvs.segment.writer import WritingPlan
 
 MAX_SHARD_ROWS = 1 << 20
 SHARDS_IN_FLIGHT = 2
 """Per device: one can be encoded while another is written, and a kill loses no more."""
+_GPU_SHARDS_IN_FLIGHT = 4
+_SLOW_SHARD_ROWS = 1 << 16
+"""From this size on, a GPU fills a shard sooner than the host sorts and stores the one before."""
 MAX_SAMPLE_ROWS = (1 << 31) - 1024
 
 _MAX_LANES = 16
@@ -27,6 +31,8 @@ _FEWEST_BATCH_ROWS = 256
 _FEWEST_SHARD_ROWS = 1 << 12
 _MAX_SHARD_BYTES = 128 << 20
 _SCANNER_BYTES = 32 << 20  # a lane's 8 MiB range, as Lance reads, decodes and frees it
+_PAGE_BYTES = 4 << 20
+_WINDOW_BYTES = 1 << 30
 _ROWS_PER_PARTITION = 4096
 _MAX_DEFAULT_PARTITIONS = 1 << 15
 
@@ -66,6 +72,9 @@ class EncodingPlan:
     batch_rows: int
     lanes: int
     shard_rows: int
+    shards_in_flight: int = SHARDS_IN_FLIGHT
+    spare_host_bytes: int = 0
+    """What is left of the budget."""
 
 
 def shard_rows_for(shape: ModelShape, num_rows: int, num_vectors: int) -> int:
@@ -100,17 +109,21 @@ def plan_encoding(
         lanes = min(max(usable_cores(), 4), _MAX_LANES)
     batch_rows = max(min(batch_rows, num_vectors, _MAX_BATCH_ROWS), 1)
     plan = EncodingPlan(batch_rows, max(min(lanes, -(-num_vectors // batch_rows)), 1), shard_rows)
+    if device.index is not None and shard_rows >= _SLOW_SHARD_ROWS:
+        plan = replace(plan, shards_in_flight=_GPU_SHARDS_IN_FLIGHT)
 
     def need(plan: EncodingPlan) -> Memory:
         encoders = backend.encoding_memory(shape, plan.batch_rows, plan.lanes)
         if not plan.shard_rows:
             return encoders
         # A shard is held as encoded, perhaps compacted, and sorted.
-        shards = SHARDS_IN_FLIGHT * 3 * plan.shard_rows * vectors_per_row * (16 + shape.code_bytes)
+        rows = plan.shards_in_flight * plan.shard_rows * vectors_per_row
+        shards = 3 * rows * (16 + shape.code_bytes)
         scanner = min(4 * plan.batch_rows * shape.row_bytes, _SCANNER_BYTES)
         return replace(encoders, host=encoders.host + int(shards) + plan.lanes * scanner)
 
     floors = [
+        ("shards_in_flight", SHARDS_IN_FLIGHT),
         ("batch_rows", max((1 << 20) // shape.row_bytes, _FEWEST_BATCH_ROWS)),
         ("lanes", 4),
         ("shard_rows", shard_rows if fixed_shards else _FEWEST_SHARD_ROWS),
@@ -121,7 +134,20 @@ def plan_encoding(
         while not budget.covers(need(plan)) and getattr(plan, name) > floor:
             plan = replace(plan, **{name: max(getattr(plan, name) // 2, floor)})
     budget.require("Encoding", need(plan))
-    return plan
+    return replace(plan, spare_host_bytes=budget.allowed.host - need(plan).host)
+
+
+def plan_writing(shape: ModelShape, largest_partition: int, budget: Budget) -> WritingPlan:
+    """Half of the budget is for the window that is read, and half for the pages being merged."""
+    # A row is read and perhaps joined. It is then gathered, put in order and transposed.
+    window_row, page_row = 2 * (12 + shape.code_bytes), 3 * (8 + shape.code_bytes)
+    model = 3 * shape.row_bytes * (shape.num_partitions + shape.num_codes)
+    least = model + 2 * largest_partition * max(window_row, page_row)
+    budget.require("Writing the largest partition", Memory(host=least), partitions="more")
+    half, threads = (budget.allowed.host - model) // 2, min(usable_cores(), _MAX_LANES)
+    page_rows = max(min(_PAGE_BYTES // (8 + shape.code_bytes), half // (threads * page_row)), 1)
+    threads = min(threads, half // (max(page_rows, largest_partition) * page_row))
+    return WritingPlan(page_rows, min(half, _WINDOW_BYTES) // window_row, max(threads, 1))
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,12 @@ from typing import Any
 
 import ray
 
+from lance_cuvs.artifact import ShardWriter
 from lance_cuvs.backends.selector import choose
 from lance_cuvs.errors import FallbackWarning, LanceCuvsError, StorageError
+from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import ModelShape
 from lance_cuvs.report import DeviceReport, Report
-from lance_cuvs.run.lanes import Lanes
 from lance_cuvs.run.shards import EncodingJob, Resources, Shard, ShardEncoder, Worker, shard_encoder
 from lance_cuvs.source import Source
 
@@ -90,7 +91,7 @@ class ShardActor:
     @contextmanager
     def _opened(self) -> Iterator[ShardEncoder]:
         job: EncodingJob = pickle.loads(ray.get(self._job.pickled))
-        if not job.writer.reachable():
+        if not (isinstance(job.writer, ShardWriter) and job.writer.reachable()):
             raise StorageError(
                 f"The Ray worker on {ray.util.get_node_ip_address()} cannot see the build at "
                 "artifact_uri; use a file system that every node mounts at that path, or an "

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Loader, Progress, Trainer
 from lance_cuvs.backends.screening import screen
-from lance_cuvs.run.lanes import Lanes
+from lance_cuvs.lanes import Lanes
 from lance_cuvs.run.plan import TrainingPlan
 from lance_cuvs.run.tally import Tally
 from lance_cuvs.source import Picks, Source

@@ -14,15 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.artifact import Receipt, ShardWriter
-from lance_cuvs.artifact.shards import Sizes
 from lance_cuvs.backends.contract import Backend, Encoder
 from lance_cuvs.backends.selector import Choice, Request
 from lance_cuvs.device import Device
+from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Model, ModelShape
-from lance_cuvs.run.lanes import Lanes
+from lance_cuvs.run.held import HeldShards
 from lance_cuvs.run.memory import Limits
 from lance_cuvs.run.plan import EncodingPlan, plan_encoding
 from lance_cuvs.run.tally import Tally
+from lance_cuvs.sorting import Sizes
 from lance_cuvs.source import Source, Span, split
 
 Columns = Sequence[NDArray[Any]]
@@ -45,7 +46,7 @@ class EncodingJob:
 
     source: Source
     model: Model
-    writer: ShardWriter
+    writer: ShardWriter | HeldShards
     filter_nan: bool
 
 
@@ -109,7 +110,7 @@ def shard_encoder(job: EncodingJob, worker: Worker) -> Iterator[ShardEncoder]:
 
 
 class ShardEncoder:
-    """Call `encode` from `SHARDS_IN_FLIGHT` threads, so that the lanes work during a write."""
+    """Call `encode` from several threads, so that the lanes work during a write."""
 
     def __init__(self, job: EncodingJob, worker: Worker, lanes: Lanes[Encoder]) -> None:
         self._job, self._worker, self._lanes = job, worker, lanes

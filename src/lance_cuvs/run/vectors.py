@@ -15,9 +15,9 @@ from lance_cuvs.backends.contract import Encoder, RowStatus
 from lance_cuvs.backends.selector import Choice, Request, choose, import_failure
 from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs.errors import InvalidArgumentError
+from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Floats, Model
 from lance_cuvs.report import DeviceReport, Report
-from lance_cuvs.run.lanes import Lanes
 from lance_cuvs.run.memory import Limits
 from lance_cuvs.run.plan import cpu_seconds, plan_encoding
 from lance_cuvs.run.tally import Tally, refuse_too_large

@@ -2,7 +2,19 @@
 
 from lance_cuvs.source.batches import Batch
 from lance_cuvs.source.column import VectorColumn
+from lance_cuvs.source.provenance import Provenance
+from lance_cuvs.source.snapshot import Dataset, Snapshot
 from lance_cuvs.source.source import Source
 from lance_cuvs.source.spans import Picks, Span, split
 
-__all__ = ["Batch", "Picks", "Source", "Span", "VectorColumn", "split"]
+__all__ = [
+    "Batch",
+    "Dataset",
+    "Picks",
+    "Provenance",
+    "Snapshot",
+    "Source",
+    "Span",
+    "VectorColumn",
+    "split",
+]

@@ -74,6 +74,12 @@ def find_field(lance_schema: Any, column: str | None) -> Field:
     )
 
 
+def path_of(lance_schema: Any, field_id: int) -> str | None:
+    """What a field is called now, if it is still there."""
+    fields = _walk(lance_schema.fields(), (), False)
+    return next((field.path for field in fields if field.id == field_id), None)
+
+
 def describe(field: Field) -> VectorColumn:
     if fault := _fault(field.type):
         raise InvalidColumnError(f"Column {field.path!r} has type {field.type}: {fault}.")

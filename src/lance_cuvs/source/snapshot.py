@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import os
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeAlias, runtime_checkable
+from urllib.parse import urlsplit
 
 import lance
 
 from lance_cuvs.errors import InvalidArgumentError, StorageError
-from lance_cuvs.storage import guarded, local_path, shown
+from lance_cuvs.storage import Folder, LocalFolder, RemoteFolder, guarded, local_path, shown
+
+
+@runtime_checkable
+class Table(Protocol):
+    """A LanceDB table, known without importing LanceDB."""
+
+    def to_lance(self) -> lance.LanceDataset: ...
+
+
+Dataset: TypeAlias = str | os.PathLike[str] | lance.LanceDataset | Table
 
 
 class Snapshot:
@@ -30,12 +42,14 @@ class Snapshot:
 
     @classmethod
     def open(cls, dataset_uri: object, storage_options: Mapping[str, str] | None) -> Snapshot:
+        if isinstance(dataset_uri, Table):
+            dataset_uri = _dataset_of(dataset_uri)
         if isinstance(dataset_uri, lance.LanceDataset):
             return cls._of_handle(dataset_uri, storage_options)
         if not isinstance(dataset_uri, str | os.PathLike):
             raise InvalidArgumentError(
-                f"dataset_uri is a {type(dataset_uri).__name__}; pass a path, a URI or an open "
-                "LanceDataset."
+                f"dataset_uri is a {type(dataset_uri).__name__}; pass a path, a URI, an open "
+                "LanceDataset or a LanceDB table."
             )
         uri = _absolute(os.fsdecode(dataset_uri))
         options = {"storage_options": dict(storage_options) if storage_options else None}
@@ -92,11 +106,37 @@ class Snapshot:
 
     def at_version(self, version: int) -> Snapshot:
         dataset = self.dataset
-        with guarded(f"open version {version} of {shown(self.uri)}", _secrets(self._options)):
+        with self.guarded(f"open version {version} of {shown(self.uri)}"):
             return Snapshot(self.uri, self._options, dataset.checkout_version(version))
 
+    def reopened(self, version: int | None = None) -> Snapshot | None:
+        """What is stored here now as that version, by default the latest. No cache answers."""
+        dataset = _open(self.uri, version, self._options)
+        return None if dataset is None else Snapshot(self.uri, self._options, dataset)
+
+    def operations_after(self, version: int) -> Iterator[Any]:
+        """What made each later version up to this one; None where Lance no longer knows."""
+        for later in range(version + 1, self.version + 1):
+            try:
+                with self.reading():
+                    transaction = self.dataset.read_transaction(later)
+            except StorageError:
+                transaction = None
+            yield transaction and transaction.operation
+
+    def folder(self, name: str) -> Folder:
+        """A folder inside the dataset."""
+        if self.directory is not None:
+            return LocalFolder(self.directory / name)
+        parts = urlsplit(self.uri, allow_fragments=False)
+        inner = parts._replace(path=f"{parts.path.rstrip('/')}/{name}").geturl()
+        return RemoteFolder(inner, self._options["storage_options"])
+
+    def guarded(self, doing: str) -> AbstractContextManager[None]:
+        return guarded(doing, _secrets(self._options))
+
     def reading(self, part: str = "") -> AbstractContextManager[None]:
-        return guarded(f"read {part}{self}", _secrets(self._options))
+        return self.guarded(f"read {part}{self}")
 
     def __repr__(self) -> str:
         return f"version {self.version} of {shown(self.uri)}"
@@ -106,6 +146,13 @@ class Snapshot:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _lock=threading.Lock())
+
+
+def _dataset_of(table: Table) -> lance.LanceDataset:
+    if inspect.iscoroutinefunction(table.to_lance):
+        raise InvalidArgumentError("The table is asynchronous; pass `await table.to_lance()`.")
+    with guarded("open the LanceDB table as a Lance dataset", None):
+        return table.to_lance()
 
 
 def _open(uri: str, version: int | None, options: dict[str, Any]) -> lance.LanceDataset | None:

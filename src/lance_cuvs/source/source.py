@@ -16,13 +16,14 @@ import lance
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import one_of, whole_number
+from lance_cuvs.arguments import listed, one_of, whole_number
 from lance_cuvs.errors import InvalidArgumentError
 from lance_cuvs.source.batches import Batch
 from lance_cuvs.source.column import describe, find_field
 from lance_cuvs.source.fragment import FragmentReader
+from lance_cuvs.source.provenance import Provenance
 from lance_cuvs.source.scanner import RANGE_BYTES, FragmentScanner
-from lance_cuvs.source.snapshot import Snapshot
+from lance_cuvs.source.snapshot import Dataset, Snapshot
 from lance_cuvs.source.spans import Picks, Span, group, pack
 
 _PAGES_SETTING = "LANCE_CUVS_READ_PAGES"
@@ -35,12 +36,13 @@ class Source:
     def __init__(
         self, snapshot: Snapshot, column: str | None, fragment_ids: tuple[int, ...] | None
     ) -> None:
-        self._snapshot = snapshot
+        self.snapshot = snapshot
         self._field = find_field(snapshot.dataset.lance_schema, column)
         self._use_pages = _pages_allowed()
         self._readers: dict[int, FragmentReader] = {}
         self._locks: dict[int, threading.Lock] = {}
         self.column = describe(self._field)
+        self.field_id = self._field.id
         self.uri = snapshot.uri
         self.version = snapshot.version
         self.fragment_ids = fragment_ids
@@ -49,7 +51,7 @@ class Source:
     @classmethod
     def open(
         cls,
-        dataset_uri: str | os.PathLike[str] | lance.LanceDataset,
+        dataset_uri: Dataset,
         column: str | None,
         *,
         storage_options: Mapping[str, str] | None = None,
@@ -60,12 +62,16 @@ class Source:
         return cls(Snapshot.open(dataset_uri, storage_options), column, chosen)
 
     def at_version(self, version: int) -> Source:
-        snapshot = self._snapshot.at_version(whole_number("version", version))
+        snapshot = self.snapshot.at_version(whole_number("version", version))
         return Source(snapshot, self.column.path, self.fragment_ids)
 
+    def whole(self) -> Source:
+        """The same column, in every fragment."""
+        return self if self.fragment_ids is None else Source(self.snapshot, self.column.path, None)
+
     def latest_version(self) -> int:
-        dataset = self._snapshot.dataset
-        with self._snapshot.reading("the versions after "):
+        dataset = self.snapshot.dataset
+        with self.snapshot.reading("the versions after "):
             return dataset.latest_version
 
     @cached_property
@@ -76,8 +82,11 @@ class Source:
             (each.fragment_id, [file.path for file in each.data_files()])
             for each in self._fragments()
         ]
-        facts = [self.version, self._snapshot.committed_ns, self._field.id, self.num_rows, files]
+        facts = [self.version, self.snapshot.committed_ns, self._field.id, self.num_rows, files]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+    def provenance(self) -> Provenance:
+        return Provenance.of(self.snapshot, self.field_id, self._fragments(), self.num_rows)
 
     @cached_property
     def num_vectors(self) -> int:
@@ -86,10 +95,10 @@ class Source:
             return self.num_rows
         starts = np.linspace(0, max(self.num_rows - 32, 0), 16).astype(np.int64)
         positions = np.unique(np.minimum(starts[:, None] + np.arange(32), self.num_rows - 1))
-        dataset, vectors = self._snapshot.dataset, 0
+        dataset, vectors = self.snapshot.dataset, 0
         for picks in group(positions, self._fragment_rows, 32, 32):
             fragment = dataset.get_fragment(picks.fragment_id)
-            scanner = FragmentScanner(self._snapshot, fragment, self._field)
+            scanner = FragmentScanner(self.snapshot, fragment, self._field)
             vectors += sum(len(rows.matrix) for rows in scanner.take(picks, 32))
         return math.ceil(vectors * self.num_rows / len(positions))
 
@@ -120,7 +129,7 @@ class Source:
     def _fragment_rows(self) -> dict[int, int]:
         """The live rows of each chosen fragment, in dataset order."""
         fragments = self._fragments()
-        with self._snapshot.reading():
+        with self.snapshot.reading():
             return {each.fragment_id: each.count_rows() for each in fragments}
 
     @cached_property
@@ -129,14 +138,14 @@ class Source:
         return math.ceil(RANGE_BYTES / (self.column.vector_bytes * vectors_per_row))
 
     def _fragments(self) -> list[lance.LanceFragment]:
-        fragments = self._snapshot.dataset.get_fragments()
+        fragments = self.snapshot.dataset.get_fragments()
         if self.fragment_ids is None:
             return fragments
         present, chosen = [each.fragment_id for each in fragments], set(self.fragment_ids)
         if missing := sorted(chosen.difference(present)):
             raise InvalidArgumentError(
-                f"fragment_ids holds {_some(missing)}, which {self._snapshot} does not have; its "
-                f"fragments are {_some(present)}."
+                f"fragment_ids holds {listed(missing)}, which {self.snapshot} does not have; its "
+                f"fragments are {listed(present)}."
             )
         return [each for each in fragments if each.fragment_id in chosen]
 
@@ -146,7 +155,7 @@ class Source:
             with self._locks.setdefault(fragment_id, threading.Lock()):
                 if fragment_id not in self._readers:
                     self._readers[fragment_id] = FragmentReader(
-                        self._snapshot, fragment_id, self._field, self.column, self._use_pages
+                        self.snapshot, fragment_id, self._field, self.column, self._use_pages
                     )
         return self._readers[fragment_id]
 
@@ -166,7 +175,7 @@ class Source:
         return state
 
     def __repr__(self) -> str:
-        return f"Source({self.column.path!r} in {self._snapshot})"
+        return f"Source({self.column.path!r} in {self.snapshot})"
 
 
 def _pages_allowed() -> bool:
@@ -180,9 +189,5 @@ def _parse_fragment_ids(fragment_ids: object) -> tuple[int, ...]:
     if not ids:
         raise InvalidArgumentError("fragment_ids is empty; pass None to read every fragment.")
     if repeated := [each for each, count in Counter(ids).items() if count > 1]:
-        raise InvalidArgumentError(f"fragment_ids repeats {_some(repeated)}; list each one once.")
+        raise InvalidArgumentError(f"fragment_ids repeats {listed(repeated)}; list each one once.")
     return tuple(ids)
-
-
-def _some(ids: list[int], most: int = 10) -> str:
-    return str(ids) if len(ids) <= most else f"{ids[:most]} and {len(ids) - most:,} more"

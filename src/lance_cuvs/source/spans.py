@@ -65,7 +65,10 @@ def split(spans: Iterable[Span], max_rows: int) -> Iterator[Span]:
 
 
 def pack(spans: Iterable[Span], max_rows: int) -> list[tuple[Span, ...]]:
-    """Group the rows of `spans`, in order, into shards of at most `max_rows` rows."""
+    """Group the rows of `spans`, in order, into shards of at most `max_rows` rows.
+
+    Frozen: an artifact that records no spans is resumed and verified by this rule.
+    """
     shards: list[list[Span]] = []
     room = 0
     for span in split(spans, max_rows):

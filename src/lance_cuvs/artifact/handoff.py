@@ -1,0 +1,130 @@
+"""Handing an artifact to Lance's `create_index`, which checks nothing about it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, KeysView
+from typing import Any
+
+import pyarrow as pa
+from lance import LanceOperation
+
+from lance_cuvs import storage
+from lance_cuvs.artifact import pinned
+from lance_cuvs.artifact.stored import StoredArtifact
+from lance_cuvs.errors import (
+    ExistingIndexWarning,
+    InvalidArtifactError,
+    StaleSourceWarning,
+    StorageError,
+    warn,
+)
+from lance_cuvs.segment.live import ColumnIndexes
+from lance_cuvs.segment.written import default_partition_size
+from lance_cuvs.source import Snapshot, Source
+from lance_cuvs.source.column import path_of
+
+
+class IndexOptions(dict[str, Any]):
+    """A dict that is checked again when it is unpacked: it points at files that may be replaced."""
+
+    def __init__(self, options: dict[str, Any], check: Callable[[], object]) -> None:
+        super().__init__(options)
+        self._check = check
+
+    def __iter__(self) -> Iterator[str]:
+        # `**` calls `keys` only where a dict has an `__iter__` of its own.
+        return super().__iter__()
+
+    def keys(self) -> KeysView[str]:  # type: ignore[override]
+        self._check()
+        return super().keys()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def require_finalizable(stored: StoredArtifact, latest: Snapshot) -> Source:
+    """The encoded version, unless `create_index` could succeed only with a wrong index."""
+    source = pinned.encoded_source(stored.origin, latest)
+    if latest.version != source.version and _is_superseded(source, latest):
+        raise InvalidArtifactError(
+            f"{storage.shown(latest.uri)} was compacted, overwritten or restored, or its column "
+            f"replaced, after version {source.version} was encoded. Lance refuses create_index on "
+            "that version, and on a later one it would silently lose rows. Use "
+            "artifact.write_segment(), which covers what is untouched, or build again with "
+            "overwrite=True and the same model."
+        )
+    return source
+
+
+def warn_if_overtaken(stored: StoredArtifact, snapshot: Snapshot) -> None:
+    """As a build ends. The artifact is whole, so a source that is out of reach is no failure."""
+    try:
+        require_finalizable(stored, pinned.open_latest(stored.origin, snapshot, None))
+    except InvalidArtifactError as error:
+        warn(StaleSourceWarning, str(error))
+    except StorageError:
+        pass
+
+
+def warn_before_finalizing(stored: StoredArtifact, source: Source, latest: Snapshot) -> None:
+    warn(StaleSourceWarning, *pinned.staleness(source.snapshot, latest))
+    then, now = (
+        ColumnIndexes(each, source.field_id, source.column.path)
+        for each in (source.snapshot, latest)
+    )
+    if then.by_name and then.segment_uuids != now.segment_uuids:
+        warn(
+            StaleSourceWarning,
+            f"The column's index has changed since version {source.version}, on which Lance will "
+            f"refuse to replace it. {pinned.USE_A_SEGMENT}",
+        )
+    warn(ExistingIndexWarning, *now.change_of_metric(None, stored.training.to_model().metric))
+    if stored.origin.fragment_ids is None:
+        warn(ExistingIndexWarning, *now.rivalry(now.default_name()))
+
+
+def partition_size_option(stored: StoredArtifact, source: Source | None) -> dict[str, int]:
+    """For the cases in which Lance records no size, or one that ignores most vectors.
+
+    `optimize_indices` would then silently join the partitions.
+    """
+    report, num_partitions = stored.report, stored.training.num_partitions
+    source_rows = sum(shard.source_rows for shard in stored.manifest.shards)
+    dataset_rows = source_rows  # for want of better
+    if stored.inventory:
+        dataset_rows = stored.inventory.provenance.dataset_rows
+    elif source:
+        dataset_rows = source.whole().num_rows
+    size = default_partition_size(report, source_rows, dataset_rows, num_partitions)
+    is_lances_own = size == -(-dataset_rows // num_partitions) and not (
+        stored.origin.fragment_ids or (source and source.column.multivector)
+    )
+    return {} if is_lances_own else {"target_partition_size": size}
+
+
+def _is_superseded(source: Source, latest: Snapshot) -> bool:
+    if path_of(latest.dataset.lance_schema, source.field_id) is None:
+        return True
+    provenance = source.provenance()
+    lost = provenance.fragment_ids - provenance.current_in(latest)
+    if not lost:
+        return False
+    for operation in latest.operations_after(source.version):
+        if operation is None or isinstance(
+            operation, LanceOperation.Overwrite | LanceOperation.Restore
+        ):
+            return True
+        if isinstance(operation, LanceOperation.Rewrite):
+            rewritten = {each.id for group in operation.groups for each in group.old_fragments}
+            if not all(_is_remapped_later(latest, each) for each in rewritten & lost):
+                return True
+    return False
+
+
+def _is_remapped_later(latest: Snapshot, fragment_id: int) -> bool:
+    """Lance can carry an index past a compaction with `defer_index_remap`."""
+    address = pa.array([fragment_id << 32], pa.uint64())
+    with latest.reading():
+        remapped = latest.dataset.remap_row_addrs(address)
+    return remapped is not None and not remapped.equals(address)

@@ -1,0 +1,86 @@
+"""Whether the model in an artifact's directory is the one that a call would train."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from lance_cuvs import storage
+from lance_cuvs.artifact.build import saved_training
+from lance_cuvs.artifact.overlap import refuse_overlap
+from lance_cuvs.artifact.records import Manifest, Plan
+from lance_cuvs.artifact.root import MANIFEST, PLAN, VERSION_FILE, Root
+from lance_cuvs.errors import ArtifactConflictError, InvalidModelError, LanceCuvsWarning, warn
+from lance_cuvs.source import Source
+from lance_cuvs.training_output import IvfPqTrainingOutput
+
+Options = Mapping[str, Any]
+"""Training's arguments, as its report records them."""
+
+_SHAPE = ("metric_type", "num_partitions", "num_sub_vectors", "num_bits")
+
+
+def checked_root(uri: storage.Uri, source: Source, options: storage.Options) -> Root:
+    """Refuse a bad place for an artifact before any time is spent on training."""
+    root = Root(uri, options)
+    with root.guarded("write"):
+        refuse_overlap(uri, source.uri)
+        # A finished artifact may be on read-only storage.
+        if not root.survey() and root.path is not None:
+            storage.require_writable(root.path)
+        root.refuse_newer_format()
+    return root
+
+
+def reusable_model(
+    root: Root, source: Source, given: Options, defaults: Options, overwrite: bool
+) -> IvfPqTrainingOutput | None:
+    """The model saved under `root`, or None if one has to be trained."""
+    with root.guarded("read"):
+        finished = root.folder.size(VERSION_FILE) is not None
+        manifest = root.readable(Manifest, MANIFEST)
+        plan = manifest.plan if finished and manifest else root.readable(Plan, PLAN)
+    if overwrite and (finished or plan is None or plan.origin.identity != source.identity):
+        return None
+    try:
+        model = saved_training(root.uri, root.options)
+    except InvalidModelError:
+        model = None
+    if plan is None and not finished:
+        return None
+    if model is None or plan is None:
+        obstacle = "damaged work"
+    elif (plan.origin.uri, plan.origin.column) != (
+        storage.canonical(source.uri),
+        source.column.path,
+    ):
+        obstacle = f"work for column {plan.origin.column!r} of {plan.origin.uri}"
+    elif overwrite:
+        # Only the interrupted run of this very call is kept: an option left out counts too.
+        return model if model.report.options == {**defaults, **given} else None
+    elif contradictions := differences(model, given):
+        obstacle = f"a model trained with {contradictions}"
+    else:
+        return model
+    if overwrite or (plan and plan.met_bad_row):
+        return None
+    raise ArtifactConflictError(
+        f"{root.shown} holds {obstacle}; pass overwrite=True to replace it, or choose another "
+        "directory."
+    )
+
+
+def differences(model: IvfPqTrainingOutput, given: Options) -> str:
+    """The options that the model contradicts, in words. Warns of those that it does not record."""
+    known = model.report.options | {name: getattr(model, name) for name in _SHAPE}
+    if unknown := [f"{name}={value}" for name, value in given.items() if name not in known]:
+        warn(
+            LanceCuvsWarning,
+            f"The saved model does not record {', '.join(unknown)}, which had no effect; train "
+            "again to apply that.",
+        )
+    return ", ".join(
+        f"{name}={known[name]} (not {value})"
+        for name, value in given.items()
+        if known.get(name, value) != value
+    )

@@ -1,0 +1,130 @@
+"""What the public calls share: their arguments once checked, and the steps that they run."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from lance_cuvs.arguments import (
+    MAX_PARTITIONS,
+    Metric,
+    one_of,
+    parse_bits,
+    parse_metric,
+    whole_number,
+)
+from lance_cuvs.backends.contract import Progress
+from lance_cuvs.backends.selector import DeviceList, Request
+from lance_cuvs.errors import InvalidArgumentError, QualityWarning, warn
+from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.run.build import Executor
+from lance_cuvs.run.local import LocalExecutor
+from lance_cuvs.run.memory import Limits, Size
+from lance_cuvs.run.plan import default_partitions, default_sub_vectors
+from lance_cuvs.run.shards import Resources
+from lance_cuvs.run.train import TrainingJob, train
+from lance_cuvs.source import Source
+from lance_cuvs.training_output import IvfPqTrainingOutput
+
+TRAINING_DEFAULTS: dict[str, Any] = {
+    "metric_type": Metric.L2.value,
+    "num_partitions": None,
+    "num_sub_vectors": None,
+    "num_bits": 8,
+    "sample_rate": 256,
+    "max_iters": 50,
+    "seed": 0,
+}
+_TRAINING_PARSERS = {
+    "metric_type": lambda name, value: parse_metric(value).value,
+    "num_partitions": lambda name, value: whole_number(name, value, most=MAX_PARTITIONS),
+    "num_bits": lambda name, value: parse_bits(value),
+    "seed": lambda name, value: whole_number(name, value, least=0),
+}
+
+
+def parse_training(**options: object) -> dict[str, Any]:
+    """Check those of training's arguments that were given, and spell them as a report does."""
+    return {
+        name: _TRAINING_PARSERS.get(name, whole_number)(name, value)
+        for name, value in options.items()
+    }
+
+
+def parse_resources(
+    backend: object,
+    devices: DeviceList,
+    memory_limit: Size,
+    host_memory_limit: Size,
+    batch_size: object = None,
+) -> Resources:
+    return Resources(
+        Request.parse(backend, devices),
+        Limits.parse(memory_limit, host_memory_limit),
+        None if batch_size is None else whole_number("batch_size", batch_size),
+    )
+
+
+def parse_executor(name: object, shard_strategy: object, resources: Resources) -> Executor:
+    strategy = one_of("shard_strategy", shard_strategy, ["auto", "single", "forced"])
+    if one_of("executor", name, ["local", "ray"]) == "local":
+        return LocalExecutor(resources, strategy)
+    from lance_cuvs.run.cluster import RayExecutor
+
+    return RayExecutor(resources, strategy)
+
+
+def parse_model(training: object) -> Model:
+    if not isinstance(training, IvfPqTrainingOutput):
+        raise InvalidArgumentError(
+            f"training is a {type(training).__name__}; pass what train_ivf_pq, "
+            "IvfPqTrainingOutput.load or IvfPqTrainingOutput.from_arrays returned."
+        )
+    return training.to_model()
+
+
+def given(**options: object) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def train_on(
+    source: Source,
+    options: dict[str, Any],
+    filter_nan: bool,
+    resources: Resources,
+    progress: Progress,
+) -> IvfPqTrainingOutput:
+    """`options` are from `parse_training`."""
+    options = TRAINING_DEFAULTS | options
+    metric, num_bits = Metric(options["metric_type"]), options["num_bits"]
+    _check_multivector_metric(source, metric)
+    dimension = source.column.dimension
+    shape = ModelShape(
+        metric,
+        dimension,
+        options["num_partitions"] or default_partitions(source.num_vectors),
+        options["num_sub_vectors"] or default_sub_vectors(dimension, num_bits),
+        num_bits,
+        source.column.dtype,
+    )
+    job = TrainingJob(
+        source, shape, options["sample_rate"], options["max_iters"], options["seed"], filter_nan
+    )
+    model, report, concerns = train(job, resources.request, resources.limits, progress)
+    warn(QualityWarning, *concerns)
+    return IvfPqTrainingOutput.from_model(model, replace(report, options=options))
+
+
+def fitted(model: Model, source: Source) -> Model:
+    """The model as it will be stored for this column."""
+    _check_multivector_metric(source, model.metric)
+    column = source.column
+    return model.fitted_to(f"column {column.path!r}", column.dimension, column.dtype)
+
+
+def _check_multivector_metric(source: Source, metric: Metric) -> None:
+    if source.column.multivector and metric is not Metric.COSINE:
+        raise InvalidArgumentError(
+            f"Column {source.column.path!r} holds multivectors, which Lance indexes only by "
+            f'cosine, not {metric}; train with metric_type="cosine".'
+        )

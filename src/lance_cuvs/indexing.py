@@ -1,0 +1,176 @@
+"""`build_segment`: from a dataset to index files that are ready to commit."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from lance_cuvs import calls
+from lance_cuvs.arguments import MAX_PARTITIONS, Metric, flag, one_of
+from lance_cuvs.artifact import reuse
+from lance_cuvs.backends.contract import Progress
+from lance_cuvs.backends.selector import DeviceList
+from lance_cuvs.errors import ExistingIndexWarning, InvalidArgumentError, warn
+from lance_cuvs.progress import reporting
+from lance_cuvs.run import segments
+from lance_cuvs.run.build import BuildJob, build_artifact
+from lance_cuvs.run.local import LocalExecutor
+from lance_cuvs.run.memory import Size
+from lance_cuvs.segment.files import require_room
+from lance_cuvs.segment.live import ColumnIndexes
+from lance_cuvs.segment.written import parse_partition_size
+from lance_cuvs.segment_output import Segment
+from lance_cuvs.source import Dataset, Source
+from lance_cuvs.training_output import IvfPqTrainingOutput
+
+
+def build_segment(
+    dataset: Dataset,
+    column: str,
+    *,
+    index_type: str = "IVF_PQ",
+    name: str | None = None,
+    training: IvfPqTrainingOutput | None = None,
+    artifact_uri: str | os.PathLike[str] | None = None,
+    fragment_ids: Iterable[int] | None = None,
+    target_partition_size: int | None = None,
+    metric_type: str | None = None,
+    num_partitions: int | None = None,
+    num_sub_vectors: int | None = None,
+    num_bits: int | None = None,
+    sample_rate: int | None = None,
+    max_iters: int | None = None,
+    seed: int | None = None,
+    batch_size: int | None = None,
+    filter_nan: bool = True,
+    storage_options: dict[str, str] | None = None,
+    backend: str = "auto",
+    overwrite: bool = False,
+    progress: Progress | bool | None = None,
+    devices: DeviceList = None,
+    shard_strategy: str = "auto",
+    executor: str = "local",
+    memory_limit: Size = None,
+    host_memory_limit: Size = None,
+) -> Segment:
+    """Train, encode, and write an index segment into a new `_indices/<uuid>/` of the dataset.
+
+    No version is made. To make the index live:
+
+        dataset.commit_existing_index_segments(**segment.commit_options(dataset))
+
+    Arguments not described here, and the defaults of those left as None, are as for
+    `train_ivf_pq` and `build_ivf_pq_artifact`.
+
+    Args:
+        dataset: A path or URI, an open dataset or a LanceDB table.
+        index_type: `IVF_PQ`.
+        name: By default that of the column's vector index, which the commit then replaces, or
+            else `<column>_idx`. Required where the column has several.
+        training: A model to use instead of training one.
+        artifact_uri: Where to keep the model and the codes, so that repeating an interrupted call
+            resumes it. Required on Ray. Without it, codes that do not fit `host_memory_limit` go
+            through a temporary folder.
+        fragment_ids: Encode only these fragments. Training still samples the whole dataset.
+        target_partition_size: The rows in a partition, which Lance's upkeep then maintains. It
+            sets `num_partitions` unless that is given. By default the mean of this build.
+        metric_type: By default that of the column's vector index. Without one, `L2`, or `cosine`
+            for multivectors.
+    """
+    started = time.perf_counter()
+    one_of("index_type", index_type, ["ivf_pq"])
+    options = calls.parse_training(
+        **calls.given(
+            metric_type=metric_type,
+            num_partitions=num_partitions,
+            num_sub_vectors=num_sub_vectors,
+            num_bits=num_bits,
+            sample_rate=sample_rate,
+            max_iters=max_iters,
+            seed=seed,
+        )
+    )
+    if training is not None:
+        _require_agreement(training, options)
+    target = parse_partition_size(target_partition_size)
+    filter_nan, overwrite = flag("filter_nan", filter_nan), flag("overwrite", overwrite)
+    resources = calls.parse_resources(backend, devices, memory_limit, host_memory_limit, batch_size)
+    if artifact_uri is None and one_of("executor", executor, ["local", "ray"]) == "ray":
+        raise InvalidArgumentError(
+            "Ray's workers need a place for their shards; pass artifact_uri, on storage that "
+            "every node reaches."
+        )
+    runner = calls.parse_executor(executor, shard_strategy, resources)
+
+    with reporting(progress) as report_progress:
+        source = Source.open(
+            dataset, column, storage_options=storage_options, fragment_ids=fragment_ids
+        )
+        require_room(source.snapshot)
+        indexes = ColumnIndexes(source.snapshot, source.field_id, source.column.path)
+        name = indexes.name_for(name)
+        warn(ExistingIndexWarning, *indexes.rivalry(name))
+        defaults = _defaults(source, indexes.metric_for(name), target)
+        if artifact_uri is not None:
+            root = reuse.checked_root(artifact_uri, source, storage_options)
+            training = training or reuse.reusable_model(root, source, options, defaults, overwrite)
+        stages = {}
+        if training is None:
+            training = calls.train_on(
+                source.whole(), defaults | options, filter_nan, resources, report_progress
+            )
+            stages["train"] = training.report.seconds["total"]
+        model = calls.fitted(training.to_model(), source)
+        if metric_type is None:
+            warn(ExistingIndexWarning, *indexes.change_of_metric(name, model.metric))
+
+        job = segments.SegmentJob(
+            source.snapshot, model, source.fragment_ids is None, target, resources.limits
+        )
+        if artifact_uri is None:
+            assert isinstance(runner, LocalExecutor)
+            written, report = segments.from_source(job, source, runner, filter_nan, report_progress)
+        else:
+            encoding = BuildJob(
+                source,
+                model,
+                training.report,
+                artifact_uri,
+                storage_options,
+                filter_nan=filter_nan,
+                overwrite=overwrite,
+                resumes_older=True,
+            )
+            stored = build_artifact(encoding, runner, report_progress)
+            provenance = stored.inventory.provenance if stored.inventory else source.provenance()
+            written, report = segments.from_artifact(job, stored, provenance, report_progress)
+    stages["total"] = time.perf_counter() - started
+    return Segment(
+        name,
+        written,
+        IvfPqTrainingOutput.from_model(model, training.report),
+        replace(report, seconds=report.seconds | stages),
+        source.snapshot,
+        resources,
+    )
+
+
+def _require_agreement(training: IvfPqTrainingOutput, options: dict[str, Any]) -> None:
+    calls.parse_model(training)
+    if contradictions := reuse.differences(training, options):
+        raise InvalidArgumentError(
+            f"The given model was trained with {contradictions}; leave out the model, or that."
+        )
+
+
+def _defaults(source: Source, live_metric: Metric | None, target: int | None) -> dict[str, Any]:
+    defaults = dict(calls.TRAINING_DEFAULTS)
+    if metric := Metric.COSINE if source.column.multivector else live_metric:
+        defaults["metric_type"] = metric.value
+    if target is not None:
+        count = source.whole().num_vectors // target
+        defaults["num_partitions"] = min(max(count, 1), MAX_PARTITIONS)
+    return defaults

@@ -1,0 +1,89 @@
+"""From a source or an artifact to a segment's files."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lance_cuvs.artifact import StoredArtifact
+from lance_cuvs.backends.contract import Memory, Progress
+from lance_cuvs.device import CPU
+from lance_cuvs.errors import QualityWarning, warn
+from lance_cuvs.model import Model
+from lance_cuvs.report import Report
+from lance_cuvs.run import build
+from lance_cuvs.run.held import HeldShards
+from lance_cuvs.run.ledger import Ledger
+from lance_cuvs.run.local import LocalExecutor
+from lance_cuvs.run.memory import Budget, Limits
+from lance_cuvs.run.plan import plan_writing
+from lance_cuvs.run.shards import EncodingJob, Shard
+from lance_cuvs.segment.merge import Run
+from lance_cuvs.segment.writer import Contents, write_files
+from lance_cuvs.segment.written import WrittenSegment, default_partition_size
+from lance_cuvs.source import Provenance, Snapshot, Source
+
+
+@dataclass(frozen=True)
+class SegmentJob:
+    snapshot: Snapshot
+    """Any version of the dataset to write in."""
+    model: Model
+    transposed: bool
+    """False for a segment of chosen fragments, which Lance may be asked to merge with others."""
+    target_partition_size: int | None
+    limits: Limits
+
+
+def from_source(
+    job: SegmentJob, source: Source, executor: LocalExecutor, filter_nan: bool, progress: Progress
+) -> tuple[WrittenSegment, Report]:
+    """With no artifact. The codes may take the memory that the encoders leave."""
+    shape, started = job.model.shape, time.perf_counter()
+    shard_rows = build.start(source, shape, executor)
+    shards = [Shard(*each) for each in enumerate(source.shards(shard_rows))]
+    ledger = Ledger(None, source.num_rows, shape.num_partitions, progress)
+    ledger.tally.seconds["start"] = time.perf_counter() - started
+    budget = job.limits.budget(CPU)
+    with HeldShards(shape, executor.spare_host_bytes) as held:
+        encoding = EncodingJob(source, job.model, held, filter_nan)
+        report, concerns = build.encode(encoding, executor, shards, ledger)
+        warn(QualityWarning, *concerns)  # before any file exists, as a warning may be an error
+        if held.spilled_rows:
+            note = f"The codes of {held.spilled_rows:,} rows went through a temporary folder."
+            report = replace(report, notes=[*report.notes, note])
+        budget = Budget(Memory(host=budget.allowed.host - held.held_bytes))
+        return _write(job, source.provenance(), held.runs, report, budget, progress)
+
+
+def from_artifact(
+    job: SegmentJob, stored: StoredArtifact, provenance: Provenance, progress: Progress
+) -> tuple[WrittenSegment, Report]:
+    stored.check_counts(provenance.source_rows)
+    return _write(job, provenance, stored.runs(), stored.report, job.limits.budget(CPU), progress)
+
+
+def _write(
+    job: SegmentJob,
+    provenance: Provenance,
+    runs: Sequence[Run],
+    report: Report,
+    budget: Budget,
+    progress: Progress,
+) -> tuple[WrittenSegment, Report]:
+    """Merge the runs that `report` counted."""
+    shape, started = job.model.shape, time.perf_counter()
+    sizes = np.array(report.partition_sizes, np.int64)
+    plan = plan_writing(shape, int(sizes.max()), budget)
+    target = job.target_partition_size or default_partition_size(
+        report, provenance.source_rows, provenance.dataset_rows, shape.num_partitions
+    )
+    contents = Contents(job.model, runs, sizes, job.transposed)
+    files = write_files(
+        job.snapshot, contents, plan, lambda rows: progress("write", rows, report.rows_indexed)
+    )
+    seconds = report.seconds | {"write": time.perf_counter() - started}
+    return WrittenSegment(files, provenance, shape, target), replace(report, seconds=seconds)

@@ -1,0 +1,1 @@
+"""Lance's index files: their layout, writing them, and the checks before a commit."""

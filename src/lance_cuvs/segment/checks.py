@@ -1,0 +1,178 @@
+"""The checks before a commit: what Lance would accept silently, or refuse with no way forward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+from lance import LanceOperation
+
+from lance_cuvs import storage
+from lance_cuvs.arguments import Metric, listed
+from lance_cuvs.errors import InvalidSegmentError, StaleDatasetError
+from lance_cuvs.segment.live import ColumnIndexes, LiveIndex
+from lance_cuvs.segment.written import WrittenSegment
+from lance_cuvs.source import Snapshot
+from lance_cuvs.source.column import path_of
+
+_BUILD_AGAIN = "build it again, with training=segment.training to keep the model"
+# Lance carries an index commit past these, and leaves the rows that they touched unindexed.
+_ROW_CHANGES = (LanceOperation.Append, LanceOperation.Delete, LanceOperation.Update)
+_SCHEMA_CHANGES = (LanceOperation.Merge, LanceOperation.Project)
+
+
+@dataclass(frozen=True)
+class CommitPlan:
+    column: str
+    """Its name in the handle's version."""
+    coverage: list[set[int]]
+    """The fragments that each segment may claim. Empty for one that has nothing left to cover."""
+    taken_over: set[int]
+    """Fragments that the live index has gained meanwhile. It cannot be replaced without them."""
+    rivalry: list[str]
+    staleness: list[str]
+
+
+def plan_commit(handle: Snapshot, name: str, segments: Sequence[WrittenSegment]) -> CommitPlan:
+    """Raise unless committing `segments` under `name`, on that handle, gives a right index."""
+    _require_siblings(segments)
+    latest = _latest_of(handle)
+    for segment in segments:
+        _require_uncommitted_files(segment, handle, latest)
+    column = path_of(handle.dataset.lance_schema, segments[0].provenance.field_id)
+    coverage = [segment.provenance.current_in(handle) for segment in segments]
+    covered = set().union(*coverage)
+    if column is None or not covered:
+        raise _covers_nothing(handle)
+    lasting = covered
+    if latest.version != handle.version:
+        lasting = covered & set().union(*(each.provenance.current_in(latest) for each in segments))
+        _require_rebase(handle, latest, name, covered - lasting)
+        if not lasting:
+            raise _covers_nothing(latest)
+    indexes = ColumnIndexes(handle, segments[0].provenance.field_id, column)
+    live = indexes.by_name.get(indexes.name_for(name))
+    encoded = set().union(*(each.provenance.fragment_ids for each in segments))
+    skipped = set().union(*(each.provenance.other_fragment_ids for each in segments)) - encoded
+    taken_over = _taken_over(live, segments[0].shape.metric, covered, skipped) if live else set()
+    uncovered = set(handle.dataset.fragment_ids()) - covered - taken_over - skipped
+    staleness = _staleness(encoded - covered, uncovered)
+    return CommitPlan(column, coverage, taken_over, indexes.rivalry(name), staleness)
+
+
+def _require_siblings(segments: Sequence[WrittenSegment]) -> None:
+    for one, other in combinations(segments, 2):
+        pair = f"Segments {one.files.uuid} and {other.files.uuid}"
+        if one.provenance.field_id != other.provenance.field_id:
+            raise InvalidSegmentError(f"{pair} are for different columns; commit them apart.")
+        if one.shape.metric != other.shape.metric:
+            raise InvalidSegmentError(
+                f"{pair} are for {one.shape.metric} and {other.shape.metric} distance; build all "
+                "the segments of an index with one model, passed as training."
+            )
+        if shared := one.provenance.fragment_ids & other.provenance.fragment_ids:
+            raise InvalidSegmentError(
+                f"{pair} both cover the fragments {listed(shared)}; commit only segments with "
+                "disjoint fragment_ids together."
+            )
+
+
+def _latest_of(handle: Snapshot) -> Snapshot:
+    """An open handle keeps its manifest, and would commit to whatever is at its path by now."""
+    latest = handle.reopened()
+    if latest is None:
+        raise InvalidSegmentError(
+            f"There is no dataset at {storage.shown(handle.uri)} any more; open it where it is now."
+        )
+    stored = latest if latest.version == handle.version else handle.reopened(handle.version)
+    if stored is None or stored.committed_ns != handle.committed_ns:
+        raise StaleDatasetError(
+            f"The dataset is open at {handle}, which was cleaned up, or went when the dataset was "
+            "recreated; open it again with lance.dataset(), and repeat this call."
+        )
+    return latest
+
+
+def _require_uncommitted_files(segment: WrittenSegment, handle: Snapshot, latest: Snapshot) -> None:
+    uuid = segment.files.uuid
+    if fault := segment.files.fault(handle):
+        raise InvalidSegmentError(
+            f"Segment {uuid} is not intact in {storage.shown(handle.uri)}: {fault}. If it was "
+            "built for another dataset or branch, commit it there. If it was discarded, cleaned "
+            f"up or damaged, or the dataset was recreated, {_BUILD_AGAIN}."
+        )
+    if segment.is_in(latest):
+        raise InvalidSegmentError(f"Segment {uuid} is already committed in {latest}.")
+    if handle.version < segment.provenance.version <= latest.version:
+        raise _stale(handle, f"the segment was built from version {segment.provenance.version}")
+    if segment.provenance.version > latest.version:
+        raise _covers_nothing(latest)
+
+
+def _require_rebase(handle: Snapshot, latest: Snapshot, name: str, changed: set[int]) -> None:
+    """Lance commits on top of the latest version, if what happened since allows."""
+    for version, operation in enumerate(
+        latest.operations_after(handle.version), handle.version + 1
+    ):
+        if not _can_pass(operation, name, changed):
+            raise _stale(
+                handle, f"Lance cannot carry an index past the change in version {version}"
+            )
+
+
+def _can_pass(operation: Any, name: str, changed: set[int]) -> bool:
+    if isinstance(operation, LanceOperation.CreateIndex):
+        names = {each.name for each in (*operation.new_indices, *operation.removed_indices)}
+        return name not in names
+    if isinstance(operation, _SCHEMA_CHANGES):
+        return not changed
+    return isinstance(operation, (*_ROW_CHANGES, LanceOperation.UpdateConfig))
+
+
+def _taken_over(live: LiveIndex, metric: Metric, covered: set[int], skipped: set[int]) -> set[int]:
+    """Lance replaces a live segment only as a whole, and keeps those that we do not touch.
+
+    `skipped` are the fragments that the caller's `fragment_ids` left out.
+    """
+    if not skipped & live.fragment_ids:
+        return live.fragment_ids - covered
+    touched = set().union(*(ids for ids in live.segments.values() if ids & covered))
+    if orphans := touched & skipped:
+        raise InvalidSegmentError(
+            f"This would replace a part of the index {live.name!r} that also covers the fragments "
+            f"{listed(orphans)}. Build a segment for those too, and commit all at once with "
+            "first.commit_options(dataset, second, ...); or build without fragment_ids."
+        )
+    if live.metric != metric:
+        raise InvalidSegmentError(
+            f"The index {live.name!r} is for {live.metric} distance, and cannot take a segment "
+            f"for {metric}; use its metric, or build without fragment_ids."
+        )
+    return touched - covered
+
+
+def _staleness(lost: set[int], uncovered: set[int]) -> list[str]:
+    if not (lost and uncovered):
+        return []
+    return [
+        f"The fragments {listed(lost)} were compacted, rewritten or deleted after "
+        f"they were encoded. The fragments {listed(uncovered)} stay unindexed, and are searched "
+        "by brute force, until optimize_indices or another segment covers them."
+    ]
+
+
+def _stale(handle: Snapshot, cause: str) -> StaleDatasetError:
+    return StaleDatasetError(
+        f"The dataset is open at {handle}, but {cause}. The segment is kept: call "
+        "dataset.checkout_latest(), and repeat this call."
+    )
+
+
+def _covers_nothing(snapshot: Snapshot) -> InvalidSegmentError:
+    return InvalidSegmentError(
+        f"The segment would cover nothing in {snapshot}: its rows were all compacted, overwritten "
+        "or deleted, its column was replaced, or this is another or a recreated dataset. Discard "
+        f"it, and {_BUILD_AGAIN}."
+    )

@@ -1,0 +1,77 @@
+"""A segment's folder in the dataset: checking its files, and removing them."""
+
+from __future__ import annotations
+
+import hashlib
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from lance_cuvs import storage
+from lance_cuvs.segment.layout import AUXILIARY_FILE, INDEX_FILE, INDICES
+from lance_cuvs.source import Snapshot
+from lance_cuvs.threads import each_file
+
+_READ_BYTES = 4 << 20
+
+
+class Extent(NamedTuple):
+    """Bytes of a file, as they were handed to the system. Lance's format has no checksum."""
+
+    offset: int
+    length: int
+    sha256: bytes
+
+
+@dataclass
+class SegmentFiles:
+    uuid: str = field(default_factory=lambda: str(uuid.uuid4()))
+    extents: dict[str, list[Extent]] = field(default_factory=dict)
+    """By file name. They cover the file, in order."""
+
+    def fault(self, snapshot: Snapshot) -> str | None:
+        """What is wrong with the files in that dataset, if anything. Reads them all."""
+        with snapshot.guarded(f"check {self._shown(snapshot)}"):
+            folder = self.folder(snapshot)
+            for name, extents in self.extents.items():
+                size, written = folder.size(name), sum(extent.length for extent in extents)
+                if size is None:
+                    return f"{name} is missing"
+                if size != written:
+                    return f"{name} has {size:,} bytes instead of {written:,}"
+                if not all(each_file(partial(_is_intact, folder, name), extents)):
+                    return f"{name} no longer matches its checksum"
+        return None
+
+    def remove(self, snapshot: Snapshot) -> None:
+        with snapshot.guarded(f"remove {self._shown(snapshot)}"):
+            folder = self.folder(snapshot)
+            for name in (INDEX_FILE, AUXILIARY_FILE):
+                folder.delete(name)
+        if isinstance(folder, storage.LocalFolder):
+            with suppress(OSError):  # each goes only if it is empty
+                folder.root.rmdir()
+                folder.root.parent.rmdir()
+
+    def folder(self, snapshot: Snapshot) -> storage.Folder:
+        return snapshot.folder(f"{INDICES}/{self.uuid}")
+
+    def _shown(self, snapshot: Snapshot) -> str:
+        return f"the segment {self.uuid} in {storage.shown(snapshot.uri)}"
+
+
+def require_room(snapshot: Snapshot) -> None:
+    """Refuse a dataset that no segment can be written in, before any time is spent on it."""
+    with snapshot.guarded(f"write in {storage.shown(snapshot.uri)}"):
+        folder = snapshot.folder(INDICES)
+        if isinstance(folder, storage.LocalFolder):
+            storage.require_writable(folder.root)
+
+
+def _is_intact(folder: storage.Folder, name: str, extent: Extent) -> bool:
+    digest, end = hashlib.sha256(), extent.offset + extent.length
+    for offset in range(extent.offset, end, _READ_BYTES):
+        digest.update(folder.read_range(name, offset, min(_READ_BYTES, end - offset)))
+    return digest.digest() == extent.sha256

@@ -1,0 +1,111 @@
+"""The indexes that a dataset has now, and which of them a new segment replaces."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import count
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.errors import InvalidArgumentError
+from lance_cuvs.segment.layout import VECTOR_DETAILS
+from lance_cuvs.source import Snapshot
+
+_METRICS = {metric.upper(): metric for metric in Metric}
+
+
+@dataclass(frozen=True)
+class LiveIndex:
+    name: str
+    vector_field_id: int | None
+    """None for any other kind of index."""
+    metric: Metric | None
+    segments: dict[str, set[int]]
+    """By UUID, the fragments of this version that each covers."""
+
+    @property
+    def fragment_ids(self) -> set[int]:
+        return set().union(*self.segments.values())
+
+
+def live_indexes(snapshot: Snapshot) -> dict[str, LiveIndex]:
+    with snapshot.reading("the indexes of "):
+        present = set(snapshot.dataset.fragment_ids())
+        return {
+            each.name: LiveIndex(
+                each.name,
+                each.fields[0] if each.type_url == VECTOR_DETAILS else None,
+                _METRICS.get(each.details.get("metric_type")),
+                {part.uuid: present.intersection(part.fragment_ids) for part in each.segments},
+            )
+            for each in snapshot.dataset.describe_indices()
+        }
+
+
+class ColumnIndexes:
+    """The vector indexes of one column."""
+
+    def __init__(self, snapshot: Snapshot, field_id: int, column: str) -> None:
+        self._column, self._all = column, live_indexes(snapshot)
+        self.by_name = {
+            name: index for name, index in self._all.items() if index.vector_field_id == field_id
+        }
+
+    @property
+    def segment_uuids(self) -> set[str]:
+        return {uuid for index in self.by_name.values() for uuid in index.segments}
+
+    def name_for(self, name: object) -> str:
+        """Check the name that the caller gave, or choose the one that replaces the live index."""
+        if name is None:
+            if len(self.by_name) > 1:
+                raise InvalidArgumentError(
+                    f"Column {self._column!r} has several vector indexes, {self._names()}; say "
+                    f"which to replace, as in name={min(self.by_name)!r}."
+                )
+            return next(iter(self.by_name), None) or self.default_name()
+        if not isinstance(name, str) or not name.strip() or name.startswith("__lance"):
+            raise InvalidArgumentError(
+                f"name={name!r} cannot name an index; pass text that does not start with '__lance'."
+            )
+        if name in self._all and name not in self.by_name:
+            raise InvalidArgumentError(
+                f"name={name!r} belongs to an index that is no vector index of column "
+                f"{self._column!r}; choose another."
+            )
+        return name
+
+    def default_name(self) -> str:
+        """As Lance's `create_index` chooses it."""
+        first = f"{self._column}_idx"
+        names = (first if number == 1 else f"{first}_{number}" for number in count(1))
+        return next(name for name in names if name not in self._all or name in self.by_name)
+
+    def metric_for(self, name: str | None) -> Metric | None:
+        """That of the index of this name, or else the one that the column's indexes share."""
+        indexes = [self.by_name[name]] if name in self.by_name else self.by_name.values()
+        metrics = {index.metric for index in indexes}
+        return metrics.pop() if len(metrics) == 1 else None
+
+    def rivalry(self, name: str) -> list[str]:
+        """A warning, if other indexes would stay beside the one of this name."""
+        if not self.by_name.keys() - {name}:
+            return []
+        return [
+            f"Column {self._column!r} keeps its older index {self._names(besides=name)}, which "
+            f"searches will go on using instead of {name!r}. Give the new index that name to "
+            "replace it, or remove it with drop_index."
+        ]
+
+    def change_of_metric(self, name: str | None, metric: Metric) -> list[str]:
+        """A warning, if searches that the live index serves would not use the new one."""
+        live = self.metric_for(name)
+        if live in (None, metric):
+            return []
+        return [
+            f"The index of column {self._column!r} is for {live} distance, but this model is for "
+            f"{metric}, so {live} searches will not use it. Train with metric_type={live.lower()} "
+            "to keep the metric."
+        ]
+
+    def _names(self, besides: str | None = None) -> str:
+        return " and ".join(repr(name) for name in sorted(self.by_name) if name != besides)

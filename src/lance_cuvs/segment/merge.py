@@ -1,0 +1,127 @@
+"""Runs of rows, each sorted by partition, merged into pages of whole partitions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lance_cuvs.arrays import pooled
+from lance_cuvs.errors import InvalidArtifactError
+from lance_cuvs.sorting import EncodedRows
+from lance_cuvs.threads import each_file
+
+
+class Run(Protocol):
+    """Rows sorted by partition, wherever they lie."""
+
+    def locate(self, partitions: NDArray[np.uint32]) -> NDArray[np.intp]:
+        """The first row of each of these rising partitions. Raises if the run is damaged."""
+
+    def read(self, start: int, stop: int) -> EncodedRows: ...
+
+
+@dataclass(frozen=True)
+class HeldRun:
+    rows: EncodedRows
+
+    def locate(self, partitions: NDArray[np.uint32]) -> NDArray[np.intp]:
+        return self.rows.partition_ids.searchsorted(partitions)
+
+    def read(self, start: int, stop: int) -> EncodedRows:
+        return self.rows.slice(start, stop)
+
+
+class Page(NamedTuple):
+    number: int
+    first_partition: int
+    sizes: NDArray[np.int64]
+    """The rows of each partition from there on."""
+
+
+class Merge:
+    """Reads a window of pages at a time, so that memory does not grow with the rows."""
+
+    def __init__(
+        self, runs: Sequence[Run], sizes: NDArray[np.int64], page_rows: int, window_rows: int
+    ) -> None:
+        self._runs = runs
+        self.pages = [
+            Page(number, first, sizes[first:last])
+            for number, (first, last) in enumerate(pairwise(_cuts(sizes, page_rows)))
+        ]
+        self.page_rows = [int(page.sizes.sum()) for page in self.pages]
+        cuts = _cuts(np.array(self.page_rows, np.int64), window_rows)
+        self._windows = [self.pages[first:last] for first, last in pairwise(cuts)]
+        firsts = [window[0].first_partition for window in self._windows]
+        self._edges = np.array([*firsts, len(sizes)], np.uint32)
+
+    def windows(self) -> Iterator[tuple[list[Page], list[EncodedRows]]]:
+        """Each window's pages, and every run's rows for them. The next window empties the list."""
+        located = each_file(lambda run: run.locate(self._edges).tolist(), self._runs)
+        if sum(bounds[-1] for bounds in located) != sum(self.page_rows):
+            raise _miscounted()
+        for at, pages in enumerate(self._windows):
+            ranges = [
+                (run, bounds[at], bounds[at + 1])
+                for run, bounds in zip(self._runs, located, strict=True)
+                if bounds[at] < bounds[at + 1]
+            ]
+            pieces = each_file(lambda each: each[0].read(*each[1:]), ranges)
+            yield pages, pieces
+            pieces.clear()
+
+
+def merged(
+    page: Page, pieces: Sequence[EncodedRows], transposed: bool
+) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    """The bytes of a page's row ids and of its codes. A partition keeps the order of the runs."""
+    first = page.first_partition
+    edges = np.arange(first, first + len(page.sizes) + 1, dtype=np.uint32)
+    bounds = np.array([piece.partition_ids.searchsorted(edges) for piece in pieces])
+    counts = np.diff(bounds)  # (runs, partitions)
+    if not np.array_equal(counts.sum(axis=0), page.sizes):
+        raise _miscounted()
+    parts = [piece.slice(each[0], each[-1]) for piece, each in zip(pieces, bounds, strict=True)]
+    row_ids = _by_partition([part.row_ids for part in parts], counts)
+    codes = _by_partition([part.codes for part in parts], counts)
+    return row_ids, _transposed(codes, page.sizes) if transposed else codes
+
+
+def _by_partition(parts: list[NDArray[Any]], counts: NDArray[np.intp]) -> NDArray[np.uint8]:
+    """Arrow moves each run's rows of a partition as one binary value, without the GIL."""
+    rows = int(counts.sum())
+    joined = np.concatenate(parts, out=pooled((rows, *parts[0].shape[1:]), parts[0].dtype))
+    offsets = np.concatenate([[0], counts.cumsum()]) * (joined.nbytes // rows)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(joined)]
+    values = pa.Array.from_buffers(pa.large_binary(), counts.size, buffers)
+    order = np.arange(counts.size).reshape(counts.shape).T.ravel()
+    return np.frombuffer(values.take(order).buffers()[2], np.uint8, joined.nbytes)
+
+
+def _transposed(codes: NDArray[np.uint8], sizes: NDArray[np.int64]) -> NDArray[np.uint8]:
+    """Store each partition as `(code bytes, rows)`, which is how Lance searches it."""
+    rows = codes.reshape(sizes.sum(), -1)
+    blocks = [rows[start:stop].T for start, stop in pairwise([0, *sizes.cumsum().tolist()])]
+    return np.concatenate(blocks, axis=None, out=pooled(codes.shape, np.uint8))
+
+
+def _cuts(sizes: NDArray[np.int64], most: int) -> list[int]:
+    """Group neighbours up to a total of `most`. None is empty; a larger one stands alone."""
+    ends, cuts, done = sizes.cumsum(), [0], 0
+    while done < sizes.sum():
+        smallest = ends[ends.searchsorted(done, "right")]
+        cuts.append(int(ends.searchsorted(max(done + most, smallest), "right")))
+        done = ends[cuts[-1] - 1]
+    return cuts
+
+
+def _miscounted() -> InvalidArtifactError:
+    return InvalidArtifactError(
+        "The shards do not hold the rows that the build counted; build again with overwrite=True."
+    )

@@ -1,0 +1,120 @@
+"""A Lance file of version 2.0 whose pages are bare arrays.
+
+Every offset follows from the row counts, so threads can fill and checksum the pages side by side.
+Lance's own writer takes one batch at a time, and would have to be read back for a checksum.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from lance_cuvs.segment.protobuf import integer, nested, packed
+
+_ALIGNMENT = 64
+_VERSION_2_0 = (0, 3)  # as a footer spells it
+_NO_PARENT = 2**64 - 1
+
+
+@dataclass(frozen=True)
+class Column:
+    """Unsigned integers without nulls: one to a row, or a list of `list_size`."""
+
+    name: str
+    bits: int
+    list_size: int | None = None
+    nullable: bool = True
+
+    @property
+    def row_bytes(self) -> int:
+        return self.bits // 8 * (self.list_size or 1)
+
+    def field(self, field_id: int) -> bytes:
+        kind = f"uint{self.bits}"
+        if self.list_size:
+            kind = f"fixed_size_list:{kind}:{self.list_size}"
+        place = nested(2, self.name.encode()) + integer(3, field_id) + integer(4, _NO_PARENT)
+        return place + nested(5, kind.encode()) + integer(6, self.nullable) + integer(7, 1)
+
+    def page_encoding(self) -> bytes:
+        encoding = _without_nulls(nested(1, integer(1, self.bits), nested(2)))
+        if self.list_size:
+            encoding = _without_nulls(nested(3, integer(1, self.list_size), nested(2, encoding)))
+        return _direct_encoding(b"/lance.encodings.ArrayEncoding", encoding)
+
+
+def padding(size: int) -> bytes:
+    """What follows a buffer, so that the next is aligned."""
+    return bytes(-size % _ALIGNMENT)
+
+
+class PlainFile:
+    """A page holds one padded buffer for each column. The tail follows the last page."""
+
+    def __init__(self, columns: Sequence[Column], page_rows: Sequence[int]) -> None:
+        self._columns, self._page_rows = columns, page_rows
+        sizes = [rows * column.row_bytes for rows in page_rows for column in columns]
+        self._offsets = [0, *accumulate(size + len(padding(size)) for size in sizes)]
+        self.tail_offset = self._offsets[-1]
+
+    def page_offset(self, page: int) -> int:
+        return self._offsets[page * len(self._columns)]
+
+    def tail(self, metadata: Mapping[str, str], buffers: Sequence[bytes]) -> bytes:
+        """`buffers` become the global buffers from number 1 on."""
+        parts: list[bytes] = []
+        end = self.tail_offset
+
+        def place(content: bytes) -> bytes:
+            nonlocal end
+            entry = struct.pack("<QQ", end, len(content))
+            parts.extend([content, padding(len(content))])
+            end += len(content) + len(parts[-1])
+            return entry
+
+        buffer_table = [place(buffer) for buffer in buffers]
+        # Number 0, but stored last: a reader fetches everything from there to the end at once.
+        buffer_table.insert(0, place(self._descriptor(metadata)))
+        columns_offset = end
+        column_table = [place(self._pages_of(at)) for at in range(len(self._columns))]
+        tables = (columns_offset, end, end + sum(map(len, column_table)))
+        counts = (len(buffer_table), len(column_table))
+        footer = struct.pack("<QQQIIHH4s", *tables, *counts, *_VERSION_2_0, b"LANC")
+        return b"".join([*parts, *column_table, *buffer_table, footer])
+
+    def _descriptor(self, metadata: Mapping[str, str]) -> bytes:
+        fields = [nested(1, column.field(at)) for at, column in enumerate(self._columns)]
+        entries = [
+            nested(5, nested(1, key.encode()), nested(2, value.encode()))
+            for key, value in metadata.items()
+        ]
+        return nested(1, *fields, *entries) + integer(2, sum(self._page_rows))
+
+    def _pages_of(self, at: int) -> bytes:
+        column = self._columns[at]
+        encoding = nested(4, column.page_encoding())
+        offsets = self._offsets[at :: len(self._columns)]
+        first_rows = accumulate(self._page_rows, initial=0)
+        pages = [
+            nested(
+                2,
+                packed(1, [offset]),
+                packed(2, [rows * column.row_bytes]),
+                integer(3, rows),
+                encoding,
+                integer(5, first_row),
+            )
+            for rows, offset, first_row in zip(self._page_rows, offsets, first_rows, strict=False)
+        ]
+        values = _direct_encoding(b"/lance.encodings.ColumnEncoding", nested(1))
+        return b"".join([nested(1, values), *pages])
+
+
+def _without_nulls(encoding: bytes) -> bytes:
+    return nested(2, nested(1, nested(1, encoding)))
+
+
+def _direct_encoding(type_url: bytes, message: bytes) -> bytes:
+    return nested(2, nested(1, nested(1, type_url), nested(2, message)))

@@ -1,0 +1,97 @@
+"""From runs of sorted rows to the two files of a segment."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs import storage
+from lance_cuvs.errors import StorageError
+from lance_cuvs.lanes import Lanes
+from lance_cuvs.model import Model
+from lance_cuvs.segment import layout
+from lance_cuvs.segment.files import Extent, SegmentFiles
+from lance_cuvs.segment.merge import Merge, Page, Run, merged
+from lance_cuvs.segment.plain_file import padding
+from lance_cuvs.sorting import EncodedRows
+from lance_cuvs.source import Snapshot
+
+
+@dataclass(frozen=True)
+class Contents:
+    model: Model
+    runs: Sequence[Run]
+    partition_sizes: NDArray[np.int64]
+    transposed: bool
+    """Lance loads transposed codes faster, but cannot merge them before they are committed."""
+
+
+@dataclass(frozen=True)
+class WritingPlan:
+    page_rows: int
+    window_rows: int
+    threads: int
+
+
+def write_files(
+    snapshot: Snapshot, contents: Contents, plan: WritingPlan, on_rows: Callable[[int], object]
+) -> SegmentFiles:
+    """Fill a new folder in the dataset, or leave nothing. `on_rows` gets the rows so far."""
+    files = SegmentFiles()
+    try:
+        with snapshot.guarded(f"write a segment in {storage.shown(snapshot.uri)}"):
+            folder = files.folder(snapshot)
+            with folder.staged(layout.AUXILIARY_FILE) as path, open(path, "wb") as file:
+                extents = _write_codes(file.fileno(), contents, plan, on_rows)
+            files.extents[layout.AUXILIARY_FILE] = extents
+            with folder.staged(layout.INDEX_FILE) as path, open(path, "wb") as file:
+                extent = _write(file.fileno(), 0, [layout.index_file(contents.model)])
+            files.extents[layout.INDEX_FILE] = [extent]
+    except BaseException:
+        with suppress(StorageError):  # keep the error that matters
+            files.remove(snapshot)
+        raise
+    return files
+
+
+def _write_codes(
+    descriptor: int, contents: Contents, plan: WritingPlan, on_rows: Callable[[int], object]
+) -> list[Extent]:
+    model, sizes, transposed = contents.model, contents.partition_sizes, contents.transposed
+    merge = Merge(contents.runs, sizes, plan.page_rows, plan.window_rows)
+    file = layout.auxiliary_file(model.shape, merge.page_rows)
+
+    def write_page(pieces: list[EncodedRows], page: Page, _: None) -> Extent:
+        row_ids, codes = merged(page, pieces, transposed)
+        buffers = [row_ids, padding(len(row_ids)), codes, padding(len(codes))]
+        return _write(descriptor, file.page_offset(page.number), buffers)
+
+    extents, done = [], 0
+    with Lanes(plan.threads, nullcontext) as lanes:
+        for pages, pieces in merge.windows():
+            written = lanes.map(partial(write_page, pieces), pages)
+            for page, extent in zip(pages, written, strict=True):
+                extents.append(extent)
+                done += merge.page_rows[page.number]
+                on_rows(done)
+    tail = layout.auxiliary_tail(file, model, sizes.tolist(), transposed)
+    return [*extents, _write(descriptor, file.tail_offset, [tail])]
+
+
+def _write(descriptor: int, offset: int, buffers: Sequence[Any]) -> Extent:
+    digest, end = hashlib.sha256(), offset
+    for buffer in buffers:
+        digest.update(buffer)
+        rest = memoryview(buffer)
+        while rest:
+            count = os.pwrite(descriptor, rest, end)
+            rest, end = rest[count:], end + count
+    return Extent(offset, end - offset, digest.digest())

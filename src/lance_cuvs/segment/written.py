@@ -1,0 +1,68 @@
+"""A segment whose files are in a dataset, and what is known of the rows in them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import lance
+
+from lance_cuvs.arguments import whole_number
+from lance_cuvs.model import ModelShape
+from lance_cuvs.report import Report
+from lance_cuvs.segment import layout
+from lance_cuvs.segment.files import SegmentFiles
+from lance_cuvs.segment.live import live_indexes
+from lance_cuvs.source import Provenance, Snapshot
+
+
+@dataclass(frozen=True)
+class WrittenSegment:
+    files: SegmentFiles
+    provenance: Provenance
+    shape: ModelShape
+    target_partition_size: int
+
+    def entry(self, name: str, snapshot: Snapshot, fragment_ids: set[int]) -> lance.Index:
+        """For a commit on `snapshot`, in which those fragments were shown to be current."""
+        # Lance compares each fragment with the entry's version, and drops all if that is gone.
+        encoded = self.provenance.version
+        is_kept = encoded == snapshot.version or snapshot.reopened(encoded) is not None
+        return layout.manifest_entry(
+            uuid=self.files.uuid,
+            name=name,
+            field_id=self.provenance.field_id,
+            version=encoded if is_kept else snapshot.version,
+            fragment_ids=fragment_ids,
+            shape=self.shape,
+            target_partition_size=self.target_partition_size,
+        )
+
+    def is_in(self, snapshot: Snapshot) -> bool:
+        return any(self.files.uuid in index.segments for index in live_indexes(snapshot).values())
+
+    def committed_version(self, latest: Snapshot) -> int | None:
+        """The newest version that has this segment in an index."""
+        with latest.reading("the versions up to "):
+            versions = sorted(each["version"] for each in latest.dataset.version_refs())
+        for version in reversed(versions):
+            if version > self.provenance.version and self.is_in(latest.at_version(version)):
+                return version
+        return None
+
+
+def parse_partition_size(size: object) -> int | None:
+    return None if size is None else whole_number("target_partition_size", size, most=1 << 32)
+
+
+def default_partition_size(
+    report: Report, source_rows: int, dataset_rows: int, num_partitions: int
+) -> int:
+    """The dataset's live vectors for each partition, as Lance's `create_index` records it.
+
+    `optimize_indices` joins partitions far below it, so where most rows have no vector it is
+    held to twice the real mean. Both are scaled up from the `source_rows` that were encoded.
+    """
+    if not report.rows_indexed:
+        return max(-(-dataset_rows // num_partitions), 1)
+    vectors = report.rows_indexed + min(report.rows_left_out, report.rows_indexed)
+    return -(-vectors * dataset_rows // (source_rows * num_partitions))

@@ -1,0 +1,138 @@
+"""An uncommitted index segment as users hold it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from lance_cuvs import storage
+from lance_cuvs.backends.selector import Request
+from lance_cuvs.errors import (
+    ExistingIndexWarning,
+    InvalidArgumentError,
+    InvalidSegmentError,
+    StaleSourceWarning,
+    warn,
+)
+from lance_cuvs.progress import silent
+from lance_cuvs.report import Report
+from lance_cuvs.run.local import LocalExecutor
+from lance_cuvs.run.segments import SegmentJob, from_source
+from lance_cuvs.run.shards import Resources
+from lance_cuvs.segment.checks import plan_commit
+from lance_cuvs.segment.written import WrittenSegment
+from lance_cuvs.source import Dataset, Snapshot, Source
+from lance_cuvs.training_output import IvfPqTrainingOutput
+
+
+class Segment:
+    """Index files in a dataset's `_indices/<uuid>/`, of no effect until committed. Pickles."""
+
+    def __init__(
+        self,
+        name: str,
+        written: WrittenSegment,
+        training: IvfPqTrainingOutput,
+        report: Report,
+        snapshot: Snapshot,
+        resources: Resources,
+    ) -> None:
+        self._name, self._written, self._training, self._report = name, written, training, report
+        self._snapshot, self._resources = snapshot, resources
+        self._supplements: list[WrittenSegment] = []
+
+    @property
+    def uuid(self) -> str:
+        return self._written.files.uuid
+
+    @property
+    def name(self) -> str:
+        """Of the index that the commit makes, replaces or extends."""
+        return self._name
+
+    @property
+    def training(self) -> IvfPqTrainingOutput:
+        """The model, in the column's element type."""
+        return self._training
+
+    @property
+    def report(self) -> Report:
+        return self._report
+
+    def commit_options(self, dataset: Dataset, *others: Segment) -> dict[str, Any]:
+        """Every argument of `dataset.commit_existing_index_segments`, checked for that handle.
+
+        The files are read against their checksums, and only fragments that still hold the encoded
+        vectors are claimed. If the index to be replaced has meanwhile gained fragments, by a
+        compaction or by `optimize_indices`, they are encoded now, into a second segment.
+
+        Args:
+            dataset: The handle that will commit, at any version.
+            others: Segments for other `fragment_ids`, to be committed in the same call.
+
+        Raises:
+            StaleDatasetError: Call `dataset.checkout_latest()`, and then this again.
+            InvalidSegmentError: The commit would not give a right index.
+        """
+        written = [each._written for each in (self, *self._siblings(others))]
+        handle = Snapshot.open(dataset, None)
+        plan = plan_commit(handle, self.name, written)
+        warn(ExistingIndexWarning, *plan.rivalry)
+        warn(StaleSourceWarning, *plan.staleness)
+        claims = [*zip(written, plan.coverage, strict=True)]
+        if plan.taken_over:
+            claims.append((self._supplement(handle, plan.column, plan.taken_over), plan.taken_over))
+        entries = [each.entry(self.name, handle, ids) for each, ids in claims if ids]
+        return {"index_name": self.name, "column": plan.column, "segments": entries}
+
+    def discard(self) -> None:
+        """Remove the files. Refuses if any version of the dataset has them in an index."""
+        segments = [self._written, *self._supplements]
+        if latest := self._snapshot.reopened():
+            for each in segments:
+                if version := each.committed_version(latest):
+                    raise InvalidSegmentError(
+                        f"Segment {each.files.uuid} is committed in version {version} of "
+                        f"{storage.shown(latest.uri)}, whose searches need its files. Use "
+                        "drop_index, and then cleanup_old_versions."
+                    )
+        for each in segments:
+            each.files.remove(self._snapshot)
+
+    def _siblings(self, others: tuple[object, ...]) -> list[Segment]:
+        siblings = []
+        for other in others:
+            if not isinstance(other, Segment):
+                raise InvalidArgumentError(
+                    f"commit_options was given a {type(other).__name__}; after the dataset, pass "
+                    "each further Segment as an argument of its own."
+                )
+            if other.name != self.name:
+                raise InvalidSegmentError(
+                    f"The segments are for the indexes {self.name!r} and {other.name!r}; build "
+                    "them with one name, or commit them apart."
+                )
+            siblings.append(other)
+        return siblings
+
+    def _supplement(self, handle: Snapshot, column: str, fragment_ids: set[int]) -> WrittenSegment:
+        source = Source(handle, column, tuple(sorted(fragment_ids)))
+        job = SegmentJob(
+            handle,
+            self.training.to_model(),
+            transposed=True,
+            target_partition_size=self._written.target_partition_size,
+            limits=self._resources.limits,
+        )
+        executor = LocalExecutor(self._resources, "auto")
+        written, _ = from_source(job, source, executor, filter_nan=True, progress=silent)
+        self._supplements.append(written)
+        return written
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The process that commits may lack the GPUs of the one that built.
+        backend = "cpu" if self._resources.request.backend == "cpu" else "auto"
+        return {**vars(self), "_resources": replace(self._resources, request=Request(backend, {}))}
+
+    def __repr__(self) -> str:
+        return f"Segment({self.uuid!r}, name={self.name!r}, rows={self.report.rows_indexed})"

@@ -1,0 +1,87 @@
+"""Encoded rows, sorted by partition."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.arrays import pooled
+from lance_cuvs.threads import each_block
+
+PAGE_ROWS = 1 << 16
+
+Sizes = tuple[NDArray[np.int64], NDArray[np.int64]]
+"""The partitions that have rows, ascending, and how many rows each has."""
+
+
+class EncodedRows(NamedTuple):
+    row_ids: NDArray[np.uint64]
+    partition_ids: NDArray[np.uint32]
+    codes: NDArray[np.uint8]
+    """`(rows, code bytes)`."""
+
+    @classmethod
+    def empty(cls, rows: int, code_bytes: int) -> EncodedRows:
+        codes = np.empty((rows, code_bytes), np.uint8)
+        return cls(np.empty(rows, np.uint64), np.empty(rows, np.uint32), codes)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self)
+
+    def slice(self, start: int, stop: int) -> EncodedRows:
+        rows = slice(start, stop)
+        return EncodedRows(self.row_ids[rows], self.partition_ids[rows], self.codes[rows])
+
+
+class PartitionSort:
+    """A stable sort by partition, as sorted keys with the row's position in their low bits.
+
+    NumPy sorts these with SIMD, in place: 9 ms for a million rows, against 34 ms for its radix
+    argsort of 16-bit ids.
+    """
+
+    def __init__(self, rows: EncodedRows, num_partitions: int) -> None:
+        count = len(rows.row_ids)
+        self._rows = rows._replace(codes=np.ascontiguousarray(rows.codes))
+        self._num_partitions = num_partitions
+        self._shift = max(count - 1, 0).bit_length()
+        dtype = np.uint32 if num_partitions << self._shift <= 1 << 32 else np.uint64
+        self._keys = pooled((count,), dtype)
+        np.left_shift(rows.partition_ids, self._shift, out=self._keys, dtype=dtype)
+        self._keys |= np.arange(count, dtype=np.uint32)
+        self._keys.sort()
+        self.page_starts = range(0, count, PAGE_ROWS)
+
+    def page(self, start: int) -> EncodedRows:
+        """The sorted rows from one of `page_starts` to the next."""
+        count = min(PAGE_ROWS, len(self._keys) - start)
+        page = EncodedRows(*(pooled((count, *each.shape[1:]), each.dtype) for each in self._rows))
+        self._gather(start, page)
+        return page
+
+    def whole(self) -> EncodedRows:
+        rows = EncodedRows.empty(*self._rows.codes.shape)
+
+        def gather(start: int) -> None:
+            self._gather(start, rows.slice(start, start + PAGE_ROWS))
+
+        with each_block(gather, self.page_starts) as gathered:
+            list(gathered)
+        return rows
+
+    def sizes(self) -> Sizes:
+        firsts = np.arange(self._num_partitions, dtype=self._keys.dtype) << self._shift
+        counts = np.diff(self._keys.searchsorted(firsts), append=len(self._keys))
+        present = np.flatnonzero(counts)
+        return present, counts[present]
+
+    def _gather(self, start: int, out: EncodedRows) -> None:
+        keys: NDArray[Any] = self._keys[start : start + PAGE_ROWS]
+        positions = (keys & ((1 << self._shift) - 1)).astype(np.intp)
+        np.right_shift(keys, self._shift, out=out.partition_ids, casting="unsafe")
+        # The default mode gathers into a temporary and copies that.
+        self._rows.row_ids.take(positions, out=out.row_ids, mode="clip")
+        self._rows.codes.take(positions, axis=0, out=out.codes, mode="clip")
