@@ -17,6 +17,26 @@ for setting in ("LANCE_CUVS_BACKEND", "LANCE_CUVS_DEVICES"):
     os.environ.pop(setting, None)
 
 
+# The rest would only repeat the same work on the same backend.
+EACH_ENVIRONMENT = {
+    "test_cli_index.py",
+    "test_cli_interface.py",
+    "test_handoff.py",
+    "test_memory.py",
+    "test_model.py",
+    "test_parity.py",
+    "test_ray_absent.py",
+    "test_segment_files.py",
+    "test_selector.py",
+    "test_training.py",
+}
+
+
+def pytest_itemcollected(item):
+    if item.path.name in EACH_ENVIRONMENT or "workspace" in item.fixturenames:
+        item.add_marker(pytest.mark.each_environment)
+
+
 def on_gpu(names):
     return [pytest.param(name, marks=pytest.mark.gpu) for name in names]
 
