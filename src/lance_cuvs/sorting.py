@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lance_cuvs.arrays import pooled
 from lance_cuvs.threads import each_block
 
-PAGE_ROWS = 1 << 16
+PAGE_ROWS = 1 << 18
 
 Sizes = tuple[NDArray[np.int64], NDArray[np.int64]]
 """The partitions that have rows, ascending, and how many rows each has."""

@@ -35,6 +35,8 @@ class Build:
         self.origin = origin
         self.inventory: Inventory | None = None
         """Of the work that was begun or resumed."""
+        self.met_bad_row = False
+        """Whether a row stopped the work that was resumed."""
         self.receipts: dict[int, Receipt] = {}
         """The resumed shards."""
         self.partition_sizes = np.zeros(training.num_partitions, np.int64)
@@ -222,6 +224,7 @@ class Build:
 
     def _resume(self, plan: Plan, present: set[str]) -> None:
         self.origin = replace(plan.origin, uri=self.origin.uri)
+        self.met_bad_row = plan.met_bad_row
         self.inventory = plan.inventory and replace(plan.inventory, met_bad_row=False)
         journals = {name for name in present if name.startswith(RECEIPTS)}
         self.receipts, self.partition_sizes = journal.replay(

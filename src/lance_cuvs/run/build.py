@@ -72,13 +72,14 @@ def build_artifact(job: BuildJob, executor: Executor, progress: Progress) -> Sto
     ) as build:
         finish = partial(_finish, build, executor, progress, started)
         if build.origin.version != source.version:
-            older = source.at_version(build.origin.version)
-            is_of_use, staleness = _worth_of(older, source)
-            warn(StaleSourceWarning, staleness)
-            if is_of_use:
-                # The row that stops the older version may have been repaired since.
-                with suppress(InvalidDataError):
-                    return finish(replace(job, source=older), [staleness])
+            # A row that stops the older version may have been repaired since.
+            if job.filter_nan or not build.met_bad_row:
+                older = source.at_version(build.origin.version)
+                is_of_use, staleness = _worth_of(older, source)
+                warn(StaleSourceWarning, staleness)
+                if is_of_use:
+                    with suppress(InvalidDataError):
+                        return finish(replace(job, source=older), [staleness])
             build.start_over(_origin(source), shard_rows, inventory)
         return finish(job, [])
 

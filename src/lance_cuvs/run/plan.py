@@ -12,7 +12,6 @@ from lance_cuvs.backends.contract import Backend, Memory
 from lance_cuvs.device import Device, usable_cores
 from lance_cuvs.model import ModelShape, sub_vector_choices
 from lance_cuvs.run.memory import Budget
-from lance_cuvs.segment.writer import WritingPlan
 
 MAX_SHARD_ROWS = 1 << 20
 SHARDS_IN_FLIGHT = 2
@@ -23,7 +22,8 @@ _SLOW_SHARD_ROWS = 1 << 16
 MAX_SAMPLE_ROWS = (1 << 31) - 1024
 
 _MAX_LANES = 16
-_GPU_BATCH_BYTES = 16 << 20  # at 8 MiB, Python's share made encoding a quarter to a third slower
+_FEWEST_GPU_BATCH_BYTES, _MOST_GPU_BATCH_BYTES = 16 << 20, 64 << 20
+_PINNED_BYTES_PER_BATCH = 320 << 10
 _SAMPLE_BATCH_BYTES = 16 << 20
 _MAX_BATCH_ROWS = 1 << 22
 _CPU_BATCH_SECONDS = 0.1  # keeps Ctrl-C and progress prompt
@@ -31,8 +31,6 @@ _FEWEST_BATCH_ROWS = 256
 _FEWEST_SHARD_ROWS = 1 << 12
 _MAX_SHARD_BYTES = 128 << 20
 _SCANNER_BYTES = 32 << 20  # a lane's 8 MiB range, as Lance reads, decodes and frees it
-_PAGE_BYTES = 4 << 20
-_WINDOW_BYTES = 1 << 30
 _ROWS_PER_PARTITION = 4096
 _MAX_DEFAULT_PARTITIONS = 1 << 15
 
@@ -105,7 +103,8 @@ def plan_encoding(
         most = max(int(_CPU_BATCH_SECONDS / core_seconds(shape)), _FEWEST_BATCH_ROWS)
         batch_rows, lanes = min(batch_size or most, 4 * most), usable_cores()
     else:
-        batch_rows = batch_size or max(_GPU_BATCH_BYTES // shape.row_bytes, _FEWEST_BATCH_ROWS)
+        batch_bytes = _gpu_batch_bytes(num_vectors * shape.row_bytes)
+        batch_rows = batch_size or max(batch_bytes // shape.row_bytes, _FEWEST_BATCH_ROWS)
         lanes = min(max(usable_cores(), 4), _MAX_LANES)
     batch_rows = max(min(batch_rows, num_vectors, _MAX_BATCH_ROWS), 1)
     plan = EncodingPlan(batch_rows, max(min(lanes, -(-num_vectors // batch_rows)), 1), shard_rows)
@@ -123,6 +122,7 @@ def plan_encoding(
         return replace(encoders, host=encoders.host + int(shards) + plan.lanes * scanner)
 
     floors = [
+        ("batch_rows", max(_FEWEST_GPU_BATCH_BYTES // shape.row_bytes, _FEWEST_BATCH_ROWS)),
         ("shards_in_flight", SHARDS_IN_FLIGHT),
         ("batch_rows", max((1 << 20) // shape.row_bytes, _FEWEST_BATCH_ROWS)),
         ("lanes", 4),
@@ -137,17 +137,14 @@ def plan_encoding(
     return replace(plan, spare_host_bytes=budget.allowed.host - need(plan).host)
 
 
-def plan_writing(shape: ModelShape, largest_partition: int, budget: Budget) -> WritingPlan:
-    """Half of the budget is for the window that is read, and half for the pages being merged."""
-    # A row is read and perhaps joined. It is then gathered, put in order and transposed.
-    window_row, page_row = 2 * (12 + shape.code_bytes), 3 * (8 + shape.code_bytes)
-    model = 3 * shape.row_bytes * (shape.num_partitions + shape.num_codes)
-    least = model + 2 * largest_partition * max(window_row, page_row)
-    budget.require("Writing the largest partition", Memory(host=least), partitions="more")
-    half, threads = (budget.allowed.host - model) // 2, min(usable_cores(), _MAX_LANES)
-    page_rows = max(min(_PAGE_BYTES // (8 + shape.code_bytes), half // (threads * page_row)), 1)
-    threads = min(threads, half // (max(page_rows, largest_partition) * page_row))
-    return WritingPlan(page_rows, min(half, _WINDOW_BYTES) // window_row, max(threads, 1))
+def _gpu_batch_bytes(source_bytes: int) -> int:
+    """Balances two costs that no lane can overlap.
+
+    A batch takes about 0.7 ms under the GIL. In that time every lane could pin, and later unpin,
+    a third of a MiB more.
+    """
+    best = math.isqrt(source_bytes * _PINNED_BYTES_PER_BATCH)
+    return min(max(best, _FEWEST_GPU_BATCH_BYTES), _MOST_GPU_BATCH_BYTES)
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from lance_cuvs.run.held import HeldShards
 from lance_cuvs.run.ledger import Ledger
 from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.memory import Budget, Limits
-from lance_cuvs.run.plan import plan_writing
 from lance_cuvs.run.shards import EncodingJob, Shard
+from lance_cuvs.run.writing_plan import bytes_beside_writing, plan_writing
 from lance_cuvs.segment.merge import Run
 from lance_cuvs.segment.writer import Contents, write_files
 from lance_cuvs.segment.written import WrittenSegment, default_partition_size
@@ -41,14 +41,15 @@ class SegmentJob:
 def from_source(
     job: SegmentJob, source: Source, executor: LocalExecutor, filter_nan: bool, progress: Progress
 ) -> tuple[WrittenSegment, Report]:
-    """With no artifact. The codes may take the memory that the encoders leave."""
+    """With no artifact. The codes may take the memory that encoding and writing leave."""
     shape, started = job.model.shape, time.perf_counter()
     shard_rows = build.start(source, shape, executor)
     shards = [Shard(*each) for each in enumerate(source.shards(shard_rows))]
     ledger = Ledger(None, source.num_rows, shape.num_partitions, progress)
     ledger.tally.seconds["start"] = time.perf_counter() - started
     budget = job.limits.budget(CPU)
-    with HeldShards(shape, executor.spare_host_bytes) as held:
+    room = min(executor.spare_host_bytes, bytes_beside_writing(shape, source.num_vectors, budget))
+    with HeldShards(shape, room) as held:
         encoding = EncodingJob(source, job.model, held, filter_nan)
         report, concerns = build.encode(encoding, executor, shards, ledger)
         warn(QualityWarning, *concerns)  # before any file exists, as a warning may be an error
@@ -77,7 +78,7 @@ def _write(
     """Merge the runs that `report` counted."""
     shape, started = job.model.shape, time.perf_counter()
     sizes = np.array(report.partition_sizes, np.int64)
-    plan = plan_writing(shape, int(sizes.max()), budget)
+    plan = plan_writing(shape, sizes, budget)
     target = job.target_partition_size or default_partition_size(
         report, provenance.source_rows, provenance.dataset_rows, shape.num_partitions
     )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import uuid
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,7 +22,7 @@ class Extent(NamedTuple):
 
     offset: int
     length: int
-    sha256: bytes
+    crc32: int
 
 
 @dataclass
@@ -71,7 +71,8 @@ def require_room(snapshot: Snapshot) -> None:
 
 
 def _is_intact(folder: storage.Folder, name: str, extent: Extent) -> bool:
-    digest, end = hashlib.sha256(), extent.offset + extent.length
+    checksum, end = 0, extent.offset + extent.length
     for offset in range(extent.offset, end, _READ_BYTES):
-        digest.update(folder.read_range(name, offset, min(_READ_BYTES, end - offset)))
-    return digest.digest() == extent.sha256
+        block = folder.read_range(name, offset, min(_READ_BYTES, end - offset))
+        checksum = zlib.crc32(block, checksum)
+    return checksum == extent.crc32

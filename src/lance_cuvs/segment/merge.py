@@ -11,10 +11,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import pooled
+from lance_cuvs.arrays import pooled, runs
 from lance_cuvs.errors import InvalidArtifactError
 from lance_cuvs.sorting import EncodedRows
 from lance_cuvs.threads import each_file
+
+_CACHED_BYTES = 512 << 10
+"""NumPy's transposing reads its input once for each column, so that has to stay in the cache."""
 
 
 class Run(Protocol):
@@ -94,21 +97,32 @@ def merged(
 
 
 def _by_partition(parts: list[NDArray[Any]], counts: NDArray[np.intp]) -> NDArray[np.uint8]:
-    """Arrow moves each run's rows of a partition as one binary value, without the GIL."""
     rows = int(counts.sum())
     joined = np.concatenate(parts, out=pooled((rows, *parts[0].shape[1:]), parts[0].dtype))
-    offsets = np.concatenate([[0], counts.cumsum()]) * (joined.nbytes // rows)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(joined)]
-    values = pa.Array.from_buffers(pa.large_binary(), counts.size, buffers)
-    order = np.arange(counts.size).reshape(counts.shape).T.ravel()
-    return np.frombuffer(values.take(order).buffers()[2], np.uint8, joined.nbytes)
+    return _by_column(joined, counts * (joined.nbytes // rows))
 
 
 def _transposed(codes: NDArray[np.uint8], sizes: NDArray[np.int64]) -> NDArray[np.uint8]:
     """Store each partition as `(code bytes, rows)`, which is how Lance searches it."""
     rows = codes.reshape(sizes.sum(), -1)
-    blocks = [rows[start:stop].T for start, stop in pairwise([0, *sizes.cumsum().tolist()])]
-    return np.concatenate(blocks, axis=None, out=pooled(codes.shape, np.uint8))
+    count, code_bytes = rows.shape
+    columns = pooled((code_bytes, count), np.uint8)
+    for block in runs(count, max(_CACHED_BYTES // code_bytes, 1)):
+        columns[:, block] = rows[block].T
+    filled = sizes[sizes > 0]
+    return _by_column(columns, np.broadcast_to(filled, (code_bytes, len(filled))))
+
+
+def _by_column(data: NDArray[Any], lengths: NDArray[np.int64]) -> NDArray[np.uint8]:
+    """`data` is a table of byte strings of these `lengths`, row by row. Return it column by column.
+
+    Arrow moves them all in one call. With a call for each, threads would queue for the GIL.
+    """
+    offsets = np.concatenate([[0], lengths.cumsum()])
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    strings = pa.Array.from_buffers(pa.large_binary(), lengths.size, buffers)
+    order = np.arange(lengths.size).reshape(lengths.shape).T.ravel()
+    return np.frombuffer(strings.take(order).buffers()[2], np.uint8, data.nbytes)
 
 
 def _cuts(sizes: NDArray[np.int64], most: int) -> list[int]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -87,11 +87,11 @@ def _write_codes(
 
 
 def _write(descriptor: int, offset: int, buffers: Sequence[Any]) -> Extent:
-    digest, end = hashlib.sha256(), offset
+    checksum, end = 0, offset
     for buffer in buffers:
-        digest.update(buffer)
+        checksum = zlib.crc32(buffer, checksum)
         rest = memoryview(buffer)
         while rest:
             count = os.pwrite(descriptor, rest, end)
             rest, end = rest[count:], end + count
-    return Extent(offset, end - offset, digest.digest())
+    return Extent(offset, end - offset, checksum)

@@ -33,7 +33,7 @@ class FragmentReader:
         if fragment is None:
             raise InvalidArgumentError(f"There is no fragment {fragment_id} in {snapshot}.")
         self._scanner = FragmentScanner(snapshot, fragment, field)
-        self._first_address = np.uint64(fragment_id << 32)
+        self._first_address = fragment_id << 32
         self._pages: PlainPages | None = None
         with self._scanner.reading():
             self._rows = fragment.count_rows()
@@ -61,15 +61,17 @@ class FragmentReader:
             yield self._read_pages(self._pages, part, buffer)
 
     def _read_pages(self, pages: PlainPages, rows: Span | Picks, buffer: NDArray[Any]) -> Batch:
-        if self._untouched:
-            offsets = (
-                rows.positions if isinstance(rows, Picks) else np.arange(rows.start, rows.stop)
-            )
-            row_ids = offsets.view(np.uint64) + self._first_address
-        else:
-            row_ids, offsets = self._scanner.locate(rows)
+        first, out = self._first_address, buffer[: rows.rows]
         with self._scanner.reading():
-            pages.gather(offsets, buffer[: rows.rows])
+            if not self._untouched:
+                row_ids, offsets = self._scanner.locate(rows)
+                pages.gather(offsets, out)
+            elif isinstance(rows, Picks):
+                row_ids = rows.positions.view(np.uint64) + np.uint64(first)
+                pages.gather(rows.positions, out)
+            else:
+                row_ids = np.arange(first + rows.start, first + rows.stop, dtype=np.uint64)
+                pages.read(rows.start, out)
         return Batch(row_ids, NO_ROW_IDS, rows.rows, "pages")
 
     def _check(self, span: Span) -> None:

@@ -1,0 +1,60 @@
+"""How much of a segment is merged at once, within a budget. Nothing here allocates or reads."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.backends.contract import Memory
+from lance_cuvs.device import usable_cores
+from lance_cuvs.model import ModelShape
+from lance_cuvs.run.memory import Budget
+from lance_cuvs.segment.writer import WritingPlan
+
+_PAGE_BYTES = 8 << 20  # at 1 MiB, waiting for the GIL made writing two to three times slower
+_WINDOW_BYTES = 1 << 30
+_MAX_THREADS = 16
+_LIKELY_SKEW = 8
+
+
+def plan_writing(shape: ModelShape, sizes: NDArray[np.int64], budget: Budget) -> WritingPlan:
+    """Half of the budget is for the window that is read, and half for the pages being merged."""
+    largest = int(sizes.max())
+    _require_room(shape, largest, budget)
+    half = (budget.allowed.host - _model_bytes(shape)) // 2
+    # Transposing also indexes each byte position of each partition.
+    indexing = 32 * shape.code_bytes * int(np.count_nonzero(sizes)) // max(int(sizes.sum()), 1)
+    row_bytes, threads = _merged_row_bytes(shape) + indexing, min(usable_cores(), _MAX_THREADS)
+    page_rows = max(min(_PAGE_BYTES // (8 + shape.code_bytes), half // (threads * row_bytes)), 1)
+    threads = max(min(threads, half // (max(page_rows, largest) * row_bytes)), 1)
+    read_row_bytes = 2 * (12 + shape.code_bytes)  # as Lance reads it, and joined
+    return WritingPlan(page_rows, min(half, _WINDOW_BYTES) // read_row_bytes, threads)
+
+
+def bytes_beside_writing(shape: ModelShape, num_vectors: int, budget: Budget) -> int:
+    """What may stay in memory while a segment is written. Raises if that cannot fit at all."""
+    mean = num_vectors // shape.num_partitions
+    _require_room(shape, mean, budget)
+    reserved = _fewest_bytes(shape, min(_LIKELY_SKEW * mean, num_vectors))
+    return max(budget.allowed.host - max(reserved, budget.allowed.host // 4), 0)
+
+
+def _require_room(shape: ModelShape, partition_rows: int, budget: Budget) -> None:
+    need = Memory(host=_fewest_bytes(shape, partition_rows))
+    remedy = "fewer" if 2 * _model_bytes(shape) > need.host else "more"
+    budget.require("Writing the segment", need, partitions=remedy)
+
+
+def _fewest_bytes(shape: ModelShape, partition_rows: int) -> int:
+    """A partition is never split."""
+    return _model_bytes(shape) + 2 * partition_rows * _merged_row_bytes(shape)
+
+
+def _model_bytes(shape: ModelShape) -> int:
+    """A tensor is copied into each message that holds it."""
+    return 3 * shape.row_bytes * (shape.num_partitions + shape.num_codes)
+
+
+def _merged_row_bytes(shape: ModelShape) -> int:
+    """A row is gathered, put in order and transposed."""
+    return 3 * (8 + shape.code_bytes)
