@@ -2,6 +2,7 @@
 
 import shutil
 from datetime import timedelta
+from pathlib import Path
 
 import lance
 import numpy as np
@@ -13,6 +14,8 @@ from samples import model_near
 
 DIMENSION, ROWS, FRAGMENT_ROWS = 8, 400, 100
 NAME = "v_idx"
+RELEASED = Path(__file__).parent / "artifact/formats/1/built"
+"""A dataset, with an artifact and unfinished work that the first release wrote for it."""
 
 
 def vectors(count, seed):

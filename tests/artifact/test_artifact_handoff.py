@@ -117,7 +117,7 @@ def test_the_root_is_a_lance_dataset_holding_just_the_listed_files(tmp_path):
 
 @pytest.mark.parametrize(
     ("partitions", "sizes"),
-    [(1, [1, 0, 2]), (7, [0, 257, 65_537]), (65_536, [65_536, 65_537]), (70_000, [3, 140_000])],
+    [(1, [1, 0, 2]), (7, [0, 257, 65_537]), (65_536, [65_536, 65_537]), (70_000, [3, 270_000])],
 )
 def test_shards_come_back_stably_sorted_by_partition(tmp_path, partitions, sizes):
     given = [made_up.shard(i, rows=rows, partitions=partitions) for i, rows in enumerate(sizes)]

@@ -26,6 +26,7 @@ RENAMED = {"artifact_uri": "output", "training": "model"}
         ("build", lance_cuvs.train_ivf_pq, ""),
         ("build", lance_cuvs.build_ivf_pq_artifact, "training"),
         ("encode", lance_cuvs.build_ivf_pq_artifact, ""),
+        ("index", lance_cuvs.build_segment, ""),
         ("verify", ARTIFACT.verify, "self"),
         ("evaluate", ARTIFACT.evaluate, "self"),
         ("cache warm", lance_cuvs.warm_cache, ""),
@@ -38,7 +39,7 @@ def test_every_argument_of_the_api_is_an_option_with_the_same_default(path, func
     options = {option.name: option for option in command.params}
     for name, parameter in inspect.signature(function).parameters.items():
         if name != implied:
-            option = options[RENAMED.get(name, name)]
+            option = options.get(name) or options[RENAMED[name]]
             if type(parameter.default) in (int, str):
                 assert f"[default: {parameter.default}]" in option.help
             elif type(parameter.default) is bool and name != "progress":
@@ -71,6 +72,9 @@ def test_help_imports_nothing_heavy():
         ("build d.lance -o a --fragment-ids ''", 2, "empty"),
         ("build d.lance -o a --ray-address 127.0.0.1:1", 2, "needs --executor ray"),
         ("build d.lance -o a --executor ray --devices 0", 2, "Ray chooses"),
+        ("index d.lance -o a --index-type IVF_XY", 1, "--index-type 'IVF_XY'"),
+        ("index d.lance -o a --name ' '", 1, "--name ' ' cannot name"),
+        ("index d.lance -o a --target-partition-size 0", 1, "--target-partition-size 0"),
         ("encode d.lance -o a --model absent", 1, "no model file"),
         ("inspect d.lance", 1, "no artifact"),
         ("evaluate a --nprobes 1,024", 2, "not a list of numbers"),

@@ -121,10 +121,21 @@ def test_artifacts_of_fragments_add_up_to_one_build(job, tmp_path):
     assert rows_of(*parts).equals(job.expected)
 
 
-def test_workers_read_and_write_s3(job, s3):
-    uri = copy_to(s3, job, "ray/source")
-    artifact = job.build(s3.uri("ray/artifact"), uri=uri, storage_options=s3.options)
-    assert rows_of(artifact, storage_options=s3.options).equals(job.expected)
+def test_a_segment_is_built_from_and_to_s3_and_committed(job, s3):
+    remote = {"storage_options": s3.options}
+    dataset = lance.dataset(copy_to(s3, job, "ray/indexed"), **remote)
+    segment = lance_cuvs.build_segment(
+        dataset, "vector", training=job.training, artifact_uri=s3.uri("ray/shards"),
+        executor="ray", backend="cpu", **remote,
+    )  # fmt: skip
+    dataset.commit_existing_index_segments(**segment.commit_options(dataset))
+
+    assert [device.id for device in segment.report.devices] == ["cpu-0", "cpu-1"]
+    artifact = lance_cuvs.IvfPqArtifactOutput.load(s3.uri("ray/shards"), **remote)
+    assert rows_of(artifact, **remote).equals(job.expected)
+    nearest = {"column": "vector", "q": [1.0] * 32, "k": 2 * job.total, "nprobes": 8}
+    found = dataset.to_table(["_distance"], nearest=nearest, with_row_id=True, fast_search=True)
+    assert sorted(found["_rowid"].to_pylist()) == job.expected["row_id"].to_pylist()
 
 
 @pytest.mark.parametrize("remote", ["source", "artifact_uri"])

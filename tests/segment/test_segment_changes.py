@@ -82,10 +82,8 @@ def test_a_change_costs_only_the_rows_it_touched(tmp_path, stable, pinned, steps
     assert_stays_right(dataset, compact_first=pinned)
 
 
-STEPS = sorted(
-    {step for steps, *_ in CHANGES for step in steps.split()}
-    - {"recreate", "replace_column", "tag"}
-)
+UNREPEATABLE = {"recreate", "replace_column", "tag"}
+STEPS = sorted({step for steps, *_ in CHANGES for step in steps.split()} - UNREPEATABLE)
 RARE = {"overwrite", "compact", "compact_deferred", "restore_previous"}
 
 

@@ -1,0 +1,138 @@
+"""`index`, the one command that commits."""
+
+# ruff: noqa: F811 (the imported fixture)
+import re
+from pathlib import Path
+
+import lance
+import pytest
+from command_line import QUICK, ROWS, cli, indexed_rows, write  # noqa: F401
+
+import audits
+import lance_cuvs
+from lance_cuvs import Segment
+from samples import digest_of
+
+INDEX = f"index d.lance {QUICK}"
+
+
+def live():
+    (index,) = lance.dataset("d.lance").describe_indices()
+    return index.name, index.details["metric_type"], [each.uuid for each in index.segments]
+
+
+def before_the_commit(monkeypatch, action):
+    """Act once, after the segment has been checked."""
+    checked, pending = Segment.commit_options, [action]
+
+    def commit_options(*arguments):
+        options = checked(*arguments)
+        if pending:
+            pending.pop()(lance.dataset("d.lance"))
+        return options
+
+    monkeypatch.setattr(Segment, "commit_options", commit_options)
+
+
+def test_it_builds_commits_and_reports_the_coverage(cli):
+    document = cli(f"{INDEX} --metric cosine --json").document
+    assert live() == ("vector_idx", "COSINE", [document["uuid"]])
+    assert (document["indexed_rows"], document["unindexed_rows"]) == (ROWS, 0)
+    assert (document["dataset_version"], indexed_rows("d.lance")) == (2, ROWS)
+
+
+def test_an_index_in_place_needs_rebuild_and_keeps_its_name_and_metric(cli):
+    assert "prod, IVF_PQ on column vector" in cli(f"{INDEX} --metric dot --name prod").out
+    old = live()
+    for line in (INDEX, f"{INDEX} --name other"):
+        refused = cli(line, status=1)
+        assert "'prod'; pass --rebuild" in refused.err and not refused.trained
+    cli(f"{INDEX} --rebuild")
+    assert live()[:2] == old[:2] == ("prod", "DOT") and live() != old
+
+
+def test_it_takes_a_saved_model_a_finished_artifact_and_a_branch(cli):
+    cli(f"train d.lance -o m {QUICK}")
+    cli("encode d.lance --model m -o a")
+    assert "encode:" not in cli("index d.lance --artifact-uri a").err
+    assert not cli("index d.lance --model m --rebuild").trained
+    write("e.lance").create_branch("b")
+    cli("index e.lance/tree/b --model m")
+    assert not lance.dataset("e.lance").describe_indices()
+    assert (
+        audits.unindexed(lance.dataset("e.lance").checkout_version(("b", None)), "vector_idx") == 0
+    )
+
+
+def test_it_commits_to_an_object_store(cli, s3):
+    uri = s3.uri("cli/indexed.lance")
+    write(uri, storage_options=s3.options)
+    cli(f"index {uri} {QUICK}", *(f"--storage-option={k}={v}" for k, v in s3.options.items()))
+    assert indexed_rows(uri, storage_options=s3.options) == ROWS
+
+
+def test_another_writer_during_the_commit_costs_only_its_rows(cli, monkeypatch):
+    before_the_commit(monkeypatch, lambda dataset: dataset.insert(dataset.head(7)))
+    assert "Unindexed   7 rows" in cli(INDEX).out
+
+    before_the_commit(monkeypatch, audits.optimize)
+    document = cli(f"{INDEX} --rebuild --json").document
+    assert (live()[2], document["unindexed_rows"]) == ([document["uuid"]], 0)
+
+
+def test_an_index_that_appears_meanwhile_is_not_replaced(cli, monkeypatch):
+    before_the_commit(
+        monkeypatch, lambda ds: ds.create_index("vector", "IVF_FLAT", num_partitions=1)
+    )
+    assert "--rebuild" in cli(INDEX, status=1).err
+    assert [path.name for path in Path("d.lance/_indices").iterdir()] == live()[2]
+
+
+def test_a_commit_that_lance_left_empty_is_an_error(cli, monkeypatch):
+    before_the_commit(monkeypatch, lambda dataset: dataset.delete("true"))
+    assert "covers none of the fragments" in cli(INDEX, status=1).err
+
+
+def test_ctrl_c_before_the_commit_leaves_the_live_index(cli, monkeypatch):
+    def stop(_):
+        raise KeyboardInterrupt
+
+    cli(INDEX)
+    before = digest_of("d.lance")
+    before_the_commit(monkeypatch, stop)
+    assert "the dataset is as it was" in cli(f"{INDEX} --rebuild", status=130).err
+    assert digest_of("d.lance") == before
+
+
+def test_ctrl_c_after_the_commit_says_so_and_keeps_the_files(cli, monkeypatch):
+    commit = lance.LanceDataset.commit_existing_index_segments
+
+    def interrupted(*arguments, **options):
+        commit(*arguments, **options)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(lance.LanceDataset, "commit_existing_index_segments", interrupted)
+    assert "already committed" in cli(INDEX, status=130).err
+    assert indexed_rows("d.lance") == ROWS
+
+
+@pytest.mark.filterwarnings("ignore::lance_cuvs.ExistingIndexWarning")
+def test_the_printed_python_replaces_the_live_index(cli):
+    cli(f"{INDEX} --name prod --metric cosine")
+    built = cli(f"build d.lance -o a {QUICK}")
+    assert "warning: " in built.err and "--metric-type cosine" in built.err
+    exec(built.code, {})
+    assert live()[:2] == ("prod", "L2")
+
+
+def test_no_other_module_commits_an_index():
+    package = Path(lance_cuvs.__file__).parent
+    call = re.compile(r"^\s*[\w.]+\.(commit_existing_index_segments|create_index)\(", re.M)
+    sources = {
+        path: re.sub(r'""".*?"""', "", path.read_text(), flags=re.S)
+        for path in package.rglob("*.py")
+    }
+    callers = [
+        str(path.relative_to(package)) for path, text in sources.items() if call.search(text)
+    ]
+    assert callers == ["cli/committing.py"]

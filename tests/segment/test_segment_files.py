@@ -1,0 +1,209 @@
+"""The files that we write are those that Lance writes for the same codes."""
+
+import pickle
+import tempfile
+import uuid
+from pathlib import Path
+
+import lance
+import numpy as np
+import pyarrow as pa
+import pytest
+from lance.file import LanceFileReader
+
+import audits
+import lance_cuvs
+from audits import commit
+from histories import lance_rows, random_history, vector_array
+from lance_cuvs.segment.merge import HeldRun, Merge, merged
+from lance_cuvs.sorting import EncodedRows
+from lance_oracle import read_index
+from reference import assert_encoded
+from samples import METRICS, blobs, digest_of, model_near, rows_of, write
+
+
+def described(dataset, name):
+    """All that Lance's reader finds in an index's files, the order within partitions aside."""
+    (segment,) = audits.segment_uuids(dataset, name)
+    (index,) = (each for each in dataset.describe_indices() if each.name == name)
+    facts = [index.index_type, index.fields, index.segments[0].index_version]
+    facts += [index.details[key] for key in ("metric_type", "compression", "target_partition_size")]
+    for file in ("index.idx", "auxiliary.idx"):
+        reader = LanceFileReader(f"{dataset.uri}/_indices/{segment}/{file}")
+        found = reader.metadata()
+        buffers = [reader.read_global_buffer(at) for at in range(1, len(found.global_buffers))]
+        facts += [found.schema, found.schema.metadata, found.num_rows, buffers]
+    return facts, [each.tolist() for each in vars(read_index(dataset, name)).values()]
+
+
+def search(dataset, query, column="vector", **options):
+    nearest = {"column": column, "q": query, "k": 10, "nprobes": 3, **options}
+    return dataset.to_table(columns=["_distance"], with_row_id=True, nearest=nearest)
+
+
+@pytest.mark.filterwarnings("ignore::lance_cuvs.ExistingIndexWarning")
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("metric", METRICS)
+def test_a_segment_equals_what_lance_finalizes(tmp_path, monkeypatch, metric, dtype, bits):
+    monkeypatch.setenv("LANCE_CUVS_SHARD_ROWS", "250")
+    monkeypatch.setattr("lance_cuvs.run.writing_plan._PAGE_BYTES", 3000)
+    vectors = blobs(1000, 32, dtype)
+    dataset = lance.dataset(write(tmp_path / "source", vectors, max_rows_per_file=400))
+    dataset.delete("_rowid % 7 = 0")
+    training = model_near(vectors, metric, partitions=12, sub_vectors=8, bits=bits)
+    options = {"training": training, "backend": "cpu"}
+    artifact = lance_cuvs.build_ivf_pq_artifact(
+        dataset, "vector", artifact_uri=tmp_path / "artifact", **options
+    )
+    dataset.create_index(**artifact.index_options())
+    wanted = described(dataset, "vector_idx")
+    results = [search(dataset, query) for query in vectors[:3]]
+
+    for segment in (
+        artifact.write_segment(),
+        lance_cuvs.build_segment(dataset, "vector", **options),
+    ):
+        commit(dataset, segment)
+        assert audits.segment_uuids(dataset, "vector_idx") == [segment.uuid]
+        assert described(dataset, "vector_idx") == wanted
+        for query, result in zip(vectors, results, strict=False):
+            assert search(dataset, query)["_distance"] == result["_distance"]
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_three_lines_build_an_index_and_only_the_commit_makes_a_version(tmp_path, backend, metric):
+    vectors, calls = blobs(3000, 32), []
+    uri = write(tmp_path / "source", vectors, max_rows_per_file=1000)
+    before, dataset = digest_of(uri), lance.dataset(uri)
+
+    segment = lance_cuvs.build_segment(
+        dataset, "vector", metric_type=metric, num_partitions=8, max_iters=3, backend=backend,
+        progress=lambda *call: calls.append(call),
+    )  # fmt: skip
+
+    folder = Path(uri, "_indices", str(uuid.UUID(segment.uuid)))
+    assert digest_of(uri) == before | digest_of(folder)
+    assert sorted(path.name for path in folder.iterdir()) == ["auxiliary.idx", "index.idx"]
+    assert [*dict.fromkeys(call[0] for call in calls)][-2:] == ["encode", "write"]
+    assert calls[-1] == ("write", 3000, 3000)
+    assert (segment.name, segment.report.backend) == ("vector_idx", backend)
+    seconds = segment.report.seconds
+    assert 0 < seconds["train"] + seconds["encode"] + seconds["write"] <= seconds["total"]
+
+    commit(dataset, pickle.loads(pickle.dumps(segment)))
+
+    assert lance.dataset(uri).version == 2
+    stored = read_index(dataset, "vector_idx")
+    np.testing.assert_array_equal(stored.row_ids, lance_rows(dataset, "vector")[0])
+    assert_encoded(vectors, segment.training, stored.partition_ids, stored.codes, backend)
+    assert segment.report.partition_sizes == np.bincount(stored.partition_ids).tolist()
+
+
+@pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
+@pytest.mark.parametrize("seed", range(10))
+def test_any_dataset_gets_exactly_its_valid_rows(tmp_path, monkeypatch, backend, seed):
+    monkeypatch.setenv("LANCE_CUVS_SHARD_ROWS", "97")
+    history = random_history(str(tmp_path / "source"), 100 + seed)
+    dataset, column = history.dataset, history.column
+    row_ids, vectors, _ = lance_rows(dataset, column)
+    finite = np.isfinite(vectors).all(axis=1)
+    row_ids, vectors = row_ids[finite], vectors[finite]
+    training = model_near(vectors, partitions=[1, 3, 200][seed % 3], sub_vectors=2)
+
+    segment = lance_cuvs.build_segment(dataset, column, training=training, backend=backend)
+
+    stored, order = read_index(commit(dataset, segment), segment.name), np.argsort(row_ids)
+    np.testing.assert_array_equal(stored.row_ids, row_ids[order])
+    assert_encoded(vectors[order], training, stored.partition_ids, stored.codes, backend)
+    found = search(dataset, vectors[0], column, k=1000, nprobes=200)
+    assert sorted(found["_rowid"].to_pylist()) == stored.row_ids.tolist()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_pages_hold_the_runs_in_a_stable_order(seed):
+    rng = np.random.default_rng(seed)
+    partitions, width = rng.integers(1, 40), rng.integers(1, 6)
+    chances = rng.dirichlet(np.full(partitions, 0.3))
+    runs = [
+        EncodedRows(
+            rng.integers(2**63, size=rows, dtype=np.uint64),
+            np.sort(rng.choice(partitions, rows, p=chances)).astype(np.uint32),
+            rng.integers(256, size=(rows, width), dtype=np.uint8),
+        )
+        for rows in rng.choice([0, 1, 50, 300], rng.integers(1, 6))
+    ]
+    row_ids, partition_ids, codes = map(np.concatenate, zip(*runs, strict=True))
+    sizes = np.bincount(partition_ids, minlength=partitions)
+    merge = Merge([*map(HeldRun, runs)], sizes, *rng.integers(1, 200, 2).tolist())
+
+    found_ids, found_codes = b"", b""
+    for pages, pieces in merge.windows():
+        for page in pages:
+            page_ids, page_codes = merged(page, pieces, transposed=bool(seed % 2))
+            found_ids, found_codes = found_ids + bytes(page_ids), found_codes + bytes(page_codes)
+
+    members = [partition_ids == each for each in range(partitions)]
+    assert found_ids == b"".join(row_ids[each].tobytes() for each in members)
+    order = "F" if seed % 2 else "C"
+    assert found_codes == b"".join(codes[each].tobytes(order) for each in members)
+
+
+@pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
+def test_codes_past_the_limit_go_through_a_temporary_folder(tmp_path, monkeypatch, backend):
+    scratch, seen = tmp_path / "scratch", set()
+    scratch.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    vectors = blobs(150_000, 32, np.float16)
+    uri = write(tmp_path / "source", vectors)
+    training = model_near(vectors, partitions=64, sub_vectors=32, bits=4)
+
+    def built(limit):
+        segment = lance_cuvs.build_segment(
+            uri, "vector", training=training, backend=backend, host_memory_limit=limit,
+            batch_size=1000, progress=lambda *_: seen.update(scratch.rglob("cuvs-*")),
+        )  # fmt: skip
+        return segment, read_index(commit(lance.dataset(uri), segment), "vector_idx")
+
+    roomy, wanted = built(None)
+    assert not seen and not any("temporary" in note for note in roomy.report.notes)
+    tight, found = built("32MiB" if backend == "cpu" else "6MiB")
+    assert seen and any("temporary" in note for note in tight.report.notes)
+    assert not list(scratch.iterdir())
+    np.testing.assert_array_equal(found.row_ids, wanted.row_ids)
+    differing = (found.partition_ids != wanted.partition_ids) | (found.codes != wanted.codes).any(1)
+    assert differing.mean() <= (0.01 if backend == "prebuilt" else 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "column"),
+    [("Größe der-Zeile", None), ("1); drop table t; --", None), ("s", "s.`a.b`")],
+)
+def test_awkward_columns_get_lances_own_name(tmp_path, name, column):
+    vectors, uri = blobs(600, 16), str(tmp_path / "source")
+    lists = vector_array(vectors)
+    values = pa.StructArray.from_arrays([lists], ["a.b"]) if column else lists
+    dataset, column = lance.write_dataset(pa.table({name: values}), uri), column or name
+    training = model_near(vectors)
+    segment = lance_cuvs.build_segment(dataset, column, training=training, backend="cpu")
+
+    assert 5 in search(commit(dataset, segment), vectors[5], column)["_rowid"].to_pylist()
+    dataset.drop_index(segment.name)
+    dataset.create_index(column, "IVF_FLAT", num_partitions=1)
+    assert [index.name for index in dataset.describe_indices()] == [segment.name]
+
+
+def test_multivectors_are_indexed_by_cosine_and_keep_their_partitions(tmp_path, backend):
+    vectors, uri = blobs(6000, 16, count=300), str(tmp_path / "source")
+    column = pa.ListArray.from_arrays(np.arange(0, 6001, 12), vector_array(vectors))
+    dataset = lance.write_dataset(pa.table({"vector": column}), uri, max_rows_per_file=200)
+    options = {"num_partitions": 10, "max_iters": 5, "backend": backend}
+    segment = lance_cuvs.build_segment(dataset, "vector", artifact_uri=tmp_path / "a", **options)
+
+    stored = read_index(commit(dataset, segment), "vector_idx")
+    wanted = rows_of(lance_cuvs.IvfPqArtifactOutput.load(tmp_path / "a"))
+    np.testing.assert_array_equal(stored.row_ids, wanted[0])
+    assert search(dataset, vectors[120:123].tolist())["_rowid"][0].as_py() == 10
+    assert dataset.describe_indices()[0].details["target_partition_size"] == 600
+    dataset.optimize.optimize_indices()
+    assert audits.partitions(dataset, "vector_idx") == [10]
