@@ -8,8 +8,9 @@ import matplotlib
 from matplotlib.figure import Figure
 
 LABELS = {
-    "jit": "lance-cuvs, jit",
-    "prebuilt": "lance-cuvs, prebuilt",
+    "jit-index": "lance-cuvs, jit",
+    "prebuilt-index": "lance-cuvs, prebuilt",
+    "jit": "jit, through an artifact",
     "cuvs": "Plain cuVS",
     "lance-cpu": "Lance, CPU",
     "lance-gpu": "Lance, GPU",
@@ -33,7 +34,9 @@ def main() -> None:
         building = [run["seconds"] for run in runs.values()]
         finalizing = [run.get("finalize", 0) for run in runs.values()]
         axes.barh(list(runs), building, color="#2a6f97", label="Building")
-        ends = axes.barh(list(runs), finalizing, left=building, color="#a9d6e5", label="Finalizing")
+        ends = axes.barh(
+            list(runs), finalizing, left=building, color="#a9d6e5", label="Lance's finalizing"
+        )
         totals = [f"{a + b:.1f} s" for a, b in zip(building, finalizing, strict=True)]
         axes.bar_label(ends, totals, padding=3)
         axes.set_title(workload, loc="left", fontweight="bold")

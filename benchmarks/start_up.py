@@ -14,26 +14,26 @@ from benchmarks.__main__ import own_process
 from benchmarks.workloads import WORKLOADS, Workload
 
 PROGRAM = """
-import json, sys, lance_cuvs
-uri, out, backend, options = sys.argv[1:]
-training = lance_cuvs.train_ivf_pq(uri, "vector", backend=backend, **json.loads(options))
-artifact = lance_cuvs.build_ivf_pq_artifact(
-    uri, "vector", training=training, artifact_uri=out, backend=backend
-)
-for report in (training.report, artifact.report):
-    print(f"[{report.backend} {report.seconds['total']:.2f} s, "
-          f"{report.seconds['start']:.2f} of them to start]", end=" ")
+import json, sys, time, lance
+from lance_cuvs import build_segment
+uri, backend, options = sys.argv[1:]
+started = time.perf_counter()
+dataset = lance.dataset(uri)
+segment = build_segment(dataset, "vector", backend=backend, **json.loads(options))
+dataset.commit_existing_index_segments(**segment.commit_options(dataset))
+print(f"[{segment.report.backend} {time.perf_counter() - started:.2f} s, "
+      f"{segment.training.report.seconds['start']:.2f} of them to start]", end="")
 """
 
 
 def run(workload: Workload, backend: str, note: str = "") -> None:
     options = json.dumps({"metric_type": workload.metric, **workload.sizes})
-    with tempfile.TemporaryDirectory(dir=workload.folder) as out:
-        started = time.perf_counter()
-        calls = subprocess.check_output(
-            [sys.executable, "-c", PROGRAM, workload.uri, out, backend, options], text=True
-        )
-        seconds = time.perf_counter() - started
+    started = time.perf_counter()
+    calls = subprocess.check_output(
+        [sys.executable, "-c", PROGRAM, workload.uri, backend, options], text=True
+    )
+    seconds = time.perf_counter() - started
+    workload.drop_index()
     print(f"{workload.name}/{backend}{note}: {seconds:.2f} s {calls}", flush=True)
 
 

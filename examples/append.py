@@ -21,37 +21,26 @@ def made_up_rows(count: int, seed: int) -> pa.Table:
     return pa.table({"vector": pa.FixedSizeListArray.from_arrays(vectors.ravel(), 32)})
 
 
-def index_everything(pinned: lance.LanceDataset, folder: Path) -> None:
-    training = lance_cuvs.train_ivf_pq(pinned, "vector", num_partitions=8, num_sub_vectors=8)
-    training.save(folder / "model.arrow")
-    artifact = lance_cuvs.build_ivf_pq_artifact(
-        pinned, "vector", artifact_uri=folder / "artifact", training=training
-    )
-    pinned.create_index(name="vector_idx", **artifact.index_options())
+def index_everything(dataset: lance.LanceDataset, model_path: Path) -> None:
+    segment = lance_cuvs.build_segment(dataset, "vector", num_partitions=8, num_sub_vectors=8)
+    dataset.commit_existing_index_segments(**segment.commit_options(dataset))
+    segment.training.save(model_path)
 
 
-def index_new_fragments(pinned: lance.LanceDataset, folder: Path) -> None:
-    (index,) = pinned.describe_indices()
+def index_new_fragments(dataset: lance.LanceDataset, model_path: Path) -> None:
+    (index,) = (each for each in dataset.describe_indices() if each.field_names == ["vector"])
     indexed = {each for segment in index.segments for each in segment.fragment_ids}
-    artifact = lance_cuvs.build_ivf_pq_artifact(
-        pinned,
-        "vector",
-        artifact_uri=folder / f"artifact-{pinned.version}",
-        training=lance_cuvs.IvfPqTrainingOutput.load(folder / "model.arrow"),
-        fragment_ids={fragment.fragment_id for fragment in pinned.get_fragments()} - indexed,
-    )
-    # replace=True only lets the name be used again; the earlier segments stay.
-    segment = pinned.create_index_uncommitted(
-        name=index.name, replace=True, **artifact.index_options()
-    )
-    pinned.commit_existing_index_segments(index.name, "vector", [segment])
+    if new := set(dataset.fragment_ids()) - indexed:
+        training = lance_cuvs.IvfPqTrainingOutput.load(model_path)
+        segment = lance_cuvs.build_segment(dataset, "vector", training=training, fragment_ids=new)
+        dataset.commit_existing_index_segments(**segment.commit_options(dataset))
 
 
 def main(folder: Path) -> None:
-    uri = folder / "vectors.lance"
-    index_everything(lance.write_dataset(made_up_rows(3000, seed=0), uri), folder)
+    uri, model_path = folder / "vectors.lance", folder / "model.arrow"
+    index_everything(lance.write_dataset(made_up_rows(3000, seed=0), uri), model_path)
     appended = lance.write_dataset(made_up_rows(1000, seed=1), uri, mode="append")
-    index_new_fragments(appended, folder)
+    index_new_fragments(appended, model_path)
 
     statistics = lance.dataset(uri).stats.index_stats("vector_idx")
     print(f"{statistics['num_indexed_rows']} rows in {statistics['num_indices']} segments")

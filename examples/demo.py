@@ -1,4 +1,4 @@
-"""Build, finalize and search an index over made-up vectors. Runs anywhere."""
+"""Build, commit and search an index over made-up vectors. Runs anywhere."""
 
 import tempfile
 
@@ -13,19 +13,16 @@ topics = rng.standard_normal((100, 64), np.float32)
 vectors = topics[rng.integers(100, size=20_000)] + rng.standard_normal((20_000, 64), np.float32)
 
 with tempfile.TemporaryDirectory() as folder:
-    uri = f"{folder}/demo.lance"
     column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), 64)
-    lance.write_dataset(pa.table({"id": np.arange(len(vectors)), "vector": column}), uri)
+    table = pa.table({"id": np.arange(len(vectors)), "vector": column})
+    dataset = lance.write_dataset(table, f"{folder}/demo.lance")
 
-    training = lance_cuvs.train_ivf_pq(uri, "vector", metric_type="cosine", num_partitions=32)
-    artifact = lance_cuvs.build_ivf_pq_artifact(
-        uri, "vector", training=training, artifact_uri=f"{folder}/artifact"
-    )
-    lance.dataset(uri, version=artifact.dataset_version).create_index(**artifact.index_options())
+    segment = lance_cuvs.build_segment(dataset, "vector", metric_type="cosine", num_partitions=32)
+    dataset.commit_existing_index_segments(**segment.commit_options(dataset))
 
-    report = artifact.report
-    seconds = training.report.seconds["total"] + report.seconds["total"]
+    report = segment.report
+    seconds = report.seconds["total"]
     print(f"Indexed {report.rows_indexed:,} rows on {report.backend} in {seconds:.1f} s")
     nearest = {"column": "vector", "q": vectors[42], "k": 5, "nprobes": 4, "refine_factor": 10}
-    found = lance.dataset(uri).to_table(columns=["id", "_distance"], nearest=nearest)
+    found = dataset.to_table(columns=["id", "_distance"], nearest=nearest)
     print("Nearest to row 42:", found["id"].to_pylist())

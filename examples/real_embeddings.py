@@ -75,17 +75,13 @@ def main() -> None:
             searches = (uri, vectors, rows, true_neighbours(vectors, rows, metric), args.nprobes)
             for backend in args.backends:
                 started = time.perf_counter()
-                training = lance_cuvs.train_ivf_pq(
-                    uri, "vector", metric_type=metric, backend=backend, **sizes
+                dataset = lance.dataset(uri)
+                segment = lance_cuvs.build_segment(
+                    dataset, "vector", metric_type=metric, backend=backend, **sizes
                 )
-                artifact = lance_cuvs.build_ivf_pq_artifact(
-                    uri, "vector", training=training, artifact_uri=f"{folder}/artifact",
-                    backend=backend, overwrite=True,
-                )  # fmt: skip
-                dataset = lance.dataset(uri, version=artifact.dataset_version)
-                dataset.create_index(**artifact.index_options(), replace=True)
+                dataset.commit_existing_index_segments(**segment.commit_options(dataset))
                 seconds = time.perf_counter() - started
-                ran = artifact.report.backend
+                ran = segment.report.backend
                 print(f"{metric} {ran}: recall@10 {recall(*searches):.4f}, {seconds:.1f} s")
             recalls = []
             for _ in range(args.lance_builds):

@@ -34,19 +34,24 @@ def indexed_rows(folder):
 
 @pytest.fixture
 def folder(tmp_path):
-    write(tmp_path / "vectors.lance", blobs(9000, 16))
+    write(tmp_path / "vectors.lance", blobs(9000, 16), max_rows_per_file=3000)
     return tmp_path
 
 
-def test_the_readme_builds_an_index(folder):
-    (program,) = python_in("README.md")
-    run(folder, "-c", program)
+def test_the_readme_and_the_manual_build_an_index(folder):
+    first, *rest = python_in("docs/indexing.md")
+    assert first == python_in("README.md")[0]
+    run(folder, "-c", "".join([first, *rest]))
     assert indexed_rows(folder) == 9000
 
 
 def test_the_manual_finalizes_what_the_command_built(folder):
     run(folder, "-m", "lance_cuvs", "build", "vectors.lance", "--output", "out")
     run(folder, "-c", python_in("docs/finalizing.md")[0])
+    assert indexed_rows(folder) == 9000
+    run(folder, "-m", "lance_cuvs", "build", "vectors.lance", "--output", "out", "--overwrite")
+    load = python_in("docs/finalizing.md")[0].partition("segment =")[0]
+    run(folder, "-c", load + python_in("docs/finalizing.md")[1])
     assert indexed_rows(folder) == 9000
 
 
@@ -56,7 +61,7 @@ def test_the_api_page_runs_from_top_to_bottom(folder):
 
 def test_lancedb_searches_the_index(folder):
     pytest.importorskip("lancedb")
-    program = python_in("docs/finalizing.md")[1] + "print(nearest.explain_plan())"
+    program = python_in("README.md")[1] + "print(nearest.explain_plan())"
     assert "ANNSubIndex: name=vector_idx" in run(folder, "-c", program)
     assert indexed_rows(folder) == 9000
 

@@ -1,4 +1,4 @@
-"""Build, finalize and search an index with whatever is installed, and print how it went as JSON.
+"""Build, commit and search an index with whatever is installed, and print how it went as JSON.
 
 Given the names of flavours, also fail unless they are the installed ones, and whole.
 """
@@ -25,13 +25,11 @@ def train(uri, backend):
     )
 
 
-def index_and_search(uri, vectors, folder):
-    training = train(uri, "auto")
-    artifact = lance_cuvs.build_ivf_pq_artifact(
-        uri, "vector", training=training, artifact_uri=folder / "artifact"
-    )
-    lance.dataset(uri, version=artifact.dataset_version).create_index(**artifact.index_options())
-    assert artifact.report.rows_indexed == ROWS
+def index_and_search(uri, vectors):
+    dataset = lance.dataset(uri)
+    segment = lance_cuvs.build_segment(dataset, "vector", training=train(uri, "auto"))
+    dataset.commit_existing_index_segments(**segment.commit_options(dataset))
+    assert segment.report.rows_indexed == ROWS
 
     for row in (0, ROWS // 2, ROWS - 1):
         search = lance.dataset(uri).scanner(
@@ -39,7 +37,7 @@ def index_and_search(uri, vectors, folder):
         )
         assert "ANNSubIndex" in search.explain_plan()
         assert search.to_table()["id"].to_pylist() == [row]
-    return artifact.report
+    return segment.report
 
 
 def refusal(uri, backend):
@@ -58,7 +56,7 @@ def main(folder, expected_flavours):
     lance.write_dataset(pa.table({"id": np.arange(ROWS), "vector": column}), uri)
 
     with warnings.catch_warnings(record=True) as caught:
-        report = index_and_search(uri, vectors, folder)
+        report = index_and_search(uri, vectors)
     flavours = entry_points(group="lance_cuvs.backends").names - {"cpu"}
     refusals = {name: refusal(uri, name) for name in flavours}
     outcome = {
