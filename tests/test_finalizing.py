@@ -69,7 +69,7 @@ def test_a_moved_dataset_is_checked_where_it_is_now(uri, tmp_path):
 
 @pytest.mark.parametrize("damage", ["zeroed", "flipped", "copied"])
 def test_a_damaged_shard_is_refused(uri, tmp_path, damage):
-    encode(uri)
+    early = encode(uri).index_options()
     first, second, *_ = sorted(tmp_path.glob("source-artifact/data/*"))
     data = first.read_bytes()
     first.write_bytes(
@@ -81,10 +81,21 @@ def test_a_damaged_shard_is_refused(uri, tmp_path, damage):
     )
     with pytest.raises(InvalidArtifactError, match="damaged"):
         IvfPqArtifactOutput.load(f"{uri}-artifact").index_options()
+    with pytest.raises(InvalidArtifactError, match="damaged"):
+        lance.dataset(uri).create_index(**early)
+    shutil.rmtree(f"{uri}-artifact")
+    assert dict(early)["column"] == "v"
+
+
+def test_options_warn_of_rows_that_were_added_after_they_were_taken(uri):
+    options = encode(uri).index_options()
+    audits.append(lance.dataset(uri))
+    with pytest.warns(StaleSourceWarning, match="never on a later version"):
+        lance.dataset(uri, version=1).create_index(**options)
 
 
 def test_options_for_an_artifact_that_was_since_replaced_are_refused(uri):
-    options = encode(uri).index_options()
+    options = encode(uri).index_options().copy() | {"name": "ours"}
     assert type(pickle.loads(pickle.dumps(options))) is dict
     encode(uri, training=audits.model(seed=3), overwrite=True)
     with pytest.raises(InvalidArtifactError, match="replaced"):

@@ -29,7 +29,7 @@ from lance_cuvs.segment.files import require_room
 from lance_cuvs.segment.live import ColumnIndexes
 from lance_cuvs.segment.written import parse_partition_size
 from lance_cuvs.segment_output import Segment
-from lance_cuvs.source import Dataset, Snapshot, Source
+from lance_cuvs.source import Dataset, Snapshot
 from lance_cuvs.source.column import path_of
 from lance_cuvs.training_output import IvfPqTrainingOutput
 
@@ -125,7 +125,7 @@ class IvfPqArtifactOutput:
             written, report = segments.from_artifact(job, stored, provenance, report_progress)
         total = report.seconds.get("total", 0) + time.perf_counter() - started
         report = replace(report, seconds=report.seconds | {"total": total})
-        return Segment(name, written, self.training, report, latest, resources)
+        return Segment(name, written, self.training.report, report, latest, resources)
 
     def index_options(self, *, dataset_uri: Dataset | None = None) -> dict[str, Any]:
         """Every argument of Lance's `create_index`, to be called on `dataset_version`.
@@ -138,15 +138,10 @@ class IvfPqArtifactOutput:
         Args:
             dataset_uri: Where the source is now, if it has moved.
         """
-        stored = self._stored
-        options = stored.index_options()
-        stored.check_files()
-        source = None
-        if found := self._check_for_finalizing(dataset_uri):
-            source, latest = found
-            handoff.warn_before_finalizing(stored, source, latest)
-        options |= handoff.partition_size_option(stored, source)
-        return handoff.IndexOptions(options, partial(self._check_for_finalizing, dataset_uri))
+        options = self._stored.index_options()
+        check = handoff.Check(self._stored, partial(self._reachable_latest, dataset_uri))
+        options |= handoff.partition_size_option(self._stored, check.run())
+        return handoff.IndexOptions(options, check.repeat)
 
     def download(self, path: str | os.PathLike[str]) -> IvfPqArtifactOutput:
         """Copy to a local directory, from where `create_index` can read it."""
@@ -221,20 +216,17 @@ class IvfPqArtifactOutput:
         known = self._snapshot if dataset_uri is None else dataset_uri
         return pinned.open_latest(self._stored.origin, known, self._storage_options)
 
-    def _check_for_finalizing(self, dataset_uri: Dataset | None) -> tuple[Source, Snapshot] | None:
-        """The encoded and the latest version, or None where the source is out of reach."""
-        self._stored.check_version()
+    def _reachable_latest(self, dataset_uri: Dataset | None) -> Snapshot | None:
+        if dataset_uri is not None:
+            return self._latest(dataset_uri)
         # With no options at all, a store's client would spend long looking for credentials.
         is_remote = storage.local_path(self.dataset_uri) is None
-        if is_remote and dataset_uri is None and not (self._snapshot or self._storage_options):
+        if is_remote and not (self._snapshot or self._storage_options):
             return None
         try:
-            latest = self._latest(dataset_uri)
+            return self._latest(None)
         except LanceCuvsError:
-            if dataset_uri is not None:
-                raise
             return None
-        return handoff.require_finalizable(self._stored, latest), latest
 
     def __repr__(self) -> str:
         return (

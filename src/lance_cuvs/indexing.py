@@ -13,10 +13,16 @@ from lance_cuvs.arguments import MAX_PARTITIONS, Metric, flag, one_of
 from lance_cuvs.artifact import reuse
 from lance_cuvs.backends.contract import Progress
 from lance_cuvs.backends.selector import DeviceList
-from lance_cuvs.errors import ExistingIndexWarning, InvalidArgumentError, warn
+from lance_cuvs.errors import (
+    ExistingIndexWarning,
+    InvalidArgumentError,
+    LanceCuvsError,
+    StaleSourceWarning,
+    warn,
+)
 from lance_cuvs.progress import reporting
 from lance_cuvs.run import segments
-from lance_cuvs.run.build import BuildJob, build_artifact
+from lance_cuvs.run.build import BuildJob, build_artifact, worth_of
 from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.memory import Size
 from lance_cuvs.segment.files import require_room
@@ -117,6 +123,8 @@ def build_segment(
         if artifact_uri is not None:
             root = reuse.checked_root(artifact_uri, source, storage_options)
             training = training or reuse.reusable_model(root, source, options, defaults, overwrite)
+            if not overwrite:
+                source = _version_to_finish(source, reuse.finished_version(root), indexes)
         stages = {}
         if training is None:
             training = calls.train_on(
@@ -132,7 +140,9 @@ def build_segment(
         )
         if artifact_uri is None:
             assert isinstance(runner, LocalExecutor)
-            written, report = segments.from_source(job, source, runner, filter_nan, report_progress)
+            written, report = segments.from_source(
+                job, source, runner, report_progress, filter_nan=filter_nan
+            )
         else:
             encoding = BuildJob(
                 source,
@@ -145,13 +155,13 @@ def build_segment(
                 resumes_older=True,
             )
             stored = build_artifact(encoding, runner, report_progress)
-            provenance = stored.inventory.provenance if stored.inventory else source.provenance()
+            provenance = stored.inventory.provenance if stored.inventory else source.provenance
             written, report = segments.from_artifact(job, stored, provenance, report_progress)
     stages["total"] = time.perf_counter() - started
     return Segment(
         name,
         written,
-        IvfPqTrainingOutput.from_model(model, training.report),
+        training.report,
         replace(report, seconds=report.seconds | stages),
         source.snapshot,
         resources,
@@ -164,6 +174,23 @@ def _require_agreement(training: IvfPqTrainingOutput, options: dict[str, Any]) -
         raise InvalidArgumentError(
             f"The given model was trained with {contradictions}; leave out the model, or that."
         )
+
+
+def _version_to_finish(source: Source, encoded: int | None, indexes: ColumnIndexes) -> Source:
+    """That of an artifact which was finished but, as the column's indexes are older, not used."""
+    if encoded is None or encoded >= source.version:
+        return source
+    if any(index.newest_version >= encoded for index in indexes.by_name.values()):
+        return source
+    try:
+        older = source.at_version(encoded)
+    except LanceCuvsError:
+        return source
+    is_of_use, staleness = worth_of(older, source)
+    if not is_of_use:
+        return source
+    warn(StaleSourceWarning, staleness)
+    return older
 
 
 def _defaults(source: Source, live_metric: Metric | None, target: int | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -32,12 +33,13 @@ class Segment:
         self,
         name: str,
         written: WrittenSegment,
-        training: IvfPqTrainingOutput,
+        training_report: Report,
         report: Report,
         snapshot: Snapshot,
         resources: Resources,
     ) -> None:
-        self._name, self._written, self._training, self._report = name, written, training, report
+        self._name, self._written = name, written
+        self._training_report, self._report = training_report, report
         self._snapshot, self._resources = snapshot, resources
         self._supplements: list[WrittenSegment] = []
 
@@ -53,7 +55,7 @@ class Segment:
     @property
     def training(self) -> IvfPqTrainingOutput:
         """The model, in the column's element type."""
-        return self._training
+        return IvfPqTrainingOutput.from_model(self._written.model, self._training_report)
 
     @property
     def report(self) -> Report:
@@ -77,11 +79,10 @@ class Segment:
         written = [each._written for each in (self, *self._siblings(others))]
         handle = Snapshot.open(dataset, None)
         plan = plan_commit(handle, self.name, written)
-        warn(ExistingIndexWarning, *plan.rivalry)
+        warn(ExistingIndexWarning, *plan.index_concerns)
         warn(StaleSourceWarning, *plan.staleness)
         claims = [*zip(written, plan.coverage, strict=True)]
-        if plan.taken_over:
-            claims.append((self._supplement(handle, plan.column, plan.taken_over), plan.taken_over))
+        claims += self._take_over(handle, plan.column, plan.taken_over)
         entries = [each.entry(self.name, handle, ids) for each, ids in claims if ids]
         return {"index_name": self.name, "column": plan.column, "segments": entries}
 
@@ -115,19 +116,27 @@ class Segment:
             siblings.append(other)
         return siblings
 
-    def _supplement(self, handle: Snapshot, column: str, fragment_ids: set[int]) -> WrittenSegment:
+    def _take_over(
+        self, handle: Snapshot, column: str, fragment_ids: set[int]
+    ) -> Iterator[tuple[WrittenSegment, set[int]]]:
+        """Segments for these fragments: those of earlier calls, and a new one for the rest."""
+        for each in self._supplements:
+            if fragment_ids and each.provenance.version <= handle.version:
+                claimed = fragment_ids & each.provenance.current_in(handle)
+                if claimed and not each.files.fault(handle):
+                    fragment_ids = fragment_ids - claimed
+                    yield each, claimed
+        if not fragment_ids:
+            return
+        own, resources = self._written, self._resources
         source = Source(handle, column, tuple(sorted(fragment_ids)))
         job = SegmentJob(
-            handle,
-            self.training.to_model(),
-            transposed=True,
-            target_partition_size=self._written.target_partition_size,
-            limits=self._resources.limits,
+            handle, own.model, own.transposed, own.target_partition_size, resources.limits
         )
-        executor = LocalExecutor(self._resources, "auto")
-        written, _ = from_source(job, source, executor, filter_nan=True, progress=silent)
+        executor = LocalExecutor(resources, "auto")
+        written, _ = from_source(job, source, executor, silent, filter_nan=True, warns=False)
         self._supplements.append(written)
-        return written
+        yield written, fragment_ids
 
     def __getstate__(self) -> dict[str, Any]:
         # The process that commits may lack the GPUs of the one that built.

@@ -112,6 +112,15 @@ def test_rows_that_a_restore_brought_back_are_not_lost(dataset, deleted_again):
     assert_stays_right(dataset)
 
 
+def test_deletes_before_and_after_cost_nothing_even_after_a_clean_up(dataset):
+    audits.delete_rows(dataset)
+    segment = build(dataset)
+    dataset.delete("id % 10 = 4")
+    audits.clean_up(dataset)
+    assert unindexed(commit(dataset, segment)) == 0
+    assert_stays_right(dataset)
+
+
 def test_a_renamed_column_is_followed_and_its_namesake_is_not(dataset):
     segment = build(dataset)
     dataset.alter_columns({"path": "v", "name": "w"})

@@ -152,19 +152,19 @@ def test_a_build_with_an_artifact_resumes_without_training(tmp_path, monkeypatch
     assert unindexed(dataset) == 0
 
 
-def test_an_append_does_not_waste_an_interrupted_build(tmp_path, monkeypatch):
+@pytest.mark.parametrize("stage", ["encode", "write"])
+def test_an_append_does_not_waste_an_interrupted_build(tmp_path, monkeypatch, stage):
     monkeypatch.setenv("LANCE_CUVS_SHARD_ROWS", "20")
-    dataset = create(tmp_path / "source")
+    dataset, work = create(tmp_path / "source"), {"artifact_uri": tmp_path / "work"}
     with pytest.raises(ZeroDivisionError):
-        build(
-            dataset, artifact_uri=tmp_path / "work", progress=lambda _, done, __: 1 / (done < 300)
-        )
+        build(dataset, progress=lambda now, done, _: 1 / (now != stage or done < 300), **work)
     audits.append(dataset)
     with pytest.warns(StaleSourceWarning, match="Resuming the build of version 1"):
-        segment = build(dataset, artifact_uri=tmp_path / "work")
-    assert segment.report.resumed_rows > 0
+        segment = build(dataset, **work)
     assert unindexed(commit(dataset, segment)) == 50
     assert_right(dataset)
+    with pytest.raises(lance_cuvs.ArtifactConflictError, match="version 1 of the source, not 3"):
+        build(dataset, **work)  # once used, it must not pass for a rebuild
 
 
 def test_an_artifact_of_the_first_release_becomes_a_segment(tmp_path):

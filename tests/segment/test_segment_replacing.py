@@ -54,7 +54,10 @@ def test_with_several_indexes_the_name_is_asked_for(dataset):
 
 def test_an_index_that_would_go_on_serving_is_warned_of(dataset):
     early = build(dataset)
+    pinned = lance.dataset(dataset.uri)
     lance_index(dataset, "prod_idx")
+    with pytest.warns(ExistingIndexWarning, match="'prod_idx'"):
+        early.commit_options(pinned)
     with pytest.warns(ExistingIndexWarning, match=r"'prod_idx'.*instead of 'new'") as caught:
         build(dataset, name="new")
     assert caught[0].filename == audits.__file__
@@ -146,8 +149,41 @@ def test_parts_that_do_not_fit_together_are_refused(dataset):
     with pytest.raises(InvalidSegmentError, match=r"also covers the fragments \[2, 3\]"):
         half.commit_options(dataset)
     audits.append(dataset)
-    with pytest.raises(InvalidSegmentError, match="for Dot distance, and cannot take"):
+    with pytest.raises(InvalidSegmentError, match="IVF_PQ for Dot distance, and cannot take"):
         build(dataset, fragment_ids=[4], metric_type="l2").commit_options(dataset)
+
+
+def test_an_index_of_another_type_takes_no_part(dataset):
+    audits.append(dataset.create_index("v", "IVF_FLAT", num_partitions=1))
+    with pytest.raises(InvalidSegmentError, match="is IVF_FLAT for L2"):
+        build(dataset, fragment_ids=[4]).commit_options(dataset)
+
+
+def test_parts_with_different_models_are_warned_of(dataset):
+    first = build(dataset, fragment_ids=[0, 1])
+    second = build(dataset, fragment_ids=[2, 3], training=audits.model(seed=2))
+    with pytest.warns(ExistingIndexWarning, match="different models"):
+        first.commit_options(dataset, second)
+    commit(dataset, first)
+    with pytest.warns(ExistingIndexWarning, match="different models"):
+        assert_right(commit(dataset, second))
+    audits.append(dataset)
+    with warnings.catch_warnings(action="ignore"):
+        assert unindexed(commit(dataset, build(dataset, fragment_ids=[4]))) == 0
+
+
+def test_what_was_taken_over_is_encoded_once_and_merges_with_the_parts(dataset):
+    first, second = (build(lance_index(dataset), fragment_ids=ids) for ids in ([0, 1], [2, 3]))
+    uuids = []
+    for _ in range(2):
+        audits.append(dataset)
+        audits.optimize(dataset)
+        options = first.commit_options(dataset, second)
+        uuids.append([entry.uuid for entry in options["segments"]])
+    assert uuids[1][:3] == uuids[0] and len(uuids[1]) == 4
+    options["segments"] = [dataset.merge_existing_index_segments(options["segments"])]
+    assert unindexed(dataset.commit_existing_index_segments(**options)) == 0
+    assert_right(dataset)
 
 
 def test_upkeep_keeps_the_partitions_and_the_results(tmp_path):

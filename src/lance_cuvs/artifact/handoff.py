@@ -39,11 +39,42 @@ class IndexOptions(dict[str, Any]):
         self._check()
         return super().keys()
 
+    def copy(self) -> IndexOptions:
+        return IndexOptions(dict(self.items()), self._check)
+
+    def __or__(self, other: Any) -> Any:
+        return IndexOptions(dict(self.items()) | other, self._check)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+        return dict, (dict(self.items()),)
 
 
-def require_finalizable(stored: StoredArtifact, latest: Snapshot) -> Source:
+class Check:
+    """Of an artifact's files, and of its source where `open_latest` finds that."""
+
+    def __init__(self, stored: StoredArtifact, open_latest: Callable[[], Snapshot | None]) -> None:
+        self._stored, self._open_latest = stored, open_latest
+        self._warned_at: int | None = None
+
+    def run(self) -> Source | None:
+        """Returns the encoded version."""
+        self._stored.check_files()
+        latest = self._open_latest()
+        if latest is None:
+            return None
+        source = _require_finalizable(self._stored, latest)
+        if latest.version != self._warned_at:
+            _warn_before_finalizing(self._stored, source, latest)
+            self._warned_at = latest.version
+        return source
+
+    def repeat(self) -> None:
+        # Options may be looked at after the artifact was deleted. Lance would then fail by itself.
+        if self._stored.exists():
+            self.run()
+
+
+def _require_finalizable(stored: StoredArtifact, latest: Snapshot) -> Source:
     """The encoded version, unless `create_index` could succeed only with a wrong index."""
     source = pinned.encoded_source(stored.origin, latest)
     if latest.version != source.version and _is_superseded(source, latest):
@@ -52,7 +83,7 @@ def require_finalizable(stored: StoredArtifact, latest: Snapshot) -> Source:
             f"replaced, after version {source.version} was encoded. Lance refuses create_index on "
             "that version, and on a later one it would silently lose rows. Use "
             "artifact.write_segment(), which covers what is untouched, or build again with "
-            "overwrite=True and the same model."
+            "overwrite=True and the same model. To finalize on a copy, pass it as dataset_uri."
         )
     return source
 
@@ -60,14 +91,14 @@ def require_finalizable(stored: StoredArtifact, latest: Snapshot) -> Source:
 def warn_if_overtaken(stored: StoredArtifact, snapshot: Snapshot) -> None:
     """As a build ends. The artifact is whole, so a source that is out of reach is no failure."""
     try:
-        require_finalizable(stored, pinned.open_latest(stored.origin, snapshot, None))
+        _require_finalizable(stored, pinned.open_latest(stored.origin, snapshot, None))
     except InvalidArtifactError as error:
         warn(StaleSourceWarning, str(error))
     except StorageError:
         pass
 
 
-def warn_before_finalizing(stored: StoredArtifact, source: Source, latest: Snapshot) -> None:
+def _warn_before_finalizing(stored: StoredArtifact, source: Source, latest: Snapshot) -> None:
     warn(StaleSourceWarning, *pinned.staleness(source.snapshot, latest))
     then, now = (
         ColumnIndexes(each, source.field_id, source.column.path)
@@ -106,7 +137,7 @@ def partition_size_option(stored: StoredArtifact, source: Source | None) -> dict
 def _is_superseded(source: Source, latest: Snapshot) -> bool:
     if path_of(latest.dataset.lance_schema, source.field_id) is None:
         return True
-    provenance = source.provenance()
+    provenance = source.provenance
     lost = provenance.fragment_ids - provenance.current_in(latest)
     if not lost:
         return False

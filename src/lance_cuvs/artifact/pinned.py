@@ -58,7 +58,7 @@ def provenance_of(stored: StoredArtifact, latest: Snapshot) -> Provenance:
     if stored.inventory:
         provenance = stored.inventory.provenance
     else:
-        provenance = encoded_source(stored.origin, latest).provenance()
+        provenance = encoded_source(stored.origin, latest).provenance
     if not provenance.current_in(latest):
         raise InvalidArtifactError(
             f"The artifact would cover nothing in {latest}: its rows were all compacted, "

@@ -70,6 +70,13 @@ def reusable_model(
     )
 
 
+def finished_version(root: Root) -> int | None:
+    """The version of the source for which `root` holds a finished artifact."""
+    with root.guarded("read"):
+        manifest = root.readable(Manifest, MANIFEST) if root.folder.size(VERSION_FILE) else None
+    return manifest.plan.origin.version if manifest else None
+
+
 def differences(model: IvfPqTrainingOutput, given: Options) -> str:
     """The options that the model contradicts, in words. Warns of those that it does not record."""
     known = model.report.options | {name: getattr(model, name) for name in _SHAPE}

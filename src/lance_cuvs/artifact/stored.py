@@ -94,6 +94,10 @@ class StoredArtifact:
         if len(sizes) != self.training.num_partitions:
             raise self._root.damaged("its report lacks the sizes of the partitions")
 
+    def exists(self) -> bool:
+        with self._root.guarded("read"):
+            return self._root.folder.size(VERSION_FILE) is not None
+
     def check_version(self) -> None:
         """Raise if the artifact was replaced or added to since it was loaded."""
         with self._root.guarded("read"):

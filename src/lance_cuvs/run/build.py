@@ -75,7 +75,7 @@ def build_artifact(job: BuildJob, executor: Executor, progress: Progress) -> Sto
             # A row that stops the older version may have been repaired since.
             if job.filter_nan or not build.met_bad_row:
                 older = source.at_version(build.origin.version)
-                is_of_use, staleness = _worth_of(older, source)
+                is_of_use, staleness = worth_of(older, source)
                 warn(StaleSourceWarning, staleness)
                 if is_of_use:
                     with suppress(InvalidDataError):
@@ -142,9 +142,9 @@ def _finish(
     return artifact
 
 
-def _worth_of(older: Source, source: Source) -> tuple[bool, str]:
+def worth_of(older: Source, source: Source) -> tuple[bool, str]:
     """Whether work on an older version can still be committed, and what to tell the caller."""
-    provenance = older.provenance()
+    provenance = older.provenance
     current = provenance.current_in(source.snapshot)
     if not current:
         return False, (
@@ -166,7 +166,7 @@ def _worth_of(older: Source, source: Source) -> tuple[bool, str]:
 
 
 def _inventory(source: Source, shard_rows: int) -> Inventory:
-    return Inventory(source.provenance(), source.shards(shard_rows))
+    return Inventory(source.provenance, source.shards(shard_rows))
 
 
 def _require_rows(source: Source, rows: int, tally: Tally) -> None:

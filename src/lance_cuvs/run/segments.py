@@ -39,7 +39,13 @@ class SegmentJob:
 
 
 def from_source(
-    job: SegmentJob, source: Source, executor: LocalExecutor, filter_nan: bool, progress: Progress
+    job: SegmentJob,
+    source: Source,
+    executor: LocalExecutor,
+    progress: Progress,
+    *,
+    filter_nan: bool,
+    warns: bool = True,
 ) -> tuple[WrittenSegment, Report]:
     """With no artifact. The codes may take the memory that encoding and writing leave."""
     shape, started = job.model.shape, time.perf_counter()
@@ -52,12 +58,13 @@ def from_source(
     with HeldShards(shape, room) as held:
         encoding = EncodingJob(source, job.model, held, filter_nan)
         report, concerns = build.encode(encoding, executor, shards, ledger)
-        warn(QualityWarning, *concerns)  # before any file exists, as a warning may be an error
+        if warns:  # before any file exists, as a warning may be an error
+            warn(QualityWarning, *concerns)
         if held.spilled_rows:
             note = f"The codes of {held.spilled_rows:,} rows went through a temporary folder."
             report = replace(report, notes=[*report.notes, note])
         budget = Budget(Memory(host=budget.allowed.host - held.held_bytes))
-        return _write(job, source.provenance(), held.runs, report, budget, progress)
+        return _write(job, source.provenance, held.runs, report, budget, progress)
 
 
 def from_artifact(
@@ -87,4 +94,5 @@ def _write(
         job.snapshot, contents, plan, lambda rows: progress("write", rows, report.rows_indexed)
     )
     seconds = report.seconds | {"write": time.perf_counter() - started}
-    return WrittenSegment(files, provenance, shape, target), replace(report, seconds=seconds)
+    written = WrittenSegment(files, provenance, job.model, job.transposed, target)
+    return written, replace(report, seconds=seconds)

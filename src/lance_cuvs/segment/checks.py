@@ -7,11 +7,15 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
+import numpy as np
 from lance import LanceOperation
 
 from lance_cuvs import storage
 from lance_cuvs.arguments import Metric, listed
+from lance_cuvs.arrays import to_matrix
 from lance_cuvs.errors import InvalidSegmentError, StaleDatasetError
+from lance_cuvs.model import Floats
+from lance_cuvs.segment.layout import INDEX_TYPE
 from lance_cuvs.segment.live import ColumnIndexes, LiveIndex
 from lance_cuvs.segment.written import WrittenSegment
 from lance_cuvs.source import Snapshot
@@ -31,7 +35,7 @@ class CommitPlan:
     """The fragments that each segment may claim. Empty for one that has nothing left to cover."""
     taken_over: set[int]
     """Fragments that the live index has gained meanwhile. It cannot be replaced without them."""
-    rivalry: list[str]
+    index_concerns: list[str]
     staleness: list[str]
 
 
@@ -41,25 +45,30 @@ def plan_commit(handle: Snapshot, name: str, segments: Sequence[WrittenSegment])
     latest = _latest_of(handle)
     for segment in segments:
         _require_uncommitted_files(segment, handle, latest)
-    column = path_of(handle.dataset.lance_schema, segments[0].provenance.field_id)
+    field_id = segments[0].provenance.field_id
+    column = path_of(handle.dataset.lance_schema, field_id)
     coverage = [segment.provenance.current_in(handle) for segment in segments]
     covered = set().union(*coverage)
     if column is None or not covered:
         raise _covers_nothing(handle)
-    lasting = covered
     if latest.version != handle.version:
         lasting = covered & set().union(*(each.provenance.current_in(latest) for each in segments))
-        _require_rebase(handle, latest, name, covered - lasting)
         if not lasting:
             raise _covers_nothing(latest)
-    indexes = ColumnIndexes(handle, segments[0].provenance.field_id, column)
+        _require_rebase(handle, latest, name, covered - lasting)
+    indexes = ColumnIndexes(handle, field_id, column)
     live = indexes.by_name.get(indexes.name_for(name))
     encoded = set().union(*(each.provenance.fragment_ids for each in segments))
     skipped = set().union(*(each.provenance.other_fragment_ids for each in segments)) - encoded
-    taken_over = _taken_over(live, segments[0].shape.metric, covered, skipped) if live else set()
+    taken_over = _taken_over(live, segments[0].model.metric, covered, skipped) if live else set()
     uncovered = set(handle.dataset.fragment_ids()) - covered - taken_over - skipped
     staleness = _staleness(encoded - covered, uncovered)
-    return CommitPlan(column, coverage, taken_over, indexes.rivalry(name), staleness)
+    extends = live is not None and bool(live.fragment_ids - covered - taken_over)
+    concerns = [
+        *ColumnIndexes(latest, field_id, column).rivalry(name),
+        *_mixed_models(segments, _centroids_of(handle, name) if extends else None),
+    ]
+    return CommitPlan(column, coverage, taken_over, concerns, staleness)
 
 
 def _require_siblings(segments: Sequence[WrittenSegment]) -> None:
@@ -67,9 +76,9 @@ def _require_siblings(segments: Sequence[WrittenSegment]) -> None:
         pair = f"Segments {one.files.uuid} and {other.files.uuid}"
         if one.provenance.field_id != other.provenance.field_id:
             raise InvalidSegmentError(f"{pair} are for different columns; commit them apart.")
-        if one.shape.metric != other.shape.metric:
+        if one.model.metric != other.model.metric:
             raise InvalidSegmentError(
-                f"{pair} are for {one.shape.metric} and {other.shape.metric} distance; build all "
+                f"{pair} are for {one.model.metric} and {other.model.metric} distance; build all "
                 "the segments of an index with one model, passed as training."
             )
         if shared := one.provenance.fragment_ids & other.provenance.fragment_ids:
@@ -145,12 +154,30 @@ def _taken_over(live: LiveIndex, metric: Metric, covered: set[int], skipped: set
             f"{listed(orphans)}. Build a segment for those too, and commit all at once with "
             "first.commit_options(dataset, second, ...); or build without fragment_ids."
         )
-    if live.metric != metric:
+    if (live.index_type, live.metric) != (INDEX_TYPE, metric):
         raise InvalidSegmentError(
-            f"The index {live.name!r} is for {live.metric} distance, and cannot take a segment "
-            f"for {metric}; use its metric, or build without fragment_ids."
+            f"The index {live.name!r} is {live.index_type} for {live.metric} distance, and cannot "
+            f"take a segment of {INDEX_TYPE} for {metric}; to replace it, leave out "
+            "fragment_ids."
         )
     return touched - covered
+
+
+def _centroids_of(handle: Snapshot, name: str) -> Floats:
+    with handle.reading(f"the index {name!r} of "):
+        return to_matrix("centroids", handle.dataset.centroids(index_name=name))[0]
+
+
+def _mixed_models(segments: Sequence[WrittenSegment], live_centroids: Floats | None) -> list[str]:
+    first, *others = (each.model for each in segments)
+    if all(first.fingerprint() == other.fingerprint() for other in others) and (
+        live_centroids is None or np.array_equal(live_centroids, first.centroids)
+    ):
+        return []
+    return [
+        "The index will have segments with different models. Searches will be right, but Lance "
+        "cannot merge such segments; build them all with one model, passed as training."
+    ]
 
 
 def _staleness(lost: set[int], uncovered: set[int]) -> list[str]:

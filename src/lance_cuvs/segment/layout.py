@@ -13,6 +13,7 @@ from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.segment.plain_file import Column, PlainFile
 from lance_cuvs.segment.protobuf import double, integer, nested, packed
 
+INDEX_TYPE = "IVF_PQ"
 INDICES = "_indices"
 INDEX_FILE, AUXILIARY_FILE = "index.idx", "auxiliary.idx"
 VECTOR_DETAILS = "/lance.index.pb.VectorIndexDetails"
@@ -29,7 +30,7 @@ def index_file(model: Model) -> bytes:
     )
     metadata = {
         "lance:ivf": "1",
-        "lance:index": _json({"type": "IVF_PQ", "distance_type": model.metric.lower()}),
+        "lance:index": _json({"type": INDEX_TYPE, "distance_type": model.metric.lower()}),
         "lance:flat": _json([""] * len(model.centroids)),
     }
     return PlainFile([Column("__flat_marker", 64, nullable=False)], []).tail(metadata, [ivf])

@@ -18,9 +18,12 @@ class LiveIndex:
     name: str
     vector_field_id: int | None
     """None for any other kind of index."""
+    index_type: str
     metric: Metric | None
     segments: dict[str, set[int]]
     """By UUID, the fragments of this version that each covers."""
+    newest_version: int
+    """The last version of the dataset from which a segment was built."""
 
     @property
     def fragment_ids(self) -> set[int]:
@@ -34,8 +37,10 @@ def live_indexes(snapshot: Snapshot) -> dict[str, LiveIndex]:
             each.name: LiveIndex(
                 each.name,
                 each.fields[0] if each.type_url == VECTOR_DETAILS else None,
+                each.index_type,
                 _METRICS.get(each.details.get("metric_type")),
                 {part.uuid: present.intersection(part.fragment_ids) for part in each.segments},
+                max(part.dataset_version_at_last_update for part in each.segments),
             )
             for each in snapshot.dataset.describe_indices()
         }
@@ -91,9 +96,9 @@ class ColumnIndexes:
         if not self.by_name.keys() - {name}:
             return []
         return [
-            f"Column {self._column!r} keeps its older index {self._names(besides=name)}, which "
-            f"searches will go on using instead of {name!r}. Give the new index that name to "
-            "replace it, or remove it with drop_index."
+            f"Column {self._column!r} has the older index {self._names(besides=name)}, which "
+            f"searches will go on using instead of {name!r}, unless the new index is given that "
+            "name or the old one is removed with drop_index."
         ]
 
     def change_of_metric(self, name: str | None, metric: Metric) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import lance
 
 from lance_cuvs.arguments import whole_number
-from lance_cuvs.model import ModelShape
+from lance_cuvs.model import Model
 from lance_cuvs.report import Report
 from lance_cuvs.segment import layout
 from lance_cuvs.segment.files import SegmentFiles
@@ -19,7 +19,8 @@ from lance_cuvs.source import Provenance, Snapshot
 class WrittenSegment:
     files: SegmentFiles
     provenance: Provenance
-    shape: ModelShape
+    model: Model
+    transposed: bool
     target_partition_size: int
 
     def entry(self, name: str, snapshot: Snapshot, fragment_ids: set[int]) -> lance.Index:
@@ -33,7 +34,7 @@ class WrittenSegment:
             field_id=self.provenance.field_id,
             version=encoded if is_kept else snapshot.version,
             fragment_ids=fragment_ids,
-            shape=self.shape,
+            shape=self.model.shape,
             target_partition_size=self.target_partition_size,
         )
 

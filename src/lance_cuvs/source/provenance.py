@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import json
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import lance
@@ -14,14 +18,17 @@ from numpy.typing import NDArray
 
 from lance_cuvs.source.column import path_of
 from lance_cuvs.source.snapshot import Snapshot
+from lance_cuvs.threads import each_file
 
 
 class FragmentState(NamedTuple):
     id: int
     vectors: str
     """A digest of where the column is stored. Data files have random names and never change."""
-    deletions: str | None
-    """A digest of which deletion file applies."""
+    deletion_file: str | None
+    """Its name."""
+    deleted: str = ""
+    """A bit for each row that it deletes, compressed, in Base64."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,9 @@ class Provenance:
         with snapshot.reading():
             dataset = snapshot.dataset
             states = _states(dataset, field_id, fragments)
+            with_deletions = [each for each in states.values() if each.deletion_file]
+            for state in each_file(partial(_with_deleted_rows, dataset), with_deletions):
+                states[state.id] = state
             others = tuple(each for each in dataset.fragment_ids() if each not in states)
             counts = rows, dataset.count_rows()
         return cls(snapshot.version, field_id, tuple(states.values()), others, *counts)
@@ -66,21 +76,13 @@ class Provenance:
                 for each in self.fragments
                 if each.id in now and now[each.id].vectors == each.vectors
             ]
-            # Restoring an older version can bring back rows that were deleted, and so not encoded.
-            unsure = [each for each in same if each.deletions not in (None, now[each.id].deletions)]
-            return {each.id for each in same} - self._maybe_revived(snapshot, unsure)
-
-    def _maybe_revived(self, snapshot: Snapshot, states: list[FragmentState]) -> set[int]:
-        encoded = snapshot.reopened(self.version) if states else None
-        if encoded is None:
-            return {each.id for each in states}
-        then = _states(encoded.dataset, self.field_id, encoded.dataset.get_fragments())
-        return {
-            each.id
-            for each in states
-            if then.get(each.id) != each
-            or not np.isin(_live_rows(snapshot, each.id), _live_rows(encoded, each.id)).all()
-        }
+            unsure = [
+                each
+                for each in same
+                if each.deletion_file not in (None, now[each.id].deletion_file)
+            ]
+            revived = compress(unsure, each_file(partial(_has_revived_rows, dataset), unsure))
+        return {each.id for each in same} - {each.id for each in revived}
 
 
 def _states(
@@ -100,7 +102,7 @@ def _states(
         states[metadata.id] = FragmentState(
             metadata.id,
             _digest([stable_row_ids, names]),
-            deletions and _digest([deletions.read_version, deletions.id]),
+            deletions and f"{deletions.read_version}-{deletions.id}",
         )
     return states
 
@@ -109,9 +111,24 @@ def _subtree(field: Any) -> list[int]:
     return [field.id(), *(each for child in field.children() for each in _subtree(child))]
 
 
-def _live_rows(snapshot: Snapshot, fragment_id: int) -> NDArray[np.uint64]:
-    fragment = snapshot.dataset.get_fragment(fragment_id)
-    return fragment.scanner(columns=[], with_row_address=True).to_table()["_rowaddr"].to_numpy()
+def _with_deleted_rows(dataset: lance.LanceDataset, state: FragmentState) -> FragmentState:
+    packed = zlib.compress(_deleted_bits(dataset, state.id).tobytes(), level=1)
+    return state._replace(deleted=base64.b64encode(packed).decode())
+
+
+def _has_revived_rows(dataset: lance.LanceDataset, state: FragmentState) -> bool:
+    """Restoring an older version can bring back rows that were deleted, and so not encoded."""
+    then = np.frombuffer(zlib.decompress(base64.b64decode(state.deleted)), np.uint8)
+    return bool((then & ~_deleted_bits(dataset, state.id)).any())
+
+
+def _deleted_bits(dataset: lance.LanceDataset, fragment_id: int) -> NDArray[np.uint8]:
+    fragment = dataset.get_fragment(fragment_id)
+    rows = fragment.physical_rows
+    live = fragment.scanner(columns=[], with_row_address=True, batch_size=rows).to_table()
+    deleted = np.ones(rows, bool)
+    deleted[live["_rowaddr"].to_numpy() & 0xFFFF_FFFF] = False
+    return np.packbits(deleted)
 
 
 def _digest(facts: object) -> str:

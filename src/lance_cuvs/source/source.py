@@ -85,6 +85,7 @@ class Source:
         facts = [self.version, self.snapshot.committed_ns, self._field.id, self.num_rows, files]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
+    @cached_property
     def provenance(self) -> Provenance:
         return Provenance.of(self.snapshot, self.field_id, self._fragments(), self.num_rows)
 
@@ -171,7 +172,8 @@ class Source:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**self.__dict__, "num_vectors": self.num_vectors, "_readers": {}, "_locks": {}}
-        state.pop("_fragment_rows", None)
+        for large in ("_fragment_rows", "provenance"):
+            state.pop(large, None)
         return state
 
     def __repr__(self) -> str:
