@@ -21,6 +21,7 @@ for setting in ("LANCE_CUVS_BACKEND", "LANCE_CUVS_DEVICES"):
 EACH_ENVIRONMENT = {
     "test_cli_index.py",
     "test_cli_interface.py",
+    "test_finalizing.py",
     "test_handoff.py",
     "test_memory.py",
     "test_model.py",

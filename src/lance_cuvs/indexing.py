@@ -172,7 +172,8 @@ def _require_agreement(training: IvfPqTrainingOutput, options: dict[str, Any]) -
     calls.parse_model(training)
     if contradictions := reuse.differences(training, options):
         raise InvalidArgumentError(
-            f"The given model was trained with {contradictions}; leave out the model, or that."
+            f"The given model was trained with {contradictions}; leave out either the model or "
+            "the option that contradicts it."
         )
 
 

@@ -31,9 +31,11 @@ def each_block(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterato
         wait([future for future in futures if not future.cancel()])
 
 
-def each_file(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def each_file(
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int = _REQUESTS_IN_FLIGHT
+) -> list[Result]:
     """Results in order. `work` may use `each_block`, whose threads are not these."""
-    pool = ThreadPoolExecutor(_REQUESTS_IN_FLIGHT, "lance-cuvs-file")
+    pool = ThreadPoolExecutor(threads, "lance-cuvs-file")
     try:
         return list(pool.map(work, items))
     finally:

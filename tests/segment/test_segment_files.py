@@ -138,7 +138,7 @@ def test_pages_hold_the_runs_in_a_stable_order(seed):
     merge = Merge([*map(HeldRun, runs)], sizes, *rng.integers(1, 200, 2).tolist())
 
     found_ids, found_codes = b"", b""
-    for pages, pieces in merge.windows():
+    for pages, pieces in merge.windows(readers=2):
         for page in pages:
             page_ids, page_codes = merged(page, pieces, transposed=bool(seed % 2))
             found_ids, found_codes = found_ids + bytes(page_ids), found_codes + bytes(page_codes)

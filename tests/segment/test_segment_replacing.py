@@ -1,5 +1,6 @@
 """A segment beside other segments and indexes, and in Lance's later upkeep."""
 
+import shutil
 import warnings
 from pathlib import Path
 
@@ -65,6 +66,17 @@ def test_an_index_that_would_go_on_serving_is_warned_of(dataset):
         commit(dataset, early)
     nearest = {"column": "v", "q": np.ones(audits.DIMENSION), "k": 1}
     assert "name=prod_idx" in dataset.scanner(["_distance"], nearest=nearest).explain_plan()
+
+
+@pytest.mark.parametrize("file_version", ["V3", "Legacy"])
+def test_an_index_that_lost_its_files_can_be_rebuilt(dataset, file_version):
+    dataset.add_columns({"text": "'word'"})
+    dataset.create_scalar_index("text", "INVERTED")
+    sizes = {"num_partitions": 1, "num_sub_vectors": 2}
+    dataset.create_index("v", "IVF_PQ", index_file_version=file_version, **sizes)
+    shutil.rmtree(Path(dataset.uri, "_indices"))
+    dataset = lance.dataset(dataset.uri)
+    assert_right(commit(dataset, build(dataset)))
 
 
 def test_a_default_name_that_is_taken_gets_a_number(dataset):

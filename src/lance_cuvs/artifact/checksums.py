@@ -26,24 +26,27 @@ def of_path(name: str, path: Path) -> StoredFile:
     return StoredFile(name, size, _checksum(read, size))
 
 
-def fault(folder: Folder, file: StoredFile) -> str | None:
-    """What is wrong with a stored file, if anything."""
+def fault(folder: Folder, file: StoredFile, *, threaded: bool = True) -> str | None:
+    """What is wrong with a stored file, if anything. Each thread takes memory for a block."""
     size = folder.size(file.name)
     if size is None:
         return f"{file.name} is missing"
     if size != file.size:
         change = "truncated" if size < file.size else "altered"
         return f"{file.name} is {change}, with {size:,} bytes instead of {file.size:,}"
-    if _checksum(partial(folder.read_range, file.name), size) != file.checksum:
+    if _checksum(partial(folder.read_range, file.name), size, threaded) != file.checksum:
         return f"{file.name} is altered, and no longer matches its checksum"
     return None
 
 
-def _checksum(read: Callable[[int, int], bytes | memoryview], size: int) -> str:
+def _checksum(
+    read: Callable[[int, int], bytes | memoryview], size: int, threaded: bool = True
+) -> str:
     def digest(offset: int) -> bytes:
         return hashlib.sha256(read(offset, min(BLOCK_BYTES, size - offset))).digest()
 
-    if size <= BLOCK_BYTES:
-        return hashlib.sha256(digest(0)).hexdigest()
-    with each_block(digest, range(0, size, BLOCK_BYTES)) as digests:
+    offsets = range(0, max(size, 1), BLOCK_BYTES)
+    if len(offsets) == 1 or not threaded:
+        return hashlib.sha256(b"".join(map(digest, offsets))).hexdigest()
+    with each_block(digest, offsets) as digests:
         return hashlib.sha256(b"".join(digests)).hexdigest()

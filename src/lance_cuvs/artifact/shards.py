@@ -135,7 +135,7 @@ class StoredShard:
         """Check the file, and return the first row of each of these rising partitions."""
         root, name = self._root, self._file.name
         with root.guarded("read"):
-            if fault := checksums.fault(root.folder, self._file):
+            if fault := checksums.fault(root.folder, self._file, threaded=False):
                 raise root.damaged(fault)
             (ids,) = read_shard(root, self._receipt, PARTITION_IDS)
         if len(ids) != self._receipt.rows:

@@ -13,22 +13,29 @@ from lance_cuvs.segment.writer import WritingPlan
 
 _PAGE_BYTES = 8 << 20  # at 1 MiB, waiting for the GIL made writing two to three times slower
 _WINDOW_BYTES = 1 << 30
+_READER_BYTES = 32 << 20  # checking a shard takes its partition ids, and blocks of its file
+_THREAD_BYTES = 16 << 20  # what Arrow's allocator keeps for a thread, however small its pages
 _MAX_THREADS = 16
 _LIKELY_SKEW = 8
 
 
 def plan_writing(shape: ModelShape, sizes: NDArray[np.int64], budget: Budget) -> WritingPlan:
-    """Half of the budget is for the window that is read, and half for the pages being merged."""
+    """A quarter of the budget is for the window that is read, and one for the pages being merged.
+
+    Allocators keep about as much again of what their threads have freed.
+    """
     largest = int(sizes.max())
     _require_room(shape, largest, budget)
-    half = (budget.allowed.host - _model_bytes(shape)) // 2
+    share = (budget.allowed.host - _model_bytes(shape)) // 4
     # Transposing also indexes each byte position of each partition.
     indexing = 32 * shape.code_bytes * int(np.count_nonzero(sizes)) // max(int(sizes.sum()), 1)
-    row_bytes, threads = _merged_row_bytes(shape) + indexing, min(usable_cores(), _MAX_THREADS)
-    page_rows = max(min(_PAGE_BYTES // (8 + shape.code_bytes), half // (threads * row_bytes)), 1)
-    threads = max(min(threads, half // (max(page_rows, largest) * row_bytes)), 1)
+    row_bytes = _merged_row_bytes(shape) + indexing
+    threads = max(min(usable_cores(), _MAX_THREADS, share // _THREAD_BYTES), 1)
+    page_rows = max(min(_PAGE_BYTES // (8 + shape.code_bytes), share // (threads * row_bytes)), 1)
+    threads = max(min(threads, share // (max(page_rows, largest) * row_bytes)), 1)
     read_row_bytes = 2 * (12 + shape.code_bytes)  # as Lance reads it, and joined
-    return WritingPlan(page_rows, min(half, _WINDOW_BYTES) // read_row_bytes, threads)
+    readers = max(min(share // _READER_BYTES, _MAX_THREADS), 1)
+    return WritingPlan(page_rows, min(share, _WINDOW_BYTES) // read_row_bytes, threads, readers)
 
 
 def bytes_beside_writing(shape: ModelShape, num_vectors: int, budget: Budget) -> int:

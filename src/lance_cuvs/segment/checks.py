@@ -122,13 +122,10 @@ def _require_uncommitted_files(segment: WrittenSegment, handle: Snapshot, latest
 
 def _require_rebase(handle: Snapshot, latest: Snapshot, name: str, changed: set[int]) -> None:
     """Lance commits on top of the latest version, if what happened since allows."""
-    for version, operation in enumerate(
-        latest.operations_after(handle.version), handle.version + 1
-    ):
+    operations = latest.operations_after(handle.version)
+    for version, operation in enumerate(operations, handle.version + 1):
         if not _can_pass(operation, name, changed):
-            raise _stale(
-                handle, f"Lance cannot carry an index past the change in version {version}"
-            )
+            raise _stale(handle, f"the change in version {version} stands in the way of the commit")
 
 
 def _can_pass(operation: Any, name: str, changed: set[int]) -> bool:

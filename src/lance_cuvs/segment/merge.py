@@ -64,9 +64,9 @@ class Merge:
         firsts = [window[0].first_partition for window in self._windows]
         self._edges = np.array([*firsts, len(sizes)], np.uint32)
 
-    def windows(self) -> Iterator[tuple[list[Page], list[EncodedRows]]]:
+    def windows(self, readers: int) -> Iterator[tuple[list[Page], list[EncodedRows]]]:
         """Each window's pages, and every run's rows for them. The next window empties the list."""
-        located = each_file(lambda run: run.locate(self._edges).tolist(), self._runs)
+        located = each_file(lambda run: run.locate(self._edges).tolist(), self._runs, readers)
         if sum(bounds[-1] for bounds in located) != sum(self.page_rows):
             raise _miscounted()
         for at, pages in enumerate(self._windows):
@@ -75,9 +75,11 @@ class Merge:
                 for run, bounds in zip(self._runs, located, strict=True)
                 if bounds[at] < bounds[at + 1]
             ]
-            pieces = each_file(lambda each: each[0].read(*each[1:]), ranges)
+            pieces = each_file(lambda each: each[0].read(*each[1:]), ranges, readers)
             yield pages, pieces
             pieces.clear()
+            if pages is not self._windows[-1]:
+                pa.default_memory_pool().release_unused()
 
 
 def merged(

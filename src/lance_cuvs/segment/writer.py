@@ -39,6 +39,7 @@ class WritingPlan:
     page_rows: int
     window_rows: int
     threads: int
+    readers: int
 
 
 def write_files(
@@ -76,7 +77,7 @@ def _write_codes(
 
     extents, done = [], 0
     with Lanes(plan.threads, nullcontext) as lanes:
-        for pages, pieces in merge.windows():
+        for pages, pieces in merge.windows(plan.readers):
             written = lanes.map(partial(write_page, pieces), pages)
             for page, extent in zip(pages, written, strict=True):
                 extents.append(extent)
