@@ -14,7 +14,7 @@ build:
   noarch: python
 
 about:
-  description: Train and encode Lance IVF_PQ indexes on the GPU.
+  description: Build Lance IVF_PQ indexes on the GPU.
 
 outputs:
   - package:
