@@ -2,12 +2,12 @@
 
 import os
 
-import audits
 import lance
 import numpy as np
 import pytest
-from audits import assert_stays_right, build, commit, create, unindexed
 
+import audits
+from audits import assert_stays_right, build, commit, create, unindexed
 from lance_cuvs import InvalidSegmentError, StaleDatasetError
 
 pytestmark = pytest.mark.filterwarnings("ignore::lance_cuvs.StaleSourceWarning")
