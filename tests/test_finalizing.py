@@ -60,6 +60,23 @@ def test_a_recreated_dataset_is_refused(uri, loaded):
             attempt()
 
 
+def test_a_dataset_in_memory_is_encoded_verified_and_finalized(tmp_path):
+    dataset = create("memory://table")
+    artifact = encode(dataset, artifact_uri=tmp_path)
+    IvfPqArtifactOutput.load(tmp_path).verify(dataset_uri=dataset)
+    assert_right(dataset.create_index(**artifact.index_options()))
+    audits.append(dataset)
+    with pytest.warns(StaleSourceWarning, match="is at version 3"):
+        artifact.verify(dataset_uri=dataset)
+
+
+def test_an_artifact_pickled_without_the_newer_attributes_works(uri):
+    artifact = pickle.loads(pickle.dumps(encode(uri)))
+    del vars(artifact)["_snapshot"], vars(artifact._stored.manifest)["inventory"]
+    artifact.verify()
+    assert_right(commit(lance.dataset(uri), artifact.write_segment()))
+
+
 def test_a_moved_dataset_is_checked_where_it_is_now(uri, tmp_path):
     artifact = encode(uri)
     moved = lance.dataset(shutil.move(uri, tmp_path / "moved"))

@@ -37,6 +37,8 @@ from lance_cuvs.training_output import IvfPqTrainingOutput
 class IvfPqArtifactOutput:
     """The partition and PQ code of every valid row of one version of a dataset."""
 
+    _snapshot: Snapshot | None = None  # a pickle may lack it
+
     def __init__(
         self,
         stored: StoredArtifact,

@@ -13,7 +13,7 @@ from lance_cuvs import storage
 from lance_cuvs.artifact import checksums, shards
 from lance_cuvs.artifact.locks import locked
 from lance_cuvs.artifact.overlap import refuse_overlap
-from lance_cuvs.artifact.records import Manifest, StoredFile, encode
+from lance_cuvs.artifact.records import Inventory, Manifest, StoredFile, encode
 from lance_cuvs.artifact.root import DATA, MANIFEST, MODEL, OWN, PLAN, VERSION_FILE, VERSIONS, Root
 from lance_cuvs.errors import ArtifactConflictError, InvalidArgumentError, InvalidArtifactError
 from lance_cuvs.threads import each_file
@@ -33,7 +33,10 @@ class StoredArtifact:
         self.origin = manifest.plan.origin
         self.shard_size = manifest.plan.shard_rows
         self.report = manifest.report
-        self.inventory = manifest.inventory
+
+    @property
+    def inventory(self) -> Inventory | None:
+        return self.manifest.inventory
 
     def __repr__(self) -> str:
         return f"StoredArtifact({self._root.shown!r}, version={self.origin.version})"

@@ -111,6 +111,12 @@ class Snapshot:
 
     def reopened(self, version: int | None = None) -> Snapshot | None:
         """What is stored here now as that version, by default the latest. No cache answers."""
+        if self.uri.lower().startswith("memory:"):  # only its own handle reaches such a dataset
+            with self.reading("the versions of "):
+                versions = [each["version"] for each in self.dataset.version_refs()]
+            return (
+                self.at_version(version or max(versions)) if version in (None, *versions) else None
+            )
         dataset = _open(self.uri, version, self._options)
         return None if dataset is None else Snapshot(self.uri, self._options, dataset)
 
