@@ -25,6 +25,11 @@ def pooled(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     return np.ndarray(shape, dtype, buffer)
 
 
+def unchunked(column: pa.ChunkedArray) -> pa.Array:
+    """`combine_chunks` would copy even a single chunk."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
 def to_lists(values: NDArray[Any]) -> pa.FixedSizeListArray:
     """Share `values` with Arrow, as lists along its last axis."""
     return pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), values.shape[-1])
@@ -61,7 +66,7 @@ def _from_numpy(name: str, vectors: Any) -> tuple[NDArray[Any], None]:
 
 def _from_arrow(name: str, vectors: Any) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
     if isinstance(vectors, pa.ChunkedArray):
-        vectors = vectors.chunk(0) if vectors.num_chunks == 1 else vectors.combine_chunks()
+        vectors = unchunked(vectors)
     if isinstance(vectors, pa.ExtensionArray):
         vectors = vectors.storage
     if not (

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arrays import pooled
+from lance_cuvs.errors import InvalidArgumentError
+from lance_cuvs.model import ModelShape
 from lance_cuvs.threads import each_block
 
 PAGE_ROWS = 1 << 18
@@ -43,8 +45,9 @@ class PartitionSort:
     argsort of 16-bit ids.
     """
 
-    def __init__(self, rows: EncodedRows, num_partitions: int) -> None:
-        count = len(rows.row_ids)
+    def __init__(self, rows: EncodedRows, shape: ModelShape) -> None:
+        _check(rows, shape)
+        count, num_partitions = len(rows.row_ids), shape.num_partitions
         self._rows = rows._replace(codes=np.ascontiguousarray(rows.codes))
         self._num_partitions = num_partitions
         self._shift = max(count - 1, 0).bit_length()
@@ -85,3 +88,16 @@ class PartitionSort:
         # The default mode gathers into a temporary and copies that.
         self._rows.row_ids.take(positions, out=out.row_ids, mode="clip")
         self._rows.codes.take(positions, axis=0, out=out.codes, mode="clip")
+
+
+def _check(rows: EncodedRows, shape: ModelShape) -> None:
+    # Lance would take most such mistakes without a word.
+    count = len(rows.row_ids)
+    given = [(column.dtype.name, column.shape) for column in rows]
+    wanted = [("uint64", (count,)), ("uint32", (count,)), ("uint8", (count, shape.code_bytes))]
+    if given != wanted:
+        raise InvalidArgumentError(f"A shard was given as {given}; it must be {wanted}.")
+    if (largest := rows.partition_ids.max(initial=0)) >= shape.num_partitions:
+        raise InvalidArgumentError(
+            f"A shard has partition id {largest}; it must be below {shape.num_partitions}."
+        )

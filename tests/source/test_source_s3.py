@@ -45,7 +45,7 @@ def test_storage_options_reach_every_read(s3, dataset):
         worker = pickle.loads(pickle.dumps(source))
         assert_holds(read_all(worker), row_ids, vectors, [])
         assert_holds(take_all(worker, [0, 200]), row_ids[[0, 200]], vectors[[0, 200]], [])
-        assert (worker.latest_version(), worker.at_version(1).num_rows) == (2, 600)
+        assert (worker.snapshot.reopened().version, worker.at_version(1).num_rows) == (2, 600)
 
 
 def test_an_object_lost_midway_is_an_error(s3, dataset):

@@ -28,7 +28,7 @@ def test_the_version_stays_pinned_while_the_callers_handle_writes(dataset):
     dataset.delete("_rowid < 5")
     dataset.insert(table(3))
     for source in [*sources, *pickle.loads(pickle.dumps(sources))]:
-        assert (source.version, source.latest_version()) == (1, 3)
+        assert (source.version, source.snapshot.reopened().version) == (1, 3)
         assert len(read_all(source).row_ids) == source.num_rows == 30
         assert source.at_version(2).num_rows == 25
     assert Source.open(dataset.checkout_version(2), "v").version == 2
@@ -54,7 +54,7 @@ def test_a_handle_on_a_branch_reads_that_branch_in_any_process(dataset):
     copy = pickle.loads(pickle.dumps(source))
     assert_holds(read_all(copy), expected.row_ids, expected.vectors, [])
     dataset.insert(table(1))
-    assert copy.latest_version() == source.latest_version() == 2
+    assert copy.snapshot.reopened().version == source.snapshot.reopened().version == 2
 
 
 def test_a_dataset_in_memory_is_read_through_its_handle():

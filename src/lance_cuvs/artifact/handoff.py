@@ -77,7 +77,7 @@ class Check:
 def _require_finalizable(stored: StoredArtifact, latest: Snapshot) -> Source:
     """The encoded version, unless `create_index` could succeed only with a wrong index."""
     source = pinned.encoded_source(stored.origin, latest)
-    if latest.version != source.version and _is_superseded(source, latest):
+    if latest.version != source.version and _is_superseded(stored, source, latest):
         raise InvalidArtifactError(
             f"{storage.shown(latest.uri)} was compacted, overwritten or restored, or its column "
             f"replaced, after version {source.version} was encoded. Lance refuses create_index on "
@@ -134,10 +134,10 @@ def partition_size_option(stored: StoredArtifact, source: Source | None) -> dict
     return {} if is_lances_own else {"target_partition_size": size}
 
 
-def _is_superseded(source: Source, latest: Snapshot) -> bool:
+def _is_superseded(stored: StoredArtifact, source: Source, latest: Snapshot) -> bool:
     if path_of(latest.dataset.lance_schema, source.field_id) is None:
         return True
-    provenance = source.provenance
+    provenance = stored.inventory.provenance if stored.inventory else source.provenance
     lost = provenance.fragment_ids - provenance.current_in(latest)
     if not lost:
         return False

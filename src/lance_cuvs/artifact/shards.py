@@ -14,11 +14,11 @@ from lance.file import LanceFileWriter
 from lance.fragment import DataFile, FragmentMetadata
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import to_lists
+from lance_cuvs.arrays import to_lists, unchunked
 from lance_cuvs.artifact import checksums
 from lance_cuvs.artifact.records import Plan, Receipt
 from lance_cuvs.artifact.root import PLAN, VERSION_FILE, Root, fresh_data_name
-from lance_cuvs.errors import InvalidArgumentError, StorageError
+from lance_cuvs.errors import StorageError
 from lance_cuvs.model import ModelShape
 from lance_cuvs.sorting import EncodedRows, PartitionSort, Sizes
 from lance_cuvs.threads import each_block
@@ -63,10 +63,7 @@ class ShardWriter:
         rows = len(row_ids)
         file, sizes = None, (np.empty(0, np.int64), np.empty(0, np.int64))
         if rows:
-            self._check(row_ids, partition_ids, codes)
-            order = PartitionSort(
-                EncodedRows(row_ids, partition_ids, codes), self._shape.num_partitions
-            )
+            order = PartitionSort(EncodedRows(row_ids, partition_ids, codes), self._shape)
             name = fresh_data_name(self._build_id, index)
             with self._root.guarded("write"), self._root.folder.staged(name) as path:
                 _write_sorted(path, order, schema(self._shape.code_bytes))
@@ -77,18 +74,6 @@ class ShardWriter:
             int(index), int(source_rows), rows, counts, int(rechecked), self._build_id, file
         )
         return receipt, sizes
-
-    def _check(self, *columns: NDArray[Any]) -> None:
-        # Lance would finalize most such mistakes without a word.
-        rows, shape = len(columns[0]), self._shape
-        given = [(column.dtype.name, column.shape) for column in columns]
-        wanted = [("uint64", (rows,)), ("uint32", (rows,)), ("uint8", (rows, shape.code_bytes))]
-        if given != wanted:
-            raise InvalidArgumentError(f"A shard was given as {given}; it must be {wanted}.")
-        if (largest := columns[1].max()) >= shape.num_partitions:
-            raise InvalidArgumentError(
-                f"A shard has partition id {largest}; it must be below {shape.num_partitions}."
-            )
 
 
 def _write_sorted(path: Path, order: PartitionSort, layout: pa.Schema) -> None:
@@ -152,11 +137,7 @@ class StoredShard:
 
 
 def _arrays(table: pa.Table) -> list[NDArray[Any]]:
-    # `combine_chunks` copies even a single chunk.
-    columns = [
-        column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-        for column in table.columns
-    ]
+    columns = [unchunked(column) for column in table.columns]
     return [
         column.flatten().to_numpy().reshape(-1, column.type.list_size)
         if pa.types.is_fixed_size_list(column.type)

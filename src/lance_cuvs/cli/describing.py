@@ -9,6 +9,7 @@ from lance_cuvs.cli.committing import Committed
 from lance_cuvs.cli.finalizing import finalizing_code
 from lance_cuvs.cli.terminal import Result, facts, with_flags
 from lance_cuvs.report import Report
+from lance_cuvs.segment.layout import INDEX_TYPE
 from lance_cuvs.segment_output import Segment
 from lance_cuvs.training_output import IvfPqTrainingOutput
 
@@ -63,14 +64,14 @@ def index_result(segment: Segment, committed: Committed) -> Result:
     document = {
         **vars(committed),
         "name": segment.name,
-        "index_type": "IVF_PQ",
+        "index_type": INDEX_TYPE,
         "uuid": segment.uuid,
         "model": _model(model),
         "report": report.to_dict(),
     }
     unindexed = committed.unindexed_rows
     rows = {
-        "Index": f"{segment.name}, IVF_PQ on column {committed.column}",
+        "Index": f"{segment.name}, {INDEX_TYPE} on column {committed.column}",
         "Dataset": f"{committed.dataset_uri}, version {committed.dataset_version}",
         "Model": model_line(model),
         "Indexed": _rows(report),

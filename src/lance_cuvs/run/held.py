@@ -64,7 +64,7 @@ class HeldShards:
             )
             self._runs[index] = StoredShard(root, receipt, self._shape)
             return receipt, sizes
-        order = PartitionSort(rows, self._shape.num_partitions)
+        order = PartitionSort(rows, self._shape)
         self._runs[index] = HeldRun(order.whole())
         counts = (source_rows, len(row_ids), dict(left_out), rechecked)
         return Receipt(index, *counts, _BUILD_ID, file=None), order.sizes()

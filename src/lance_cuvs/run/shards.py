@@ -23,7 +23,7 @@ from lance_cuvs.run.held import HeldShards
 from lance_cuvs.run.memory import Limits
 from lance_cuvs.run.plan import EncodingPlan, plan_encoding
 from lance_cuvs.run.tally import Tally
-from lance_cuvs.sorting import Sizes
+from lance_cuvs.sorting import EncodedRows, Sizes
 from lance_cuvs.source import Source, Span, split
 
 Columns = Sequence[NDArray[Any]]
@@ -153,9 +153,9 @@ class ShardEncoder:
         try:
             columns = self._spare_columns.pop()
         except IndexError:
-            size, code_bytes = self._worker.plan.shard_rows, self._job.model.shape.code_bytes
-            codes = np.empty((size, code_bytes), np.uint8)
-            columns = np.empty(size, np.uint64), np.empty(size, np.uint32), codes
+            columns = EncodedRows.empty(
+                self._worker.plan.shard_rows, self._job.model.shape.code_bytes
+            )
         yield [column[:rows] for column in columns]
         self._spare_columns.append(columns)
 

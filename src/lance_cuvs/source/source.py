@@ -69,11 +69,6 @@ class Source:
         """The same column, in every fragment."""
         return self if self.fragment_ids is None else Source(self.snapshot, self.column.path, None)
 
-    def latest_version(self) -> int:
-        dataset = self.snapshot.dataset
-        with self.snapshot.reading("the versions after "):
-            return dataset.latest_version
-
     @cached_property
     def identity(self) -> str:
         """A digest that differs whenever the rows or their ids could. It ignores the path."""
