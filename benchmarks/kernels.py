@@ -22,6 +22,7 @@ from lance_cuvs.cuda.arrays import borrow
 from lance_cuvs.cuda.driver import checked
 from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.model import ModelShape
+from lance_cuvs.quantizers.pq import ProductQuantizer
 from lance_cuvs_jit.clusters import DevicePartitions
 from lance_cuvs_jit.launcher import Kernels, kernels_for
 
@@ -46,8 +47,10 @@ def profile(workload: Workload) -> None:
     count, dimension = 256 * workload.num_partitions, workload.dimension
     vectors = draw(count, dimension, seed=1)
     sample, device = borrow("sample", vectors.__cuda_array_interface__)
-    sizes = workload.num_partitions, workload.num_sub_vectors
-    shape = ModelShape(parse_metric(workload.metric), dimension, *sizes, 8, sample.dtype)
+    quantizer = ProductQuantizer(dimension, 8, workload.num_sub_vectors)
+    shape = ModelShape(
+        parse_metric(workload.metric), workload.num_partitions, quantizer, sample.dtype
+    )
     times: dict[str, list[float]] = defaultdict(list)
     by_stage: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
 

@@ -12,6 +12,7 @@ import lance_cuvs
 from lance_cuvs.backends import selector
 from lance_cuvs.backends.cpu.backend import CpuBackend
 from lance_cuvs.model import ModelShape
+from lance_cuvs.quantizers.pq import ProductQuantizer
 from lance_cuvs.run import local
 from lance_cuvs.run.plan import worthwhile_devices
 from samples import assert_same_rows, blobs, model_near, write
@@ -113,7 +114,9 @@ def test_a_failure_that_no_device_can_make_good_surfaces(build, error):
 
 
 def test_auto_adds_devices_only_where_they_repay_starting():
-    shape = ModelShape(MODEL.to_model().metric, 768, 2048, 96, 8, np.dtype(np.float32))
+    shape = ModelShape(
+        MODEL.to_model().metric, 2048, ProductQuantizer(768, 8, 96), np.dtype(np.float32)
+    )
     counts = [worthwhile_devices(shape, rows, 0.5, most=8) for rows in (10**6, 10**7, 10**9)]
     assert counts == [1, 2, 8]
 

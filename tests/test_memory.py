@@ -9,12 +9,13 @@ from lance_cuvs.backends.cpu.backend import CpuBackend
 from lance_cuvs.backends.selector import flavour
 from lance_cuvs.device import CPU
 from lance_cuvs.model import ModelShape
+from lance_cuvs.quantizers.pq import ProductQuantizer
 from lance_cuvs.run.memory import DEFAULTS, Budget, free_host_memory, parse_size
 from lance_cuvs.run.plan import plan_encoding, plan_training
 from reference import assert_encoded
 from samples import blobs, model_near, rows_of, write
 
-WIDE = ModelShape(Metric.COSINE, 768, 2048, 96, 8, np.dtype(np.float32))
+WIDE = ModelShape(Metric.COSINE, 2048, ProductQuantizer(768, 8, 96), np.dtype(np.float32))
 
 
 @pytest.mark.parametrize(

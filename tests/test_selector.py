@@ -12,6 +12,7 @@ import lance_cuvs
 from conftest import FLAVOURS, with_gpu
 from lance_cuvs.arguments import Metric
 from lance_cuvs.model import ModelShape
+from lance_cuvs.quantizers.pq import ProductQuantizer
 from samples import blobs, model_near, write
 
 VECTORS = blobs(300, 16)
@@ -88,7 +89,7 @@ def test_an_old_driver_has_its_own_reason_and_remedy():
 
 def test_a_shape_past_an_old_cuvs_has_its_own_reason():
     cuvs = pytest.importorskip("lance_cuvs_full.versions").Cuvs
-    shape = ModelShape(Metric.L2, 8, 262_141, 2, 8, np.dtype(np.float32))
+    shape = ModelShape(Metric.L2, 262_141, ProductQuantizer(8, 8, 2), np.dtype(np.float32))
     cuvs((26, 4), 13).require_shape(shape)
     with pytest.raises(lance_cuvs.BackendUnavailableError, match="lance-cuvs-jit") as caught:
         cuvs((26, 2), 13).require_shape(shape)

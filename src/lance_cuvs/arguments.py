@@ -25,16 +25,11 @@ def parse_metric(metric_type: object) -> Metric:
     return _METRICS[one_of("metric_type", metric_type, list(_METRICS))]
 
 
-def parse_bits(num_bits: object) -> int:
-    if not isinstance(num_bits, Integral) or num_bits not in (4, 8):
-        raise InvalidArgumentError(f"num_bits={num_bits!r} is not supported; use 8 or 4.")
-    return int(num_bits)
-
-
 def one_of(name: str, value: object, choices: Sequence[str]) -> str:
-    """Return the lower-case choice that `value` spells, in any letter case."""
-    if isinstance(value, str) and (choice := value.strip().lower()) in choices:
-        return choice
+    """Return the choice that `value` spells, in any letter case."""
+    for choice in choices:
+        if isinstance(value, str) and value.strip().lower() == choice.lower():
+            return choice
     raise InvalidArgumentError(
         f"{name}={value!r} is not supported; use one of {', '.join(choices)}."
     )

@@ -13,6 +13,8 @@ from numpy.typing import DTypeLike, NDArray
 from lance_cuvs.errors import InvalidArgumentError
 
 FLOAT_TYPES = tuple(np.dtype(each) for each in (np.float16, np.float32, np.float64))
+_CACHED_BYTES = 512 << 10
+"""NumPy's transposing reads its input once for each column, so that has to stay in the cache."""
 
 
 def runs(count: int, length: int) -> Iterator[slice]:
@@ -23,6 +25,40 @@ def pooled(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Arrow's allocator reuses large blocks, whose pages NumPy's would fault in each time."""
     buffer = pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize)
     return np.ndarray(shape, dtype, buffer)
+
+
+def sub_vectors(rows: NDArray[Any], count: int) -> NDArray[Any]:
+    """View `(rows, dimension)` as `(count, rows, sub-dimension)`."""
+    return rows.reshape(len(rows), count, -1).transpose(1, 0, 2)
+
+
+def by_column(data: NDArray[Any], lengths: NDArray[np.int64]) -> NDArray[np.uint8]:
+    """`data` is a table of byte strings of these `lengths`, row by row. Return it column by column.
+
+    Arrow moves them all in one call. With a call for each, threads would queue for the GIL.
+    """
+    offsets = np.concatenate([[0], lengths.cumsum()])
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    strings = pa.Array.from_buffers(pa.large_binary(), lengths.size, buffers)
+    order = np.arange(lengths.size).reshape(lengths.shape).T.ravel()
+    return np.frombuffer(strings.take(order).buffers()[2], np.uint8, data.nbytes)
+
+
+def transposed_groups(rows: NDArray[np.uint8], sizes: NDArray[np.int64]) -> NDArray[np.uint8]:
+    """The bytes of each group of that many rows as `(columns, rows)`, group after group."""
+    count, width = rows.shape
+    columns = pooled((width, count), np.uint8)
+    for block in runs(count, max(_CACHED_BYTES // width, 1)):
+        columns[:, block] = rows[block].T
+    filled = sizes[sizes > 0]
+    return by_column(columns, np.broadcast_to(filled, (width, len(filled))))
+
+
+def value_bytes(kind: pa.DataType) -> int:
+    """Of a number, or of a fixed-size list of numbers."""
+    if pa.types.is_fixed_size_list(kind):
+        return int(kind.list_size * kind.value_type.byte_width)
+    return int(kind.byte_width)
 
 
 def unchunked(column: pa.ChunkedArray) -> pa.Array:

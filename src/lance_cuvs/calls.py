@@ -9,7 +9,6 @@ from lance_cuvs.arguments import (
     MAX_PARTITIONS,
     Metric,
     one_of,
-    parse_bits,
     parse_metric,
     whole_number,
 )
@@ -17,10 +16,11 @@ from lance_cuvs.backends.contract import Progress
 from lance_cuvs.backends.selector import DeviceList, Request
 from lance_cuvs.errors import InvalidArgumentError, QualityWarning, warn
 from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.quantizers.pq import ProductQuantizer
 from lance_cuvs.run.build import Executor
 from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.memory import Limits, Size
-from lance_cuvs.run.plan import default_partitions, default_sub_vectors
+from lance_cuvs.run.plan import default_partitions
 from lance_cuvs.run.shards import Resources
 from lance_cuvs.run.train import TrainingJob, train
 from lance_cuvs.source import Source
@@ -38,13 +38,13 @@ TRAINING_DEFAULTS: dict[str, Any] = {
 _TRAINING_PARSERS = {
     "metric_type": lambda name, value: parse_metric(value).value,
     "num_partitions": lambda name, value: whole_number(name, value, most=MAX_PARTITIONS),
-    "num_bits": lambda name, value: parse_bits(value),
     "seed": lambda name, value: whole_number(name, value, least=0),
 }
 
 
 def parse_training(**options: object) -> dict[str, Any]:
     """Check those of training's arguments that were given, and spell them as a report does."""
+    ProductQuantizer.check_options(options)
     return {
         name: _TRAINING_PARSERS.get(name, whole_number)(name, value)
         for name, value in options.items()
@@ -96,15 +96,12 @@ def train_on(
 ) -> IvfPqTrainingOutput:
     """`options` are from `parse_training`."""
     options = TRAINING_DEFAULTS | options
-    metric, num_bits = Metric(options["metric_type"]), options["num_bits"]
+    metric = Metric(options["metric_type"])
     _check_multivector_metric(source, metric)
-    dimension = source.column.dimension
     shape = ModelShape(
         metric,
-        dimension,
         options["num_partitions"] or default_partitions(source.num_vectors),
-        options["num_sub_vectors"] or default_sub_vectors(dimension, num_bits),
-        num_bits,
+        ProductQuantizer.create(source.column.dimension, options),
         source.column.dtype,
     )
     job = TrainingJob(

@@ -1,16 +1,22 @@
-"""An IVF_PQ model as the backends see it: NumPy arrays, and no device handles."""
+"""A model as the backends see it: NumPy arrays, and no device handles."""
 
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
 from lance_cuvs.arguments import MAX_DIMENSION, MAX_PARTITIONS, Metric
+from lance_cuvs.arrays import value_bytes
 from lance_cuvs.errors import InvalidArgumentError, InvalidModelError
+
+if TYPE_CHECKING:
+    from lance_cuvs.quantizers.base import Quantizer, SubSpaces
 
 Floats = NDArray[np.floating[Any]]
 
@@ -25,10 +31,8 @@ class ModelShape:
     """Everything about a model but its values."""
 
     metric: Metric
-    dimension: int
     num_partitions: int
-    num_sub_vectors: int
-    num_bits: int
+    quantizer: Quantizer
     dtype: np.dtype[Any]
 
     def __post_init__(self) -> None:
@@ -37,36 +41,31 @@ class ModelShape:
                 f"{self.num_partitions:,} partitions of {self.dimension:,} dimensions are past "
                 f"the limits of {MAX_PARTITIONS:,} and {MAX_DIMENSION:,}; use fewer."
             )
-        usable = sub_vector_choices(self.dimension, self.num_bits)
-        if self.num_sub_vectors not in usable:
-            even = " and be even for num_bits=4" if self.num_bits == 4 else ""
-            remedy = f"one of {', '.join(map(str, usable))}" if usable else "num_bits=8"
-            raise InvalidArgumentError(
-                f"num_sub_vectors={self.num_sub_vectors} must divide the dimension, "
-                f"{self.dimension}{even}; use {remedy}."
-            )
 
     @property
-    def num_codes(self) -> int:
-        return 1 << self.num_bits
-
-    @property
-    def sub_dimension(self) -> int:
-        return self.dimension // self.num_sub_vectors
-
-    @property
-    def code_bytes(self) -> int:
-        return self.num_sub_vectors * self.num_bits // 8
+    def dimension(self) -> int:
+        return self.quantizer.dimension
 
     @property
     def row_bytes(self) -> int:
         return self.dimension * self.dtype.itemsize
 
+    @property
+    def sub_spaces(self) -> SubSpaces:
+        return self.quantizer.sub_spaces
 
-def sub_vector_choices(dimension: int, num_bits: int) -> list[int]:
-    """The values of `num_sub_vectors` that split a vector evenly and fill whole bytes."""
-    step = 8 // num_bits
-    return [count for count in range(step, dimension + 1, step) if dimension % count == 0]
+    @property
+    def fields(self) -> list[pa.Field]:
+        return self.quantizer.fields(pa.from_numpy_dtype(self.dtype))
+
+    @cached_property
+    def code_bytes(self) -> int:
+        return sum(value_bytes(field.type) for field in self.fields)
+
+    def split(self, codes: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+        """A view of each field's bytes in `(rows, code bytes)`."""
+        ends = np.cumsum([value_bytes(field.type) for field in self.fields])
+        return np.split(codes, ends[:-1], axis=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,33 +73,28 @@ class Model:
     metric: Metric
     centroids: Floats
     """`(partitions, dimension)`, C-contiguous."""
-    codebook: Floats
-    """`(sub-vectors, codes, sub-dimension)`, C-contiguous, of the centroids' element type."""
+    quantizer: Quantizer
+    codebook: NDArray[Any]
+    """What the quantizer has learnt or drawn, C-contiguous."""
 
-    @property
+    @cached_property
     def shape(self) -> ModelShape:
-        num_partitions, dimension = self.centroids.shape
-        num_sub_vectors, num_codes, _ = self.codebook.shape
-        num_bits = num_codes.bit_length() - 1
-        return ModelShape(
-            self.metric, dimension, num_partitions, num_sub_vectors, num_bits, self.centroids.dtype
-        )
+        return ModelShape(self.metric, len(self.centroids), self.quantizer, self.centroids.dtype)
 
     def fingerprint(self) -> str:
         """Equal for two models exactly when they hold the same values in the same shape."""
         described = f"{self.metric} {self.centroids.dtype.name} {self.codebook.shape}"
-        digest = hashlib.sha256(described.encode())
+        digest = hashlib.sha256((described + self.quantizer.label).encode())
         digest.update(self.centroids.data)
         digest.update(self.codebook.data)
         return digest.hexdigest()
 
     def stored_as(self, dtype: DTypeLike) -> Model:
         """Round to the element type of a column, as Lance will store and search the model."""
-        return Model(
-            self.metric,
-            _rounded("centroids", self.centroids, dtype),
-            _rounded("codebook", self.codebook, dtype),
-        )
+        centroids, codebook = _rounded("centroids", self.centroids, dtype), self.codebook
+        if self.quantizer.sub_spaces.count:  # codewords
+            codebook = _rounded("codebook", codebook, dtype)
+        return replace(self, centroids=centroids, codebook=codebook)
 
     def fitted_to(self, what: str, dimension: int, dtype: DTypeLike) -> Model:
         if dimension != self.centroids.shape[1]:

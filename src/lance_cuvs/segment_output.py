@@ -131,7 +131,7 @@ class Segment:
         own, resources = self._written, self._resources
         source = Source(handle, column, tuple(sorted(fragment_ids)))
         job = SegmentJob(
-            handle, own.model, own.transposed, own.target_partition_size, resources.limits
+            handle, own.model, own.interleaved, own.target_partition_size, resources.limits
         )
         executor = LocalExecutor(resources, "auto")
         written, _ = from_source(job, source, executor, silent, filter_nan=True, warns=False)

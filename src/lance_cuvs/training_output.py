@@ -12,10 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from lance_cuvs import storage
-from lance_cuvs.arguments import Metric, parse_bits, parse_metric
+from lance_cuvs.arguments import Metric, parse_metric, whole_number
 from lance_cuvs.arrays import to_lists, to_matrix
 from lance_cuvs.errors import InvalidModelError, LanceCuvsError, QualityWarning
 from lance_cuvs.model import Floats, Model
+from lance_cuvs.quantizers.pq import ProductQuantizer
 from lance_cuvs.report import Report
 
 FORMAT_VERSION = 1
@@ -73,7 +74,9 @@ class IvfPqTrainingOutput:
         `centroids` is `k x dim`. `codebook` is `m x 2**num_bits x dsub`, or the same values in
         the same order as `(m * 2**num_bits) x dsub`.
         """
-        metric, num_codes = parse_metric(metric_type), 1 << parse_bits(num_bits)
+        ProductQuantizer.check_options({"num_bits": num_bits})
+        metric, num_bits = parse_metric(metric_type), whole_number("num_bits", num_bits)
+        num_codes = 1 << num_bits
         coarse, fine = _copied("centroids", centroids), _copied("codebook", codebook)
         if coarse.ndim != 2 or not coarse.size:
             raise InvalidModelError(
@@ -98,22 +101,22 @@ class IvfPqTrainingOutput:
                 QualityWarning,
                 stacklevel=2,
             )
-        model = Model(metric, coarse, fine.reshape(-1, num_codes, fine.shape[-1]))
+        quantizer = ProductQuantizer(dimension, num_bits, dimension // fine.shape[-1])
+        model = Model(metric, coarse, quantizer, fine.reshape(quantizer.codebook_shape))
         return cls.from_model(model.stored_as(np.result_type(coarse, fine)), Report("external"))
 
     @classmethod
     def from_model(cls, model: Model, report: Report) -> IvfPqTrainingOutput:
         centroids, codebook = to_lists(model.centroids), to_lists(model.codebook)
-        return cls(model.metric, model.shape.num_bits, centroids, codebook, report)
+        return cls(model.metric, model.shape.sub_spaces.bits, centroids, codebook, report)
 
     def to_model(self) -> Model:
         """A read-only NumPy view of the same memory."""
-        codebook = to_matrix("codebook", self._codebook)[0]
-        return Model(
-            self._metric,
-            to_matrix("centroids", self._centroids)[0],
-            codebook.reshape(self.num_sub_vectors, 1 << self._num_bits, -1),
+        centroids, codebook = (
+            to_matrix("model", each)[0] for each in (self._centroids, self._codebook)
         )
+        quantizer = ProductQuantizer.restored(centroids.shape[1], self._num_bits, codebook)
+        return Model(self._metric, centroids, quantizer, codebook.reshape(quantizer.codebook_shape))
 
     def save(
         self, path: str | os.PathLike[str], *, storage_options: dict[str, str] | None = None

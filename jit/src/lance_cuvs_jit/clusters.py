@@ -41,8 +41,10 @@ def training_memory(shape: ModelShape, rows: int, codebook_rows: int, threads: i
     sample = rows * (shape.row_bytes + 2) + Assigner.memory(rows, dimension)
     partitions = CentroidTable.memory(size, dimension) + _memory(1, rows, size, dimension)
     codebook = 8 * codebook_rows * (dimension + 1) + CodeTable.memory(shape)
-    codebook += _memory(shape.num_sub_vectors, codebook_rows, shape.num_codes, shape.sub_dimension)
-    model = 16 * (size + shape.num_codes) * dimension
+    codebook += _memory(
+        shape.sub_spaces.count, codebook_rows, shape.sub_spaces.size, shape.sub_spaces.width
+    )
+    model = 16 * (size + shape.sub_spaces.size) * dimension
     poll = poll_bytes(shape, rows)
     return Memory(host=model + 8 * rows + poll, device=sample + partitions + codebook + poll)
 
@@ -205,10 +207,10 @@ class DeviceCodebook(_DeviceClusters):
     def __init__(
         self, kernels: Kernels, workspace: Workspace, points: DeviceRows, shape: ModelShape
     ) -> None:
-        super().__init__(kernels, workspace, points, shape.num_sub_vectors, shape.num_codes)
+        super().__init__(kernels, workspace, points, shape.sub_spaces.count, shape.sub_spaces.size)
         self._table = CodeTable(kernels, workspace, shape)
         self._centroids = self._table.values
-        self._none_repeated = np.zeros((shape.num_sub_vectors, shape.num_codes), bool)
+        self._none_repeated = np.zeros((shape.sub_spaces.count, shape.sub_spaces.size), bool)
 
     def _seeded(self, seeds: NDArray[np.float64]) -> None:
         self._table.use_frame(Frame.around(seeds), self._none_repeated)

@@ -45,7 +45,7 @@ class JitModel:
         self.codebook = CodeTable(self.kernels, workspace, shape)
         workspace.upload(self.codebook.values, codebook)
         self.codebook.use_frame(Frame.around(codebook), repeated(codebook))
-        self.codebook.refresh(shape.num_codes)
+        self.codebook.refresh(shape.sub_spaces.size)
         workspace.wait()  # the lanes' streams do not wait for this one
 
     @contextmanager

@@ -28,14 +28,14 @@ class CodeTable:
 
     def __init__(self, kernels: Kernels, workspace: Workspace, shape: ModelShape) -> None:
         self._kernels, self._workspace, self._shape = kernels, workspace, shape
-        self.values = workspace.allocate(8 * shape.num_codes * shape.dimension)
+        self.values = workspace.allocate(8 * shape.sub_spaces.size * shape.dimension)
         self._table = workspace.allocate(
-            4 * shape.num_codes * (shape.dimension + shape.num_sub_vectors)
+            4 * shape.sub_spaces.size * (shape.dimension + shape.sub_spaces.count)
         )
 
     @staticmethod
     def memory(shape: ModelShape) -> int:
-        return (12 * shape.num_codes + 8) * (shape.dimension + shape.num_sub_vectors)
+        return (12 * shape.sub_spaces.size + 8) * (shape.dimension + shape.sub_spaces.count)
 
     def use_frame(self, frame: Frame, repeated: NDArray[np.bool_]) -> None:
         self._centre = self._workspace.holding(frame.centre, np.float64)
@@ -46,16 +46,18 @@ class CodeTable:
         """Narrow `values`, which holds `count` codewords for each sub-vector."""
         self._count, shape = count, self._shape
         self._kernels.launch(
-            self._workspace, "tabulate_codes", shape.num_sub_vectors,
-            self.values, count, shape.sub_dimension, self._repeated, self._centre, self._scales,
-            self._table, shape.num_codes,
+            self._workspace, "tabulate_codes", shape.sub_spaces.count,
+            self.values, count, shape.sub_spaces.width, self._repeated, self._centre, self._scales,
+            self._table, shape.sub_spaces.size,
         )  # fmt: skip
 
     def assign(self, points: DeviceRows, labels: int) -> None:
         """For training: write `(sub-vectors, points)` int32 labels, leaving near ties be."""
         as_they_are = (*described(points), 0, 0, 0, 0, 0)
-        outputs = (1, labels, 0, self._shape.num_sub_vectors, 1, 0, 0, 0)
-        self._find(self._workspace, points.count, self._shape.num_sub_vectors, as_they_are, outputs)
+        outputs = (1, labels, 0, self._shape.sub_spaces.count, 1, 0, 0, 0)
+        self._find(
+            self._workspace, points.count, self._shape.sub_spaces.count, as_they_are, outputs
+        )
 
     def encode(
         self,
@@ -66,7 +68,7 @@ class CodeTable:
         rechecked: int,
         codes: int,
     ) -> None:
-        code_bytes, per_byte = self._shape.code_bytes, 8 // self._shape.num_bits
+        code_bytes, per_byte = self._shape.code_bytes, 8 // self._shape.sub_spaces.bits
         outputs = (0, 0, self.values, code_bytes, per_byte, status, rechecked, codes)
         self._find(lane, count, code_bytes, residuals, outputs)
 
@@ -78,10 +80,10 @@ class CodeTable:
         inputs: tuple[int, ...],
         outputs: tuple[int, ...],
     ) -> None:
-        width = self._shape.sub_dimension
+        width = self._shape.sub_spaces.width
         self._kernels.launch(
             lane, "find_codes", blocks_of(count, CODE_ROWS) * blocks_per_tile,
             *inputs, width, self._count, self._centre, self._scales, self._table,
-            self._shape.num_codes, *outputs,
+            self._shape.sub_spaces.size, *outputs,
             shared=4 * CODE_PITCH * min(width, CODE_COMPONENTS),
         )  # fmt: skip

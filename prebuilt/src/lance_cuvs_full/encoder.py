@@ -73,7 +73,7 @@ class CuvsModel:
         )
         parts = native.index_parts(centroids * scale[0], codebook * scale[:, None, None])
         held = (holding(workspace, each) for each in parts)
-        index = native.precomputed_index(self._idle[-1], self.shape.num_bits, *held)
+        index = native.precomputed_index(self._idle[-1], self.shape.sub_spaces.bits, *held)
         self._index = stack.enter_context(index)
 
     @contextmanager

@@ -29,7 +29,9 @@ def transform_rows(shape: ModelShape) -> int:
 
 def _model_bytes(shape: ModelShape) -> int:
     return (
-        4 * (shape.dimension + 8) * (3 * shape.num_partitions + shape.num_codes + shape.dimension)
+        4
+        * (shape.dimension + 8)
+        * (3 * shape.num_partitions + shape.sub_spaces.size + shape.dimension)
     )
 
 

@@ -20,7 +20,7 @@ from lance_cuvs.backends.training import fit_partitions
 from lance_cuvs.cuda.sample import DeviceSample
 from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.device import DeviceRows
-from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.model import ModelShape
 from lance_cuvs_full import native
 from lance_cuvs_full.arrays import (
     FARTHEST_CENTROID,
@@ -80,14 +80,13 @@ class _Training:
         if shape.metric is Metric.DOT:  # codes are of the vectors, not of residuals
             frame, points = self._in_frame(unit=False)
             codebook = self._codebook(gather(workspace, points, rows, quantized)) / frame.scale
-            codebook += frame.centre.reshape(shape.num_sub_vectors, 1, -1)
+            codebook += frame.centre.reshape(shape.sub_spaces.count, 1, -1)
         else:
             gather(workspace, points, rows, quantized, partitions.labels, partitions.on_device)
             codebook = self._codebook(quantized) / frame.scale
         marks.append(time.perf_counter())
-        model = Model(shape.metric, centroids, codebook).stored_as(shape.dtype)
         seconds = dict(zip(self._iterations, np.diff(marks).tolist(), strict=True))
-        return Trained(model, sizes, self._iterations, seconds)
+        return Trained(centroids, codebook, sizes, self._iterations, seconds)
 
     def _in_frame(self, unit: bool) -> tuple[Frame, Any]:
         sample, workspace = self._sample, self._workspace
@@ -110,27 +109,34 @@ class _Training:
             return step.counts[0]
         self._iterations["train_ivf"] = iterations = min(most, _BALANCED_ITERATIONS)
         # This build's codebook is thrown away, so it is the smallest that cuVS will make.
-        partitions.adopt(self._build(points, size, 8 // self._shape.num_bits, iterations, 4)[0])
+        partitions.adopt(
+            self._build(points, size, 8 // self._shape.sub_spaces.bits, iterations, 4)[0]
+        )
         favour_hubs(partitions, self._shape, self._rng)
         return np.bincount(partitions.assign(), minlength=size)
 
     def _codebook(self, points: Any) -> NDArray[np.float64]:
         """cuVS trains sub-vectors one after another, but assigns them all at once."""
         shape, workspace, most = self._shape, self._workspace, self._options.max_iters
-        balanced, per_code = min(most, _CODEBOOK_ITERATIONS), -(-len(points) // shape.num_codes)
-        mean, codebook = self._build(points, 1, shape.num_sub_vectors, balanced, per_code)
-        codebook += mean.reshape(shape.num_sub_vectors, 1, -1)
+        balanced, per_code = (
+            min(most, _CODEBOOK_ITERATIONS),
+            -(-len(points) // shape.sub_spaces.size),
+        )
+        mean, codebook = self._build(points, 1, shape.sub_spaces.count, balanced, per_code)
+        codebook += mean.reshape(shape.sub_spaces.count, 1, -1)
         passes = min(most - balanced, _CODEBOOK_PASSES)
         self._iterations["train_pq"] = balanced + passes
 
         parts = [holding(workspace, each) for each in native.index_parts(0 * mean, codebook)]
         zeros = allocated(workspace, (len(points),), np.uint32)
         codes = allocated(workspace, (len(points), shape.code_bytes), np.uint8)
-        scratch = allocated(workspace, (*codebook.shape[:2], shape.sub_dimension + 2), np.float64)
-        with native.precomputed_index(self._resources, shape.num_bits, *parts) as index:
+        scratch = allocated(
+            workspace, (*codebook.shape[:2], shape.sub_spaces.width + 2), np.float64
+        )
+        with native.precomputed_index(self._resources, shape.sub_spaces.bits, *parts) as index:
             for _ in range(passes):
                 native.transform(self._resources, index, points, zeros, codes)
-                sums = member_sums(workspace, points, codes, shape.num_bits, 0, scratch)
+                sums = member_sums(workspace, points, codes, shape.sub_spaces.bits, 0, scratch)
                 np.divide(sums[..., :-2], sums[..., -2:-1], codebook, where=sums[..., -2:-1] > 0)
                 refill(workspace, parts[0], codebook.swapaxes(1, 2))  # the index only borrows it
         return codebook
@@ -141,7 +147,7 @@ class _Training:
         parameters = ivf_pq.IndexParams(
             n_lists=partitions,
             pq_dim=sub_vectors,
-            pq_bits=self._shape.num_bits,
+            pq_bits=self._shape.sub_spaces.bits,
             kmeans_n_iters=iterations,
             kmeans_trainset_fraction=1.0,
             max_train_points_per_pq_code=rows_per_code,

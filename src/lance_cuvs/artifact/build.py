@@ -111,7 +111,7 @@ class Build:
         with root.guarded("commit"):
             self._confirm_writable()
             receipts = self._all_receipts(num_shards)
-            version_file = shards.lance_version(receipts, self._shape.code_bytes)
+            version_file = shards.lance_version(receipts, self._shape)
             version = checksums.of_bytes(VERSION_FILE, version_file)
             plan, report = replace(self._plan, inventory=None), _redacted(report, root.options)
             manifest = Manifest(plan, receipts, version, report, self.inventory)

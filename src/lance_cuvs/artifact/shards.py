@@ -23,7 +23,7 @@ from lance_cuvs.model import ModelShape
 from lance_cuvs.sorting import EncodedRows, PartitionSort, Sizes
 from lance_cuvs.threads import each_block
 
-ROW_ID, PARTITION_ID, CODE = "row_id", "__ivf_part_id", "__pq_code"
+ROW_ID, PARTITION_ID = "row_id", "__ivf_part_id"
 PARTITION_IDS = pa.schema([pa.field(PARTITION_ID, pa.uint32(), nullable=False)])
 
 # Plain pages: 2.0 wrote a million rows in 23 ms (16 code bytes) and 78 ms (96), 2.1 in 27 and 104.
@@ -66,7 +66,7 @@ class ShardWriter:
             order = PartitionSort(EncodedRows(row_ids, partition_ids, codes), self._shape)
             name = fresh_data_name(self._build_id, index)
             with self._root.guarded("write"), self._root.folder.staged(name) as path:
-                _write_sorted(path, order, schema(self._shape.code_bytes))
+                _write_sorted(path, order, schema(self._shape))
                 file = checksums.of_path(name, path)
             sizes = order.sizes()
         counts = {reason: int(count) for reason, count in left_out.items()}
@@ -96,8 +96,9 @@ def _write_sorted(path: Path, order: PartitionSort, layout: pa.Schema) -> None:
     writer.close()
 
 
-def schema(code_bytes: int) -> pa.Schema:
-    types = {ROW_ID: pa.uint64(), PARTITION_ID: pa.uint32(), CODE: pa.list_(pa.uint8(), code_bytes)}
+def schema(shape: ModelShape) -> pa.Schema:
+    code = pa.list_(pa.uint8(), shape.code_bytes)
+    types = {ROW_ID: pa.uint64(), PARTITION_ID: pa.uint32(), shape.quantizer.shard_column: code}
     return pa.schema([pa.field(name, kind, nullable=False) for name, kind in types.items()])
 
 
@@ -131,7 +132,7 @@ class StoredShard:
 
     def read(self, start: int, stop: int) -> EncodedRows:
         with self._root.guarded("read"):
-            reader = self._root.folder.open_reader(self._file.name, [ROW_ID, PARTITION_ID, CODE])
+            reader = self._root.folder.open_reader(self._file.name, schema(self._shape).names)
             rows = reader.read_range(start, stop - start, batch_size=stop - start).to_table()
         return EncodedRows(*_arrays(rows))
 
@@ -146,12 +147,12 @@ def _arrays(table: pa.Table) -> list[NDArray[Any]]:
     ]
 
 
-def lance_version(shards: Sequence[Receipt], code_bytes: int) -> bytes:
+def lance_version(shards: Sequence[Receipt], shape: ModelShape) -> bytes:
     """Lance's own file for a first version made of `shards`.
 
     Lance commits it to a scratch directory, so that we can checksum it before it takes effect.
     """
-    layout = schema(code_bytes)
+    layout = schema(shape)
     columns = list(range(len(layout)))
     filled = [(shard.file, shard.rows) for shard in shards if shard.file]
     fragments = [

@@ -108,7 +108,7 @@ class StoredArtifact:
 
     def shard_rows(self) -> Iterator[ShardRows]:
         """Each shard's index, row ids, partition ids and codes, empty shards included."""
-        layout = shards.schema(self.training.to_model().shape.code_bytes)
+        layout = shards.schema(self.training.to_model().shape)
         for shard in self.manifest.shards:
             with self._root.guarded("read"):
                 row_ids, partition_ids, codes = shards.read_shard(self._root, shard, layout)

@@ -49,7 +49,7 @@ class Encoded:
 
     partition_ids: NDArray[np.uint32]
     codes: NDArray[np.uint8]
-    """`(rows, code bytes)`; at 4 bits the even sub-vector is the low nibble."""
+    """`(rows, code bytes)`: each row's values of `ModelShape.fields`, one after another."""
     status: NDArray[np.uint8]
     rechecked: int = 0
 
@@ -92,7 +92,9 @@ class TrainingOptions:
 
 @dataclass(frozen=True)
 class Trained:
-    model: Model
+    centroids: Floats
+    codewords: Floats
+    """For the shape's `sub_spaces`, which may be none."""
     partition_sizes: NDArray[np.int64]
     """Within the sample."""
     iterations: dict[str, int]

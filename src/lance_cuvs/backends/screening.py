@@ -45,3 +45,8 @@ def unit_rows(rows: Floats) -> NDArray[np.float64]:
     lengths = np.sqrt(np.vecdot(unit, unit))
     unit /= np.where(lengths < MIN_LENGTH, np.inf, lengths)[..., None]
     return unit
+
+
+def as_points(rows: Floats, metric: Metric) -> NDArray[np.float64]:
+    """Valid rows as they are compared and coded."""
+    return unit_rows(rows) if metric is Metric.COSINE else rows.astype(np.float64)

@@ -1,4 +1,4 @@
-"""Training as two runs of the k-means loop: partitions, then the codebook."""
+"""Training as runs of the k-means loop: partitions, then any codewords."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lance_cuvs.backends.contract import Trained, TrainingOptions
 from lance_cuvs.backends.hubs import Movable, favour_hubs
 from lance_cuvs.backends.kmeans import Clusters, Step, repair, run_kmeans
-from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.model import ModelShape
 
 
 class Partitions(Clusters, Movable, Protocol):
@@ -62,15 +62,16 @@ def train_model(
 
     step, done = fit_partitions(partitions, shape, most, rng, reporting("train_ivf"))
     finish("train_ivf", done)
-    points = np.sort(rng.choice(partitions.num_points, options.codebook_rows, replace=False))
-    codes = partitions.codebook_clusters(points.astype(np.int32))
-    _, done = run_kmeans(
-        codes, shape.num_codes, balanced=False, max_iters=most, rng=rng,
-        on_iteration=reporting("train_pq"),
-    )  # fmt: skip
-    finish("train_pq", done)
-    model = Model(shape.metric, partitions.centroids()[0], codes.centroids())
+    codewords = np.empty(shape.sub_spaces.shape)
+    if codewords.size:
+        points = np.sort(rng.choice(partitions.num_points, options.codebook_rows, replace=False))
+        codes = partitions.codebook_clusters(points.astype(np.int32))
+        _, done = run_kmeans(
+            codes, shape.sub_spaces.size, balanced=False, max_iters=most, rng=rng,
+            on_iteration=reporting("train_pq"),
+        )  # fmt: skip
+        finish("train_pq", done)
+        codewords = codes.centroids()
     seconds = dict(zip(iterations, np.diff(marks).tolist(), strict=True))
-    return Trained(
-        model.stored_as(shape.dtype), step.counts[0], iterations, seconds, partitions.rechecked()
-    )
+    centroids, sizes = partitions.centroids()[0], step.counts[0]
+    return Trained(centroids, codewords, sizes, iterations, seconds, partitions.rechecked())

@@ -9,7 +9,6 @@ from lance_cuvs.cli.committing import Committed
 from lance_cuvs.cli.finalizing import finalizing_code
 from lance_cuvs.cli.terminal import Result, facts, with_flags
 from lance_cuvs.report import Report
-from lance_cuvs.segment.layout import INDEX_TYPE
 from lance_cuvs.segment_output import Segment
 from lance_cuvs.training_output import IvfPqTrainingOutput
 
@@ -61,17 +60,18 @@ def artifact_result(artifact: IvfPqArtifactOutput, options: dict[str, str]) -> R
 
 def index_result(segment: Segment, committed: Committed) -> Result:
     report, model = segment.report, segment.training
+    index_type = model.to_model().quantizer.index_type
     document = {
         **vars(committed),
         "name": segment.name,
-        "index_type": INDEX_TYPE,
+        "index_type": index_type,
         "uuid": segment.uuid,
         "model": _model(model),
         "report": report.to_dict(),
     }
     unindexed = committed.unindexed_rows
     rows = {
-        "Index": f"{segment.name}, {INDEX_TYPE} on column {committed.column}",
+        "Index": f"{segment.name}, {index_type} on column {committed.column}",
         "Dataset": f"{committed.dataset_uri}, version {committed.dataset_version}",
         "Model": model_line(model),
         "Indexed": _rows(report),

@@ -1,7 +1,7 @@
 """Searching an artifact as Lance will search its index.
 
 Lance probes the partitions whose centroids are nearest (by dot product, for dot), and keeps the
-rows whose reconstructions are, at 4 bits as at 8.
+rows that their codes say are.
 """
 
 from __future__ import annotations
@@ -23,11 +23,11 @@ from lance_cuvs.device import usable_cores
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Model
 from lance_cuvs.quality.comparison import QUERIES_AT_ONCE, Comparison
-from lance_cuvs.quality.judge import unpacked
 from lance_cuvs.quality.nearest import NearestRows
 from lance_cuvs.quality.ranking import Entries, Ranking
 
 _MAX_THREADS = 16
+_LANDMARKS = 16
 _GROUP_BYTES = 256 << 20
 
 
@@ -49,8 +49,8 @@ class IndexSearch:
     def __init__(
         self, model: Model, queries: NDArray[np.float64], nprobes: list[int], k: int
     ) -> None:
-        self._model, self._queries, self._nprobes, self._k = model, queries, nprobes, k
-        self._by_dot, shape = model.metric is Metric.DOT, model.shape
+        self._queries, self._nprobes, self._k = queries, nprobes, k
+        self._estimator, shape = model.quantizer.estimator(model), model.shape
         self._probes = _nearest_partitions(model, queries, nprobes[-1])
         self._visits = np.argsort(self._probes, axis=None, kind="stable")
         counts = np.bincount(self._probes.ravel(), minlength=shape.num_partitions)
@@ -58,11 +58,6 @@ class IndexSearch:
         self._setting_of_probe = np.searchsorted(nprobes, np.arange(nprobes[-1]), "right")
         self._ranking = Ranking(len(queries) * len(nprobes), k)
         self._sizes = np.zeros(shape.num_partitions, np.int64)
-        words = model.codebook.reshape(-1, shape.sub_dimension)
-        self._words = words.astype(np.promote_types(words.dtype, np.float32))
-        self._first_words = np.arange(shape.num_sub_vectors) * shape.num_codes
-        self._num_bits = shape.num_bits
-        self._frame = Frame.around(model.codebook.swapaxes(0, 1).reshape(1, -1, shape.dimension))
 
     def scan(self, stored: StoredArtifact, progress: Progress) -> None:
         total, done = sum(shard.rows for shard in stored.manifest.shards), 0
@@ -91,17 +86,18 @@ class IndexSearch:
         pieces = [shard.rows_of(partition) for shard in shards]
         row_ids, codes = (np.concatenate(each) for each in zip(*pieces, strict=True))
         visits = self._visits[self._visit_bounds[partition] : self._visit_bounds[partition + 1]]
-        centre, scale = self._frame.centre[0], float(self._frame.scale[0])
+        estimator = self._estimator
+        frame = Frame.around(estimator.rows(codes[:: -(-len(codes) // _LANDMARKS)])[None])
+        centre, scale = frame.centre[0], float(frame.scale[0])
         for part in runs(len(visits), QUERIES_AT_ONCE):
             queries, probes = np.divmod(visits[part], self._nprobes[-1])
-            settings, vectors = self._setting_of_probe[probes], self._queries[queries]
-            if not self._by_dot:
-                vectors -= self._model.centroids[partition]
-            comparison = Comparison(vectors, centre, scale, self._by_dot)
+            settings = self._setting_of_probe[probes]
+            vectors = estimator.queries(self._queries[queries], partition)
+            comparison = Comparison(vectors, centre, scale, estimator.by_dot)
             rankings = queries * len(self._nprobes) + settings
             for block in comparison.blocks(len(row_ids)):
                 limits = self._limits(queries, settings)
-                rows = self._decoded(codes[block])
+                rows = estimator.rows(codes[block])
                 entries = comparison.contenders(rows, row_ids[block], limits, self._k)[1]
                 if len(entries.costs):
                     self._ranking.offer(entries._replace(queries=rankings[entries.queries]))
@@ -111,10 +107,6 @@ class IndexSearch:
         """A row also has to beat what the smaller settings have found."""
         limits = self._ranking.limits.reshape(len(self._queries), -1)[queries]
         return np.minimum.accumulate(limits, axis=1)[np.arange(len(queries)), settings]
-
-    def _decoded(self, codes: NDArray[np.uint8]) -> NDArray[np.floating]:
-        words = unpacked(codes, self._num_bits) + self._first_words
-        return self._words.take(words, axis=0).reshape(len(codes), -1)
 
 
 def _nearest_partitions(model: Model, queries: NDArray[np.float64], count: int) -> NDArray[np.intp]:

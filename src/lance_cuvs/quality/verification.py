@@ -11,16 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs import storage
+from lance_cuvs.arguments import Metric
 from lance_cuvs.arrays import runs
 from lance_cuvs.artifact import StoredArtifact
 from lance_cuvs.backends.contract import RowStatus
 from lance_cuvs.backends.cpu.threads import single_threaded_blas
-from lance_cuvs.backends.screening import screen
+from lance_cuvs.backends.cpu.ties import Targets
+from lance_cuvs.backends.screening import as_points, screen
 from lance_cuvs.device import usable_cores
 from lance_cuvs.errors import InvalidArtifactError
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Floats
-from lance_cuvs.quality.judge import Judge
 from lance_cuvs.source import Source, Span, split
 from lance_cuvs.source.batches import NO_ROW_IDS
 
@@ -78,7 +79,8 @@ class _Verifier:
     def __init__(self, stored: StoredArtifact, source: Source) -> None:
         model = stored.training.to_model()
         self._uri, self._source = stored.uri, source
-        self._metric, self._judge = model.metric, Judge(model)
+        self._metric, self._judge = model.metric, model.quantizer.judge(model)
+        self._centroids = Targets(model.centroids[None], by_dot=model.metric is Metric.DOT)
         self._stride = max(source.num_vectors // _SAMPLE_VECTORS, 1)
 
     def refuse(self, faults: dict[str, NDArray[np.uint64]]) -> None:
@@ -112,9 +114,13 @@ class _Verifier:
             for part in runs(len(pending), stride):
                 tried = pending[part]
                 entries = first[tried] + step
-                misplaced, miscoded = self._judge.faults(
-                    vectors[tried], shard.partition_ids[entries], shard.codes[entries]
+                points, labels = (
+                    as_points(vectors[tried], self._metric),
+                    shard.partition_ids[entries],
                 )
+                blur = np.abs(points) * (self._metric is not Metric.L2)  # from making them unit
+                misplaced = self._centroids.beaten(points[None], blur[None], labels[None])
+                miscoded = self._judge.faults(points, labels, shard.codes[entries])
                 placed[tried] |= ~misplaced
                 matched[tried] = ~(misplaced | miscoded)
         return row_ids[~placed], row_ids[placed & ~matched]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from lance_cuvs.arguments import whole_number
 from lance_cuvs.backends.contract import Backend, Memory
 from lance_cuvs.device import Device, usable_cores
-from lance_cuvs.model import ModelShape, sub_vector_choices
+from lance_cuvs.model import ModelShape
 from lance_cuvs.run.memory import Budget
 
 MAX_SHARD_ROWS = 1 << 20
@@ -39,15 +39,9 @@ def default_partitions(num_vectors: int) -> int:
     return min(max(num_vectors // _ROWS_PER_PARTITION, 1), _MAX_DEFAULT_PARTITIONS)
 
 
-def default_sub_vectors(dimension: int, num_bits: int) -> int:
-    """The valid count nearest to one bit of code per component."""
-    choices = sub_vector_choices(dimension, num_bits) or [1]
-    return min(reversed(choices), key=lambda count: abs(math.log(count * num_bits / dimension)))
-
-
 def core_seconds(shape: ModelShape) -> float:
     """What one row costs one core of the `cpu` backend, in encoding or in an iteration."""
-    scores = shape.num_partitions + shape.num_sub_vectors * shape.num_codes
+    scores = shape.num_partitions + shape.sub_spaces.count * shape.sub_spaces.size
     return 1e-9 * (shape.dimension * (shape.num_partitions / 40 + 10) + scores)
 
 
@@ -157,7 +151,7 @@ class TrainingPlan:
 
 
 def fewest_sample_rows(shape: ModelShape) -> int:
-    return max(shape.num_partitions, shape.num_codes)
+    return max(shape.num_partitions, shape.sub_spaces.size)
 
 
 def plan_training(

@@ -32,7 +32,7 @@ class SegmentJob:
     snapshot: Snapshot
     """Any version of the dataset to write in."""
     model: Model
-    transposed: bool
+    interleaved: bool
     """False for a segment of chosen fragments, which Lance may be asked to merge with others."""
     target_partition_size: int | None
     limits: Limits
@@ -89,10 +89,10 @@ def _write(
     target = job.target_partition_size or default_partition_size(
         report, provenance.source_rows, provenance.dataset_rows, shape.num_partitions
     )
-    contents = Contents(job.model, runs, sizes, job.transposed)
+    contents = Contents(job.model, runs, sizes, job.interleaved)
     files = write_files(
         job.snapshot, contents, plan, lambda rows: progress("write", rows, report.rows_indexed)
     )
     seconds = report.seconds | {"write": time.perf_counter() - started}
-    written = WrittenSegment(files, provenance, job.model, job.transposed, target)
+    written = WrittenSegment(files, provenance, job.model, job.interleaved, target)
     return written, replace(report, seconds=seconds)

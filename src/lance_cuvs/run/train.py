@@ -8,6 +8,7 @@ from lance_cuvs.backends.contract import Progress, TrainingOptions
 from lance_cuvs.backends.selector import Request, choose
 from lance_cuvs.errors import InvalidDataError
 from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.quantizers.base import Learnt
 from lance_cuvs.report import DeviceReport, Report
 from lance_cuvs.run import quality
 from lance_cuvs.run.memory import Limits
@@ -39,7 +40,8 @@ def train(
     available = source.num_vectors * (4 if source.column.multivector else 1)
     _require_rows(job, available, tally)
     wanted = min(job.sample_rate * fewest_sample_rows(shape), available)
-    codebook_rows = max(job.sample_rate * shape.num_codes, _FEWEST_CODEBOOK_ROWS)
+    codewords = shape.sub_spaces.size
+    codebook_rows = max(job.sample_rate * codewords, _FEWEST_CODEBOOK_ROWS) if codewords else 0
     with tally.timing("total"):
         with tally.timing("start"):
             work = wanted * min(job.max_iters, _TYPICAL_ITERATIONS)
@@ -56,6 +58,9 @@ def train(
                 min(rows, codebook_rows), job.max_iters, job.seed, progress, plan.threads
             )
             trained = trainer.train(rows, options)
+        learnt = Learnt(trained.centroids, trained.codewords)
+        centroids, codebook = shape.quantizer.trained(shape, learnt)
+        model = Model(shape.metric, centroids, shape.quantizer, codebook).stored_as(shape.dtype)
 
     concerns = quality.left_out_concerns("the sampled rows", rows, tally.left_out)
     concerns += quality.emptiness_concerns(trained.partition_sizes)
@@ -81,7 +86,7 @@ def train(
         seconds={**tally.seconds, **trained.seconds},
         notes=[*backend.caveats, *concerns],
     )
-    return trained.model, report, concerns
+    return model, report, concerns
 
 
 def _require_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
@@ -91,9 +96,10 @@ def _require_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
     left_out = f" (left out: {quality.reasons(tally.left_out)})" if tally.left_out else ""
     remedies = ["add rows"]
     remedies += ["lower num_partitions"] * (0 < rows < shape.num_partitions)
-    remedies += ["use num_bits=4"] * (16 <= rows < shape.num_codes)
+    remedies += ["use num_bits=4"] * (16 <= rows < shape.sub_spaces.size)
+    bits = f" and num_bits={shape.sub_spaces.bits}" if shape.sub_spaces.size else ""
     raise InvalidDataError(
-        f"Training with num_partitions={shape.num_partitions} and num_bits={shape.num_bits} needs "
-        f"at least {needed} valid rows, but column {job.source.column.path!r} has {rows}"
-        f"{left_out}; {', or '.join(remedies)}."
+        f"Training with num_partitions={shape.num_partitions}{bits} needs at least {needed} valid "
+        f"rows, but column {job.source.column.path!r} has {rows}{left_out}; "
+        f"{', or '.join(remedies)}."
     )

@@ -59,7 +59,7 @@ def _fewest_bytes(shape: ModelShape, partition_rows: int) -> int:
 
 def _model_bytes(shape: ModelShape) -> int:
     """A tensor is copied into each message that holds it."""
-    return 3 * shape.row_bytes * (shape.num_partitions + shape.num_codes)
+    return 3 * shape.row_bytes * (shape.num_partitions + shape.sub_spaces.size)
 
 
 def _merged_row_bytes(shape: ModelShape) -> int:

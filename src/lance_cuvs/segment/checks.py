@@ -11,11 +11,10 @@ import numpy as np
 from lance import LanceOperation
 
 from lance_cuvs import storage
-from lance_cuvs.arguments import Metric, listed
+from lance_cuvs.arguments import listed
 from lance_cuvs.arrays import to_matrix
 from lance_cuvs.errors import InvalidSegmentError, StaleDatasetError
-from lance_cuvs.model import Floats
-from lance_cuvs.segment.layout import INDEX_TYPE
+from lance_cuvs.model import Floats, Model
 from lance_cuvs.segment.live import ColumnIndexes, LiveIndex
 from lance_cuvs.segment.written import WrittenSegment
 from lance_cuvs.source import Snapshot
@@ -60,7 +59,7 @@ def plan_commit(handle: Snapshot, name: str, segments: Sequence[WrittenSegment])
     live = indexes.by_name.get(indexes.name_for(name))
     encoded = set().union(*(each.provenance.fragment_ids for each in segments))
     skipped = set().union(*(each.provenance.other_fragment_ids for each in segments)) - encoded
-    taken_over = _taken_over(live, segments[0].model.metric, covered, skipped) if live else set()
+    taken_over = _taken_over(live, segments[0].model, covered, skipped) if live else set()
     uncovered = set(handle.dataset.fragment_ids()) - covered - taken_over - skipped
     staleness = _staleness(encoded - covered, uncovered)
     extends = live is not None and bool(live.fragment_ids - covered - taken_over)
@@ -137,7 +136,7 @@ def _can_pass(operation: Any, name: str, changed: set[int]) -> bool:
     return isinstance(operation, (*_ROW_CHANGES, LanceOperation.UpdateConfig))
 
 
-def _taken_over(live: LiveIndex, metric: Metric, covered: set[int], skipped: set[int]) -> set[int]:
+def _taken_over(live: LiveIndex, model: Model, covered: set[int], skipped: set[int]) -> set[int]:
     """Lance replaces a live segment only as a whole, and keeps those that we do not touch.
 
     `skipped` are the fragments that the caller's `fragment_ids` left out.
@@ -151,10 +150,11 @@ def _taken_over(live: LiveIndex, metric: Metric, covered: set[int], skipped: set
             f"{listed(orphans)}. Build a segment for those too, and commit all at once with "
             "first.commit_options(dataset, second, ...); or build without fragment_ids."
         )
-    if (live.index_type, live.metric) != (INDEX_TYPE, metric):
+    index_type, metric = model.quantizer.index_type, model.metric
+    if (live.index_type, live.metric) != (index_type, metric):
         raise InvalidSegmentError(
             f"The index {live.name!r} is {live.index_type} for {live.metric} distance, and cannot "
-            f"take a segment of {INDEX_TYPE} for {metric}; to replace it, leave out "
+            f"take a segment of {index_type} for {metric}; to replace it, leave out "
             "fragment_ids."
         )
     return touched - covered

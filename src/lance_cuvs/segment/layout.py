@@ -1,4 +1,4 @@
-"""What Lance expects of an IVF_PQ segment: its two files, and its entry in a manifest."""
+"""What Lance expects of an IVF segment: its two files, and its entry in a manifest."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 import lance
+import pyarrow as pa
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.model import Floats, Model, ModelShape
-from lance_cuvs.segment.plain_file import Column, PlainFile
+from lance_cuvs.segment.plain_file import PlainFile
 from lance_cuvs.segment.protobuf import double, integer, nested, packed
 
-INDEX_TYPE = "IVF_PQ"
 INDICES = "_indices"
 INDEX_FILE, AUXILIARY_FILE = "index.idx", "auxiliary.idx"
 VECTOR_DETAILS = "/lance.index.pb.VectorIndexDetails"
@@ -28,37 +28,29 @@ def index_file(model: Model) -> bytes:
     ivf = b"".join(
         [nested(2, zeros), nested(3, zeros), nested(4, _tensor(model.centroids)), double(5, 0.0)]
     )
+    described = {"type": model.quantizer.index_type, "distance_type": model.metric.lower()}
     metadata = {
         "lance:ivf": "1",
-        "lance:index": _json({"type": INDEX_TYPE, "distance_type": model.metric.lower()}),
+        "lance:index": _json(described),
         "lance:flat": _json([""] * len(model.centroids)),
     }
-    return PlainFile([Column("__flat_marker", 64, nullable=False)], []).tail(metadata, [ivf])
+    marker = pa.field("__flat_marker", pa.uint64(), nullable=False)
+    return PlainFile([marker], []).tail(metadata, [ivf])
 
 
 def auxiliary_file(shape: ModelShape, page_rows: Sequence[int]) -> PlainFile:
-    return PlainFile([Column("_rowid", 64), Column("__pq_code", 8, shape.code_bytes)], page_rows)
+    return PlainFile([pa.field("_rowid", pa.uint64()), *shape.fields], page_rows)
 
 
-def auxiliary_tail(file: PlainFile, model: Model, sizes: list[int], transposed: bool) -> bytes:
-    shape = model.shape
+def auxiliary_tail(file: PlainFile, model: Model, sizes: list[int], interleaved: bool) -> bytes:
     partitions = packed(2, accumulate(sizes[:-1], initial=0)) + packed(3, sizes)
-    # Lance gives the codebook this shape, but keeps its values in our order.
-    codebook = _tensor(model.codebook.reshape(shape.num_codes, shape.dimension))
-    quantizer = {
-        "codebook_position": 2,
-        "nbits": shape.num_bits,
-        "num_sub_vectors": shape.num_sub_vectors,
-        "dimension": shape.dimension,
-        "codebook_tensor": [],
-        "transposed": transposed,
-    }
+    quantizer, tensors = model.quantizer.metadata(model, interleaved)
     metadata = {
         "lance:ivf": "1",
         "distance_type": model.metric.lower(),
         "storage_metadata": _json([_json(quantizer)]),
     }
-    return file.tail(metadata, [partitions, codebook])
+    return file.tail(metadata, [partitions, *map(_tensor, tensors)])
 
 
 def manifest_entry(
@@ -71,10 +63,11 @@ def manifest_entry(
     shape: ModelShape,
     target_partition_size: int,
 ) -> lance.Index:
+    field, values = shape.quantizer.details()
     details = (
         integer(1, _METRIC_NUMBERS[shape.metric])
         + integer(2, target_partition_size)
-        + nested(4, integer(1, shape.num_bits), integer(2, shape.num_sub_vectors))
+        + nested(field, *(integer(*each) for each in enumerate(values, 1)))
     )
     return lance.Index(
         uuid=uuid,
@@ -82,7 +75,7 @@ def manifest_entry(
         fields=[field_id],
         dataset_version=version,
         fragment_ids=set(fragment_ids),
-        index_version=1,
+        index_version=shape.quantizer.index_version,
         index_details=(VECTOR_DETAILS, details),
     )
 

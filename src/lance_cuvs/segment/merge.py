@@ -11,13 +11,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import pooled, runs
+from lance_cuvs.arrays import by_column, pooled
 from lance_cuvs.errors import InvalidArtifactError
 from lance_cuvs.sorting import EncodedRows
 from lance_cuvs.threads import each_file
-
-_CACHED_BYTES = 512 << 10
-"""NumPy's transposing reads its input once for each column, so that has to stay in the cache."""
 
 
 class Run(Protocol):
@@ -82,10 +79,8 @@ class Merge:
                 pa.default_memory_pool().release_unused()
 
 
-def merged(
-    page: Page, pieces: Sequence[EncodedRows], transposed: bool
-) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-    """The bytes of a page's row ids and of its codes. A partition keeps the order of the runs."""
+def merged(page: Page, pieces: Sequence[EncodedRows]) -> tuple[NDArray[np.uint8], ...]:
+    """A page's row ids and its codes, as bytes by row. A partition keeps the order of the runs."""
     first = page.first_partition
     edges = np.arange(first, first + len(page.sizes) + 1, dtype=np.uint32)
     bounds = np.array([piece.partition_ids.searchsorted(edges) for piece in pieces])
@@ -95,36 +90,13 @@ def merged(
     parts = [piece.slice(each[0], each[-1]) for piece, each in zip(pieces, bounds, strict=True)]
     row_ids = _by_partition([part.row_ids for part in parts], counts)
     codes = _by_partition([part.codes for part in parts], counts)
-    return row_ids, _transposed(codes, page.sizes) if transposed else codes
+    return row_ids, codes
 
 
 def _by_partition(parts: list[NDArray[Any]], counts: NDArray[np.intp]) -> NDArray[np.uint8]:
     rows = int(counts.sum())
     joined = np.concatenate(parts, out=pooled((rows, *parts[0].shape[1:]), parts[0].dtype))
-    return _by_column(joined, counts * (joined.nbytes // rows))
-
-
-def _transposed(codes: NDArray[np.uint8], sizes: NDArray[np.int64]) -> NDArray[np.uint8]:
-    """Store each partition as `(code bytes, rows)`, which is how Lance searches it."""
-    rows = codes.reshape(sizes.sum(), -1)
-    count, code_bytes = rows.shape
-    columns = pooled((code_bytes, count), np.uint8)
-    for block in runs(count, max(_CACHED_BYTES // code_bytes, 1)):
-        columns[:, block] = rows[block].T
-    filled = sizes[sizes > 0]
-    return _by_column(columns, np.broadcast_to(filled, (code_bytes, len(filled))))
-
-
-def _by_column(data: NDArray[Any], lengths: NDArray[np.int64]) -> NDArray[np.uint8]:
-    """`data` is a table of byte strings of these `lengths`, row by row. Return it column by column.
-
-    Arrow moves them all in one call. With a call for each, threads would queue for the GIL.
-    """
-    offsets = np.concatenate([[0], lengths.cumsum()])
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-    strings = pa.Array.from_buffers(pa.large_binary(), lengths.size, buffers)
-    order = np.arange(lengths.size).reshape(lengths.shape).T.ravel()
-    return np.frombuffer(strings.take(order).buffers()[2], np.uint8, data.nbytes)
+    return by_column(joined, counts * (joined.nbytes // rows)).reshape(rows, -1)
 
 
 def _cuts(sizes: NDArray[np.int64], most: int) -> list[int]:

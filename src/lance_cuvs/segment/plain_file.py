@@ -8,41 +8,16 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 
+import pyarrow as pa
+
+from lance_cuvs.arrays import value_bytes
 from lance_cuvs.segment.protobuf import integer, nested, packed
 
 _ALIGNMENT = 64
 _VERSION_2_0 = (0, 3)  # as a footer spells it
 _NO_PARENT = 2**64 - 1
-
-
-@dataclass(frozen=True)
-class Column:
-    """Unsigned integers without nulls: one to a row, or a list of `list_size`."""
-
-    name: str
-    bits: int
-    list_size: int | None = None
-    nullable: bool = True
-
-    @property
-    def row_bytes(self) -> int:
-        return self.bits // 8 * (self.list_size or 1)
-
-    def field(self, field_id: int) -> bytes:
-        kind = f"uint{self.bits}"
-        if self.list_size:
-            kind = f"fixed_size_list:{kind}:{self.list_size}"
-        place = nested(2, self.name.encode()) + integer(3, field_id) + integer(4, _NO_PARENT)
-        return place + nested(5, kind.encode()) + integer(6, self.nullable) + integer(7, 1)
-
-    def page_encoding(self) -> bytes:
-        encoding = _without_nulls(nested(1, integer(1, self.bits), nested(2)))
-        if self.list_size:
-            encoding = _without_nulls(nested(3, integer(1, self.list_size), nested(2, encoding)))
-        return _direct_encoding(b"/lance.encodings.ArrayEncoding", encoding)
 
 
 def padding(size: int) -> bytes:
@@ -51,11 +26,14 @@ def padding(size: int) -> bytes:
 
 
 class PlainFile:
-    """A page holds one padded buffer for each column. The tail follows the last page."""
+    """A page holds one padded buffer for each column. The tail follows the last page.
 
-    def __init__(self, columns: Sequence[Column], page_rows: Sequence[int]) -> None:
+    Columns are numbers, or fixed-size lists of them, and have no nulls.
+    """
+
+    def __init__(self, columns: Sequence[pa.Field], page_rows: Sequence[int]) -> None:
         self._columns, self._page_rows = columns, page_rows
-        sizes = [rows * column.row_bytes for rows in page_rows for column in columns]
+        sizes = [rows * value_bytes(column.type) for rows in page_rows for column in columns]
         self._offsets = [0, *accumulate(size + len(padding(size)) for size in sizes)]
         self.tail_offset = self._offsets[-1]
 
@@ -85,7 +63,7 @@ class PlainFile:
         return b"".join([*parts, *column_table, *buffer_table, footer])
 
     def _descriptor(self, metadata: Mapping[str, str]) -> bytes:
-        fields = [nested(1, column.field(at)) for at, column in enumerate(self._columns)]
+        fields = [nested(1, _field(column, at)) for at, column in enumerate(self._columns)]
         entries = [
             nested(5, nested(1, key.encode()), nested(2, value.encode()))
             for key, value in metadata.items()
@@ -94,14 +72,14 @@ class PlainFile:
 
     def _pages_of(self, at: int) -> bytes:
         column = self._columns[at]
-        encoding = nested(4, column.page_encoding())
+        encoding = nested(4, _page_encoding(column.type))
         offsets = self._offsets[at :: len(self._columns)]
         first_rows = accumulate(self._page_rows, initial=0)
         pages = [
             nested(
                 2,
                 packed(1, [offset]),
-                packed(2, [rows * column.row_bytes]),
+                packed(2, [rows * value_bytes(column.type)]),
                 integer(3, rows),
                 encoding,
                 integer(5, first_row),
@@ -110,6 +88,23 @@ class PlainFile:
         ]
         values = _direct_encoding(b"/lance.encodings.ColumnEncoding", nested(1))
         return b"".join([nested(1, values), *pages])
+
+
+def _field(column: pa.Field, field_id: int) -> bytes:
+    kind = column.type  # Lance spells numbers as Arrow does
+    if pa.types.is_fixed_size_list(kind):
+        kind = f"fixed_size_list:{kind.value_type}:{kind.list_size}"
+    place = nested(2, column.name.encode()) + integer(3, field_id) + integer(4, _NO_PARENT)
+    return place + nested(5, str(kind).encode()) + integer(6, column.nullable) + integer(7, 1)
+
+
+def _page_encoding(kind: pa.DataType) -> bytes:
+    is_list = pa.types.is_fixed_size_list(kind)
+    bits = (kind.value_type if is_list else kind).bit_width
+    encoding = _without_nulls(nested(1, integer(1, bits), nested(2)))
+    if is_list:
+        encoding = _without_nulls(nested(3, integer(1, kind.list_size), nested(2, encoding)))
+    return _direct_encoding(b"/lance.encodings.ArrayEncoding", encoding)
 
 
 def _without_nulls(encoding: bytes) -> bytes:

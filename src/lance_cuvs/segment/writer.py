@@ -30,8 +30,8 @@ class Contents:
     model: Model
     runs: Sequence[Run]
     partition_sizes: NDArray[np.int64]
-    transposed: bool
-    """Lance loads transposed codes faster, but cannot merge them before they are committed."""
+    interleaved: bool
+    """As Lance searches codes. It loads them faster so, but cannot merge them before a commit."""
 
 
 @dataclass(frozen=True)
@@ -66,13 +66,17 @@ def write_files(
 def _write_codes(
     descriptor: int, contents: Contents, plan: WritingPlan, on_rows: Callable[[int], object]
 ) -> list[Extent]:
-    model, sizes, transposed = contents.model, contents.partition_sizes, contents.transposed
+    model, sizes, interleaved = contents.model, contents.partition_sizes, contents.interleaved
     merge = Merge(contents.runs, sizes, plan.page_rows, plan.window_rows)
     file = layout.auxiliary_file(model.shape, merge.page_rows)
 
     def write_page(pieces: list[EncodedRows], page: Page, _: None) -> Extent:
-        row_ids, codes = merged(page, pieces, transposed)
-        buffers = [row_ids, padding(len(row_ids)), codes, padding(len(codes))]
+        row_ids, codes = merged(page, pieces)
+        first, *others = model.shape.split(codes)
+        if interleaved:
+            first = model.quantizer.interleaved(first, page.sizes)
+        columns = [np.ascontiguousarray(each).reshape(-1) for each in (row_ids, first, *others)]
+        buffers = [part for column in columns for part in (column, padding(len(column)))]
         return _write(descriptor, file.page_offset(page.number), buffers)
 
     extents, done = [], 0
@@ -83,7 +87,7 @@ def _write_codes(
                 extents.append(extent)
                 done += merge.page_rows[page.number]
                 on_rows(done)
-    tail = layout.auxiliary_tail(file, model, sizes.tolist(), transposed)
+    tail = layout.auxiliary_tail(file, model, sizes.tolist(), interleaved)
     return [*extents, _write(descriptor, file.tail_offset, [tail])]
 
 

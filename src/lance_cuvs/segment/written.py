@@ -20,7 +20,7 @@ class WrittenSegment:
     files: SegmentFiles
     provenance: Provenance
     model: Model
-    transposed: bool
+    interleaved: bool
     target_partition_size: int
 
     def entry(self, name: str, snapshot: Snapshot, fragment_ids: set[int]) -> lance.Index:

@@ -20,14 +20,15 @@ from lance_cuvs.backends.contract import (
     Trained,
     TrainingOptions,
 )
-from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions, sub_vectors
+from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions
 from lance_cuvs.backends.cpu.nearest import Nearest, scratch_bytes
 from lance_cuvs.backends.cpu.threads import single_threaded_blas
 from lance_cuvs.backends.hubs import poll_bytes
-from lance_cuvs.backends.screening import screen, unit_rows
+from lance_cuvs.backends.screening import as_points, screen
 from lance_cuvs.backends.training import train_model
 from lance_cuvs.device import CPU, Device, DeviceRows
 from lance_cuvs.model import Floats, Model, ModelShape
+from lance_cuvs.quantizers.base import Coder
 
 
 class CpuBackend:
@@ -49,7 +50,7 @@ class CpuBackend:
         self, shape: ModelShape, rows: int, codebook_rows: int, threads: int
     ) -> Memory:
         sample = rows * (shape.row_bytes + 24)
-        residuals = 12 * codebook_rows * (shape.dimension + shape.num_sub_vectors)
+        residuals = 12 * codebook_rows * (shape.dimension + shape.sub_spaces.count)
         model = 5 * _float64_model_bytes(shape)
         scratch = max(residuals, 2 * poll_bytes(shape, rows))
         return Memory(sample + scratch + model + threads * _thread_bytes(shape))
@@ -67,7 +68,7 @@ class CpuBackend:
     def load(self, model: Model, device: Device) -> Iterator[_LoadedModel]:
         with single_threaded_blas():
             partitions = Nearest(model.centroids[None], by_dot=model.metric is Metric.DOT)
-            yield _LoadedModel(model.shape, partitions, Nearest(model.codebook))
+            yield _LoadedModel(model.shape, partitions, model.quantizer.coder(model, np))
 
     @contextmanager
     def load_queries(self, queries: Queries, device: Device) -> Iterator[_LoadedQueries]:
@@ -76,13 +77,13 @@ class CpuBackend:
 
 
 def _float64_model_bytes(shape: ModelShape) -> int:
-    return 8 * (shape.num_partitions + shape.num_codes) * shape.dimension
+    return 8 * (shape.num_partitions + shape.sub_spaces.size) * shape.dimension
 
 
 def _thread_bytes(shape: ModelShape) -> int:
     return 3 * 8 * VALUES_PER_TASK + max(
         scratch_bytes(1, shape.num_partitions),
-        scratch_bytes(shape.num_sub_vectors, shape.num_codes),
+        scratch_bytes(shape.sub_spaces.count, shape.sub_spaces.size),
     )
 
 
@@ -114,7 +115,7 @@ class _Trainer:
 class _LoadedModel:
     shape: ModelShape
     partitions: Nearest
-    codewords: Nearest
+    coder: Coder
 
     @contextmanager
     def encoder(self, batch_rows: int) -> Iterator[_Encoder]:
@@ -137,18 +138,11 @@ class _Encoder:
         stride = max(1, VALUES_PER_TASK // shape.dimension)
         for part in runs(len(valid), stride):
             block = valid[part]
-            points: Floats = self.buffer[block]
-            if shape.metric is Metric.COSINE:
-                points = unit_rows(points)
-            (labels,), close_partitions = self.model.partitions.find(points[None])
-            if shape.metric is not Metric.DOT:
-                points = points - self.model.partitions.targets[0, labels]
-            words, close_codes = self.model.codewords.find(
-                sub_vectors(points, shape.num_sub_vectors)
-            )
+            points = as_points(self.buffer[block], shape.metric)
+            (labels,), settled = self.model.partitions.find(points[None])
+            codes[block], settled_codes = self.model.coder.encode(points, labels)
             partition_ids[block] = labels
-            codes[block] = (words if shape.num_bits == 8 else words[0::2] | words[1::2] << 4).T
-            rechecked += int((close_partitions | close_codes).sum())
+            rechecked += int((settled if settled_codes is None else settled | settled_codes).sum())
         return Encoded(partition_ids, codes, status, rechecked)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import runs
+from lance_cuvs.arrays import runs, sub_vectors
 from lance_cuvs.backends.cpu.nearest import Nearest
 from lance_cuvs.backends.kmeans import Placement, Step
 from lance_cuvs.backends.screening import unit_rows
@@ -17,11 +17,6 @@ from lance_cuvs.model import Floats, ModelShape
 # Tasks are cut by size alone, so that sums do not depend on the number of threads.
 VALUES_PER_TASK = 1 << 19
 _VALUES_IN_A_LONG_RUN = 8192  # reduceat goes column by column, and is 8 times slower on long runs
-
-
-def sub_vectors(rows: Floats, count: int) -> Floats:
-    """View `(rows, dimension)` as `(count, rows, sub-dimension)`."""
-    return rows.reshape(len(rows), count, -1).transpose(1, 0, 2)
 
 
 class _HostClusters:
@@ -142,8 +137,8 @@ class HostPartitions(_HostClusters):
         return self._rechecked
 
     def codebook_clusters(self, points: NDArray[np.int32]) -> HostCodebook:
-        shape = self._shape
-        quantized = np.empty((shape.num_sub_vectors, len(points), shape.sub_dimension))
+        shape, spaces = self._shape, self._shape.sub_spaces
+        quantized = np.empty((spaces.count, len(points), spaces.width))
 
         def fill(part: slice) -> None:
             rows = points[part]
@@ -151,7 +146,7 @@ class HostPartitions(_HostClusters):
                 values = self._points[0, rows]
             else:
                 values = self._values(0, rows) - self._centroids[0, self._labels[0, rows]]
-            quantized[:, part] = sub_vectors(values, shape.num_sub_vectors)
+            quantized[:, part] = sub_vectors(values, spaces.count)
 
         list(self._pool.map(fill, runs(len(points), self._task_rows)))
         return HostCodebook(quantized, self._pool)

@@ -1,0 +1,48 @@
+"""Whether a chosen centroid or codeword is, near ties aside, the best."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.backends.cpu.nearest import Nearest
+from lance_cuvs.backends.frame import Frame
+from lance_cuvs.model import Floats
+
+# `prebuilt` multiplies in TF32, which may cut 2**-10 off each factor, and the rest in float32.
+_PRODUCT_ERROR = 2.0**-9
+_FLOAT32_ERROR = 2.0**-20
+
+
+class Targets:
+    """Centroids or codewords, as `(problems, targets, width)`. Safe to share between threads."""
+
+    def __init__(self, targets: Floats, by_dot: bool) -> None:
+        self._nearest, self._by_dot = Nearest(targets, by_dot), by_dot
+        self.values = self._nearest.targets
+        self.centre = Frame.around(targets).centre[:, None]
+
+    def beaten(
+        self, points: Floats, blur: Floats, labels: NDArray[np.integer]
+    ) -> NDArray[np.bool_]:
+        """For `(problems, points, width)`: which points have a clearly better target somewhere.
+
+        `blur` is the size of what float32 may have rounded in each component.
+        """
+        problems = np.arange(len(points))[:, None]
+        given = self.values[problems, labels]
+        best = self.values[problems, self._nearest.find(points)[0]]
+        step, reach = best - given, _lengths(given - self.centre) + _lengths(best - self.centre)
+        if self._by_dot:
+            excess = np.vecdot(points, step)
+            allowed = _PRODUCT_ERROR * _lengths(points) * reach
+        else:  # halved, like the dot product that it comes from
+            excess = np.vecdot((points - given) + (points - best), step) / 2
+            length = _lengths(points - self.centre)
+            allowed = _PRODUCT_ERROR * (length + reach / 4) * reach + _FLOAT32_ERROR * length**2
+        allowed += _FLOAT32_ERROR * np.vecdot(blur, np.abs(step))
+        return np.asarray((excess > allowed).any(axis=0))
+
+
+def _lengths(vectors: Floats) -> Floats:
+    return np.sqrt(np.vecdot(vectors, vectors))

@@ -1,0 +1,12 @@
+"""The index types. Nothing else but a flavour's coder asks which one it has."""
+
+from lance_cuvs.arguments import one_of
+from lance_cuvs.quantizers.base import Quantizer
+from lance_cuvs.quantizers.pq import ProductQuantizer
+
+QUANTIZERS: dict[str, type[Quantizer]] = {each.index_type: each for each in (ProductQuantizer,)}
+DEFAULT_INDEX_TYPE = ProductQuantizer.index_type
+
+
+def parse_index_type(index_type: object) -> str:
+    return one_of("index_type", index_type, list(QUANTIZERS))
