@@ -31,7 +31,7 @@ from lance_cuvs_jit.launcher import Kernels, kernels_for
 def timing_launches(times: dict[str, list[float]]) -> Iterator[None]:
     launch = Kernels.launch
 
-    def timed(kernels: Kernels, workspace: Workspace, name: str, *args: float, **more: int) -> None:
+    def timed(kernels: Kernels, workspace: Workspace, name: str, *args: int, **more: Any) -> None:
         start, end = (checked(driver.cuEventCreate(0), "timing") for _ in range(2))
         driver.cuEventRecord(start, workspace.stream)
         launch(kernels, workspace, name, *args, **more)

@@ -1,11 +1,15 @@
-"""Rows to their exact best centroid: narrow both, shortlist, settle. Pointers are `int`s."""
+"""Rows to their exact best centroid: narrow both, shortlist, settle."""
 
 from __future__ import annotations
+
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.frame import Frame
+from lance_cuvs.cuda.launching import DeviceArray, row_arguments
 from lance_cuvs.cuda.workspace import Workspace
 from lance_cuvs.device import DeviceRows
 from lance_cuvs_jit.launcher import Kernels
@@ -20,25 +24,19 @@ from lance_cuvs_jit.tiling import (
 )
 
 
-def described(rows: DeviceRows) -> tuple[int, ...]:
-    """The leading arguments of the kernels that read rows."""
-    strides = (rows.row_stride, rows.column_stride)
-    return (rows.pointer, *strides, rows.dtype.itemsize, rows.count, rows.dimension)
-
-
 class CentroidTable:
-    """Up to `capacity` float64 centroids at `values`, and their float16 copy in a frame."""
+    """Up to `capacity` float64 centroids in `values`, and their float16 copy in a frame."""
 
     def __init__(
         self, kernels: Kernels, workspace: Workspace, capacity: int, dimension: int, by_dot: bool
     ) -> None:
         self._kernels, self._workspace = kernels, workspace
         self.dimension, self.by_dot, self.count = dimension, by_dot, 0
-        self.values = workspace.allocate(8 * capacity * dimension)
-        self.panels = workspace.allocate(panel_bytes(capacity, dimension))
-        self.lengths = workspace.allocate(4 * padded(capacity))
-        self.biases = workspace.allocate(4 * padded(capacity))
-        self.limits = workspace.allocate(12)
+        empty = partial(DeviceArray.empty, workspace)
+        self.values = empty(capacity * dimension, np.float64)
+        self.panels = empty(panel_bytes(capacity, dimension) // 4, np.int32)
+        self.lengths, self.biases = (empty(padded(capacity), np.float32) for _ in range(2))
+        self.limits = empty(3, np.float32)
 
     @staticmethod
     def memory(capacity: int, dimension: int) -> int:
@@ -47,17 +45,18 @@ class CentroidTable:
         )
 
     def use_frame(self, frame: Frame) -> None:
-        self.centre = self._workspace.holding(frame.centre, np.float64)
+        self.centre = DeviceArray.of(self._workspace, frame.centre, np.float64)
         self.scale, self._gain = float(frame.scale[0]), frame.gain
 
     def refresh(self, count: int) -> None:
         """Narrow the first `count` of `values`."""
         self.count = count
-        self._workspace.zero(self.limits, 12)
+        self._workspace.zero(self.limits.pointer, self.limits.nbytes)
         self._kernels.launch(
             self._workspace, "narrow_centroids", padded(count) // BLOCK_WARPS,
-            self.values, count, self.dimension, int(self.by_dot), self._gain, self.centre,
-            self.scale, self.panels, padded(count), self.lengths, self.biases, self.limits,
+            centroids=self.values, count=count, dimension=self.dimension, by_dot=self.by_dot,
+            gain=self._gain, centre=self.centre, scale=self.scale, panels=self.panels,
+            padded=padded(count), lengths=self.lengths, biases=self.biases, limits=self.limits,
         )  # fmt: skip
 
 
@@ -67,60 +66,66 @@ class Assigner:
     def __init__(
         self, kernels: Kernels, workspace: Workspace, capacity: int, dimension: int
     ) -> None:
-        self._kernels, self._workspace = kernels, workspace
-        self._panels = workspace.allocate(panel_bytes(capacity, dimension))
-        slots = padded(capacity)
-        self.gains = workspace.allocate(8 * slots)
-        self._lengths, self._losses = (workspace.allocate(4 * slots) for _ in range(2))
-        self._shortlists = [workspace.allocate(4 * GROUPS * slots) for _ in range(3)]
+        self._tiling, self._launch = kernels.tiling, partial(kernels.launch, workspace)
+        empty, slots = partial(DeviceArray.empty, workspace), padded(capacity)
+        self._panels = empty(panel_bytes(capacity, dimension) // 4, np.int32)
+        self.gains = empty(slots, np.float64)
+        self._lengths, self._losses = (empty(slots, np.float32) for _ in range(2))
+        self._best, self._second = (empty(GROUPS * slots, np.float32) for _ in range(2))
+        self._shortlist = empty(GROUPS * slots, np.int32)
 
     @staticmethod
     def memory(capacity: int, dimension: int) -> int:
         return panel_bytes(capacity, dimension) + (16 + 12 * GROUPS) * padded(capacity)
 
-    def screen(self, rows: DeviceRows, status: int, metric: Metric) -> None:
-        self._rows, self._status = rows, status
-        normalize, refuse_zero = metric is not Metric.L2, metric is Metric.COSINE
-        self._kernels.launch(
-            self._workspace, "screen_rows", blocks_of(rows.count, BLOCK_WARPS),
-            *described(rows), int(normalize), int(refuse_zero), status, self.gains,
+    def screen(self, rows: DeviceRows, status: DeviceArray, metric: Metric) -> None:
+        self._count, self._status = rows.count, status
+        self._screened: dict[str, Any] = row_arguments(rows) | {
+            "status": status,
+            "gains": self.gains,
+        }
+        self._launch(
+            "screen_rows", blocks_of(rows.count, BLOCK_WARPS), **self._screened,
+            normalize=metric is not Metric.L2, refuse_zero=metric is Metric.COSINE,
         )  # fmt: skip
 
     def narrow(self, table: CentroidTable) -> None:
-        slots = padded(self._rows.count)
-        self._kernels.launch(
-            self._workspace, "narrow_rows", slots // BLOCK_WARPS,
-            *described(self._rows), self._status, self.gains, table.centre, table.scale,
-            self._panels, slots, self._lengths, self._losses,
+        slots = padded(self._count)
+        self._launch(
+            "narrow_rows", slots // BLOCK_WARPS, **self._screened,
+            centre=table.centre, scale=table.scale, panels=self._panels, padded=slots,
+            lengths=self._lengths, losses=self._losses,
         )  # fmt: skip
 
-    def shortlist(self, table: CentroidTable, biases: int) -> None:
-        tiling, slots = self._kernels.tiling, padded(self._rows.count)
-        self._kernels.launch(
-            self._workspace, "nearest", slots // tiling.rows,
-            self._panels, slots, table.panels, padded(table.count), table.count,
-            blocks_of(table.dimension, PANEL_WIDTH), biases, *self._shortlists,
-            shared=tiling.shared_bytes,
+    def shortlist(self, table: CentroidTable, biases: DeviceArray) -> None:
+        tiling, slots = self._tiling, padded(self._count)
+        self._launch(
+            "nearest", slots // tiling.rows, shared=tiling.shared_bytes,
+            row_panels=self._panels, padded_rows=slots, centroid_panels=table.panels,
+            padded_centroids=padded(table.count), num_centroids=table.count,
+            num_panels=blocks_of(table.dimension, PANEL_WIDTH), biases=biases,
+            best_out=self._best, second_out=self._second, labels_out=self._shortlist,
         )  # fmt: skip
 
-    def assign(self, table: CentroidTable, labels: int, rechecked: int) -> None:
-        """Write an int32 label, and a byte that says if float64 was needed, for each row."""
+    def assign(self, table: CentroidTable, labels: DeviceArray, rechecked: DeviceArray) -> None:
+        """Write each row's label, and whether float64 was needed."""
         self.shortlist(table, table.biases)
-        self._kernels.launch(
-            self._workspace, "settle", blocks_of(self._rows.count * GROUPS, BLOCK_THREADS),
-            *described(self._rows), self._status, self.gains, self._lengths, self._losses,
-            table.values, table.count, int(table.by_dot), table.lengths, table.limits,
-            *self._shortlists, labels, rechecked,
+        self._launch(
+            "settle", blocks_of(self._count * GROUPS, BLOCK_THREADS), **self._screened,
+            lengths=self._lengths, losses=self._losses, centroids=table.values,
+            num_centroids=table.count, by_dot=table.by_dot, centroid_lengths=table.lengths,
+            limits=table.limits, best=self._best, second=self._second, shortlist=self._shortlist,
+            labels=labels, rechecked=rechecked,
         )  # fmt: skip
 
     def mark_within(
-        self, table: CentroidTable, biases: int, largest_bias: float, marks: int
+        self, table: CentroidTable, biases: DeviceArray, largest_bias: float, marks: DeviceArray
     ) -> None:
-        """Write a byte for each row: whether it may be within some query's limit."""
+        """Write for each row whether it may be within some query's limit."""
         self.shortlist(table, biases)
-        count = self._rows.count
-        self._kernels.launch(
-            self._workspace, "mark_within", blocks_of(count, BLOCK_THREADS),
-            count, table.dimension, int(table.by_dot), self._status, self._lengths, self._losses,
-            table.limits, largest_bias, self._shortlists[0], marks,
+        self._launch(
+            "mark_within", blocks_of(self._count, BLOCK_THREADS),
+            count=self._count, dimension=table.dimension, by_dot=table.by_dot, status=self._status,
+            lengths=self._lengths, losses=self._losses, limits=table.limits,
+            largest_bias=largest_bias, best=self._best, marks=marks,
         )  # fmt: skip

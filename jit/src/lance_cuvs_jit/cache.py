@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import json
 import os
 import re
 import uuid
@@ -130,11 +131,11 @@ def _read(path: Path) -> Binary | None:
     with suppress(OSError):
         os.utime(path)  # the least recently used go first
     parameters, _, cubin = content.partition(b"\n")
-    return Binary(parameters.decode(), cubin)
+    return Binary(json.loads(parameters), cubin)
 
 
 def write(path: Path, binary: Binary) -> None:
-    content = binary.parameters.encode() + b"\n" + binary.cubin
+    content = json.dumps(binary.parameters).encode() + b"\n" + binary.cubin
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f"partial-{uuid.uuid4().hex}{_SUFFIX}")
     unfinished.write_bytes(_checksum(path, content) + content)

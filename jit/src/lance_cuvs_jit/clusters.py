@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,12 +13,14 @@ from lance_cuvs.backends.contract import Memory
 from lance_cuvs.backends.frame import Frame
 from lance_cuvs.backends.hubs import poll_bytes
 from lance_cuvs.backends.kmeans import Placement, Step
+from lance_cuvs.cuda.launching import DeviceArray, Transfer, row_arguments
 from lance_cuvs.cuda.workspace import Workspace
 from lance_cuvs.device import DeviceRows
 from lance_cuvs.model import ModelShape
-from lance_cuvs_jit.assigner import Assigner, CentroidTable, described
+from lance_cuvs.quantizers.base import SubSpaces
+from lance_cuvs_jit.assigner import Assigner, CentroidTable
+from lance_cuvs_jit.codewords import CodeTable
 from lance_cuvs_jit.launcher import Kernels
-from lance_cuvs_jit.quantizer import CodeTable, residuals_of
 from lance_cuvs_jit.tiling import BLOCK_THREADS, BLOCK_WARPS, blocks_of, padded
 
 _MAX_TALLIES = 1 << 24
@@ -40,11 +45,12 @@ def training_memory(shape: ModelShape, rows: int, codebook_rows: int, threads: i
     dimension, size = shape.dimension, shape.num_partitions
     sample = rows * (shape.row_bytes + 2) + Assigner.memory(rows, dimension)
     partitions = CentroidTable.memory(size, dimension) + _memory(1, rows, size, dimension)
-    codebook = 8 * codebook_rows * (dimension + 1) + CodeTable.memory(shape)
-    codebook += _memory(
-        shape.sub_spaces.count, codebook_rows, shape.sub_spaces.size, shape.sub_spaces.width
+    spaces = shape.sub_spaces
+    codebook = 8 * codebook_rows * (dimension + 1) + CodeTable.memory(spaces)
+    codebook += (
+        _memory(spaces.count, codebook_rows, spaces.size, spaces.width) if spaces.count else 0
     )
-    model = 16 * (size + shape.sub_spaces.size) * dimension
+    model = 16 * (size + spaces.size) * dimension
     poll = poll_bytes(shape, rows)
     return Memory(host=model + 8 * rows + poll, device=sample + partitions + codebook + poll)
 
@@ -57,8 +63,9 @@ def _memory(problems: int, points: int, size: int, width: int) -> int:
 class _DeviceClusters:
     """Problem `p` is the `p`th run of columns of `points`. Subclasses own the centroids."""
 
-    _centroids: int
-    _gains = 0
+    _centroids: DeviceArray
+    _gains: DeviceArray | None = None
+    """If there are any, they make the points of unit length."""
     _spherical = False
 
     def __init__(
@@ -69,16 +76,16 @@ class _DeviceClusters:
         self._width, self._size = points.dimension // problems, 0
         self._chunk_rows = _chunk_rows(problems, points.count, size)
         self._chunks = blocks_of(points.count, self._chunk_rows)
-        clusters = problems * size
+        self._launch = partial(kernels.launch, workspace)
+        empty, clusters = partial(DeviceArray.empty, workspace), problems * size
         self._labels, self._ranks, self._order = (
-            workspace.allocate(4 * problems * points.count) for _ in range(3)
+            empty(problems * points.count, np.int32) for _ in range(3)
         )
-        self._tallies = workspace.allocate(4 * (clusters * self._chunks + problems))
-        self._starts = workspace.allocate(4 * clusters)
-        self._means = workspace.allocate(8 * clusters * self._width)
-        self._placement = workspace.allocate(12 * clusters)
-        self._host_results = workspace.pinned((clusters * _result_bytes(self._width),), np.uint8)
-        self._results = workspace.allocate(self._host_results.nbytes)
+        self._tallies = empty(clusters * self._chunks + problems + 4, np.int32)
+        self._starts = empty(clusters, np.int32)
+        self._means = empty(clusters * self._width, np.float64)
+        self._placement = empty(3 * clusters, np.int32)
+        self._results = Transfer(workspace, clusters * _result_bytes(self._width), parts=3)
 
     def _seeded(self, seeds: NDArray[np.float64]) -> None:
         raise NotImplementedError
@@ -86,13 +93,11 @@ class _DeviceClusters:
     def _assign(self) -> None:
         raise NotImplementedError
 
-    def _launch(self, name: str, blocks: int, *arguments: float) -> None:
-        self._kernels.launch(self._workspace, name, blocks, *arguments)
-
-    def _described(self) -> tuple[int, ...]:
-        points = self._points
-        matrix = (points.pointer, points.dtype.itemsize, points.count, points.dimension)
-        return (*matrix, self._gains, int(self._gains != 0), self._width)
+    def _point_arguments(self) -> dict[str, Any]:
+        arguments = row_arguments(self._points)
+        del arguments["row_stride"], arguments["stride"]  # the points are packed
+        unit = self._gains is not None
+        return arguments | {"gains": self._gains, "unit": unit, "width": self._width}
 
     def seed(self, points: NDArray[np.int32]) -> None:
         self.place(Placement(np.zeros_like(points), points, np.ones(points.shape, np.float32)))
@@ -100,55 +105,64 @@ class _DeviceClusters:
 
     def place(self, placement: Placement) -> None:
         count, size = placement.donors.size, placement.donors.shape[1]
-        packed = np.stack([placement.donors, placement.ranks, placement.weights.view(np.int32)])
-        self._workspace.upload(self._placement, packed)  # pageable, so copied before this returns
-        donors, ranks, weights = (self._placement + 4 * count * part for part in range(3))
-        means = self._centroids if placement.frozen else self._means
+        parts = (placement.donors, placement.ranks, placement.weights)
+        packed = np.stack([each.view(np.int32) for each in parts])
+        self._workspace.upload(self._placement.pointer, packed)  # pageable, so copied at once
+        donors, ranks, weights = (
+            DeviceArray(self._placement.pointer + at * each.nbytes, each.dtype, count)
+            for at, each in enumerate(parts)
+        )
         self._launch(
-            "place_centroids", blocks_of(count, BLOCK_WARPS),
-            *self._described(), self._size, size, self.num_problems, donors, ranks, weights,
-            self._starts, self._order, means, int(self._spherical), self._centroids,
+            "place_centroids", blocks_of(count, BLOCK_WARPS), **self._point_arguments(),
+            old_size=self._size, size=size, problems=self.num_problems, donors=donors, ranks=ranks,
+            weights=weights, starts=self._starts, order=self._order,
+            means=self._centroids if placement.frozen else self._means, spherical=self._spherical,
+            centroids=self._centroids,
         )  # fmt: skip
         self._size = size
 
     def centroids(self) -> NDArray[np.float64]:
         shape = (self.num_problems, self._size, self._width)
-        return self._workspace.fetch(self._centroids, shape, np.float64)
+        return self._workspace.fetch(self._centroids.pointer, shape, np.float64)
 
     def step(self) -> Step:
         shape = (self.num_problems, self._size)
         clusters, bits = self.num_problems * self._size, _column_bits(self._width)
         slices = blocks_of(self._width, 1 << bits)
-        errors, gains, counts = (self._results + at * clusters * slices for at in (0, 8, 16))
+        sliced = (clusters * slices, np.float64)
+        errors, gains, counts = self._results.carve(sliced, sliced, (clusters, np.int32))
         self._assign()
         self._group_members(counts)
         self._launch(
-            "find_means", clusters * slices,
-            *self._described(), self._size, bits, slices, counts, self._starts, self._order,
-            self._centroids, self._means, errors, gains,
+            "find_means", clusters * slices, **self._point_arguments(),
+            size=self._size, column_bits=bits, slices=slices, counts=counts, starts=self._starts,
+            order=self._order, centroids=self._centroids, means=self._means, errors=errors,
+            improvements=gains,
         )  # fmt: skip
-        results = self._host_results[: clusters * _result_bytes(self._width)]
-        self._workspace.download(results, self._results)
+        *sums, members = self._results.download(errors, gains, counts)
         self._workspace.wait()
-        sums = np.einsum(
-            "kpcs->kpc", results[: -4 * clusters].view(np.float64).reshape(2, *shape, -1)
-        )
-        sums = sums.copy()  # with one slice, einsum returns a view of the reused buffer
-        return Step(results[-4 * clusters :].view(np.int32).reshape(shape).astype(np.int64), *sums)
+        # With one slice, einsum would return a view of the reused buffer.
+        totals = (np.einsum("pcs->pc", each.reshape(*shape, slices)).copy() for each in sums)
+        return Step(members.reshape(shape).astype(np.int64), *totals)
 
-    def _group_members(self, counts: int) -> None:
+    def _group_members(self, counts: DeviceArray) -> None:
         problems, size, chunks = self.num_problems, self._size, self._chunks
-        sorting = (self._labels, self.num_points, size, chunks, self._chunk_rows, self._tallies)
-        tally_bytes = 4 * problems * chunks * size
-        self._workspace.zero(self._tallies, tally_bytes + 4 * problems)
-        self._launch("rank_members", problems * chunks, *sorting, self._ranks)
+        tallies, cursors = self._tallies.carve(
+            (problems * chunks * size, np.int32), (problems, np.int32)
+        )
+        self._workspace.zero(tallies.pointer, cursors.pointer + cursors.nbytes - tallies.pointer)
+        sorting: dict[str, Any] = {
+            "labels": self._labels, "count": self.num_points, "size": size, "chunks": chunks,
+            "chunk_rows": self._chunk_rows, "tallies": tallies, "ranks": self._ranks,
+        }  # fmt: skip
+        self._launch("rank_members", problems * chunks, **sorting)
         self._launch(
             "count_members", blocks_of(problems * size, BLOCK_THREADS),
-            problems, size, chunks, self._tallies, self._tallies + tally_bytes, counts,
-            self._starts,
+            problems=problems, size=size, chunks=chunks, tallies=tallies, cursors=cursors,
+            counts=counts, starts=self._starts,
         )  # fmt: skip
         self._launch(
-            "order_members", problems * chunks, *sorting, self._ranks, self._starts, self._order
+            "order_members", problems * chunks, **sorting, starts=self._starts, order=self._order
         )
 
 
@@ -162,9 +176,11 @@ class DevicePartitions(_DeviceClusters):
             kernels, workspace, shape.num_partitions, shape.dimension, self._spherical
         )
         self._centroids = self._table.values
-        self._rechecked = workspace.allocate(sample.count)
+        self._rechecked, status = (
+            DeviceArray.empty(workspace, sample.count, np.uint8) for _ in range(2)
+        )
         self._assigner = Assigner(kernels, workspace, sample.count, shape.dimension)
-        self._assigner.screen(sample, workspace.allocate(sample.count), shape.metric)
+        self._assigner.screen(sample, status, shape.metric)
         if shape.metric is not Metric.L2:
             self._gains = self._assigner.gains
 
@@ -177,40 +193,41 @@ class DevicePartitions(_DeviceClusters):
         self._assigner.assign(self._table, self._labels, self._rechecked)
 
     def rechecked(self) -> int:
-        flags = self._workspace.fetch(self._rechecked, (self.num_points,), np.uint8)
+        flags = self._workspace.fetch(self._rechecked.pointer, (self.num_points,), np.uint8)
         return int(np.count_nonzero(flags))
 
     def rows(self, points: NDArray[np.int32]) -> NDArray[np.float64]:
-        whole = (*described(self._points), self._gains, 0, 0, int(self._gains != 0), 0)
-        found = self._gather(whole, points)
+        found = self._gather(points, unit=self._gains is not None, residual=False)
         return self._workspace.fetch(found.pointer, (found.count, found.dimension), np.float64)
 
     def adopt(self, centroids: NDArray[np.float64]) -> None:
         rounded = centroids.astype(self._shape.dtype).astype(np.float64)
-        self._workspace.upload(self._centroids, rounded)  # pageable, so copied before this returns
+        self._workspace.upload(self._centroids.pointer, rounded)  # pageable, so copied at once
 
     def codebook_clusters(self, points: NDArray[np.int32]) -> DeviceCodebook:
-        shape = self._shape
-        rows = residuals_of(self._points, shape.metric, self._gains, self._labels, self._centroids)
-        return DeviceCodebook(self._kernels, self._workspace, self._gather(rows, points), shape)
+        metric = self._shape.metric
+        rows = self._gather(points, unit=metric is Metric.COSINE, residual=metric is not Metric.DOT)
+        return DeviceCodebook(self._kernels, self._workspace, rows, self._shape.sub_spaces)
 
-    def _gather(self, rows: tuple[int, ...], points: NDArray[np.int32]) -> DeviceRows:
+    def _gather(self, points: NDArray[np.int32], *, unit: bool, residual: bool) -> DeviceRows:
         count, dimension = len(points), self._shape.dimension
-        pointer = self._workspace.allocate(8 * count * dimension)
+        out = DeviceArray.empty(self._workspace, count * dimension, np.float64)
         self._launch(
-            "gather_quantized", count, *rows, self._workspace.holding(points, np.int32), pointer
-        )
-        return DeviceRows.packed(pointer, count, dimension, np.dtype(np.float64))
+            "gather_quantized", count, **row_arguments(self._points),
+            gains=self._gains, labels=self._labels, centroids=self._centroids, unit=unit,
+            residual=residual, chosen=DeviceArray.of(self._workspace, points, np.int32), out=out,
+        )  # fmt: skip
+        return DeviceRows.packed(out.pointer, count, dimension, out.dtype)
 
 
 class DeviceCodebook(_DeviceClusters):
     def __init__(
-        self, kernels: Kernels, workspace: Workspace, points: DeviceRows, shape: ModelShape
+        self, kernels: Kernels, workspace: Workspace, points: DeviceRows, spaces: SubSpaces
     ) -> None:
-        super().__init__(kernels, workspace, points, shape.sub_spaces.count, shape.sub_spaces.size)
-        self._table = CodeTable(kernels, workspace, shape)
+        super().__init__(kernels, workspace, points, spaces.count, spaces.size)
+        self._table = CodeTable(kernels, workspace, spaces)
         self._centroids = self._table.values
-        self._none_repeated = np.zeros((shape.sub_spaces.count, shape.sub_spaces.size), bool)
+        self._none_repeated = np.zeros((spaces.count, spaces.size), bool)
 
     def _seeded(self, seeds: NDArray[np.float64]) -> None:
         self._table.use_frame(Frame.around(seeds), self._none_repeated)

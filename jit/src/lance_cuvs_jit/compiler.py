@@ -13,6 +13,7 @@ from importlib import import_module
 from subprocess import PIPE
 
 from lance_cuvs import settings
+from lance_cuvs.cuda.launching import Parameters
 from lance_cuvs.device import usable_cores
 from lance_cuvs.errors import BackendUnavailableError
 from lance_cuvs_jit.tiling import (
@@ -39,8 +40,7 @@ class KernelSpec:
 
 @dataclass(frozen=True)
 class Binary:
-    parameters: str
-    """A character for each: `q` for an integer or a pointer, `d` for a float."""
+    parameters: Parameters
     cubin: bytes
 
 

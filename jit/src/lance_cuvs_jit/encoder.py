@@ -9,13 +9,14 @@ import numpy as np
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Encoded, Memory
-from lance_cuvs.backends.frame import Frame, repeated
+from lance_cuvs.backends.frame import Frame
+from lance_cuvs.cuda.launching import Transfer
 from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs_jit.assigner import Assigner, CentroidTable
+from lance_cuvs_jit.coders import CODERS, Batch
 from lance_cuvs_jit.launcher import kernels_for
-from lance_cuvs_jit.quantizer import CodeTable, residuals_of
 
 
 def _result_bytes(shape: ModelShape) -> int:
@@ -24,7 +25,8 @@ def _result_bytes(shape: ModelShape) -> int:
 
 
 def encoding_memory(shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
-    model = CentroidTable.memory(shape.num_partitions, shape.dimension) + CodeTable.memory(shape)
+    model = CentroidTable.memory(shape.num_partitions, shape.dimension)
+    model += CODERS[shape.quantizer.index_type].memory(shape)
     copied = batch_rows * (shape.row_bytes + _result_bytes(shape))
     scratch = Assigner.memory(batch_rows, shape.dimension)
     return Memory(host=model + lanes * copied, device=model + lanes * (copied + scratch))
@@ -35,17 +37,14 @@ class JitModel:
         self.shape = shape = model.shape
         self.device, self.kernels = device, kernels_for(device, shape.dimension)
         by_dot = shape.metric is Metric.DOT
-        centroids, codebook = model.centroids.astype(np.float64), model.codebook.astype(np.float64)
+        centroids = model.centroids.astype(np.float64)
         self.centroids = CentroidTable(
             self.kernels, workspace, shape.num_partitions, shape.dimension, by_dot
         )
-        workspace.upload(self.centroids.values, centroids)
+        workspace.upload(self.centroids.values.pointer, centroids)
         self.centroids.use_frame(Frame.around(centroids[None], by_dot))
         self.centroids.refresh(shape.num_partitions)
-        self.codebook = CodeTable(self.kernels, workspace, shape)
-        workspace.upload(self.codebook.values, codebook)
-        self.codebook.use_frame(Frame.around(codebook), repeated(codebook))
-        self.codebook.refresh(shape.sub_spaces.size)
+        self.coder = CODERS[shape.quantizer.index_type](self.kernels, workspace, model)
         workspace.wait()  # the lanes' streams do not wait for this one
 
     @contextmanager
@@ -59,8 +58,7 @@ class _Encoder:
         self._model, self._lane, shape = model, lane, model.shape
         self.buffer = lane.pinned((batch_rows, shape.dimension), shape.dtype)
         self._uploaded = lane.allocate(self.buffer.nbytes)
-        self._host_results = lane.pinned((batch_rows * _result_bytes(shape),), np.uint8)
-        self._results = lane.allocate(self._host_results.nbytes)
+        self._results = Transfer(lane, batch_rows * _result_bytes(shape), parts=4)
         self._assigner = Assigner(model.kernels, lane, batch_rows, shape.dimension)
 
     def encode(self, rows: int | DeviceRows) -> Encoded:
@@ -69,19 +67,24 @@ class _Encoder:
         if isinstance(rows, int):
             lane.upload(self._uploaded, self.buffer[:rows])
             rows = DeviceRows.packed(self._uploaded, rows, shape.dimension, shape.dtype)
-        count = rows.count
-        labels, status, rechecked, codes = (self._results + at * count for at in (0, 4, 5, 6))
+        count, table = rows.count, model.centroids
+        results = labels, status, rechecked, codes = self._results.carve(
+            (count, np.int32),
+            (count, np.uint8),
+            (count, np.uint8),
+            (count * shape.code_bytes, np.uint8),
+        )
         assigner.screen(rows, status, shape.metric)
-        assigner.narrow(model.centroids)
-        assigner.assign(model.centroids, labels, rechecked)
-        residuals = residuals_of(rows, shape.metric, assigner.gains, labels, model.centroids.values)
-        model.codebook.encode(lane, count, residuals, status, rechecked, codes)
-        results = self._host_results[: count * _result_bytes(shape)]
-        lane.download(results, self._results)
+        assigner.narrow(table)
+        assigner.assign(table, labels, rechecked)
+        model.coder.encode(
+            lane, Batch(rows, status, assigner.gains, table.values, labels, rechecked, codes)
+        )
+        partition_ids, statuses, settled, coded = self._results.download(*results)
         lane.sleep_until_done()
         return Encoded(
-            partition_ids=results[: 4 * count].view(np.uint32),
-            status=results[4 * count : 5 * count],
-            rechecked=int(np.count_nonzero(results[5 * count : 6 * count])),
-            codes=results[6 * count :].reshape(count, shape.code_bytes),
+            partition_ids.view(np.uint32),
+            coded.reshape(count, shape.code_bytes),
+            statuses,
+            rechecked=int(np.count_nonzero(settled)),
         )

@@ -10,20 +10,20 @@ from typing import Any
 from cuda.bindings import driver
 
 from lance_cuvs.cuda.driver import checked
+from lance_cuvs.cuda.launching import REAL, Parameters, bound
 from lance_cuvs.cuda.workspace import Workspace, using
 from lance_cuvs.device import Device
 from lance_cuvs_jit import cache
 from lance_cuvs_jit.compiler import Binary, Capability, KernelSpec, kernel_specs, tiling_for
 from lance_cuvs_jit.tiling import NearestTiling
 
-_TYPES = {"q": ctypes.c_int64, "d": ctypes.c_double}
-
 
 @dataclass(frozen=True)
 class _Function:
     handle: Any
     threads: int
-    parameters: tuple[type, ...]
+    parameters: Parameters
+    c_types: tuple[type, ...]
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Kernels:
     functions: dict[str, _Function]
 
     def launch(
-        self, workspace: Workspace, name: str, blocks: int, *arguments: float, shared: int = 0
+        self, workspace: Workspace, name: str, blocks: int, /, shared: int = 0, **arguments: Any
     ) -> None:
         function = self.functions[name]
         grid, block = (blocks, 1, 1), (function.threads, 1, 1)
-        packed = (arguments, function.parameters)
+        packed = (bound(name, function.parameters, arguments), function.c_types)
         queued = driver.cuLaunchKernel(
             function.handle, *grid, *block, shared, workspace.stream, packed, 0
         )
@@ -73,4 +73,6 @@ def _load(spec: KernelSpec, binary: Binary) -> _Function:
     if spec.tiling:
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(handle, limit, spec.tiling.shared_bytes), doing)
-    return _Function(handle, spec.threads, tuple(_TYPES[each] for each in binary.parameters))
+    kinds = binary.parameters.values()
+    c_types = tuple(ctypes.c_double if kind == REAL else ctypes.c_int64 for kind in kinds)
+    return _Function(handle, spec.threads, binary.parameters, c_types)

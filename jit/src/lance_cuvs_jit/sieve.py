@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Queries
 from lance_cuvs.backends.frame import QueryFrame
+from lance_cuvs.cuda.launching import DeviceArray, Transfer
 from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs_jit.assigner import Assigner, CentroidTable
@@ -26,7 +27,7 @@ class JitQueries:
         # A row's length is part of its dot product here, so only cosine normalises.
         self.screening = Metric.L2 if self.frame.by_dot else queries.metric
         self.table = CentroidTable(self.kernels, workspace, count, dimension, self.frame.by_dot)
-        workspace.upload(self.table.values, np.ascontiguousarray(queries.vectors))
+        workspace.upload(self.table.values.pointer, np.ascontiguousarray(queries.vectors))
         self.table.use_frame(self.frame.frame)
         self.table.refresh(count)
         workspace.wait()  # the lanes' streams do not wait for this one
@@ -44,9 +45,8 @@ class _Sieve:
         self._uploaded = lane.allocate(self.buffer.nbytes)
         self._host_biases = lane.pinned((padded(table.count),), np.float32)
         self._host_biases[:] = PADDING_BIAS
-        self._biases = lane.allocate(self._host_biases.nbytes)
-        self._host_results = lane.pinned((2 * batch_rows,), np.uint8)
-        self._results = lane.allocate(2 * batch_rows)
+        self._biases = DeviceArray.empty(lane, self._host_biases.size, np.float32)
+        self._results = Transfer(lane, 2 * batch_rows, parts=2)
         self._assigner = Assigner(queries.kernels, lane, batch_rows, table.dimension)
 
     def sift(
@@ -54,13 +54,13 @@ class _Sieve:
     ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
         queries, lane, table = self._queries, self._lane, self._queries.table
         self._host_biases[: table.count], largest_bias = queries.frame.biases(limits)
-        lane.upload(self._biases, self._host_biases)
+        lane.upload(self._biases.pointer, self._host_biases)
         lane.upload(self._uploaded, self.buffer[:count])
         rows = DeviceRows.packed(self._uploaded, count, table.dimension, queries.dtype)
-        self._assigner.screen(rows, self._results, queries.screening)
+        status, marks = self._results.carve((count, np.uint8), (count, np.uint8))
+        self._assigner.screen(rows, status, queries.screening)
         self._assigner.narrow(table)
-        self._assigner.mark_within(table, self._biases, largest_bias, self._results + count)
-        results = self._host_results[: 2 * count]
-        lane.download(results, self._results)
+        self._assigner.mark_within(table, self._biases, largest_bias, marks)
+        statuses, shortlisted = self._results.download(status, marks)
         lane.sleep_until_done()
-        return results[:count], results[count:].view(np.bool_)
+        return statuses, shortlisted.view(np.bool_)

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cupy
@@ -17,6 +18,7 @@ import numpy as np
 from cuvs.common.exceptions import CuvsException
 from numpy.typing import ArrayLike, DTypeLike
 
+from lance_cuvs.cuda.launching import DeviceArray, row_arguments
 from lance_cuvs.cuda.workspace import Workspace
 from lance_cuvs.device import DeviceRows
 from lance_cuvs.errors import DeviceError
@@ -63,8 +65,8 @@ def reporting_failures(doing: str) -> Iterator[None]:
 class Framing:
     """`(row - centre) * scale` on the device, of rows first made of unit length if `normalize`."""
 
-    centre: int
-    scale: int
+    centre: DeviceArray
+    scale: DeviceArray
     normalize: bool
     refuse_zero: bool = False
     clamp: float = FARTHEST_ROW
@@ -74,17 +76,23 @@ class Framing:
         cls, workspace: Workspace, centre: np.ndarray, scale: ArrayLike, **options: Any
     ) -> Framing:
         scales = np.broadcast_to(np.reshape(scale, (-1, 1)), centre.shape)
-        pointers = workspace.holding(centre, np.float64), workspace.holding(scales, np.float64)
-        return cls(*pointers, **options)
+        hold = partial(DeviceArray.of, workspace, dtype=np.float64)
+        return cls(hold(centre), hold(scales), **options)
 
     def apply(
-        self, rows: DeviceRows, out: int, *, status: int = 0, spare_column: bool = False
+        self,
+        rows: DeviceRows,
+        scratch: int,
+        *,
+        status: DeviceArray | None = None,
+        spare_column: bool = False,
     ) -> Any:
-        """Write to `out`, and return that as an array. Bad rows become zeros."""
+        """Write to `scratch`, and return that as an array. Bad rows become zeros."""
         pitch = rows.dimension + spare_column
+        out = view(scratch, (rows.count, pitch), np.float32)
         kernels.run(
-            "frame_rows", rows.count, rows.pointer, rows.row_stride, rows.column_stride,
-            rows.dtype.itemsize, rows.dimension, self.normalize, self.refuse_zero, self.centre,
-            self.scale, self.clamp, out, pitch, status,
+            "frame_rows", **row_arguments(rows),
+            normalize=self.normalize, refuse_zero=self.refuse_zero, centre=self.centre,
+            scale=self.scale, clamp=self.clamp, out=out, pitch=pitch, status=status,
         )  # fmt: skip
-        return view(out, (rows.count, pitch), np.float32)
+        return out

@@ -13,6 +13,7 @@ from lance_cuvs.backends.frame import Frame
 from lance_cuvs.backends.hubs import polled_rows
 from lance_cuvs.backends.kmeans import Placement, Step
 from lance_cuvs.backends.screening import unit_rows
+from lance_cuvs.cuda.launching import DeviceArray
 from lance_cuvs.cuda.workspace import Workspace
 from lance_cuvs.model import ModelShape
 from lance_cuvs_full import kernels
@@ -22,7 +23,7 @@ from lance_cuvs_full.native import Resources
 
 
 def member_sums(
-    workspace: Workspace, points: Any, labels: Any, bits: int, centroids: int, sums: Any
+    workspace: Workspace, points: Any, labels: Any, bits: int, centroids: Any, sums: Any
 ) -> NDArray[np.float64]:
     """Fill and fetch `(parts, clusters, width + 2)`: the members' sum, count and squares.
 
@@ -32,18 +33,19 @@ def member_sums(
     workspace.zero(sums.data.ptr, sums.nbytes)
     workspace.wait()
     kernels.run(
-        "add_members", len(points), points.data.ptr, parts, width - 2, labels.data.ptr, bits, size,
-        centroids, sums.data.ptr,
+        "add_members", count=len(points), points=points, parts=parts, width=width - 2,
+        labels=labels, label_bits=bits, size=size, centroids=centroids, sums=sums,
     )  # fmt: skip
     return workspace.fetch(sums.data.ptr, sums.shape, np.float64)
 
 
 def gather(workspace: Workspace, points: Any, rows: NDArray[Any], out: Any, *less: Any) -> Any:
     """Copy rows to the start of `out`; less their centroids, if given labels and centroids."""
-    labels, centroids = [each.data.ptr for each in less] or (0, 0)
+    labels, centroids = less or (None, None)
     kernels.run(
-        "gather_rows", len(rows), points.data.ptr, points.shape[1],
-        workspace.holding(rows, np.int32), labels, centroids, out.data.ptr,
+        "gather_rows", count=len(rows), points=points, dimension=points.shape[1],
+        chosen=DeviceArray.of(workspace, rows, np.int32), labels=labels, centroids=centroids,
+        out=out,
     )  # fmt: skip
     return out[: len(rows)]
 
@@ -95,7 +97,7 @@ class CuvsPartitions:
     def step(self) -> Step:
         self._host_labels = self.assign()
         (sums,) = member_sums(
-            self._workspace, self._points, self.labels, 32, self.on_device.data.ptr,
+            self._workspace, self._points, self.labels, 32, self.on_device,
             self._sums[None, : len(self._centroids)],
         )  # fmt: skip
         self._counts = sums[:, -2].astype(np.int64)

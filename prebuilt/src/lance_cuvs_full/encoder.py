@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Encoded
 from lance_cuvs.backends.frame import Frame
+from lance_cuvs.cuda.launching import DeviceArray, Transfer
 from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs.errors import InvalidModelError
@@ -86,13 +87,13 @@ class CuvsModel:
             finally:
                 self._idle.append(resources)
 
-    def encode_into(self, rows: DeviceRows, scratch: int, results: int) -> None:
-        """Write the rows' partition ids, then their codes, then their statuses."""
+    def encode_into(self, rows: DeviceRows, scratch: int, results: list[DeviceArray]) -> None:
+        """Write the rows' partition ids, codes and statuses."""
         count, code_bytes, step = rows.count, self.shape.code_bytes, transform_rows(self.shape)
         parts = [slice(start, start + step) for start in range(0, count, step)]
-        labels = view(results, (count,), np.uint32)
-        codes = view(results + 4 * count, (count, code_bytes), np.uint8)
-        framed = self._framing.apply(rows, scratch, status=results + (4 + code_bytes) * count)
+        labels = view(results[0].pointer, (count,), np.uint32)
+        codes = view(results[1].pointer, (count, code_bytes), np.uint8)
+        framed = self._framing.apply(rows, scratch, status=results[2])
         with self._resources() as resources:
             for part in parts:
                 native.transform(resources, self._index, framed[part], labels[part], codes[part])
@@ -125,8 +126,7 @@ class _Encoder:
         self.buffer = lane.pinned((batch_rows, shape.dimension), shape.dtype)
         self._uploaded = lane.allocate(self.buffer.nbytes)
         self._scratch = lane.allocate(4 * batch_rows * (shape.dimension + 1))
-        self._host_results = lane.pinned((batch_rows * result_bytes(shape),), np.uint8)
-        self._results = lane.allocate(self._host_results.nbytes)
+        self._results = Transfer(lane, batch_rows * result_bytes(shape), parts=3)
 
     def encode(self, rows: int | DeviceRows) -> Encoded:
         lane, shape = self._lane, self._model.shape
@@ -134,11 +134,12 @@ class _Encoder:
             lane.upload(self._uploaded, self.buffer[:rows])
             lane.sleep_until_done()
             rows = DeviceRows.packed(self._uploaded, rows, shape.dimension, shape.dtype)
-        with reporting_failures("encoding"):
-            self._model.encode_into(rows, self._scratch, self._results)
         count = rows.count
-        results = self._host_results[: count * result_bytes(shape)]
-        lane.download(results, self._results)
+        results = self._results.carve(
+            (count, np.uint32), (count * shape.code_bytes, np.uint8), (count, np.uint8)
+        )
+        with reporting_failures("encoding"):
+            self._model.encode_into(rows, self._scratch, results)
+        partition_ids, codes, status = self._results.download(*results)
         lane.wait()
-        codes = results[4 * count : -count].reshape(count, shape.code_bytes)
-        return Encoded(results[: 4 * count].view(np.uint32), codes, status=results[-count:])
+        return Encoded(partition_ids, codes.reshape(count, shape.code_bytes), status)

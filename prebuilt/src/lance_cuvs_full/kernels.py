@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import re
+from typing import Any
+
 import cupy
 import numpy as np
 
 from lance_cuvs.backends.contract import RowStatus
+from lance_cuvs.cuda.launching import ANY_ARRAY, INTEGER, REAL, DeviceArray, bound
 from lance_cuvs.model import MAX_MAGNITUDE, MIN_LENGTH
 
 _ROWS_PER_BLOCK = 8
@@ -69,14 +73,14 @@ extern "C" __global__ void gather_rows(
 // Adds each part of a row to `sums[part][label]`; see `member_sums`.
 extern "C" __global__ void add_members(
         long long count, const float* points, long long parts, long long width,
-        const unsigned char* labels, long long label_bits, long long size,
+        const char* labels, long long label_bits, long long size,
         const float* centroids, double* sums) {{
     ROW_AND_LANE
     double squares = 0, *sum = 0;
     for (int j = lane; j < parts * width; j += 32) {{
         long long part = j / (int)width, at = row * parts + part, column = j - part * width;
         long long label = label_bits == 32 ? ((const int*)labels)[at]
-            : label_bits == 8 ? labels[at] : labels[at / 2] >> at % 2 * 4 & 15;
+            : label_bits == 8 ? labels[at] & 255 : labels[at / 2] >> at % 2 * 4 & 15;
         double value = points[row * parts * width + j];
         if (centroids) value -= centroids[label * width + j];
         sum = sums + (part * size + label) * (width + 2);
@@ -88,12 +92,33 @@ extern "C" __global__ void add_members(
 }}
 """
 )
+_KINDS = {
+    "long long": INTEGER,
+    "double": REAL,
+    "char*": ANY_ARRAY,
+    "unsigned char*": "uint8",
+    "int*": "int32",
+    "float*": "float32",
+    "double*": "float64",
+}
+_PARAMETERS = {
+    kernel: {
+        name: _KINDS[kind] for kind, name in re.findall(r"\s*(?:const )?([^,]+) (\w+),?", text)
+    }
+    for kernel, text in re.findall(r"__global__ void (\w+)\(([^)]*)\)", MODULE.code)
+}
 
 
-def run(name: str, count: int, *arguments: float) -> None:
+def run(name: str, /, **arguments: Any) -> None:
     """Run over `count` rows and wait, as cuVS heeds no stream but its own."""
-    typed = [np.float64(each) if isinstance(each, float) else np.int64(each) for each in arguments]
+    for key, value in arguments.items():
+        if isinstance(value, cupy.ndarray):
+            arguments[key] = DeviceArray(value.data.ptr, value.dtype, value.size)
+    values = bound(name, _PARAMETERS[name], arguments)
+    typed = tuple(
+        np.float64(each) if isinstance(each, float) else np.int64(each) for each in values
+    )
     with cupy.cuda.Stream.ptds as stream:
-        grid, block = (-(-count // _ROWS_PER_BLOCK),), (32 * _ROWS_PER_BLOCK,)
-        MODULE.get_function(name)(grid, block, (np.int64(count), *typed))
+        grid, block = (-(-arguments["count"] // _ROWS_PER_BLOCK),), (32 * _ROWS_PER_BLOCK,)
+        MODULE.get_function(name)(grid, block, typed)
         stream.synchronize()

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Queries
 from lance_cuvs.backends.frame import QueryFrame
+from lance_cuvs.cuda.launching import DeviceArray
 from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs_full.arrays import FARTHEST_ROW, Framing, reporting_failures, view
@@ -63,7 +64,8 @@ class _Sieve:
     def __init__(self, queries: CuvsQueries, lane: Workspace, batch_rows: int) -> None:
         self._queries, self._lane = queries, lane
         self.buffer = lane.pinned((batch_rows, queries.dimension), queries.dtype)
-        self._uploaded, self._status = lane.allocate(self.buffer.nbytes), lane.allocate(batch_rows)
+        self._uploaded = lane.allocate(self.buffer.nbytes)
+        self._status = DeviceArray.empty(lane, batch_rows, np.uint8)
         self._framed = lane.allocate(4 * batch_rows * (queries.dimension + 1))
 
     def sift(
@@ -78,5 +80,5 @@ class _Sieve:
                 rows, self._framed, status=self._status, spare_column=True
             )
             shortlisted = queries.shortlisted(framed, limits)
-        status = lane.fetch(self._status, (count,), np.uint8)
+        status = lane.fetch(self._status.pointer, (count,), np.uint8)
         return status, shortlisted & (status == 0)

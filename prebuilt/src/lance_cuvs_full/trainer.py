@@ -136,7 +136,7 @@ class _Training:
         with native.precomputed_index(self._resources, shape.sub_spaces.bits, *parts) as index:
             for _ in range(passes):
                 native.transform(self._resources, index, points, zeros, codes)
-                sums = member_sums(workspace, points, codes, shape.sub_spaces.bits, 0, scratch)
+                sums = member_sums(workspace, points, codes, shape.sub_spaces.bits, None, scratch)
                 np.divide(sums[..., :-2], sums[..., -2:-1], codebook, where=sums[..., -2:-1] > 0)
                 refill(workspace, parts[0], codebook.swapaxes(1, 2))  # the index only borrows it
         return codebook

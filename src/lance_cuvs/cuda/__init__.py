@@ -1,1 +1,1 @@
-"""GPUs over `cuda.bindings`, which the flavours bring. Import this only where one is needed."""
+"""GPUs over `cuda.bindings`, which the flavours bring. Only `launching` imports without it."""

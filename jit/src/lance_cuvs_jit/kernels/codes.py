@@ -7,6 +7,8 @@ import numpy as np
 from lance_cuvs_jit.kernels import ptx
 from lance_cuvs_jit.kernels.ptx import (
     WARP,
+    Address,
+    F32Address,
     F32s,
     F64s,
     I32s,
@@ -52,7 +54,7 @@ def quantized(rows: Rows, row: int, j: int) -> float:
 
 
 def gather_quantized(
-    data: Int,
+    data: Address,
     row_stride: Int,
     stride: Int,
     itemsize: Int,
@@ -176,7 +178,7 @@ def _exact_code(rows: Rows, row: int, part: int, width: int, codebook: F64s, num
 
 
 def find_codes(
-    data: Int,
+    data: Address,
     row_stride: Int,
     stride: Int,
     itemsize: Int,
@@ -191,7 +193,7 @@ def find_codes(
     num_codes: Int,
     centre: F64s,
     scales: F64s,
-    table: Int,
+    table: F32Address,
     padded: Int,
     training: Int,
     assignments: I32s,

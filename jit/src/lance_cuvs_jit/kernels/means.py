@@ -10,14 +10,31 @@ import numpy as np
 
 from lance_cuvs.model import MIN_LENGTH
 from lance_cuvs_jit.kernels import ptx
-from lance_cuvs_jit.kernels.ptx import WARP, F32s, F64s, I32s, Int, cuda, device, f32
+from lance_cuvs_jit.kernels.ptx import (
+    WARP,
+    Address,
+    F32s,
+    F64s,
+    I32Address,
+    I32s,
+    Int,
+    cuda,
+    device,
+    f32,
+)
 from lance_cuvs_jit.tiling import BLOCK_THREADS, BLOCK_WARPS
 
 _LARGEST_HALF, _LARGEST_FLOAT = (float(np.finfo(kind).max) for kind in (np.float16, np.float32))
 
 
 def rank_members(
-    labels: I32s, count: Int, size: Int, chunks: Int, chunk_rows: Int, tallies: Int, ranks: I32s
+    labels: I32s,
+    count: Int,
+    size: Int,
+    chunks: Int,
+    chunk_rows: Int,
+    tallies: I32Address,
+    ranks: I32s,
 ) -> None:
     """A warp per chunk ranks its points within their clusters. `tallies` starts at zero."""
     problem, first = cuda.blockIdx.x // chunks, cuda.blockIdx.x % chunks * chunk_rows
@@ -40,7 +57,7 @@ def count_members(
     size: Int,
     chunks: Int,
     tallies: I32s,
-    cursors: Int,
+    cursors: I32Address,
     counts: I32s,
     starts: I32s,
 ) -> None:
@@ -84,7 +101,7 @@ def _component(
 
 
 def find_means(
-    data: Int,
+    data: Address,
     itemsize: Int,
     count: Int,
     dimension: Int,
@@ -140,7 +157,7 @@ def find_means(
 
 
 def place_centroids(
-    data: Int,
+    data: Address,
     itemsize: Int,
     count: Int,
     dimension: Int,

@@ -5,7 +5,21 @@ import math
 from lance_cuvs.backends.contract import RowStatus
 from lance_cuvs.model import MAX_MAGNITUDE, MIN_LENGTH
 from lance_cuvs_jit.kernels import ptx
-from lance_cuvs_jit.kernels.ptx import WARP, F32s, F64s, I32s, Int, Real, U8s, cuda, device, f32
+from lance_cuvs_jit.kernels.ptx import (
+    WARP,
+    Address,
+    F32Address,
+    F32s,
+    F64Address,
+    F64s,
+    I32s,
+    Int,
+    Real,
+    U8s,
+    cuda,
+    device,
+    f32,
+)
 from lance_cuvs_jit.tiling import BLOCK_WARPS, PADDING_BIAS, PANEL_WIDTH
 
 _NON_FINITE, _ZERO_NORM = int(RowStatus.NON_FINITE), int(RowStatus.ZERO_NORM)
@@ -60,7 +74,7 @@ def _narrow(
 
 
 def screen_rows(
-    data: Int,
+    data: Address,
     row_stride: Int,
     stride: Int,
     itemsize: Int,
@@ -95,7 +109,7 @@ def screen_rows(
 
 
 def narrow_rows(
-    data: Int,
+    data: Address,
     row_stride: Int,
     stride: Int,
     itemsize: Int,
@@ -125,7 +139,7 @@ def narrow_rows(
 
 
 def narrow_centroids(
-    centroids: Int,
+    centroids: F64Address,
     count: Int,
     dimension: Int,
     by_dot: Int,
@@ -136,7 +150,7 @@ def narrow_centroids(
     padded: Int,
     lengths: F32s,
     biases: F32s,
-    limits: Int,
+    limits: F32Address,
 ) -> None:
     """A warp per float64 centroid. `limits`, zeroed, gets the largest length, loss and bias."""
     index = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)

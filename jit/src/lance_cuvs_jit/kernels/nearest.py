@@ -8,7 +8,18 @@ are those of two groups for two rows, and lanes never need to compare notes.
 import numpy as np
 
 from lance_cuvs_jit.kernels import ptx
-from lance_cuvs_jit.kernels.ptx import F32s, I32s, Int, Kernel, Registers, cuda, device, i32
+from lance_cuvs_jit.kernels.ptx import (
+    F32Address,
+    F32s,
+    I32Address,
+    I32s,
+    Int,
+    Kernel,
+    Registers,
+    cuda,
+    device,
+    i32,
+)
 from lance_cuvs_jit.tiling import GROUPS, PADDING_BIAS, PANEL_BYTES, NearestTiling
 
 
@@ -120,13 +131,13 @@ def _warp_kernel(tiling: NearestTiling) -> Kernel:
             multiply(sums, 4 * (eights + j) + 4, (a4, a5, a6, a7, b2, b3))
 
     def nearest(
-        row_panels: Int,
+        row_panels: I32Address,
         padded_rows: Int,
-        centroid_panels: Int,
+        centroid_panels: I32Address,
         padded_centroids: Int,
         num_centroids: Int,
         num_panels: Int,
-        biases: Int,
+        biases: F32Address,
         best_out: F32s,
         second_out: F32s,
         labels_out: I32s,
@@ -221,13 +232,13 @@ def _warpgroup_kernel(tiling: NearestTiling) -> Kernel:
                 slot, parity = (0, parity ^ 1) if slot == stages - 1 else (slot + 1, parity)
 
     def nearest(
-        row_panels: Int,
+        row_panels: I32Address,
         padded_rows: Int,
-        centroid_panels: Int,
+        centroid_panels: I32Address,
         padded_centroids: Int,
         num_centroids: Int,
         num_panels: Int,
-        biases: Int,
+        biases: F32Address,
         best_out: F32s,
         second_out: F32s,
         labels_out: I32s,

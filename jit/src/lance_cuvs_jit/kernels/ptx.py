@@ -16,12 +16,20 @@ from numba import cuda
 from numba.cuda import dispatcher, types
 from numba.cuda.extending import intrinsic
 
-Int: TypeAlias = Annotated[int, types.int64]
-Real: TypeAlias = Annotated[float, types.float64]
-U8s: TypeAlias = Annotated[Any, types.CPointer(types.uint8)]
-I32s: TypeAlias = Annotated[Any, types.CPointer(types.int32)]
-F32s: TypeAlias = Annotated[Any, types.CPointer(types.float32)]
-F64s: TypeAlias = Annotated[Any, types.CPointer(types.float64)]
+from lance_cuvs.cuda.launching import ANY_ARRAY, INTEGER, REAL
+
+# A parameter's type in the kernel, and what a launch has to pass for it.
+Int: TypeAlias = Annotated[int, types.int64, INTEGER]
+Real: TypeAlias = Annotated[float, types.float64, REAL]
+U8s: TypeAlias = Annotated[Any, types.CPointer(types.uint8), "uint8"]
+I32s: TypeAlias = Annotated[Any, types.CPointer(types.int32), "int32"]
+F32s: TypeAlias = Annotated[Any, types.CPointer(types.float32), "float32"]
+F64s: TypeAlias = Annotated[Any, types.CPointer(types.float64), "float64"]
+# Arrays that a kernel reaches through PTX, and so sees as an address.
+Address: TypeAlias = Annotated[int, types.int64, ANY_ARRAY]
+I32Address: TypeAlias = Annotated[int, types.int64, "int32"]
+F32Address: TypeAlias = Annotated[int, types.int64, "float32"]
+F64Address: TypeAlias = Annotated[int, types.int64, "float64"]
 Registers: TypeAlias = Any
 """A local array that is only ever indexed by constants."""
 
@@ -37,14 +45,15 @@ def device(function: _Function) -> _Function:
     return cast(_Function, cuda.jit(device=True, forceinline=True)(function))
 
 
-def to_ptx(kernel: Kernel, target: tuple[Any, ...], threads: int) -> tuple[str, str]:
-    """Return the PTX, and a `struct` format character for each parameter."""
+def to_ptx(kernel: Kernel, target: tuple[Any, ...], threads: int) -> tuple[str, dict[str, str]]:
+    """Return the PTX, and the kernel's `Parameters`."""
     hints = get_type_hints(kernel, include_extras=True)
-    parameters = [hint.__metadata__[0] for name, hint in hints.items() if name != "return"]
+    described = {name: hint.__metadata__ for name, hint in hints.items() if name != "return"}
+    signature = types.void(*(kind for kind, _ in described.values()))
     # To type a device function numba asks for the current GPU, which would need a driver.
     dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=target[:2])
-    ptx, _ = cuda.compile_ptx(kernel, types.void(*parameters), cc=target, launch_bounds=threads)
-    return ptx, "".join("d" if each == types.float64 else "q" for each in parameters)
+    ptx, _ = cuda.compile_ptx(kernel, signature, cc=target, launch_bounds=threads)
+    return ptx, {name: kind for name, (_, kind) in described.items()}
 
 
 _CLASSES = {"r": types.int32, "l": types.int64, "f": types.float32, "d": types.float64}

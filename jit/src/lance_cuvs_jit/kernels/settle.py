@@ -5,6 +5,7 @@ import math
 from lance_cuvs_jit.kernels import ptx
 from lance_cuvs_jit.kernels.ptx import (
     WARP,
+    Address,
     F32s,
     F64s,
     I32s,
@@ -81,7 +82,7 @@ def _try_four(
 
 
 def settle(
-    data: Int,
+    data: Address,
     row_stride: Int,
     stride: Int,
     itemsize: Int,

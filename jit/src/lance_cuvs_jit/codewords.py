@@ -1,0 +1,64 @@
+"""Sub-vectors to their nearest codewords, all sub-spaces in one launch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.backends.frame import Frame
+from lance_cuvs.cuda.launching import DeviceArray, row_arguments
+from lance_cuvs.cuda.workspace import Workspace
+from lance_cuvs.device import DeviceRows
+from lance_cuvs.quantizers.base import SubSpaces
+from lance_cuvs_jit.launcher import Kernels
+from lance_cuvs_jit.tiling import CODE_COMPONENTS, CODE_PITCH, CODE_ROWS, blocks_of
+
+
+class CodeTable:
+    """A float64 codebook in `values`, and its float32 copy in a frame."""
+
+    def __init__(self, kernels: Kernels, workspace: Workspace, spaces: SubSpaces) -> None:
+        self._kernels, self._workspace, self._spaces = kernels, workspace, spaces
+        words = spaces.count * spaces.size
+        self.values = DeviceArray.empty(workspace, words * spaces.width, np.float64)
+        self._table = DeviceArray.empty(workspace, words * (spaces.width + 1), np.float32)
+
+    @staticmethod
+    def memory(spaces: SubSpaces) -> int:
+        return (12 * spaces.size + 8) * spaces.count * (spaces.width + 1)
+
+    def use_frame(self, frame: Frame, repeated: NDArray[np.bool_]) -> None:
+        self._centre = DeviceArray.of(self._workspace, frame.centre, np.float64)
+        self._scales = DeviceArray.of(self._workspace, frame.scale, np.float64)
+        self._repeated = DeviceArray.of(self._workspace, repeated, np.uint8)
+
+    def refresh(self, count: int) -> None:
+        """Narrow `values`, which holds `count` codewords for each sub-vector."""
+        self._tabulated: dict[str, Any] = {
+            "codebook": self.values, "num_codes": count, "width": self._spaces.width,
+            "centre": self._centre, "scales": self._scales, "table": self._table,
+            "padded": self._spaces.size,
+        }  # fmt: skip
+        self._kernels.launch(
+            self._workspace, "tabulate_codes", self._spaces.count,
+            **self._tabulated, repeated=self._repeated,
+        )  # fmt: skip
+
+    def assign(self, points: DeviceRows, labels: DeviceArray) -> None:
+        """For training: write `(sub-vectors, points)` labels, leaving near ties be."""
+        self._find(
+            self._workspace, **row_arguments(points),
+            gains=None, labels=None, centroids=None, unit=False, residual=False, training=True,
+            assignments=labels, code_bytes=self._spaces.count, per_byte=1, status=None,
+            rechecked=None, out=None,
+        )  # fmt: skip
+
+    def encode(self, lane: Workspace, **batch: Any) -> None:
+        self._find(lane, **batch, training=False, assignments=None, per_byte=8 // self._spaces.bits)
+
+    def _find(self, lane: Workspace, **arguments: Any) -> None:
+        blocks = blocks_of(arguments["count"], CODE_ROWS) * arguments["code_bytes"]
+        shared = 4 * CODE_PITCH * min(self._spaces.width, CODE_COMPONENTS)
+        self._kernels.launch(lane, "find_codes", blocks, shared, **self._tabulated, **arguments)
