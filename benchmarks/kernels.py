@@ -62,7 +62,7 @@ def profile(workload: Workload) -> None:
     def train() -> float:
         started = time.perf_counter()
         with open_workspace(device) as workspace:
-            clusters = DevicePartitions(kernels_for(device, dimension), workspace, sample, shape)
+            clusters = DevicePartitions(kernels_for(device, quantizer), workspace, sample, shape)
             trained = train_model(clusters, shape, TrainingOptions(1 << 16, 50, 0, collect))
         by_stage["iterations"] = trained.iterations
         return time.perf_counter() - started

@@ -116,7 +116,7 @@ print(table.schema.metadata[b"lance_cuvs.report"].decode())
 """
 BREAK_THE_COMPILER = """
 from lance_cuvs_jit import compiler, launcher
-launcher.kernel_specs = lambda tiling: [compiler.KernelSpec("ptx", "to_ptx")]
+launcher.kernel_specs = lambda *job: [compiler.KernelSpec("ptx", "to_ptx")]
 """
 OUTGROW_CUVS = """
 from lance_cuvs_full import backend, versions

@@ -1,4 +1,4 @@
-"""Build Lance IVF_PQ indexes on the GPU. The library writes their files, and the caller commits."""
+"""Build Lance vector indexes on the GPU. The library writes their files, and the caller commits."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -26,7 +26,7 @@ from lance_cuvs.errors import (
 )
 
 if TYPE_CHECKING:
-    from lance_cuvs.api import build_ivf_pq_artifact, encode_vectors, train_ivf_pq
+    from lance_cuvs.api import build_ivf_pq_artifact, encode_vectors, train_ivf, train_ivf_pq
     from lance_cuvs.artifact_output import IvfPqArtifactOutput
     from lance_cuvs.backends.selector import devices
     from lance_cuvs.device import Device
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from lance_cuvs.neighbours import nearest_exact
     from lance_cuvs.report import Report
     from lance_cuvs.segment_output import Segment
-    from lance_cuvs.training_output import IvfPqTrainingOutput
+    from lance_cuvs.training_output import IvfPqTrainingOutput, IvfTrainingOutput
 
 __all__ = [
     "ArtifactConflictError",
@@ -53,6 +53,7 @@ __all__ = [
     "InvalidSegmentError",
     "IvfPqArtifactOutput",
     "IvfPqTrainingOutput",
+    "IvfTrainingOutput",
     "LanceCuvsError",
     "LanceCuvsWarning",
     "MemoryLimitError",
@@ -69,6 +70,7 @@ __all__ = [
     "devices",
     "encode_vectors",
     "nearest_exact",
+    "train_ivf",
     "train_ivf_pq",
     "warm_cache",
 ]
@@ -78,6 +80,7 @@ _HOMES = {
     "Device": "device",
     "IvfPqArtifactOutput": "artifact_output",
     "IvfPqTrainingOutput": "training_output",
+    "IvfTrainingOutput": "training_output",
     "Report": "report",
     "Segment": "segment_output",
     "build_ivf_pq_artifact": "api",
@@ -87,6 +90,7 @@ _HOMES = {
     "devices": "backends.selector",
     "encode_vectors": "api",
     "nearest_exact": "neighbours",
+    "train_ivf": "api",
     "train_ivf_pq": "api",
     "warm_cache": "kernel_cache",
 }

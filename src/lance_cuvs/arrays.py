@@ -61,6 +61,14 @@ def value_bytes(kind: pa.DataType) -> int:
     return int(kind.byte_width)
 
 
+def from_bytes(kind: pa.DataType, rows: NDArray[np.uint8]) -> pa.Array:
+    """Each row of `value_bytes(kind)` as one value."""
+    if pa.types.is_fixed_size_list(kind):
+        values = from_bytes(kind.value_type, rows.reshape(-1, kind.value_type.byte_width))
+        return pa.FixedSizeListArray.from_arrays(values, kind.list_size)
+    return pa.Array.from_buffers(kind, len(rows), [None, pa.py_buffer(rows.ravel())])
+
+
 def unchunked(column: pa.ChunkedArray) -> pa.Array:
     """`combine_chunks` would copy even a single chunk."""
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

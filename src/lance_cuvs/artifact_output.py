@@ -31,11 +31,11 @@ from lance_cuvs.segment.written import parse_partition_size
 from lance_cuvs.segment_output import Segment
 from lance_cuvs.source import Dataset, Snapshot
 from lance_cuvs.source.column import path_of
-from lance_cuvs.training_output import IvfPqTrainingOutput
+from lance_cuvs.training_output import IvfTrainingOutput
 
 
 class IvfPqArtifactOutput:
-    """The partition and PQ code of every valid row of one version of a dataset."""
+    """The partition and code of every valid row of one version of a dataset, for any index type."""
 
     _snapshot: Snapshot | None = None  # a pickle may lack it
 
@@ -84,7 +84,7 @@ class IvfPqArtifactOutput:
         return None if ids is None else list(ids)
 
     @property
-    def training(self) -> IvfPqTrainingOutput:
+    def training(self) -> IvfTrainingOutput:
         """The model, in the column's element type."""
         return self._stored.training
 
@@ -132,8 +132,8 @@ class IvfPqArtifactOutput:
     def index_options(self, *, dataset_uri: Dataset | None = None) -> dict[str, Any]:
         """Every argument of Lance's `create_index`, to be called on `dataset_version`.
 
-        `write_segment` is faster and safer. With `fragment_ids`, pass these options to
-        `create_index_uncommitted`: `create_index` would return normally and commit nothing.
+        For `IVF_PQ` only, and `write_segment` is faster and safer. With `fragment_ids`, pass these
+        options to `create_index_uncommitted`: `create_index` would return and commit nothing.
 
         The files are checked, and so is the source if it can be opened.
 

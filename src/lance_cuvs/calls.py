@@ -16,7 +16,7 @@ from lance_cuvs.backends.contract import Progress
 from lance_cuvs.backends.selector import DeviceList, Request
 from lance_cuvs.errors import InvalidArgumentError, QualityWarning, warn
 from lance_cuvs.model import Model, ModelShape
-from lance_cuvs.quantizers.pq import ProductQuantizer
+from lance_cuvs.quantizers import QUANTIZERS, parse_index_type
 from lance_cuvs.run.build import Executor
 from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.memory import Limits, Size
@@ -24,18 +24,10 @@ from lance_cuvs.run.plan import default_partitions
 from lance_cuvs.run.shards import Resources
 from lance_cuvs.run.train import TrainingJob, train
 from lance_cuvs.source import Source
-from lance_cuvs.training_output import IvfPqTrainingOutput
+from lance_cuvs.training_output import IvfTrainingOutput
 
-TRAINING_DEFAULTS: dict[str, Any] = {
-    "metric_type": Metric.L2.value,
-    "num_partitions": None,
-    "num_sub_vectors": None,
-    "num_bits": 8,
-    "sample_rate": 256,
-    "max_iters": 50,
-    "seed": 0,
-}
 _TRAINING_PARSERS = {
+    "index_type": lambda name, value: parse_index_type(value),
     "metric_type": lambda name, value: parse_metric(value).value,
     "num_partitions": lambda name, value: whole_number(name, value, most=MAX_PARTITIONS),
     "seed": lambda name, value: whole_number(name, value, least=0),
@@ -44,10 +36,24 @@ _TRAINING_PARSERS = {
 
 def parse_training(**options: object) -> dict[str, Any]:
     """Check those of training's arguments that were given, and spell them as a report does."""
-    ProductQuantizer.check_options(options)
+    if "index_type" in options:
+        QUANTIZERS[parse_index_type(options["index_type"])].check_options(options)
     return {
         name: _TRAINING_PARSERS.get(name, whole_number)(name, value)
         for name, value in options.items()
+    }
+
+
+def training_defaults(index_type: str) -> dict[str, Any]:
+    """Every argument that applies to the type."""
+    return {
+        "index_type": index_type,
+        "metric_type": Metric.L2.value,
+        "num_partitions": None,
+        **QUANTIZERS[index_type].defaults,
+        "sample_rate": 256,
+        "max_iters": 50,
+        "seed": 0,
     }
 
 
@@ -75,10 +81,10 @@ def parse_executor(name: object, shard_strategy: object, resources: Resources) -
 
 
 def parse_model(training: object) -> Model:
-    if not isinstance(training, IvfPqTrainingOutput):
+    if not isinstance(training, IvfTrainingOutput):
         raise InvalidArgumentError(
-            f"training is a {type(training).__name__}; pass what train_ivf_pq, "
-            "IvfPqTrainingOutput.load or IvfPqTrainingOutput.from_arrays returned."
+            f"training is a {type(training).__name__}; pass what train_ivf, train_ivf_pq, "
+            "IvfTrainingOutput.load or IvfPqTrainingOutput.from_arrays returned."
         )
     return training.to_model()
 
@@ -93,15 +99,17 @@ def train_on(
     filter_nan: bool,
     resources: Resources,
     progress: Progress,
-) -> IvfPqTrainingOutput:
-    """`options` are from `parse_training`."""
-    options = TRAINING_DEFAULTS | options
+) -> IvfTrainingOutput:
+    """`options` are from `parse_training`, and have the `index_type`."""
+    options = training_defaults(options["index_type"]) | options
+    kind = QUANTIZERS[options.pop("index_type")]  # a model knows its own, so reports leave it out
+    kind.check_options(options)
     metric = Metric(options["metric_type"])
     _check_multivector_metric(source, metric)
     shape = ModelShape(
         metric,
         options["num_partitions"] or default_partitions(source.num_vectors),
-        ProductQuantizer.create(source.column.dimension, options),
+        kind.create(source.column.dimension, options),
         source.column.dtype,
     )
     job = TrainingJob(
@@ -109,7 +117,7 @@ def train_on(
     )
     model, report, concerns = train(job, resources.request, resources.limits, progress)
     warn(QualityWarning, *concerns)
-    return IvfPqTrainingOutput.from_model(model, replace(report, options=options))
+    return IvfTrainingOutput.from_model(model, replace(report, options=options))
 
 
 def fitted(model: Model, source: Source) -> Model:

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lance_cuvs import calls
@@ -21,6 +22,7 @@ from lance_cuvs.errors import (
     warn,
 )
 from lance_cuvs.progress import reporting
+from lance_cuvs.quantizers import DEFAULT_INDEX_TYPE, QUANTIZERS
 from lance_cuvs.run import segments
 from lance_cuvs.run.build import BuildJob, build_artifact, worth_of
 from lance_cuvs.run.local import LocalExecutor
@@ -30,16 +32,16 @@ from lance_cuvs.segment.live import ColumnIndexes
 from lance_cuvs.segment.written import parse_partition_size
 from lance_cuvs.segment_output import Segment
 from lance_cuvs.source import Dataset, Source
-from lance_cuvs.training_output import IvfPqTrainingOutput
+from lance_cuvs.training_output import IvfTrainingOutput
 
 
 def build_segment(
     dataset: Dataset,
     column: str,
     *,
-    index_type: str = "IVF_PQ",
+    index_type: str | None = None,
     name: str | None = None,
-    training: IvfPqTrainingOutput | None = None,
+    training: IvfTrainingOutput | None = None,
     artifact_uri: str | os.PathLike[str] | None = None,
     fragment_ids: Iterable[int] | None = None,
     target_partition_size: int | None = None,
@@ -69,11 +71,12 @@ def build_segment(
         dataset.commit_existing_index_segments(**segment.commit_options(dataset))
 
     Arguments not described here, and the defaults of those left as None, are as for
-    `train_ivf_pq` and `build_ivf_pq_artifact`.
+    `train_ivf` and `build_ivf_pq_artifact`.
 
     Args:
         dataset: A path or URI, an open dataset or a LanceDB table.
-        index_type: `IVF_PQ`.
+        index_type: `IVF_PQ`, `IVF_RQ`, `IVF_SQ` or `IVF_FLAT`. By default that of `training`, or
+            else of the column's vector index, with its code size. Without either, `IVF_PQ`.
         name: By default that of the column's vector index, which the commit then replaces, or
             else `<column>_idx`. Required where the column has several.
         training: A model to use instead of training one.
@@ -87,9 +90,9 @@ def build_segment(
             for multivectors.
     """
     started = time.perf_counter()
-    one_of("index_type", index_type, ["ivf_pq"])
     options = calls.parse_training(
         **calls.given(
+            index_type=index_type,
             metric_type=metric_type,
             num_partitions=num_partitions,
             num_sub_vectors=num_sub_vectors,
@@ -119,7 +122,7 @@ def build_segment(
         indexes = ColumnIndexes(source.snapshot, source.field_id, source.column.path)
         name = indexes.name_for(name)
         warn(ExistingIndexWarning, *indexes.rivalry(name))
-        defaults = _defaults(source, indexes.metric_for(name), target)
+        defaults = partial(_defaults, source, indexes, name, options, target)
         if artifact_uri is not None:
             root = reuse.checked_root(artifact_uri, source, storage_options)
             training = training or reuse.reusable_model(root, source, options, defaults, overwrite)
@@ -128,7 +131,7 @@ def build_segment(
         stages = {}
         if training is None:
             training = calls.train_on(
-                source.whole(), defaults | options, filter_nan, resources, report_progress
+                source.whole(), defaults() | options, filter_nan, resources, report_progress
             )
             stages["train"] = training.report.seconds["total"]
         model = calls.fitted(training.to_model(), source)
@@ -168,7 +171,7 @@ def build_segment(
     )
 
 
-def _require_agreement(training: IvfPqTrainingOutput, options: dict[str, Any]) -> None:
+def _require_agreement(training: IvfTrainingOutput, options: dict[str, Any]) -> None:
     calls.parse_model(training)
     if contradictions := reuse.differences(training, options):
         raise InvalidArgumentError(
@@ -194,9 +197,21 @@ def _version_to_finish(source: Source, encoded: int | None, indexes: ColumnIndex
     return older
 
 
-def _defaults(source: Source, live_metric: Metric | None, target: int | None) -> dict[str, Any]:
-    defaults = dict(calls.TRAINING_DEFAULTS)
-    if metric := Metric.COSINE if source.column.multivector else live_metric:
+def _defaults(
+    source: Source, indexes: ColumnIndexes, name: str, options: dict[str, Any], target: int | None
+) -> dict[str, Any]:
+    """For training. A rebuild is like the index that it replaces."""
+    live = indexes.by_name.get(name)
+    index_type = options.get("index_type") or (live.index_type if live else DEFAULT_INDEX_TYPE)
+    if index_type not in QUANTIZERS:
+        raise InvalidArgumentError(
+            f"The index {name!r} is {index_type}, which lance-cuvs does not build; to replace it "
+            f"with another type, pass index_type as one of {', '.join(QUANTIZERS)}."
+        )
+    defaults = calls.training_defaults(index_type)
+    if live and live.index_type == index_type:
+        defaults |= {size: value for size, value in live.code_size.items() if size in defaults}
+    if metric := Metric.COSINE if source.column.multivector else indexes.metric_for(name):
         defaults["metric_type"] = metric.value
     if target is not None:
         count = source.whole().num_vectors // target

@@ -10,6 +10,7 @@ from lance_cuvs.arguments import MAX_DIMENSION, whole_number
 from lance_cuvs.backends.contract import CacheInfo, KernelCache
 from lance_cuvs.backends.selector import flavour
 from lance_cuvs.errors import InvalidArgumentError
+from lance_cuvs.quantizers import QUANTIZERS, parse_index_type
 
 _ARCHITECTURE = re.compile(r"(?:sm_?)?(\d{1,2})\.?(\d)a?", re.IGNORECASE)
 
@@ -18,23 +19,27 @@ def warm_cache(
     dimensions: int | Iterable[int] | None = None,
     *,
     architectures: str | int | Iterable[str | int] | None = None,
+    index_types: str | Iterable[str] | None = None,
 ) -> CacheInfo:
     """Compile the `jit` kernels ahead of a job.
 
     Args:
-        dimensions: The vector widths to cover; by default all. Nothing else about a job, be it
-            metric, float type or sizes, changes the kernels.
+        dimensions: The vector widths to cover; by default all. A job's metric, float type and sizes
+            do not change the kernels.
         architectures: Such as `"sm_90"` or `"8.6"`; these need no GPU and no driver. By default,
             those of this machine's GPUs.
+        index_types: By default all.
     """
     widths = [1, MAX_DIMENSION] if dimensions is None else _listed("dimensions", dimensions)
     widths = [whole_number("dimensions", each, most=MAX_DIMENSION) for each in widths]
+    types = QUANTIZERS if index_types is None else _listed("index_types", index_types)
+    types = [*map(parse_index_type, types)]
     if architectures is None:
         capabilities = [device.compute_capability for device in flavour("jit").devices()]
     else:
         capabilities = [_capability(each) for each in _listed("architectures", architectures)]
     for capability in sorted(set(filter(None, capabilities))):
-        _cache().warm(capability, widths)
+        _cache().warm(capability, widths, types)
     return cache_info()
 
 

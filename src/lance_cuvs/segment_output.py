@@ -23,7 +23,7 @@ from lance_cuvs.run.shards import Resources
 from lance_cuvs.segment.checks import plan_commit
 from lance_cuvs.segment.written import WrittenSegment
 from lance_cuvs.source import Dataset, Snapshot, Source
-from lance_cuvs.training_output import IvfPqTrainingOutput
+from lance_cuvs.training_output import IvfTrainingOutput
 
 
 class Segment:
@@ -53,9 +53,9 @@ class Segment:
         return self._name
 
     @property
-    def training(self) -> IvfPqTrainingOutput:
+    def training(self) -> IvfTrainingOutput:
         """The model, in the column's element type."""
-        return IvfPqTrainingOutput.from_model(self._written.model, self._training_report)
+        return IvfTrainingOutput.from_model(self._written.model, self._training_report)
 
     @property
     def report(self) -> Report:

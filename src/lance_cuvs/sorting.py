@@ -12,7 +12,7 @@ from lance_cuvs.errors import InvalidArgumentError
 from lance_cuvs.model import ModelShape
 from lance_cuvs.threads import each_block
 
-PAGE_ROWS = 1 << 18
+_PAGE_BYTES = 8 << 20
 
 Sizes = tuple[NDArray[np.int64], NDArray[np.int64]]
 """The partitions that have rows, ascending, and how many rows each has."""
@@ -56,11 +56,12 @@ class PartitionSort:
         np.left_shift(rows.partition_ids, self._shift, out=self._keys, dtype=dtype)
         self._keys |= np.arange(count, dtype=np.uint32)
         self._keys.sort()
-        self.page_starts = range(0, count, PAGE_ROWS)
+        self._page_rows = max(_PAGE_BYTES // (16 + shape.code_bytes), 1)
+        self.page_starts = range(0, count, self._page_rows)
 
     def page(self, start: int) -> EncodedRows:
         """The sorted rows from one of `page_starts` to the next."""
-        count = min(PAGE_ROWS, len(self._keys) - start)
+        count = min(self._page_rows, len(self._keys) - start)
         page = EncodedRows(*(pooled((count, *each.shape[1:]), each.dtype) for each in self._rows))
         self._gather(start, page)
         return page
@@ -69,7 +70,7 @@ class PartitionSort:
         rows = EncodedRows.empty(*self._rows.codes.shape)
 
         def gather(start: int) -> None:
-            self._gather(start, rows.slice(start, start + PAGE_ROWS))
+            self._gather(start, rows.slice(start, start + self._page_rows))
 
         with each_block(gather, self.page_starts) as gathered:
             list(gathered)
@@ -82,7 +83,7 @@ class PartitionSort:
         return present, counts[present]
 
     def _gather(self, start: int, out: EncodedRows) -> None:
-        keys: NDArray[Any] = self._keys[start : start + PAGE_ROWS]
+        keys: NDArray[Any] = self._keys[start : start + self._page_rows]
         positions = (keys & ((1 << self._shift) - 1)).astype(np.intp)
         np.right_shift(keys, self._shift, out=out.partition_ids, casting="unsafe")
         # The default mode gathers into a temporary and copies that.

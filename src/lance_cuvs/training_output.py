@@ -14,35 +14,44 @@ import pyarrow as pa
 from lance_cuvs import storage
 from lance_cuvs.arguments import Metric, parse_metric, whole_number
 from lance_cuvs.arrays import to_lists, to_matrix
-from lance_cuvs.errors import InvalidModelError, LanceCuvsError, QualityWarning
+from lance_cuvs.errors import InvalidModelError, QualityWarning
 from lance_cuvs.model import Floats, Model
+from lance_cuvs.quantizers import QUANTIZERS
 from lance_cuvs.quantizers.pq import ProductQuantizer
 from lance_cuvs.report import Report
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest that we read. A model is written in the lowest that holds its index type."""
 _METADATA_KEY = b"lance_cuvs.model"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class IvfPqTrainingOutput:
-    """IVF centroids and a PQ codebook. Holds Arrow data only, and pickles."""
+class IvfTrainingOutput:
+    """IVF centroids, and what an index type needs to code rows. Holds Arrow data, and pickles."""
 
     _metric: Metric
-    _num_bits: int
+    _num_bits: int | None
     _centroids: pa.FixedSizeListArray
     _codebook: pa.FixedSizeListArray
     report: Report = field(default_factory=lambda: Report(backend="external"))
+    _index_type: str = ProductQuantizer.index_type  # which a pickle or a file may lack
+
+    @property
+    def index_type(self) -> str:
+        return self._index_type
 
     @property
     def num_partitions(self) -> int:
         return len(self._centroids)
 
     @property
-    def num_sub_vectors(self) -> int:
-        return len(self._codebook) >> self._num_bits
+    def num_sub_vectors(self) -> int | None:
+        """None unless the type is `IVF_PQ`."""
+        return self.to_model().quantizer.num_sub_vectors
 
     @property
-    def num_bits(self) -> int:
+    def num_bits(self) -> int | None:
+        """None for `IVF_FLAT`."""
         return self._num_bits
 
     @property
@@ -54,16 +63,115 @@ class IvfPqTrainingOutput:
         """`num_partitions` lists, each as long as a vector."""
         return self._centroids
 
+    def __repr__(self) -> str:
+        names = ["metric_type", "num_partitions", *QUANTIZERS[self.index_type].defaults]
+        names = ["index_type"] * (type(self) is IvfTrainingOutput) + names
+        shown = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return f"{type(self).__name__}({shown})"
+
+    @classmethod
+    def from_model(cls, model: Model, report: Report) -> IvfTrainingOutput:
+        quantizer, arrays = model.quantizer, (to_lists(model.centroids), to_lists(model.codebook))
+        made = _class_for(quantizer.index_type, cls)
+        return made(model.metric, quantizer.num_bits, *arrays, report, quantizer.index_type)
+
+    def to_model(self) -> Model:
+        """A read-only NumPy view of the same memory."""
+        centroids, lists = to_matrix("centroids", self._centroids)[0], self._codebook
+        codebook = lists.flatten().to_numpy().reshape(len(lists), lists.type.list_size)
+        kind = QUANTIZERS[self._index_type]
+        quantizer = kind.restored(centroids.shape[1], self._num_bits, codebook)
+        return Model(self._metric, centroids, quantizer, codebook.reshape(quantizer.codebook_shape))
+
+    def save(
+        self, path: str | os.PathLike[str], *, storage_options: dict[str, str] | None = None
+    ) -> None:
+        """Write one file, atomically."""
+        storage.write_file(path, self.to_bytes(), storage_options)
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], *, storage_options: dict[str, str] | None = None
+    ) -> IvfTrainingOutput:
+        """Of whatever index type was saved."""
+        stored = storage.read_file(path, storage_options)
+        if stored is None:
+            raise InvalidModelError(
+                f"There is no model file at {storage.shown(path)}; pass a path given to save()."
+            )
+        return cls.from_bytes(stored, storage.shown(path))
+
+    def to_bytes(self) -> bytes:
+        """An Arrow IPC file of one row, described by JSON in its schema's metadata."""
+        model = self.to_model()
+        version = model.quantizer.format_version
+        description = {
+            "format_version": version,
+            **({"index_type": self.index_type} if version > 1 else {}),
+            "metric_type": self.metric_type,
+            "num_bits": self.num_bits,
+            "fingerprint": model.fingerprint(),
+            "report": self.report.to_dict(),
+        }
+        table = pa.table(
+            {
+                name: pa.LargeListArray.from_arrays([0, len(lists)], lists)
+                for name, lists in (("centroids", self._centroids), ("codebook", self._codebook))
+            },
+            metadata={_METADATA_KEY: json.dumps(description)},
+        )
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_file(sink, table.schema) as writer:
+            writer.write_table(table)
+        return bytes(sink.getvalue())
+
+    @classmethod
+    def from_bytes(cls, stored: bytes, origin: str) -> IvfTrainingOutput:
+        """The inverse of `to_bytes`. `origin` names the file in errors."""
+        try:
+            reader = pa.ipc.open_file(stored)
+            description = json.loads(reader.schema.metadata[_METADATA_KEY])
+            if description["format_version"] > FORMAT_VERSION:
+                raise InvalidModelError(
+                    f"{origin} has model format {description['format_version']}, newer than "
+                    f"this release's {FORMAT_VERSION}; upgrade lance-cuvs."
+                )
+            row = reader.get_batch(0)
+            row.validate(full=True)
+            index_type = description.get("index_type", ProductQuantizer.index_type)
+            loaded = _class_for(index_type, cls)(
+                Metric(description["metric_type"]),
+                description["num_bits"],
+                row["centroids"].values,
+                row["codebook"].values,
+                Report.from_dict(description["report"]),
+                index_type,
+            )
+            if loaded.to_model().fingerprint() != description["fingerprint"]:
+                raise ValueError("its values do not match their checksum")
+        except InvalidModelError:
+            raise
+        except (
+            pa.ArrowException,
+            OSError,
+            ArithmeticError,
+            LookupError,
+            TypeError,
+            ValueError,
+        ) as error:
+            raise InvalidModelError(
+                f"{origin} is damaged, or is not a lance-cuvs model ({error}); restore it or "
+                "train again."
+            ) from error
+        return loaded
+
+
+class IvfPqTrainingOutput(IvfTrainingOutput):
+    """IVF centroids and a PQ codebook."""
+
     def pq_codebook(self) -> pa.FixedSizeListArray:
         """`num_sub_vectors * 2**num_bits` lists, by sub-vector and then by code."""
         return self._codebook
-
-    def __repr__(self) -> str:
-        return (
-            f"IvfPqTrainingOutput(metric_type={self.metric_type!r}, "
-            f"num_partitions={self.num_partitions}, num_sub_vectors={self.num_sub_vectors}, "
-            f"num_bits={self.num_bits})"
-        )
 
     @classmethod
     def from_arrays(
@@ -103,90 +211,14 @@ class IvfPqTrainingOutput:
             )
         quantizer = ProductQuantizer(dimension, num_bits, dimension // fine.shape[-1])
         model = Model(metric, coarse, quantizer, fine.reshape(quantizer.codebook_shape))
-        return cls.from_model(model.stored_as(np.result_type(coarse, fine)), Report("external"))
+        model = model.stored_as(np.result_type(coarse, fine))
+        return cls(metric, num_bits, to_lists(model.centroids), to_lists(model.codebook))
 
-    @classmethod
-    def from_model(cls, model: Model, report: Report) -> IvfPqTrainingOutput:
-        centroids, codebook = to_lists(model.centroids), to_lists(model.codebook)
-        return cls(model.metric, model.shape.sub_spaces.bits, centroids, codebook, report)
 
-    def to_model(self) -> Model:
-        """A read-only NumPy view of the same memory."""
-        centroids, codebook = (
-            to_matrix("model", each)[0] for each in (self._centroids, self._codebook)
-        )
-        quantizer = ProductQuantizer.restored(centroids.shape[1], self._num_bits, codebook)
-        return Model(self._metric, centroids, quantizer, codebook.reshape(quantizer.codebook_shape))
-
-    def save(
-        self, path: str | os.PathLike[str], *, storage_options: dict[str, str] | None = None
-    ) -> None:
-        """Write one file, atomically."""
-        storage.write_file(path, self.to_bytes(), storage_options)
-
-    @classmethod
-    def load(
-        cls, path: str | os.PathLike[str], *, storage_options: dict[str, str] | None = None
-    ) -> IvfPqTrainingOutput:
-        stored = storage.read_file(path, storage_options)
-        if stored is None:
-            raise InvalidModelError(
-                f"There is no model file at {storage.shown(path)}; pass a path given to save()."
-            )
-        return cls.from_bytes(stored, storage.shown(path))
-
-    def to_bytes(self) -> bytes:
-        """An Arrow IPC file of one row, described by JSON in its schema's metadata."""
-        model = self.to_model()
-        description = {
-            "format_version": FORMAT_VERSION,
-            "metric_type": self.metric_type,
-            "num_bits": self.num_bits,
-            "fingerprint": model.fingerprint(),
-            "report": self.report.to_dict(),
-        }
-        table = pa.table(
-            {
-                name: pa.LargeListArray.from_arrays([0, len(lists)], lists)
-                for name, lists in (("centroids", self._centroids), ("codebook", self._codebook))
-            },
-            metadata={_METADATA_KEY: json.dumps(description)},
-        )
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_file(sink, table.schema) as writer:
-            writer.write_table(table)
-        return bytes(sink.getvalue())
-
-    @classmethod
-    def from_bytes(cls, stored: bytes, origin: str) -> IvfPqTrainingOutput:
-        """The inverse of `to_bytes`. `origin` names the file in errors."""
-        try:
-            reader = pa.ipc.open_file(stored)
-            description = json.loads(reader.schema.metadata[_METADATA_KEY])
-            if description["format_version"] > FORMAT_VERSION:
-                raise InvalidModelError(
-                    f"{origin} has model format {description['format_version']}, newer than "
-                    f"this release's {FORMAT_VERSION}; upgrade lance-cuvs."
-                )
-            row = reader.get_batch(0)
-            row.validate(full=True)
-            loaded = cls(
-                Metric(description["metric_type"]),
-                description["num_bits"],
-                row["centroids"].values,
-                row["codebook"].values,
-                Report.from_dict(description["report"]),
-            )
-            if loaded.to_model().fingerprint() != description["fingerprint"]:
-                raise ValueError("its values do not match their checksum")
-        except LanceCuvsError:
-            raise
-        except (pa.ArrowException, OSError, LookupError, TypeError, ValueError) as error:
-            raise InvalidModelError(
-                f"{origin} is damaged, or is not a lance-cuvs model ({error}); restore it or "
-                "train again."
-            ) from error
-        return loaded
+def _class_for(index_type: str, asked: type[IvfTrainingOutput]) -> type[IvfTrainingOutput]:
+    if index_type != ProductQuantizer.index_type:
+        return IvfTrainingOutput
+    return asked if issubclass(asked, IvfPqTrainingOutput) else IvfPqTrainingOutput
 
 
 def _copied(name: str, array: Any) -> Floats:

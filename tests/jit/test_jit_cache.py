@@ -73,7 +73,7 @@ def test_the_oldest_entries_go_and_other_files_stay(folder):
 
 
 def test_warming_a_named_architecture_needs_no_gpu(folder, monkeypatch):
-    monkeypatch.setattr(cache, "kernel_specs", lambda tiling: SMALL)
+    monkeypatch.setattr(cache, "kernel_specs", lambda *job: SMALL)
     info = lance_cuvs.warm_cache([128, 768], architectures=["8.6", "SM_120"])
     assert (info.directory, info.kernels) == (str(folder), 2)
     assert info.architectures == ["sm_120", "sm_86"]

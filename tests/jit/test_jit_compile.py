@@ -4,6 +4,7 @@ import pytest
 
 pytest.importorskip("lance_cuvs_jit")
 
+from lance_cuvs.quantizers import QUANTIZERS
 from lance_cuvs_jit.compiler import ARCHITECTURES, compile_all, kernel_specs
 from lance_cuvs_jit.tiling import families_for, nearest_tiling
 
@@ -14,7 +15,9 @@ EM_CUDA = 190
 @pytest.mark.parametrize("capability", ARCHITECTURES, ids=str)
 def test_every_kernel_compiles_to_machine_code(capability):
     tilings = {nearest_tiling(families_for(capability)[0], width) for width in (1, 4096)}
-    specs = list({spec for tiling in tilings for spec in kernel_specs(tiling)})
+    specs = list(
+        {spec for tiling in tilings for each in QUANTIZERS for spec in kernel_specs(tiling, each)}
+    )
 
     for spec, binary in zip(specs, compile_all(specs, capability), strict=True):
         assert binary.cubin[:4] == b"\x7fELF" and binary.cubin[18] == EM_CUDA

@@ -43,11 +43,12 @@ class JitBackend:
 
     def startup_seconds(self, shape: ModelShape, device: Device) -> float:
         capability = capability_of(device)
-        compiled = cache.holds(kernel_specs(tiling_for(capability, shape.dimension)), capability)
+        specs = kernel_specs(tiling_for(capability, shape.dimension), shape.quantizer.index_type)
+        compiled = cache.holds(specs, capability)
         return start_seconds(device) + (0.0 if compiled else max(6.0, 16.0 / usable_cores()))
 
     def prepare(self, shape: ModelShape, device: Device) -> None:
-        kernels_for(device, shape.dimension)
+        kernels_for(device, shape.quantizer)
 
     @contextmanager
     def trainer(self, shape: ModelShape, capacity: int, device: Device) -> Iterator[_Trainer]:
@@ -67,6 +68,6 @@ class JitBackend:
 
 class _Trainer(DeviceSample):
     def train(self, rows: int, options: TrainingOptions) -> Trained:
-        kernels = kernels_for(self.device, self.shape.dimension)
+        kernels = kernels_for(self.device, self.shape.quantizer)
         partitions = DevicePartitions(kernels, self.workspace, self.rows.slice(0, rows), self.shape)
         return train_model(partitions, self.shape, options)

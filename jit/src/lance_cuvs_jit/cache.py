@@ -9,12 +9,17 @@ import os
 import re
 import uuid
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from lance_cuvs import settings
 from lance_cuvs.backends.contract import CacheInfo, RowStatus
 from lance_cuvs.errors import BackendUnavailableError, InvalidArgumentError
 from lance_cuvs.model import MAX_MAGNITUDE, MIN_LENGTH
+from lance_cuvs.quantizers.rq.coding import CONFIDENCE, LARGEST_FACTOR
+from lance_cuvs.quantizers.rq.packing import BLOCK
+from lance_cuvs.quantizers.rq.rotation import ROUNDS
+from lance_cuvs.quantizers.sq import TOP
 from lance_cuvs.storage import guarded
 from lance_cuvs_jit.compiler import (
     ARCHITECTURES,
@@ -46,13 +51,14 @@ def entries() -> list[Path]:
 class DiskCache:
     """What users can do with the cache."""
 
-    def warm(self, capability: Capability, dimensions: list[int]) -> None:
+    def warm(self, capability: Capability, dimensions: list[int], index_types: list[str]) -> None:
         if capability < ARCHITECTURES[0]:
             raise InvalidArgumentError(
                 f"sm_{capability[0]}{capability[1]} is too old; the kernels need sm_75 or later."
             )
         tilings = dict.fromkeys(tiling_for(capability, dimension) for dimension in dimensions)
-        specs = list(dict.fromkeys(spec for tiling in tilings for spec in kernel_specs(tiling)))
+        jobs = product(tilings, index_types)
+        specs = list(dict.fromkeys(spec for job in jobs for spec in kernel_specs(*job)))
         # Unlike a job, this is pointless unless it can write, and load-only does not apply.
         with guarded(f"write the kernel cache in {directory()}", None):
             directory().mkdir(parents=True, exist_ok=True)
@@ -105,7 +111,18 @@ def path_of(spec: KernelSpec, capability: Capability) -> Path:
 @functools.cache
 def _source_digest() -> str:
     package = Path(__file__).parent
-    digest = hashlib.sha256(repr((list(RowStatus), MAX_MAGNITUDE, MIN_LENGTH)).encode())
+    # The kernels take these from the core package.
+    constants = (
+        list(RowStatus),
+        MAX_MAGNITUDE,
+        MIN_LENGTH,
+        CONFIDENCE,
+        LARGEST_FACTOR,
+        BLOCK,
+        ROUNDS,
+        TOP,
+    )
+    digest = hashlib.sha256(repr(constants).encode())
     for path in [
         package / "compiler.py",
         package / "tiling.py",

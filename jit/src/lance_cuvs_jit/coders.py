@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,8 +14,12 @@ from lance_cuvs.cuda.launching import DeviceArray, row_arguments
 from lance_cuvs.cuda.workspace import Workspace
 from lance_cuvs.device import DeviceRows
 from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.quantizers.rq.coding import rotated_centroids, stretch_range
+from lance_cuvs.quantizers.rq.packing import BLOCK, bit_sources
+from lance_cuvs.quantizers.rq.rotation import ROUNDS, signs_of, window_of
 from lance_cuvs_jit.codewords import CodeTable
 from lance_cuvs_jit.launcher import Kernels
+from lance_cuvs_jit.tiling import BLOCK_WARPS, blocks_of, padded
 
 
 @dataclass(frozen=True)
@@ -65,4 +70,62 @@ class _ProductCoder:
         )  # fmt: skip
 
 
-CODERS: dict[str, type[Coder]] = {"IVF_PQ": _ProductCoder}
+class _RabitCoder:
+    def __init__(self, kernels: Kernels, workspace: Workspace, model: Model) -> None:
+        self._kernels, self._shape, hold = kernels, model.shape, partial(DeviceArray.of, workspace)
+        extra_bits = (model.quantizer.num_bits or 1) - 1
+        first, last = stretch_range(extra_bits) if extra_bits else (0.0, 0.0)
+        self._arguments: dict[str, Any] = {
+            "rotated_centroids": hold(rotated_centroids(model), np.float32),
+            "by_dot": model.metric is Metric.DOT,
+            "signs": hold(signs_of(model.codebook), np.float32),
+            "window": window_of(model.shape.dimension),
+            "extra_bits": extra_bits,
+            "first_stretch": first,
+            "last_stretch": last,
+            "bit_sources": hold(bit_sources(extra_bits), np.int32) if extra_bits else None,
+            "code_bytes": model.shape.code_bytes,
+        }
+
+    @staticmethod
+    def memory(shape: ModelShape) -> int:
+        return 4 * (shape.num_partitions + ROUNDS) * shape.dimension
+
+    def encode(self, lane: Workspace, batch: Batch) -> None:
+        self._kernels.launch(
+            lane, "code_rabit", batch.rows.count, shared=4 * padded(self._shape.dimension, BLOCK),
+            **batch.arguments(self._shape.metric), **self._arguments,
+            labels=batch.labels, centroids=batch.centroids,
+        )  # fmt: skip
+
+
+class _FlatCoder:
+    _kernel = "code_flat"
+
+    def __init__(self, kernels: Kernels, workspace: Workspace, model: Model) -> None:
+        self._kernels, self._metric = kernels, model.metric
+        self._arguments: dict[str, Any] = {}
+
+    @staticmethod
+    def memory(shape: ModelShape) -> int:
+        return 0
+
+    def encode(self, lane: Workspace, batch: Batch) -> None:
+        blocks, arguments = blocks_of(batch.rows.count, BLOCK_WARPS), batch.arguments(self._metric)
+        self._kernels.launch(lane, self._kernel, blocks, **arguments, **self._arguments)
+
+
+class _ScalarCoder(_FlatCoder):
+    _kernel = "code_scalar"
+
+    def __init__(self, kernels: Kernels, workspace: Workspace, model: Model) -> None:
+        super().__init__(kernels, workspace, model)
+        self._arguments["low"], self._arguments["high"] = model.codebook[0].tolist()
+
+
+CODERS: dict[str, type[Coder]] = {
+    "IVF_PQ": _ProductCoder,
+    "IVF_RQ": _RabitCoder,
+    "IVF_SQ": _ScalarCoder,
+    "IVF_FLAT": _FlatCoder,
+}

@@ -49,14 +49,29 @@ def tiling_for(capability: Capability, dimension: int) -> NearestTiling:
     return nearest_tiling(family, dimension)
 
 
-def kernel_specs(tiling: NearestTiling) -> list[KernelSpec]:
+_CODING_KERNELS = {
+    "IVF_PQ": [
+        KernelSpec("codes", "find_codes", CODE_THREADS),
+        KernelSpec("codes", "tabulate_codes"),
+    ],
+    "IVF_RQ": [KernelSpec("rabit", "code_rabit", 32)],
+    "IVF_SQ": [KernelSpec("components", "code_scalar")],
+    "IVF_FLAT": [KernelSpec("components", "code_flat")],
+}
+
+
+def kernel_specs(tiling: NearestTiling, index_type: str) -> list[KernelSpec]:
     """Every kernel of a job, slowest to compile first. Sizes and float types are arguments."""
+    if index_type not in _CODING_KERNELS:
+        message = (
+            f'The jit flavour has no kernel for {index_type}; use backend="prebuilt" or "cpu".'
+        )
+        raise BackendUnavailableError("unsupported_shape", message)
     return [
         KernelSpec("nearest", "nearest", tiling.threads, tiling),
-        KernelSpec("codes", "find_codes", CODE_THREADS),
+        *_CODING_KERNELS[index_type],
         KernelSpec("settle", "settle"),
         KernelSpec("codes", "gather_quantized"),
-        KernelSpec("codes", "tabulate_codes"),
         KernelSpec("means", "count_members"),
         KernelSpec("means", "find_means"),
         KernelSpec("means", "order_members"),

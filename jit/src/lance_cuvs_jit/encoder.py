@@ -35,7 +35,7 @@ def encoding_memory(shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
 class JitModel:
     def __init__(self, workspace: Workspace, model: Model, device: Device) -> None:
         self.shape = shape = model.shape
-        self.device, self.kernels = device, kernels_for(device, shape.dimension)
+        self.device, self.kernels = device, kernels_for(device, shape.quantizer)
         by_dot = shape.metric is Metric.DOT
         centroids = model.centroids.astype(np.float64)
         self.centroids = CentroidTable(

@@ -13,6 +13,7 @@ from lance_cuvs.cuda.driver import checked
 from lance_cuvs.cuda.launching import REAL, Parameters, bound
 from lance_cuvs.cuda.workspace import Workspace, using
 from lance_cuvs.device import Device
+from lance_cuvs.quantizers.base import Quantizer
 from lance_cuvs_jit import cache
 from lance_cuvs_jit.compiler import Binary, Capability, KernelSpec, kernel_specs, tiling_for
 from lance_cuvs_jit.tiling import NearestTiling
@@ -50,20 +51,19 @@ def capability_of(device: Device) -> Capability:
 
 _lock = threading.Lock()
 # By context id, which is never reused: a context that is destroyed and made again loads afresh.
-_loaded: dict[tuple[int, NearestTiling], Kernels] = {}
+_loaded: dict[tuple[int, KernelSpec], _Function] = {}
 
 
-def kernels_for(device: Device, dimension: int) -> Kernels:
-    tiling = tiling_for(capability_of(device), dimension)
+def kernels_for(device: Device, quantizer: Quantizer) -> Kernels:
+    tiling = tiling_for(capability_of(device), quantizer.dimension)
+    specs = kernel_specs(tiling, quantizer.index_type)
     with _lock, using(device) as context:
-        if (context, tiling) not in _loaded:
-            specs = kernel_specs(tiling)
-            binaries = cache.binaries(specs, capability_of(device))
-            functions = {
-                spec.name: _load(spec, binary) for spec, binary in zip(specs, binaries, strict=True)
-            }
-            _loaded[context, tiling] = Kernels(tiling, functions)
-        return _loaded[context, tiling]
+        missing = [spec for spec in specs if (context, spec) not in _loaded]
+        for spec, binary in zip(
+            missing, cache.binaries(missing, capability_of(device)), strict=True
+        ):
+            _loaded[context, spec] = _load(spec, binary)
+        return Kernels(tiling, {spec.name: _loaded[context, spec] for spec in specs})
 
 
 def _load(spec: KernelSpec, binary: Binary) -> _Function:

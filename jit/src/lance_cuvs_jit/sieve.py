@@ -14,6 +14,7 @@ from lance_cuvs.backends.frame import QueryFrame
 from lance_cuvs.cuda.launching import DeviceArray, Transfer
 from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.device import Device, DeviceRows
+from lance_cuvs.quantizers.flat import FlatQuantizer
 from lance_cuvs_jit.assigner import Assigner, CentroidTable
 from lance_cuvs_jit.launcher import kernels_for
 from lance_cuvs_jit.tiling import PADDING_BIAS, padded
@@ -22,7 +23,7 @@ from lance_cuvs_jit.tiling import PADDING_BIAS, padded
 class JitQueries:
     def __init__(self, workspace: Workspace, queries: Queries, device: Device) -> None:
         count, dimension = queries.vectors.shape
-        self.device, self.kernels = device, kernels_for(device, dimension)
+        self.device, self.kernels = device, kernels_for(device, FlatQuantizer(dimension))
         self.dtype, self.frame = queries.landmarks.dtype, QueryFrame(queries)
         # A row's length is part of its dot product here, so only cosine normalises.
         self.screening = Metric.L2 if self.frame.by_dot else queries.metric

@@ -1,20 +1,23 @@
-"""Encoding through cuVS's IVF-PQ transform.
+"""Encoding: codewords by cuVS's IVF-PQ transform, and any other code by CuPy.
 
-cuVS always quantizes residuals, but for dot Lance decodes a code as the vector itself. So for dot
-the partitions come from k-means prediction, and the codes from an index of one zero centroid.
+The transform finds the partitions too. But it always quantizes residuals, and for dot Lance decodes
+a PQ code as the vector itself. So for dot its index has one zero centroid, and the partitions come
+from k-means prediction, as they do where there are no codewords.
 """
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
 
 import numpy as np
 from cuvs.cluster import kmeans
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
+from lance_cuvs.arrays import runs
 from lance_cuvs.backends.contract import Encoded
 from lance_cuvs.backends.frame import Frame
 from lance_cuvs.cuda.launching import DeviceArray, Transfer
@@ -24,6 +27,7 @@ from lance_cuvs.errors import InvalidModelError
 from lance_cuvs.model import Model
 from lance_cuvs_full import native
 from lance_cuvs_full.arrays import FARTHEST_CENTROID, Framing, holding, reporting_failures, view
+from lance_cuvs_full.coder import ArrayCoder
 from lance_cuvs_full.memory import CALLS_AT_ONCE, result_bytes, transform_rows
 
 # With a scale this far below the frame's own, ordinary distances would underflow float32.
@@ -49,6 +53,33 @@ def open_model(model: Model, device: Device) -> Iterator[CuvsModel]:
         yield CuvsModel(stack, workspaces, model, device)
 
 
+class _Prediction:
+    """Rows to their partitions. `centroids` are centred in `frame`, but not yet scaled."""
+
+    def __init__(
+        self, workspace: Workspace, metric: Metric, frame: Frame, centroids: NDArray[np.float64]
+    ) -> None:
+        self._by_dot, scale = metric is Metric.DOT, _within_range(frame.scale, centroids)
+        self._framing = Framing.of(
+            workspace, frame.centre, scale,
+            normalize=metric is not Metric.L2, refuse_zero=metric is Metric.COSINE,
+        )  # fmt: skip
+        biases = [centroids @ frame.centre.T * scale * scale] if self._by_dot else []
+        self._centroids = holding(workspace, np.hstack([centroids * scale, *biases]))
+
+    def framed(self, rows: DeviceRows, scratch: int, status: DeviceArray) -> Any:
+        return self._framing.apply(rows, scratch, status=status, spare_column=self._by_dot)
+
+    def assign(self, resources: native.Resources, framed: Any, labels: Any) -> None:
+        metric = "inner_product" if self._by_dot else "sqeuclidean"
+        parameters = kmeans.KMeansParams(
+            n_clusters=len(self._centroids), metric=metric, hierarchical=True
+        )
+        kmeans.predict(
+            parameters, framed, self._centroids, labels=labels.view(np.int32), resources=resources
+        )
+
+
 class CuvsModel:
     def __init__(
         self, stack: ExitStack, workspaces: list[Workspace], model: Model, device: Device
@@ -56,15 +87,19 @@ class CuvsModel:
         self.shape, self.device, workspace = model.shape, device, workspaces[0]
         self._idle = [native.resources_on(each) for each in workspaces]
         self._turns = threading.Semaphore(len(workspaces))
-        centroids, codebook = model.centroids.astype(np.float64), model.codebook.astype(np.float64)
-        self._by_dot = model.metric is Metric.DOT
-        frame = Frame.around(centroids[None], self._by_dot)
+        centroids = model.centroids.astype(np.float64)
+        by_dot, has_codewords = model.metric is Metric.DOT, self.shape.sub_spaces.count > 0
+        frame = Frame.around(centroids[None], by_dot)
         centroids = centroids * frame.gain - frame.centre
-        if self._by_dot:
-            scale = _within_range(frame.scale, centroids)
-            self._directions = Framing.of(workspace, frame.centre, scale, normalize=True)
-            biases = centroids @ frame.centre.T * scale * scale
-            self._biased_centroids = holding(workspace, np.hstack([centroids * scale, biases]))
+        self._prediction = None
+        if by_dot or not has_codewords:
+            self._prediction = _Prediction(workspace, model.metric, frame, centroids)
+        self._array_coder = None
+        if not has_codewords:
+            self._array_coder = stack.enter_context(closing(ArrayCoder(model)))
+            return
+        codebook = model.codebook.astype(np.float64)
+        if by_dot:
             frame = Frame.around(codebook)
             centroids, codebook = centroids[:1] * 0, codebook - frame.centre[:, None]
         scale = _within_range(frame.scale, centroids, codebook)
@@ -89,30 +124,24 @@ class CuvsModel:
 
     def encode_into(self, rows: DeviceRows, scratch: int, results: list[DeviceArray]) -> None:
         """Write the rows' partition ids, codes and statuses."""
-        count, code_bytes, step = rows.count, self.shape.code_bytes, transform_rows(self.shape)
-        parts = [slice(start, start + step) for start in range(0, count, step)]
-        labels = view(results[0].pointer, (count,), np.uint32)
-        codes = view(results[1].pointer, (count, code_bytes), np.uint8)
-        framed = self._framing.apply(rows, scratch, status=results[2])
-        with self._resources() as resources:
-            for part in parts:
-                native.transform(resources, self._index, framed[part], labels[part], codes[part])
-        if not self._by_dot:
-            return
-        directions = self._directions.apply(rows, scratch, spare_column=True)
-        parameters = kmeans.KMeansParams(
-            n_clusters=self.shape.num_partitions, metric="inner_product", hierarchical=True
-        )
-        with self._resources() as resources:
-            for part in parts:
-                kmeans.predict(
-                    parameters,
-                    directions[part],
-                    self._biased_centroids,
-                    labels=labels[part].view(np.int32),
-                    resources=resources,
-                )
-            resources.sync()
+        parts, status = [*runs(rows.count, transform_rows(self.shape))], results[2]
+        labels = view(results[0].pointer, (rows.count,), np.uint32)
+        codes = view(results[1].pointer, (rows.count, self.shape.code_bytes), np.uint8)
+        if self._array_coder is None:
+            framed = self._framing.apply(rows, scratch, status=status)
+            with self._resources() as resources:
+                for part in parts:
+                    native.transform(
+                        resources, self._index, framed[part], labels[part], codes[part]
+                    )
+        if prediction := self._prediction:
+            framed = prediction.framed(rows, scratch, status)
+            with self._resources() as resources:
+                for part in parts:
+                    prediction.assign(resources, framed[part], labels[part])
+                resources.sync()
+        if self._array_coder:
+            self._array_coder.encode(rows, labels, codes)
 
     @contextmanager
     def encoder(self, batch_rows: int) -> Iterator[_Encoder]:

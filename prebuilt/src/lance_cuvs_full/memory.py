@@ -10,6 +10,8 @@ CALLS_AT_ONCE = 3
 """One batch does not fill a large GPU."""
 _SCRATCH_BYTES = 576 << 20
 _LIBRARY_BYTES = 64 << 20  # cuBLAS's workspace and the like
+_VALUES_PER_CODING = 1 << 24
+_CODING_BYTES_PER_VALUE = 64
 
 
 def result_bytes(shape: ModelShape) -> int:
@@ -27,6 +29,11 @@ def transform_rows(shape: ModelShape) -> int:
     return max(_SCRATCH_BYTES // _scratch_per_row(shape), 64)
 
 
+def coding_rows(shape: ModelShape) -> int:
+    """The most rows that array code takes at once."""
+    return max(_VALUES_PER_CODING // shape.dimension, 1)
+
+
 def _model_bytes(shape: ModelShape) -> int:
     return (
         4
@@ -40,7 +47,10 @@ def encoding_memory(shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
     framed = 4 * batch_rows * (shape.dimension + 1)
     scratch = min(batch_rows, transform_rows(shape)) * _scratch_per_row(shape) + _LIBRARY_BYTES
     model, calls = _model_bytes(shape), min(lanes, CALLS_AT_ONCE)
-    return Memory(2 * model + lanes * copied, calls * (model + scratch) + lanes * (copied + framed))
+    on_device = calls * (model + scratch) + lanes * (copied + framed)
+    if not shape.sub_spaces.count:
+        on_device += min(batch_rows, coding_rows(shape)) * shape.dimension * _CODING_BYTES_PER_VALUE
+    return Memory(2 * model + lanes * copied, on_device)
 
 
 def training_memory(shape: ModelShape, rows: int, codebook_rows: int, threads: int) -> Memory:

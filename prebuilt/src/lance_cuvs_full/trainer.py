@@ -21,6 +21,7 @@ from lance_cuvs.cuda.sample import DeviceSample
 from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.device import DeviceRows
 from lance_cuvs.model import ModelShape
+from lance_cuvs.quantizers.base import SubSpaces
 from lance_cuvs_full import native
 from lance_cuvs_full.arrays import (
     FARTHEST_CENTROID,
@@ -75,18 +76,25 @@ class _Training:
         centroids = partitions.centroids()[0] / frame.scale + frame.centre
         marks.append(time.perf_counter())
 
+        codewords = np.empty(shape.sub_spaces.shape)
+        if codewords.size:
+            codewords = self._codewords(partitions, frame, points)
+            marks.append(time.perf_counter())
+        seconds = dict(zip(self._iterations, np.diff(marks).tolist(), strict=True))
+        return Trained(centroids, codewords, sizes, self._iterations, seconds)
+
+    def _codewords(
+        self, partitions: CuvsPartitions, frame: Frame, points: Any
+    ) -> NDArray[np.float64]:
+        shape, workspace = self._shape, self._workspace
         rows = self._rng.choice(len(points), self._options.codebook_rows, replace=False)
         quantized = allocated(workspace, (len(rows), shape.dimension), np.float32)
-        if shape.metric is Metric.DOT:  # codes are of the vectors, not of residuals
-            frame, points = self._in_frame(unit=False)
-            codebook = self._codebook(gather(workspace, points, rows, quantized)) / frame.scale
-            codebook += frame.centre.reshape(shape.sub_spaces.count, 1, -1)
-        else:
+        if shape.metric is not Metric.DOT:
             gather(workspace, points, rows, quantized, partitions.labels, partitions.on_device)
-            codebook = self._codebook(quantized) / frame.scale
-        marks.append(time.perf_counter())
-        seconds = dict(zip(self._iterations, np.diff(marks).tolist(), strict=True))
-        return Trained(centroids, codebook, sizes, self._iterations, seconds)
+            return self._codebook(quantized) / frame.scale
+        frame, points = self._in_frame(unit=False)  # codes are of the vectors, not of residuals
+        codebook = self._codebook(gather(workspace, points, rows, quantized)) / frame.scale
+        return codebook + frame.centre.reshape(shape.sub_spaces.count, 1, -1)
 
     def _in_frame(self, unit: bool) -> tuple[Frame, Any]:
         sample, workspace = self._sample, self._workspace
@@ -108,10 +116,8 @@ class _Training:
             )
             return step.counts[0]
         self._iterations["train_ivf"] = iterations = min(most, _BALANCED_ITERATIONS)
-        # This build's codebook is thrown away, so it is the smallest that cuVS will make.
-        partitions.adopt(
-            self._build(points, size, 8 // self._shape.sub_spaces.bits, iterations, 4)[0]
-        )
+        # This build's codebook is thrown away, so it is one sub-vector, trained on few rows.
+        partitions.adopt(self._build(points, size, SubSpaces(1, 256), iterations, 4)[0])
         favour_hubs(partitions, self._shape, self._rng)
         return np.bincount(partitions.assign(), minlength=size)
 
@@ -122,7 +128,7 @@ class _Training:
             min(most, _CODEBOOK_ITERATIONS),
             -(-len(points) // shape.sub_spaces.size),
         )
-        mean, codebook = self._build(points, 1, shape.sub_spaces.count, balanced, per_code)
+        mean, codebook = self._build(points, 1, shape.sub_spaces, balanced, per_code)
         codebook += mean.reshape(shape.sub_spaces.count, 1, -1)
         passes = min(most - balanced, _CODEBOOK_PASSES)
         self._iterations["train_pq"] = balanced + passes
@@ -142,12 +148,12 @@ class _Training:
         return codebook
 
     def _build(
-        self, points: Any, partitions: int, sub_vectors: int, iterations: int, rows_per_code: int
+        self, points: Any, partitions: int, spaces: SubSpaces, iterations: int, rows_per_code: int
     ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         parameters = ivf_pq.IndexParams(
             n_lists=partitions,
-            pq_dim=sub_vectors,
-            pq_bits=self._shape.sub_spaces.bits,
+            pq_dim=spaces.count,
+            pq_bits=spaces.bits,
             kmeans_n_iters=iterations,
             kmeans_trainset_fraction=1.0,
             max_train_points_per_pq_code=rows_per_code,

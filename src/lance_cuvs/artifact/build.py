@@ -20,7 +20,7 @@ from lance_cuvs.artifact.root import DATA, MANIFEST, MODEL, OWN, PLAN, RECEIPTS,
 from lance_cuvs.artifact.stored import StoredArtifact
 from lance_cuvs.errors import ArtifactConflictError, InvalidArtifactError
 from lance_cuvs.report import Report
-from lance_cuvs.training_output import IvfPqTrainingOutput
+from lance_cuvs.training_output import IvfTrainingOutput
 
 OriginAt = Callable[[int], Origin | None]
 
@@ -28,7 +28,7 @@ OriginAt = Callable[[int], Origin | None]
 class Build:
     """Holds the directory's lock from `open` until the end of its `with` block."""
 
-    def __init__(self, root: Root, origin: Origin, training: IvfPqTrainingOutput) -> None:
+    def __init__(self, root: Root, origin: Origin, training: IvfTrainingOutput) -> None:
         model = training.to_model()
         self.finished: StoredArtifact | None = None
         """The artifact that was asked for, if it is already there. Nothing is left to do."""
@@ -43,6 +43,7 @@ class Build:
         """Of the resumed shards."""
         self._root, self._training = root, training
         self._shape, self._fingerprint = model.shape, model.fingerprint()
+        self._format = model.quantizer.format_version
         self._recorded: dict[int, Receipt] = {}
         self._writable = False
         self._held = ExitStack()
@@ -55,7 +56,7 @@ class Build:
         artifact_uri: storage.Uri,
         *,
         origin: Origin,
-        training: IvfPqTrainingOutput,
+        training: IvfTrainingOutput,
         overwrite: bool,
         storage_options: storage.Options,
         origin_at: OriginAt | None,
@@ -116,7 +117,7 @@ class Build:
             plan, report = replace(self._plan, inventory=None), _redacted(report, root.options)
             manifest = Manifest(plan, receipts, version, report, self.inventory)
             artifact = StoredArtifact(root, manifest, self._training)
-            root.write(MANIFEST, encode(manifest))
+            root.write(MANIFEST, encode(manifest, self._format))
             present = root.own_files()
             if absent := set(artifact.files) - present - {VERSION_FILE}:
                 raise InvalidArtifactError(
@@ -146,7 +147,7 @@ class Build:
         plan = replace(self._plan, inventory=replace(self.inventory, met_bad_row=True))
         with self._root.guarded("write"):
             self._confirm_writable()
-            self._root.write(PLAN, encode(plan))
+            self._root.write(PLAN, encode(plan, self._format))
 
     def start_over(self, origin: Origin, shard_rows: int, inventory: Inventory) -> None:
         """Drop the shards but keep the model, and begin on another version of the source."""
@@ -219,7 +220,7 @@ class Build:
             build_id, origin, shard_rows, self._fingerprint, model_file, self.inventory
         )
         self._root.write(MODEL, model)
-        self._root.write(PLAN, encode(self._plan))
+        self._root.write(PLAN, encode(self._plan, self._format))
         self._sync_soon(MODEL, PLAN, OWN)
 
     def _resume(self, plan: Plan, present: set[str]) -> None:
@@ -264,16 +265,14 @@ class Build:
 
 def saved_training(
     artifact_uri: storage.Uri, storage_options: storage.Options = None
-) -> IvfPqTrainingOutput | None:
+) -> IvfTrainingOutput | None:
     """The model of a finished or unfinished artifact; None where there is neither."""
     root = Root(artifact_uri, storage_options)
     with root.guarded("read"):
         if root.folder.size(PLAN) is None and root.folder.size(VERSION_FILE) is None:
             return None
         stored = root.folder.read(MODEL)
-    return (
-        None if stored is None else IvfPqTrainingOutput.from_bytes(stored, f"{root.shown}/{MODEL}")
-    )
+    return None if stored is None else IvfTrainingOutput.from_bytes(stored, f"{root.shown}/{MODEL}")
 
 
 def _redacted(report: Report, options: storage.Options) -> Report:

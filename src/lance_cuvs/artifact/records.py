@@ -11,7 +11,8 @@ from lance_cuvs.errors import InvalidArtifactError
 from lance_cuvs.report import Report
 from lance_cuvs.source import Provenance, Span
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest that we read. An artifact is written in the lowest that holds its index type."""
 
 
 class NewerFormatError(InvalidArtifactError):
@@ -124,8 +125,8 @@ class Manifest:
 Document = TypeVar("Document", Plan, Receipt, Manifest)
 
 
-def encode(document: Plan | Receipt | Manifest) -> bytes:
-    envelope = f'"format_version":{FORMAT_VERSION},{_sealed(document)}'
+def encode(document: Plan | Receipt | Manifest, format_version: int = 1) -> bytes:
+    envelope = f'"format_version":{format_version},{_sealed(document)}'
     # Beside the content, where a reader that does not know it passes over it.
     if inventory := getattr(document, "inventory", None):
         envelope += f',"inventory":{{{_sealed(inventory)}}}'

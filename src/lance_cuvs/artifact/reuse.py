@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lance_cuvs import storage
@@ -12,12 +12,12 @@ from lance_cuvs.artifact.records import Manifest, Plan
 from lance_cuvs.artifact.root import MANIFEST, PLAN, VERSION_FILE, Root
 from lance_cuvs.errors import ArtifactConflictError, InvalidModelError, LanceCuvsWarning, warn
 from lance_cuvs.source import Source
-from lance_cuvs.training_output import IvfPqTrainingOutput
+from lance_cuvs.training_output import IvfTrainingOutput
 
 Options = Mapping[str, Any]
 """Training's arguments, as its report records them."""
 
-_SHAPE = ("metric_type", "num_partitions", "num_sub_vectors", "num_bits")
+_SHAPE = ("index_type", "metric_type", "num_partitions", "num_sub_vectors", "num_bits")
 
 
 def checked_root(uri: storage.Uri, source: Source, options: storage.Options) -> Root:
@@ -33,8 +33,8 @@ def checked_root(uri: storage.Uri, source: Source, options: storage.Options) -> 
 
 
 def reusable_model(
-    root: Root, source: Source, given: Options, defaults: Options, overwrite: bool
-) -> IvfPqTrainingOutput | None:
+    root: Root, source: Source, given: Options, defaults: Callable[[], Options], overwrite: bool
+) -> IvfTrainingOutput | None:
     """The model saved under `root`, or None if one has to be trained."""
     with root.guarded("read"):
         finished = root.folder.size(VERSION_FILE) is not None
@@ -57,7 +57,8 @@ def reusable_model(
         obstacle = f"work for column {plan.origin.column!r} of {plan.origin.uri}"
     elif overwrite:
         # Only the interrupted run of this very call is kept: an option left out counts too.
-        return model if model.report.options == {**defaults, **given} else None
+        recorded = {"index_type": model.index_type, **model.report.options}
+        return model if recorded == {**defaults(), **given} else None
     elif contradictions := differences(model, given):
         obstacle = f"a model trained with {contradictions}"
     else:
@@ -77,7 +78,7 @@ def finished_version(root: Root) -> int | None:
     return manifest.plan.origin.version if manifest else None
 
 
-def differences(model: IvfPqTrainingOutput, given: Options) -> str:
+def differences(model: IvfTrainingOutput, given: Options) -> str:
     """The options that the model contradicts, in words. Warns of those that it does not record."""
     known = model.report.options | {name: getattr(model, name) for name in _SHAPE}
     if unknown := [f"{name}={value}" for name, value in given.items() if name not in known]:
@@ -88,6 +89,8 @@ def differences(model: IvfPqTrainingOutput, given: Options) -> str:
         )
     return ", ".join(
         f"{name}={known[name]} (not {value})"
+        if known[name] is not None
+        else f"index_type={model.index_type}, to which {name}={value} does not apply"
         for name, value in given.items()
         if known.get(name, value) != value
     )

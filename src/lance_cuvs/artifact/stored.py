@@ -17,13 +17,13 @@ from lance_cuvs.artifact.records import Inventory, Manifest, StoredFile, encode
 from lance_cuvs.artifact.root import DATA, MANIFEST, MODEL, OWN, PLAN, VERSION_FILE, VERSIONS, Root
 from lance_cuvs.errors import ArtifactConflictError, InvalidArgumentError, InvalidArtifactError
 from lance_cuvs.threads import each_file
-from lance_cuvs.training_output import IvfPqTrainingOutput
+from lance_cuvs.training_output import IvfPqTrainingOutput, IvfTrainingOutput
 
 ShardRows = tuple[int, NDArray[np.uint64], NDArray[np.uint32], NDArray[np.uint8]]
 
 
 class StoredArtifact:
-    def __init__(self, root: Root, manifest: Manifest, training: IvfPqTrainingOutput) -> None:
+    def __init__(self, root: Root, manifest: Manifest, training: IvfTrainingOutput) -> None:
         self._root = root
         self.manifest = manifest
         self.training = training
@@ -51,10 +51,15 @@ class StoredArtifact:
             manifest = root.read(Manifest, MANIFEST)
             _check_version(root, manifest)
             model = _read_checked(root, manifest.plan.model_file)
-        return cls(root, manifest, IvfPqTrainingOutput.from_bytes(model, f"{root.shown}/{MODEL}"))
+        return cls(root, manifest, IvfTrainingOutput.from_bytes(model, f"{root.shown}/{MODEL}"))
 
     def index_options(self) -> dict[str, Any]:
         """The arguments of Lance's `create_index`."""
+        if not isinstance(self.training, IvfPqTrainingOutput):
+            raise InvalidArtifactError(
+                f"{self._root.shown} holds {self.training.index_type}, and create_index is handed "
+                "only IVF_PQ; use artifact.write_segment()."
+            )
         if self._root.path is None:
             raise InvalidArtifactError(
                 f"Lance finalizes only from a local path, and {self._root.shown} is not one; "
@@ -153,7 +158,8 @@ class StoredArtifact:
         *contents, version = self.manifest.files
         version_file = _read_checked(self._root, version)
         target.delete(present - set(self.files))
-        target.write(MANIFEST, encode(self.manifest))
+        format_version = self.training.to_model().quantizer.format_version
+        target.write(MANIFEST, encode(self.manifest, format_version))
         each_file(fetch, contents)
         target.sync(MANIFEST, OWN, *([DATA] if contents[1:] else []))
         target.commit(version_file)

@@ -148,7 +148,9 @@ class CacheInfo:
 
 
 class KernelCache(Protocol):
-    def warm(self, capability: tuple[int, int], dimensions: list[int]) -> None: ...
+    def warm(
+        self, capability: tuple[int, int], dimensions: list[int], index_types: list[str]
+    ) -> None: ...
 
     def info(self) -> CacheInfo: ...
 

@@ -115,7 +115,7 @@ def _verdict(
     remedies += [f"--refine-factor {4 * refine_factor if refine_factor else 10}"]
     return (
         f"None of these reaches recall {target:g}. Try {' or '.join(remedies)}, or build with a "
-        "higher --num-sub-vectors."
+        "higher --num-sub-vectors or --num-bits, or another --index-type."
     )
 
 

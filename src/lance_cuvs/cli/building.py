@@ -1,5 +1,6 @@
 """`build`, and its two halves `train` and `encode`."""
 
+from functools import partial
 from typing import Annotated
 
 import lance_cuvs
@@ -38,10 +39,11 @@ def build(
 
     Repeating an interrupted command resumes it, without training again.
     """
-    from lance_cuvs.api import train_ivf_pq
+    from lance_cuvs.api import train_ivf
     from lance_cuvs.artifact import reuse
-    from lance_cuvs.calls import TRAINING_DEFAULTS, parse_training
+    from lance_cuvs.calls import parse_training, training_defaults
     from lance_cuvs.cli import describing
+    from lance_cuvs.quantizers import DEFAULT_INDEX_TYPE
     from lance_cuvs.source import Source
 
     shared = {**running.given(), "storage_options": store.options}
@@ -49,11 +51,12 @@ def build(
     source = Source.open(dataset_uri, column, storage_options=store.options, fragment_ids=fragments)
     root = reuse.checked_root(output, source, store.options)
     given = parse_training(**training.given())
-    model = reuse.reusable_model(root, source, given, TRAINING_DEFAULTS, overwrite)
+    defaults = partial(training_defaults, given.get("index_type", DEFAULT_INDEX_TYPE))
+    model = reuse.reusable_model(root, source, given, defaults, overwrite)
     with connected(encoding.executor, ray_address, running):
         if model is None:
             with interruption(_STOPPED_TRAINING):
-                model = train_ivf_pq(dataset_uri, source.column.path, **training.given(), **shared)
+                model = train_ivf(dataset_uri, source.column.path, **training.given(), **shared)
         else:
             notice(f"Reusing the model in {root.shown}: {describing.model_line(model)}.")
         with interruption(_STOPPED_ENCODING):
@@ -80,7 +83,7 @@ def train(
     store: Store,
 ) -> Result:
     """Train a model and save it, for `encode`."""
-    from lance_cuvs.api import train_ivf_pq
+    from lance_cuvs.api import train_ivf
     from lance_cuvs.cli import describing, destination
     from lance_cuvs.source import Source
 
@@ -88,7 +91,7 @@ def train(
     destination.check_model_file(output, source, store.options, overwrite)
     shared = {**running.given(), "storage_options": store.options}
     with interruption(_STOPPED_TRAINING):
-        model = train_ivf_pq(dataset_uri, source.column.path, **training.given(), **shared)
+        model = train_ivf(dataset_uri, source.column.path, **training.given(), **shared)
     model.save(output, storage_options=store.options)
     return describing.model_result(model, output)
 
@@ -112,7 +115,7 @@ def encode(
     from lance_cuvs.cli import describing
     from lance_cuvs.source import Source
 
-    training = lance_cuvs.IvfPqTrainingOutput.load(model, storage_options=store.options)
+    training = lance_cuvs.IvfTrainingOutput.load(model, storage_options=store.options)
     source = Source.open(dataset_uri, column, storage_options=store.options)
     with connected(encoding.executor, ray_address, running), interruption(_STOPPED_ENCODING):
         artifact = lance_cuvs.build_ivf_pq_artifact(

@@ -10,17 +10,15 @@ from lance_cuvs.cli.finalizing import finalizing_code
 from lance_cuvs.cli.terminal import Result, facts, with_flags
 from lance_cuvs.report import Report
 from lance_cuvs.segment_output import Segment
-from lance_cuvs.training_output import IvfPqTrainingOutput
+from lance_cuvs.training_output import IvfTrainingOutput
 
 
-def model_line(model: IvfPqTrainingOutput) -> str:
-    return (
-        f"{model.metric_type}, {counted(model.num_partitions, 'partition')}, "
-        f"{counted(model.num_sub_vectors, 'sub-vector')} of {model.num_bits} bits"
-    )
+def model_line(model: IvfTrainingOutput) -> str:
+    partitions = counted(model.num_partitions, "partition")
+    return f"{model.index_type}, {model.metric_type}, {partitions}, {model.to_model().quantizer}"
 
 
-def model_result(model: IvfPqTrainingOutput, uri: str) -> Result:
+def model_result(model: IvfTrainingOutput, uri: str) -> Result:
     rows = {
         "Saved": storage.shown(uri),
         "Model": model_line(model),
@@ -60,18 +58,17 @@ def artifact_result(artifact: IvfPqArtifactOutput, options: dict[str, str]) -> R
 
 def index_result(segment: Segment, committed: Committed) -> Result:
     report, model = segment.report, segment.training
-    index_type = model.to_model().quantizer.index_type
     document = {
         **vars(committed),
         "name": segment.name,
-        "index_type": index_type,
+        "index_type": model.index_type,
         "uuid": segment.uuid,
         "model": _model(model),
         "report": report.to_dict(),
     }
     unindexed = committed.unindexed_rows
     rows = {
-        "Index": f"{segment.name}, {index_type} on column {committed.column}",
+        "Index": f"{segment.name}, {model.index_type} on column {committed.column}",
         "Dataset": f"{committed.dataset_uri}, version {committed.dataset_version}",
         "Model": model_line(model),
         "Indexed": _rows(report),
@@ -88,7 +85,7 @@ def _partitions(report: Report) -> str | None:
     return f"{min(sizes):,} to {max(sizes):,} rows, median {statistics.median_low(sizes):,}"
 
 
-def _notes(model: IvfPqTrainingOutput, report: Report) -> list[str]:
+def _notes(model: IvfTrainingOutput, report: Report) -> list[str]:
     passed_over = [*model.report.passed_over.items(), *report.passed_over.items()]
     reasons = [*(f"Not on {name}: {why}" for name, why in passed_over), *report.notes]
     return [facts({"Note": with_flags(note)})[0] for note in dict.fromkeys(reasons)]
@@ -98,8 +95,9 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + "s" * (count != 1)
 
 
-def _model(model: IvfPqTrainingOutput) -> dict[str, Any]:
+def _model(model: IvfTrainingOutput) -> dict[str, Any]:
     return {
+        "index_type": model.index_type,
         "metric_type": model.metric_type,
         "dimension": model.ivf_centroids().type.list_size,
         "num_partitions": model.num_partitions,

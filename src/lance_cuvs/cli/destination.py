@@ -4,7 +4,7 @@ from lance_cuvs import storage
 from lance_cuvs.artifact.overlap import refuse_overlap
 from lance_cuvs.errors import InvalidArgumentError, InvalidModelError
 from lance_cuvs.source import Source
-from lance_cuvs.training_output import IvfPqTrainingOutput
+from lance_cuvs.training_output import IvfTrainingOutput
 
 
 def check_model_file(uri: str, source: Source, options: storage.Options, overwrite: bool) -> None:
@@ -17,7 +17,7 @@ def check_model_file(uri: str, source: Source, options: storage.Options, overwri
     if not (stored := storage.read_file(uri, options)):
         return
     try:
-        IvfPqTrainingOutput.from_bytes(stored, shown)
+        IvfTrainingOutput.from_bytes(stored, shown)
     except InvalidModelError:
         raise InvalidArgumentError(
             f"{shown} exists and is not a model that we can read, so it is never replaced; "

@@ -28,7 +28,6 @@ def index(
         str | None, option("NAME", "[default: that of the column's index, or COLUMN_idx]", "--name")
     ] = None,
     rebuild: Annotated[bool, Option("--rebuild", help="Replace the column's index.")] = False,
-    index_type: Annotated[str, option("TYPE", "[default: IVF_PQ]")] = "IVF_PQ",
     model: Annotated[
         str | None, option("FILE", "Use a model that `train` saved.", "--model")
     ] = None,
@@ -58,7 +57,7 @@ def index(
         committing.require_no_index(source)
     saved = None
     if model is not None:
-        saved = lance_cuvs.IvfPqTrainingOutput.load(model, storage_options=store.options)
+        saved = lance_cuvs.IvfTrainingOutput.load(model, storage_options=store.options)
     next_step = "Repeat the command to resume." if artifact_uri else "Repeat the command."
     with (
         connected(encoding.executor, ray_address, running),
@@ -67,7 +66,6 @@ def index(
         segment = lance_cuvs.build_segment(
             dataset,
             source.column.path,
-            index_type=index_type,
             name=name,
             training=saved,
             artifact_uri=artifact_uri,

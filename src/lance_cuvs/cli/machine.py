@@ -85,12 +85,18 @@ def warm(
             callback=words,
         ),
     ] = None,
+    index_types: Annotated[
+        list[str] | None,
+        option("LIST", "Such as IVF_RQ. [default: all]", "--index-type", callback=words),
+    ] = None,
 ) -> Result:
     """Compile the kernels ahead of a job."""
     notice("Compiling the kernels that are not in the cache...")
     widths: Any = dimensions or None
     try:
-        lance_cuvs.warm_cache(widths, architectures=architectures or None)
+        lance_cuvs.warm_cache(
+            widths, architectures=architectures or None, index_types=index_types or None
+        )
     except BackendUnavailableError as error:
         if architectures or error.reason in ("no_flavour", "import_failed"):
             raise

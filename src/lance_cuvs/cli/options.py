@@ -67,6 +67,13 @@ class Group:
 
 @dataclass
 class Training(Group):
+    index_type: Annotated[
+        str | None,
+        option(
+            "TYPE",
+            "IVF_PQ, IVF_RQ, IVF_SQ or IVF_FLAT; `index` keeps the live one. [default: IVF_PQ]",
+        ),
+    ] = None
     metric_type: Annotated[
         str | None,
         option(
@@ -80,9 +87,11 @@ class Training(Group):
         int | None, option("N", "IVF partitions. [default: one for each 4,096 rows]")
     ] = None
     num_sub_vectors: Annotated[
-        int | None, option("N", "Must divide the dimension. [default: dimension / bits]")
+        int | None, option("N", "IVF_PQ: must divide the dimension. [default: dimension / bits]")
     ] = None
-    num_bits: Annotated[int | None, option("N", "Bits per code, 8 or 4. [default: 8]")] = None
+    num_bits: Annotated[
+        int | None, option("N", "IVF_PQ: 8 or 4. [default: 8] IVF_RQ: 1 to 9. [default: 5]")
+    ] = None
     sample_rate: Annotated[int | None, option("N", "Rows per centroid. [default: 256]")] = None
     max_iters: Annotated[int | None, option("N", "The most iterations. [default: 50]")] = None
     seed: Annotated[int | None, option("N", "For sampling and k-means. [default: 0]")] = None

@@ -23,7 +23,7 @@ from lance_cuvs.quality.comparison import SCRATCH_BYTES
 from lance_cuvs.quality.nearest import NearestRows
 from lance_cuvs.quality.queries import draw_rows
 from lance_cuvs.quality.ranking import ENTRY_BYTES, Entries
-from lance_cuvs.quantizers.pq import ProductQuantizer
+from lance_cuvs.quantizers.flat import FlatQuantizer
 from lance_cuvs.report import DeviceReport, Report
 from lance_cuvs.run.memory import Budget, Limits, spelt
 from lance_cuvs.run.plan import EncodingPlan, cpu_seconds, plan_encoding
@@ -53,7 +53,7 @@ def search_exactly(
     source, metric, tally = search.source, search.metric, Tally()
     with tally.timing("total"):
         count, dimension = search.queries.shape
-        shape = ModelShape(metric, count, ProductQuantizer(dimension), source.column.dtype)
+        shape = ModelShape(metric, count, FlatQuantizer(dimension), source.column.dtype)
         choice = choose(request, shape, cpu_seconds(shape, source.num_rows))
         device = choice.devices[0]
         plan = _plan(search, choice, shape, limits.budget(device))

@@ -2,9 +2,15 @@
 
 from lance_cuvs.arguments import one_of
 from lance_cuvs.quantizers.base import Quantizer
+from lance_cuvs.quantizers.flat import FlatQuantizer
 from lance_cuvs.quantizers.pq import ProductQuantizer
+from lance_cuvs.quantizers.rq import RabitQuantizer
+from lance_cuvs.quantizers.sq import ScalarQuantizer
 
-QUANTIZERS: dict[str, type[Quantizer]] = {each.index_type: each for each in (ProductQuantizer,)}
+QUANTIZERS: dict[str, type[Quantizer]] = {
+    each.index_type: each
+    for each in (ProductQuantizer, RabitQuantizer, ScalarQuantizer, FlatQuantizer)
+}
 DEFAULT_INDEX_TYPE = ProductQuantizer.index_type
 
 

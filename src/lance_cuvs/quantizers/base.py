@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lance_cuvs.arguments import Metric
 from lance_cuvs.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -45,6 +46,9 @@ class Learnt:
     centroids: Floats
     codewords: Floats
     """As `Quantizer.sub_spaces` asked."""
+    observed: Floats
+    """What `Quantizer.observe` made of rows from all over the sample."""
+    seed: int
 
 
 class Coder(Protocol):
@@ -84,6 +88,8 @@ class Quantizer(ABC):
     shard_column: ClassVar[str] = "code"
     index_version: ClassVar[int] = 1
     """Lance's."""
+    observed_rows: ClassVar[int] = 0
+    """About how many rows of the sample `observe` is shown."""
 
     dimension: int
     num_bits: int | None = None
@@ -135,6 +141,10 @@ class Quantizer(ABC):
     @property
     @abstractmethod
     def codebook_shape(self) -> tuple[int, ...]: ...
+
+    def observe(self, rows: Floats, metric: Metric) -> Floats:
+        """What `trained` needs of each of these valid rows. Their memory is about to be reused."""
+        return rows.copy()
 
     @abstractmethod
     def trained(self, shape: ModelShape, learnt: Learnt) -> tuple[Floats, NDArray[Any]]:

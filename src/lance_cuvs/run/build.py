@@ -32,7 +32,7 @@ from lance_cuvs.run.plan import shard_rows_for
 from lance_cuvs.run.shards import EncodingJob, Shard
 from lance_cuvs.run.tally import Tally
 from lance_cuvs.source import Source
-from lance_cuvs.training_output import IvfPqTrainingOutput
+from lance_cuvs.training_output import IvfTrainingOutput
 
 
 class Executor(Protocol):
@@ -63,7 +63,7 @@ def build_artifact(job: BuildJob, executor: Executor, progress: Progress) -> Sto
     with Build.open(
         job.artifact_uri,
         origin=_origin(source),
-        training=IvfPqTrainingOutput.from_model(job.model, job.training_report),
+        training=IvfTrainingOutput.from_model(job.model, job.training_report),
         overwrite=job.overwrite,
         storage_options=job.storage_options,
         origin_at=partial(_origin_at, source) if job.resumes_older and not job.overwrite else None,

@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Loader, Progress, Trainer
 from lance_cuvs.backends.screening import screen
 from lance_cuvs.lanes import Lanes
+from lance_cuvs.model import Floats, ModelShape
 from lance_cuvs.run.plan import TrainingPlan
 from lance_cuvs.run.tally import Tally
 from lance_cuvs.source import Picks, Source
@@ -47,8 +47,15 @@ def draw_positions(
 class Sampler:
     source: Source
     plan: TrainingPlan
-    metric: Metric
+    shape: ModelShape
     filter_nan: bool
+    _observed: dict[int, Floats] = field(default_factory=dict)
+    """By offset in the sample."""
+
+    def observed(self) -> Floats:
+        """After `fill`: what the quantizer made of evenly spaced rows of the sample."""
+        parts = [self._observed[offset] for offset in sorted(self._observed)]
+        return np.concatenate(parts) if parts else np.empty((0, 0))
 
     def fill(self, trainer: Trainer, seed: int, tally: Tally, progress: Progress) -> int:
         """Draw rounds of rows until the sample is full or the source spent; return its size."""
@@ -99,7 +106,7 @@ class Sampler:
         tally, offset = Tally(), None
         for batch in self.source.take(picks, loader.buffer):
             rows = loader.buffer[: len(batch.row_ids)]
-            valid = rows[tally.admit(batch, screen(rows, self.metric), self.filter_nan)]
+            valid = rows[tally.admit(batch, screen(rows, self.shape.metric), self.filter_nan)]
             offset = start.result() if offset is None else offset
             count = min(len(valid), self.plan.sample_rows - offset)
             if tally.rows_read.total() == picks.rows:
@@ -107,9 +114,17 @@ class Sampler:
             if len(valid) < len(rows):
                 rows[: len(valid)] = valid
             if count:
+                self._observe(rows[:count], offset)
                 loader.store(count, offset)
             offset += count
         return tally
+
+    def _observe(self, rows: Floats, offset: int) -> None:
+        quantizer = self.shape.quantizer
+        if quantizer.observed_rows:
+            stride = max(self.plan.sample_rows // quantizer.observed_rows, 1)
+            chosen = rows[-offset % stride :: stride]
+            self._observed[offset] = quantizer.observe(chosen, self.shape.metric)
 
 
 def _release(end: Future[int], outcome: Future[Tally]) -> None:

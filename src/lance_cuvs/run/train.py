@@ -39,7 +39,8 @@ def train(
     # A multivector column's size is only an estimate, so leave room.
     available = source.num_vectors * (4 if source.column.multivector else 1)
     _require_rows(job, available, tally)
-    wanted = min(job.sample_rate * fewest_sample_rows(shape), available)
+    wanted = max(job.sample_rate * fewest_sample_rows(shape), shape.quantizer.observed_rows)
+    wanted = min(wanted, available)
     codewords = shape.sub_spaces.size
     codebook_rows = max(job.sample_rate * codewords, _FEWEST_CODEBOOK_ROWS) if codewords else 0
     with tally.timing("total"):
@@ -51,14 +52,14 @@ def train(
             plan = plan_training(backend, shape, budget, wanted, codebook_rows)
         with backend.trainer(shape, plan.sample_rows, device) as trainer:
             with tally.timing("sample"):
-                sampler = Sampler(source, plan, shape.metric, job.filter_nan)
+                sampler = Sampler(source, plan, shape, job.filter_nan)
                 rows = sampler.fill(trainer, job.seed, tally, progress)
             _require_rows(job, rows, tally)
             options = TrainingOptions(
                 min(rows, codebook_rows), job.max_iters, job.seed, progress, plan.threads
             )
             trained = trainer.train(rows, options)
-        learnt = Learnt(trained.centroids, trained.codewords)
+        learnt = Learnt(trained.centroids, trained.codewords, sampler.observed(), job.seed)
         centroids, codebook = shape.quantizer.trained(shape, learnt)
         model = Model(shape.metric, centroids, shape.quantizer, codebook).stored_as(shape.dtype)
 

@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import to_lists, to_matrix
+from lance_cuvs.arrays import from_bytes, to_matrix
 from lance_cuvs.backends.contract import Encoder, RowStatus
 from lance_cuvs.backends.selector import Choice, Request, choose, import_failure
 from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs.errors import InvalidArgumentError
 from lance_cuvs.lanes import Lanes
-from lance_cuvs.model import Floats, Model
+from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.report import DeviceReport, Report
 from lance_cuvs.run.memory import Limits
 from lance_cuvs.run.plan import cpu_seconds, plan_encoding
@@ -85,9 +85,16 @@ def encode_in_memory(vectors: Any, model: Model, request: Request) -> pa.Table:
     partition_ids[~valid], codes[~valid] = 0, 0
     sizes = np.bincount(partition_ids[valid], minlength=shape.num_partitions)
     return pa.table(
-        {"partition_id": partition_ids, "code": to_lists(codes), "valid": valid},
+        {"partition_id": partition_ids, "code": _typed(codes, shape), "valid": valid},
         metadata={REPORT_KEY: _report(choice, status, sizes, tally).to_json()},
     )
+
+
+def _typed(codes: NDArray[np.uint8], shape: ModelShape) -> pa.Array:
+    """The index's one column of codes, or a struct of them all."""
+    parts = zip(shape.fields, shape.split(codes), strict=True)
+    columns = [from_bytes(field.type, part) for field, part in parts]
+    return pa.StructArray.from_arrays(columns, fields=shape.fields) if columns[1:] else columns[0]
 
 
 def _input(vectors: Any) -> _Input:

@@ -75,16 +75,21 @@ def _require_siblings(segments: Sequence[WrittenSegment]) -> None:
         pair = f"Segments {one.files.uuid} and {other.files.uuid}"
         if one.provenance.field_id != other.provenance.field_id:
             raise InvalidSegmentError(f"{pair} are for different columns; commit them apart.")
-        if one.model.metric != other.model.metric:
+        kinds = [_kind(each.model) for each in (one, other)]
+        if kinds[0] != kinds[1]:
             raise InvalidSegmentError(
-                f"{pair} are for {one.model.metric} and {other.model.metric} distance; build all "
-                "the segments of an index with one model, passed as training."
+                f"{pair} are {' and '.join(kinds)}; build all the segments of an index with one "
+                "model, passed as training."
             )
         if shared := one.provenance.fragment_ids & other.provenance.fragment_ids:
             raise InvalidSegmentError(
                 f"{pair} both cover the fragments {listed(shared)}; commit only segments with "
                 "disjoint fragment_ids together."
             )
+
+
+def _kind(model: Model) -> str:
+    return f"{model.quantizer.index_type} for {model.metric} distance"
 
 
 def _latest_of(handle: Snapshot) -> Snapshot:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import count
+from typing import Any
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.errors import InvalidArgumentError
@@ -20,6 +21,8 @@ class LiveIndex:
     """None for any other kind of index."""
     index_type: str
     metric: Metric | None
+    code_size: dict[str, int]
+    """`num_bits` and `num_sub_vectors`, where the type has them."""
     segments: dict[str, set[int]]
     """By UUID, the fragments of this version that each covers."""
     newest_version: int
@@ -39,11 +42,17 @@ def live_indexes(snapshot: Snapshot) -> dict[str, LiveIndex]:
                 each.fields[0] if each.type_url == VECTOR_DETAILS else None,
                 each.index_type,
                 _METRICS.get(each.details.get("metric_type")),
+                _code_size(each.details),
                 {part.uuid: present.intersection(part.fragment_ids) for part in each.segments},
                 max(part.dataset_version_at_last_update for part in each.segments),
             )
             for each in snapshot.dataset.describe_indices()
         }
+
+
+def _code_size(details: dict[str, Any]) -> dict[str, int]:
+    sizes = details.get("compression") or {}
+    return {name: sizes[name] for name in ("num_sub_vectors", "num_bits") if name in sizes}
 
 
 class ColumnIndexes:

@@ -20,7 +20,6 @@ from lance_cuvs_jit.kernels.ptx import (
     Int,
     cuda,
     device,
-    f32,
 )
 from lance_cuvs_jit.tiling import BLOCK_THREADS, BLOCK_WARPS
 
@@ -202,6 +201,5 @@ def place_centroids(
             value = value / length if length >= MIN_LENGTH else 0.0
         if itemsize < 8:  # as the model will be stored, whose range an overshoot could pass
             largest = _LARGEST_HALF if itemsize == 2 else _LARGEST_FLOAT
-            value = max(min(value, largest), -largest)
-            value = ptx.round_to_half(value) if itemsize == 2 else np.float64(f32(value))
+            value = ptx.rounded(max(min(value, largest), -largest), itemsize)
         centroids[index * width + j] = value

@@ -153,9 +153,20 @@ load_float = _instruction(
 )
 """`(address, bytes per value)` to float64."""
 
+store_float = _instruction(
+    """{.reg .pred p2, p4, p8; .reg .b16 h; .reg .f32 f;
+    setp.eq.s32 p2, $2, 2; setp.eq.s32 p4, $2, 4; setp.eq.s32 p8, $2, 8;
+    @p2 cvt.rn.f16.f64 h, $1; @p4 cvt.rn.f32.f64 f, $1;
+    @p2 st.global.b16 [$0], h; @p4 st.global.f32 [$0], f; @p8 st.global.f64 [$0], $1;}""",
+    "",
+    "ldr",
+)
+"""`(address, value, bytes per value)`."""
+
 load2 = _instruction("ld.global.nc.v2.f32 {$0,$1}, [$2];", "ff", "l")
 load4 = _instruction("ld.global.nc.v4.f32 {$0,$1,$2,$3}, [$4];", "ffff", "l")
 load4_shared = _instruction("ld.shared.v4.f32 {$0,$1,$2,$3}, [$4];", "ffff", "r")
+load_shared = _instruction("ld.shared.f32 $0, [$1];", "f", "r")
 store_shared = _instruction("st.shared.f32 [$0], $1;", "", "rf")
 atomic_add = _instruction("atom.global.add.s32 $0, [$1], $2;", "r", "lr")
 atomic_max = _instruction("{.reg .b32 t; mov.b32 t, $1; red.global.max.u32 [$0], t;}", "", "lf")
@@ -170,9 +181,21 @@ to_halves = _instruction(
 )
 """Two floats to their packed float16 pair, and the two values as rounded."""
 
-round_to_half = _instruction(
+_to_half = _instruction(
     "{.reg .b16 h; cvt.rn.f16.f64 h, $1; cvt.f64.f16 $0, h;}", "d", "d", pure=True
 )
+
+
+@device
+def rounded(value: float, itemsize: int) -> float:
+    """To the nearest float of that many bytes."""
+    return _to_half(value) if itemsize == 2 else np.float64(f32(value)) if itemsize == 4 else value
+
+
+# numba would work these out in 64 bits.
+floor = _instruction("cvt.rmi.f32.f32 $0, $1;", "f", "f", pure=True)
+quotient = _instruction("div.u32 $0, $1, $2;", "r", "rr", pure=True)
+bits_of = _instruction("mov.b32 $0, $1;", "r", "f", pure=True)
 
 tag = _instruction(
     "{.reg .b32 t; mov.b32 t, $1; lop3.b32 t, t, -32, $2, 0xEA; mov.b32 $0, t;}",

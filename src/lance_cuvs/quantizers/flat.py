@@ -1,0 +1,76 @@
+"""IVF_FLAT: the vector itself, or for cosine the unit vector, in the column's element type."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.model import Floats, Model, ModelShape
+from lance_cuvs.quantizers.base import Codes, Learnt, Quantizer
+
+
+@dataclass(frozen=True)
+class FlatQuantizer(Quantizer):
+    index_type = "IVF_FLAT"
+
+    def __str__(self) -> str:
+        return "whole vectors"
+
+    @property
+    def codebook_shape(self) -> tuple[int, ...]:
+        return 0, 1
+
+    def trained(self, shape: ModelShape, learnt: Learnt) -> tuple[Floats, Floats]:
+        return learnt.centroids, np.empty(self.codebook_shape)
+
+    def fields(self, element: pa.DataType) -> list[pa.Field]:
+        return [pa.field("flat", pa.list_(element, self.dimension), nullable=False)]
+
+    def metadata(self, model: Model, interleaved: bool) -> tuple[dict[str, Any], list[Floats]]:
+        return {"dim": self.dimension}, []
+
+    def details(self) -> tuple[int, list[int]]:
+        return 8, []
+
+    def coder(self, model: Model, xp: ModuleType) -> _Vectors:
+        return _Vectors(model)
+
+    def judge(self, model: Model) -> _Vectors:
+        return _Vectors(model)
+
+    def estimator(self, model: Model) -> _Vectors:
+        return _Vectors(model)
+
+
+def rounding_error(points: NDArray[np.float64], shape: ModelShape) -> NDArray[np.float64]:
+    """How far each component may be from the point, once it is in the column's element type."""
+    if shape.metric is not Metric.COSINE:
+        return np.zeros_like(points)
+    limits = np.finfo(shape.dtype)
+    return np.abs(points) * max(float(limits.eps), 1e-13) + float(limits.smallest_subnormal)
+
+
+class _Vectors:
+    def __init__(self, model: Model) -> None:
+        self._shape, self.by_dot = model.shape, model.metric is Metric.DOT
+
+    def encode(self, points: Any, partition_ids: Any) -> tuple[Any, None]:
+        return points.astype(self._shape.dtype, order="C").view(np.uint8), None
+
+    def faults(
+        self, points: NDArray[np.float64], partition_ids: NDArray[np.uint32], codes: Codes
+    ) -> NDArray[np.bool_]:
+        close = np.abs(self.rows(codes) - points) <= rounding_error(points, self._shape)
+        return np.asarray(~close.all(axis=1))
+
+    def rows(self, codes: Codes) -> Floats:
+        return codes.view(self._shape.dtype)
+
+    def queries(self, queries: NDArray[np.float64], partition: int) -> NDArray[np.float64]:
+        return queries

@@ -1,0 +1,109 @@
+"""IVF_RQ, which is RaBitQ: the rotated residual's signs, and extra bits for its magnitudes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.errors import InvalidArgumentError
+from lance_cuvs.model import Floats, Model, ModelShape
+from lance_cuvs.quantizers.base import Codes, Learnt, Quantizer
+from lance_cuvs.quantizers.rq import packing
+from lance_cuvs.quantizers.rq.coding import RabitCoder
+from lance_cuvs.quantizers.rq.reading import RabitEstimator, RabitJudge
+from lance_cuvs.quantizers.rq.rotation import ROUNDS
+
+MAX_DIMENSION = 12_288
+"""A row of float32 then fills the shared memory that every GPU gives a block."""
+
+
+@dataclass(frozen=True)
+class RabitQuantizer(Quantizer):
+    """The codebook is the rotation's random bits, `(ROUNDS, dimension / 8)`."""
+
+    index_type = "IVF_RQ"
+    defaults: ClassVar = {"num_bits": 5}
+    bit_choices = range(1, 10)
+    index_version = 2
+    observed_rows = 256
+
+    num_bits: int = 5
+
+    def __post_init__(self) -> None:
+        if self.dimension % 8 or self.dimension > MAX_DIMENSION:
+            raise InvalidArgumentError(
+                f"IVF_RQ needs a dimension that is a multiple of 8, up to {MAX_DIMENSION:,}, and "
+                f"these vectors have {self.dimension:,}; use index_type=IVF_SQ, IVF_PQ or IVF_FLAT."
+            )
+
+    def __str__(self) -> str:
+        return f"{self.num_bits} bit{'s' * (self.num_bits > 1)} a component"
+
+    @property
+    def codebook_shape(self) -> tuple[int, ...]:
+        return ROUNDS, self.dimension // 8
+
+    def trained(self, shape: ModelShape, learnt: Learnt) -> tuple[Floats, NDArray[np.uint8]]:
+        centroids = learnt.centroids
+        if shape.metric is Metric.DOT:
+            centroids = centroids * _reach_of_rows(learnt.observed, centroids)
+        rng = np.random.default_rng([learnt.seed, 2])
+        return centroids, rng.integers(256, size=self.codebook_shape, dtype=np.uint8)
+
+    def fields(self, element: pa.DataType) -> list[pa.Field]:
+        # With these in another order searches work, and Lance's upkeep fails later.
+        kinds = {
+            "_rabit_codes": pa.list_(pa.uint8(), self.dimension // 8),
+            **dict.fromkeys(["__add_factors", "__scale_factors", "__error_factors"], pa.float32()),
+        }
+        if extra_bytes := packing.extra_bytes(self.dimension, self.num_bits - 1):
+            kinds["__blocked_ex_codes"] = pa.list_(pa.uint8(), extra_bytes)
+            kinds |= dict.fromkeys(["__add_factors_ex", "__scale_factors_ex"], pa.float32())
+        return [pa.field(*each) for each in kinds.items()]
+
+    def metadata(self, model: Model, interleaved: bool) -> tuple[dict[str, Any], list[Floats]]:
+        described = {
+            "rotate_mat_position": None,
+            "fast_rotation_signs": model.codebook.ravel().tolist(),
+            "rotation_type": "fast",
+            "code_dim": self.dimension,
+            "num_bits": self.num_bits,
+            "packed": interleaved,
+            "query_estimator": "raw_query",  # without it, Lance silently misreads the factors
+        }
+        return described, []
+
+    def details(self) -> tuple[int, list[int]]:
+        return 6, [self.num_bits]
+
+    def interleaved(self, first_field: Codes, sizes: NDArray[np.int64]) -> NDArray[np.uint8]:
+        return packing.interleaved_signs(first_field, sizes)
+
+    def coder(self, model: Model, xp: ModuleType) -> RabitCoder:
+        return RabitCoder(model, self.num_bits - 1, xp)
+
+    def judge(self, model: Model) -> RabitJudge:
+        return RabitJudge(model, self.num_bits - 1)
+
+    def estimator(self, model: Model) -> RabitEstimator:
+        return RabitEstimator(model, self.num_bits - 1)
+
+
+def _reach_of_rows(rows: Floats, unit_centroids: Floats) -> float:
+    """How far rows typically lie along their centroids: the length that leaves least residual.
+
+    A code's error follows its residual, which for short rows and unit centroids would be mostly
+    centroid. One length for all centroids changes no row's partition, and no search's probes.
+    """
+    points = rows[rows.any(axis=1)].astype(np.float64)
+    if not len(points):
+        return 1.0
+    along = np.median((points @ unit_centroids.T).max(axis=1))
+    # Lance divides by the centroid's squared length, which magnifies the rounding of a factor.
+    return float(max(along, np.median(np.sqrt(np.vecdot(points, points))) / 8))
