@@ -19,7 +19,7 @@ from lance_cuvs.model import MAX_MAGNITUDE, MIN_LENGTH
 from lance_cuvs.quantizers.rq.coding import CONFIDENCE, LARGEST_FACTOR
 from lance_cuvs.quantizers.rq.packing import BLOCK
 from lance_cuvs.quantizers.rq.rotation import ROUNDS
-from lance_cuvs.quantizers.sq import TOP
+from lance_cuvs.quantizers.sq.bounds import TOP
 from lance_cuvs.storage import guarded
 from lance_cuvs_jit.compiler import (
     ARCHITECTURES,

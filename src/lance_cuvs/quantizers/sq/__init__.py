@@ -14,15 +14,7 @@ from lance_cuvs.arguments import Metric
 from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.quantizers.base import Codes, Learnt, Quantizer
 from lance_cuvs.quantizers.flat import rounding_error
-
-TOP = 255
-
-_MOST_OUTLIERS = 4
-_OUTLYING = 2.0
-"""Times as far out as all rows but the few farthest."""
-_DOT_WEIGHT = 8
-"""The power of its length by which a row counts: by dot product, long rows are the results."""
-_DIGITS = 12  # Lance's JSON reader can move a longer number by a rounding error
+from lance_cuvs.quantizers.sq.bounds import TOP, chosen_bounds, summaries
 
 
 @dataclass(frozen=True)
@@ -42,22 +34,11 @@ class ScalarQuantizer(Quantizer):
         return 1, 2
 
     def observe(self, rows: Floats, metric: Metric) -> Floats:
-        """Each row's least and greatest component, and its length."""
-        lengths = np.sqrt(np.einsum("rw,rw->r", rows, rows, dtype=np.float64))
-        observed = np.column_stack([rows.min(axis=1), rows.max(axis=1), lengths])
-        return observed / lengths[:, None] if metric is Metric.COSINE else observed
+        return summaries(rows, metric)
 
     def trained(self, shape: ModelShape, learnt: Learnt) -> tuple[Floats, Floats]:
-        lows, highs, lengths = _without_outliers(learnt.observed).T
-        power = _DOT_WEIGHT if shape.metric is Metric.DOT else 0
-        weights = (lengths / (lengths.max() or 1)) ** power
-        low, high = _least_error(lows, highs, weights, self.dimension)
-        rounded = [float(f"{each:.{_DIGITS}g}") for each in (low, high)]
-        if rounded[1] - rounded[0] > 0.999 * (high - low):
-            low, high = rounded
-        if not low < high:  # all components are one value
-            high = low + (abs(low) or 1)
-        return learnt.centroids, np.array([[low, high]])
+        bounds = chosen_bounds(learnt.observed, self.dimension, shape.metric)
+        return learnt.centroids, np.array([bounds])
 
     def fields(self, element: pa.DataType) -> list[pa.Field]:
         return [pa.field("__sq_code", pa.list_(pa.uint8(), self.dimension))]
@@ -77,33 +58,6 @@ class ScalarQuantizer(Quantizer):
 
     def estimator(self, model: Model) -> _Levels:
         return _Levels(model)
-
-
-def _without_outliers(observed: Floats) -> Floats:
-    extremes = observed[:, :2]
-    reach = np.abs(extremes - np.median(extremes, axis=0).mean()).max(axis=1)
-    ordinary = np.sort(reach)[-1 - min(_MOST_OUTLIERS, len(reach) // 10)]
-    return observed[reach <= _OUTLYING * ordinary] if ordinary else observed
-
-
-def _least_error(
-    lows: Floats, highs: Floats, weights: Floats, dimension: int
-) -> tuple[float, float]:
-    """Clip as many rows at each end as gives the least mean length of a row's error.
-
-    Narrower bounds give every row finer steps. By the squared error, a few far rows would decide.
-    """
-    clipped = np.unique(np.geomspace(1, len(lows) / 2 + 1, 24).astype(int)) - 1
-    choices = np.column_stack([np.sort(lows)[clipped], np.sort(highs)[-1 - clipped]])
-
-    def error(bounds: Floats) -> float:
-        low, high = bounds
-        stepping = dimension * ((high - low) / TOP) ** 2 / 12
-        clipping = np.maximum(low - lows, 0) ** 2 + np.maximum(highs - high, 0) ** 2
-        return float((weights * np.sqrt(stepping + clipping)).sum())
-
-    low, high = min([each for each in choices if each[0] < each[1]] or choices, key=error)
-    return float(low), float(high)
 
 
 class _Levels:
