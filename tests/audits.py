@@ -22,9 +22,9 @@ def vectors(count, seed):
     return np.random.default_rng(seed).standard_normal((count, DIMENSION), np.float32)
 
 
-def model(metric="l2", seed=0):
-    """A value to a sub-vector: its codes are so fine that a stale one stands out."""
-    return model_near(2 * vectors(5000, 99), metric, partitions=4, sub_vectors=DIMENSION, seed=seed)
+def model(metric="l2", seed=0, index_type="IVF_PQ"):
+    """Its codes are so fine that a stale one stands out. PQ has a value to a sub-vector."""
+    return model_near(2 * vectors(5000, 99), metric, 4, DIMENSION, 8, seed, index_type)
 
 
 MODEL = model()

@@ -5,6 +5,7 @@ import pytest
 
 from lance_cuvs.backends.selector import ENTRY_POINTS, flavour
 from lance_cuvs.errors import BackendUnavailableError
+from samples import INDEX_TYPES
 
 pytest_plugins = ["s3_server"]
 
@@ -30,6 +31,7 @@ EACH_ENVIRONMENT = {
     "test_segment_files.py",
     "test_selector.py",
     "test_training.py",
+    "test_type_codes.py",
 }
 
 
@@ -71,6 +73,11 @@ def other_backend(request):
 def exact_backend(request):
     """The backends that settle ties in float64, and train by our own seeded loop."""
     return with_gpu(request.param)
+
+
+@pytest.fixture(params=INDEX_TYPES)
+def index_type(request):
+    return request.param
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
-"""Ask Lance itself what an IVF_PQ model encodes a dataset to.
+"""Ask Lance itself what a model encodes a dataset to.
 
-``read_index`` decodes an existing index; ``lance_codes`` has Lance build one
-from a given model on a scratch copy and decodes that. Local datasets only.
+``read_index`` decodes an existing index of any type; ``lance_codes`` has Lance build an IVF_PQ
+one from a given model on a scratch copy and decodes that. Local datasets only.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class Encoded:
     row_ids: NDArray[np.uint64]
     partition_ids: NDArray[np.uint32]
     codes: NDArray[np.uint8]
-    """One row of stored bytes per entry; 4-bit codes stay packed."""
+    """One row of stored bytes per entry, column after column; 4-bit codes stay packed."""
 
     def sorted(self) -> Encoded:
         order = np.lexsort((*self.codes.T, self.partition_ids, self.row_ids))
@@ -38,7 +38,7 @@ class Encoded:
 
 
 def read_index(dataset: lance.LanceDataset, name: str) -> Encoded:
-    """Return every entry of the IVF_PQ index ``name``, over all its segments."""
+    """Return every entry of the index ``name``, over all its segments."""
     with warnings.catch_warnings():
         # Deprecated in recent releases, but the one listing they all share.
         warnings.simplefilter("ignore", DeprecationWarning)
@@ -122,29 +122,64 @@ def _read_segment(path: Path) -> Encoded:
     schema = reader.metadata().schema
     storage = json.loads(json.loads(schema.metadata[b"storage_metadata"])[0])
     lengths = _partition_lengths(reader.read_global_buffer(int(schema.metadata[b"lance:ivf"])))
-    width = schema.field("__pq_code").type.list_size
-    if sum(lengths) == 0:
-        return Encoded(
-            np.empty(0, np.uint64),
-            np.empty(0, np.uint32),
-            np.empty((0, width), np.uint8),
-        )
-
-    table = reader.read_all(batch_size=65536).to_table()
+    table = reader.read_all(batch_size=65536).to_table() if sum(lengths) else schema.empty_table()
     if table.num_rows != sum(lengths):
         raise ValueError(f"{path}: partition lengths do not add up to its rows")
-    stored = table.column("__pq_code").combine_chunks().flatten().to_numpy()
-    if storage["transposed"]:
-        # Each partition holds byte 0 of all its rows, then byte 1, and so on.
-        blocks = np.split(stored, np.cumsum(lengths)[:-1] * width)
-        codes = np.concatenate([block.reshape(width, -1).T for block in blocks])
-    else:
-        codes = stored.reshape(-1, width)
+    codes = side_by_side(table.columns[1:])
+    if storage.get("transposed") or storage.get("packed"):
+        by_row = ungrouped if storage.get("packed") else _untransposed
+        for block in np.split(codes[:, : schema.field(1).type.list_size], np.cumsum(lengths)[:-1]):
+            block[:] = by_row(block.copy())
     return Encoded(
         table.column("_rowid").to_numpy(),
         np.repeat(np.arange(len(lengths), dtype=np.uint32), lengths),
         codes,
     )
+
+
+def side_by_side(columns: list[pa.ChunkedArray]) -> NDArray[np.uint8]:
+    parts = []
+    for column in columns:
+        values, width = column.combine_chunks(), getattr(column.type, "list_size", None)
+        values = values if width is None else values.flatten()
+        parts.append(values.to_numpy().reshape(len(column), width or 1).view(np.uint8))
+    return np.hstack(parts)
+
+
+def _untransposed(stored: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """A partition of PQ codes holds byte 0 of all its rows, then byte 1, and so on."""
+    return stored.reshape(stored.shape[::-1]).T
+
+
+def ungrouped(stored: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """A partition of RQ signs mixes the nibbles of each 32 rows, and has the rest as PQ has."""
+    whole, width = len(stored) // 32 * 32, stored.shape[1]
+    low, high = np.split(stored[:whole].reshape(-1, width, 32), 2, axis=2)
+    places = np.arange(16) % 8 * 2 + np.arange(16) // 8
+    halves = [(low & 15 | high << 4)[:, :, places], (low >> 4 | high & 240)[:, :, places]]
+    grouped = np.concatenate(halves, axis=2).swapaxes(1, 2).reshape(whole, width)
+    return np.vstack([grouped, _untransposed(stored[whole:])])
+
+
+def described_files(dataset: lance.LanceDataset, name: str) -> list[Any]:
+    """All that Lance finds in an index of one segment, but for its rows."""
+    (index,) = (each for each in dataset.describe_indices() if each.name == name)
+    (segment,) = index.segments
+    facts = [index.index_type, index.fields, segment.index_version]
+    facts += [
+        index.details.get(key) for key in ("metric_type", "compression", "target_partition_size")
+    ]
+    for file in ("index.idx", "auxiliary.idx"):
+        reader = LanceFileReader(f"{dataset.uri}/_indices/{segment.uuid}/{file}")
+        found = reader.metadata()
+        buffers = [reader.read_global_buffer(at) for at in range(1, len(found.global_buffers))]
+        if file == "index.idx":
+            buffers[0] = buffers[0][:-8]  # the k-means loss, which nothing reads back
+        metadata = dict(found.schema.metadata)
+        if stored := metadata.get(b"storage_metadata"):
+            metadata[b"storage_metadata"] = [*map(json.loads, json.loads(stored))]
+        facts += [found.schema, metadata, found.num_rows, buffers]
+    return facts
 
 
 def _partition_lengths(message: bytes) -> list[int]:

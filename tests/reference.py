@@ -2,11 +2,23 @@
 
 import numpy as np
 
+from rabit_reference import assert_rabit_codes
+
+
+def centroids_of(training):
+    return training.ivf_centroids().flatten().to_numpy().reshape(training.num_partitions, -1)
+
 
 def arrays_of(training):
-    centroids = training.ivf_centroids().flatten().to_numpy().reshape(training.num_partitions, -1)
-    codebook = training.pq_codebook().flatten().to_numpy()
-    return centroids, codebook.reshape(training.num_sub_vectors, 2**training.num_bits, -1)
+    if training.index_type != "IVF_PQ":
+        return centroids_of(training), training.to_model().codebook
+    shape = training.num_sub_vectors, 2**training.num_bits, -1
+    return centroids_of(training), training.pq_codebook().flatten().to_numpy().reshape(shape)
+
+
+def points_of(vectors, metric):
+    points = vectors.astype(np.float64)
+    return points / lengths(points)[:, None] if metric.lower() == "cosine" else points
 
 
 def unpacked(codes, num_bits):
@@ -51,14 +63,20 @@ def _misses(points, targets, chosen, *, exact, by_dot=False, magnitude):
 def assert_encoded(vectors, training, partition_ids, codes, backend="cpu"):
     """`prebuilt` may lose near ties, on at most 1% of choices; the others only rounding ties."""
     exact, metric = backend != "prebuilt", training.metric_type
-    stored = [each.astype(vectors.dtype).astype(np.float64) for each in arrays_of(training)]
-    centroids, codebook = stored
-    points = vectors.astype(np.float64)
-    if metric == "Cosine":
-        points /= lengths(points)[:, None]
+    centroids, codebook = arrays_of(training)
+    centroids, points = (
+        centroids.astype(vectors.dtype).astype(np.float64),
+        points_of(vectors, metric),
+    )
     options = {"exact": exact, "magnitude": lengths(points)}
     misses = _misses(points, centroids, partition_ids, by_dot=metric == "Dot", **options)
     assert misses <= 1 + len(points) / 100
+    if training.index_type == "IVF_RQ":
+        own, bits = centroids[partition_ids], training.num_bits
+        return assert_rabit_codes(points, own, codes, codebook, bits, metric == "Dot")
+    if training.index_type != "IVF_PQ":
+        return _assert_components(points, vectors.dtype, training, codes)
+    codebook = codebook.astype(vectors.dtype).astype(np.float64)
     if metric != "Dot":
         points = points - centroids[partition_ids]
     parts, words = np.split(points, len(codebook), axis=1), unpacked(codes, training.num_bits)
@@ -67,12 +85,22 @@ def assert_encoded(vectors, training, partition_ids, codes, backend="cpu"):
     assert misses <= 1 + words.size / 100
 
 
+def _assert_components(points, dtype, training, codes):
+    """A unit vector may round either way, where it is within 1e-14 of doing so."""
+    blur = 1e-14 * np.abs(points) * (training.metric_type == "Cosine")
+    ends = [(points + each).astype(dtype).astype(np.float64) for each in (-blur, blur)]
+    if training.index_type == "IVF_SQ":
+        ((low, high),) = training.to_model().codebook
+        ends = [np.floor(np.clip((each - low) * 255 / (high - low), 0, 255)) for each in ends]
+    else:
+        codes = np.ascontiguousarray(codes).view(dtype)
+    assert ((ends[0] <= codes) & (codes <= ends[1])).all()
+
+
 def squared_error(vectors, training, partition_ids, codes):
     """Mean squared distance from the vectors to what their codes decode to."""
     centroids, codebook = (each.astype(np.float64) for each in arrays_of(training))
-    points = vectors.astype(np.float64)
-    if training.metric_type == "Cosine":
-        points /= lengths(points)[:, None]
+    points = points_of(vectors, training.metric_type)
     if training.metric_type != "Dot":
         points = points - centroids[partition_ids]
     decoded = codebook[np.arange(len(codebook)), unpacked(codes, training.num_bits)]

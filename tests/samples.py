@@ -1,6 +1,7 @@
 """Made-up vectors, models and datasets, and reading results back."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 
 import lance
@@ -9,8 +10,14 @@ import pyarrow as pa
 
 import lance_cuvs
 from histories import vector_array
+from lance_cuvs.arguments import parse_metric
+from lance_cuvs.model import Model
+from lance_cuvs.quantizers import QUANTIZERS
+from lance_oracle import side_by_side
 
 METRICS = ["l2", "cosine", "dot"]
+INDEX_TYPES = ["IVF_PQ", "IVF_RQ", "IVF_SQ", "IVF_FLAT"]
+CODES = [("IVF_PQ", 8), ("IVF_PQ", 4), ("IVF_RQ", 5), ("IVF_SQ", 8), ("IVF_FLAT", None)]
 
 
 def blobs(rows, dimension, dtype=np.float32, *, seed=0, count=20, spread=0.5):
@@ -20,7 +27,9 @@ def blobs(rows, dimension, dtype=np.float32, *, seed=0, count=20, spread=0.5):
     return (drawn + spread * rng.standard_normal((rows, dimension))).astype(dtype)
 
 
-def model_near(vectors, metric="l2", partitions=8, sub_vectors=4, bits=8, seed=0):
+def model_near(
+    vectors, metric="l2", partitions=8, sub_vectors=4, bits=None, seed=0, index_type="IVF_PQ"
+):
     """An untrained model of the data's own position and scale, with many close calls."""
     rng = np.random.default_rng(seed)
     points = vectors.astype(np.float64)
@@ -31,11 +40,31 @@ def model_near(vectors, metric="l2", partitions=8, sub_vectors=4, bits=8, seed=0
         ends = points[rng.integers(len(points), size=(2, count))]
         return ends[0] + rng.uniform(0.1, 0.9, (count, 1)) * (ends[1] - ends[0])
 
+    if index_type != "IVF_PQ":
+        centroids, dimension = between(partitions).astype(vectors.dtype), vectors.shape[1]
+        bits, codebook = {
+            "IVF_RQ": (bits or 5, rng.integers(256, size=(4, dimension // 8), dtype=np.uint8)),
+            "IVF_SQ": (
+                8,
+                np.quantile(points, [[1e-4, 1 - 1e-4]])
+                + np.array([0, 1e-12 * np.abs(points).max()]),
+            ),
+            "IVF_FLAT": (None, np.empty((0, 1))),
+        }[index_type]
+        model = Model(
+            parse_metric(metric), centroids, QUANTIZERS[index_type](dimension, bits), codebook
+        )
+        return lance_cuvs.IvfTrainingOutput.from_model(model, lance_cuvs.Report("external"))
+    bits = bits or 8
     words = between(2**bits) - (0 if metric == "dot" else between(2**bits))
     codebook = words.reshape(2**bits, sub_vectors, -1).swapaxes(0, 1).astype(vectors.dtype)
     return lance_cuvs.IvfPqTrainingOutput.from_arrays(
         between(partitions).astype(vectors.dtype), codebook, metric_type=metric, num_bits=bits
     )
+
+
+def with_codebook(training, codebook):
+    return training.from_model(replace(training.to_model(), codebook=codebook), training.report)
 
 
 def write(path, vectors, *, nulls=None, column="vector", **options):
@@ -51,13 +80,14 @@ def matrix(lists):
 def encoded(vectors, training, backend):
     """Partition ids, codes and validity."""
     table = lance_cuvs.encode_vectors(vectors, training=training, backend=backend)
-    return table["partition_id"].to_numpy(), matrix(table["code"]), table["valid"].to_numpy()
+    codes = side_by_side(table.select(["code"]).flatten().columns)
+    return table["partition_id"].to_numpy(), codes, table["valid"].to_numpy()
 
 
 def rows_of(artifact):
     """Row ids, partition ids and codes as Lance reads them, by row id."""
     table = lance.dataset(artifact.artifact_uri).to_table().sort_by("row_id")
-    return table["row_id"].to_numpy(), table["__ivf_part_id"].to_numpy(), matrix(table["__pq_code"])
+    return table["row_id"].to_numpy(), table["__ivf_part_id"].to_numpy(), matrix(table.column(2))
 
 
 def assert_same_rows(artifact, wanted, backend="cpu"):

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import lance_cuvs
-from lance_cuvs import build_ivf_pq_artifact, train_ivf_pq
+from lance_cuvs import build_ivf_pq_artifact, train_ivf, train_ivf_pq
 from reference import arrays_of, assert_encoded
 from samples import METRICS, blobs, digest_of, model_near, rows_of, write
 
@@ -86,18 +86,32 @@ def test_too_few_rows_says_how_many_are_needed(tmp_path, rows):
 
 
 @pytest.mark.parametrize("metric", METRICS)
-def test_null_rows_are_neither_trained_on_nor_indexed(tmp_path, backend, metric):
+def test_null_rows_are_neither_trained_on_nor_indexed(tmp_path, backend, metric, index_type):
     vectors, nulls = blobs(10_000, 16), np.random.default_rng(0).random(10_000) < 0.7
     vectors[nulls] = 1e6
     uri = write(tmp_path / "source", vectors, nulls=nulls)
     with pytest.warns(lance_cuvs.QualityWarning, match="70% of the .*rows were left out"):
-        training = train_ivf_pq(
-            uri, "vector", metric_type=metric, num_partitions=2, max_iters=2, backend=backend
+        training = train_ivf(
+            uri,
+            "vector",
+            metric_type=metric,
+            num_partitions=2,
+            max_iters=2,
+            sample_rate=5000,
+            index_type=index_type,
+            backend=backend,
         )
         artifact = build(uri, training, backend=backend)
 
     assert training.report.rows_indexed == (~nulls).sum()
-    assert max(np.abs(each).max() for each in arrays_of(training)) < 10
+    assert (
+        max(
+            np.abs(each).max()
+            for each in arrays_of(training)
+            if each.size and each.dtype.kind == "f"
+        )
+        < 10
+    )
     row_ids, *found = rows_of(artifact)
     np.testing.assert_array_equal(row_ids, np.flatnonzero(~nulls))
     assert_encoded(vectors[~nulls], training, *found, backend)
@@ -106,10 +120,12 @@ def test_null_rows_are_neither_trained_on_nor_indexed(tmp_path, backend, metric)
 
 @pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
 @pytest.mark.parametrize("fault", ["null", "non_finite"])
-def test_whole_batches_and_shards_can_be_left_out(tmp_path, monkeypatch, backend, fault):
+def test_whole_batches_and_shards_can_be_left_out(
+    tmp_path, monkeypatch, backend, fault, index_type
+):
     monkeypatch.setenv("LANCE_CUVS_SHARD_ROWS", "1000")
     vectors, middle = blobs(3000, 64), np.arange(3000) // 1000 == 1
-    training = model_near(vectors)
+    training = model_near(vectors, index_type=index_type)
     vectors[middle] = np.nan
     nulls = middle if fault == "null" else None
     uri = write(tmp_path / "source", vectors, nulls=nulls, max_rows_per_file=1000)
@@ -118,19 +134,27 @@ def test_whole_batches_and_shards_can_be_left_out(tmp_path, monkeypatch, backend
     assert_encoded(vectors[~middle], training, *rows_of(artifact)[1:], backend)
 
 
-def test_a_dataset_with_no_valid_row_is_an_error(tmp_path, backend):
-    uri = write(tmp_path / "source", VECTORS * np.nan)
+def test_a_dataset_with_no_valid_row_is_an_error(tmp_path, backend, index_type):
+    uri = write(tmp_path / "source", VECTORS[:, :8] * np.nan)
     with pytest.raises(lance_cuvs.InvalidDataError, match=r"has 0 \(left out: 400 non_finite"):
-        train_ivf_pq(uri, "vector", backend=backend)
+        train_ivf(uri, "vector", index_type=index_type, backend=backend)
     with pytest.raises(lance_cuvs.InvalidDataError, match="no valid rows"):
-        build(uri, backend=backend)
+        build(uri, model_near(VECTORS[:, :8], index_type=index_type), backend=backend)
 
 
-def test_cosine_leaves_out_zero_rows_but_not_partly_zero_ones(tmp_path, backend):
+def test_cosine_leaves_out_zero_rows_but_not_partly_zero_ones(tmp_path, backend, index_type):
     vectors = blobs(4096, 32)
     vectors[:50], vectors[50:550, :8] = 0, 0
     uri = write(tmp_path / "source", vectors)
-    training = train_ivf_pq(uri, "vector", metric_type="cosine", max_iters=2, backend=backend)
+    training = train_ivf(
+        uri,
+        "vector",
+        metric_type="cosine",
+        max_iters=2,
+        sample_rate=5000,
+        index_type=index_type,
+        backend=backend,
+    )
     artifact = build(uri, training, backend=backend)
     assert artifact.report.left_out_reasons == training.report.left_out_reasons == {"zero_norm": 50}
     assert_encoded(vectors[50:], training, *rows_of(artifact)[1:], backend)
@@ -155,17 +179,17 @@ def test_filter_nan_false_names_the_row_until_it_is_deleted(tmp_path, backend, f
     assert build(uri, training, backend=backend, **strict).report.rows_indexed == 399
 
 
-def test_magnitudes_that_cannot_be_represented_are_refused_by_name(tmp_path, backend):
-    vectors = VECTORS.astype(np.float64)
+def test_magnitudes_that_cannot_be_represented_are_refused_by_name(tmp_path, backend, index_type):
+    vectors = VECTORS[:, :8].astype(np.float64)
     vectors[77, 0] = 1e200
     uri = write(tmp_path / "source", vectors)
     with pytest.raises(lance_cuvs.InvalidDataError, match="_rowid 77 is longer than 1e\\+150"):
-        train_ivf_pq(uri, "vector", backend=backend)
+        train_ivf(uri, "vector", index_type=index_type, backend=backend)
     with pytest.raises(lance_cuvs.InvalidDataError, match="_rowid 77 is longer"):
-        build(uri, backend=backend)
-    halves = write(tmp_path / "halves", VECTORS.astype(np.float16))
+        build(uri, model_near(VECTORS[:, :8], index_type=index_type), backend=backend)
+    halves = write(tmp_path / "halves", VECTORS[:, :8].astype(np.float16))
     with pytest.raises(lance_cuvs.InvalidModelError, match="float16"):
-        build(halves, model_near(VECTORS * 1e6), backend=backend)
+        build(halves, model_near(VECTORS[:, :8] * 1e6, index_type=index_type), backend=backend)
 
 
 def test_a_finished_artifact_is_returned_and_any_other_needs_overwrite(tmp_path):

@@ -4,6 +4,7 @@ import itertools
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -54,12 +55,12 @@ def build(tmp_path, monkeypatch, backend):
     real = CpuBackend() if backend == "cpu" else selector.flavour(backend)
     devices = [replace(real.devices()[0], id=name) for name in "abc"]
 
-    def build(before=lambda device: None, shard_strategy="forced", **options):
+    def build(before=lambda device: None, shard_strategy="forced", training=MODEL, **options):
         choice = selector.Choice(Watched(real, before), devices)
         monkeypatch.setattr(local, "choose", lambda *_: choice)
         return lance_cuvs.build_ivf_pq_artifact(
-            uri, "vector", training=MODEL, artifact_uri=tmp_path / str(next(names)), batch_size=250,
-            shard_strategy=shard_strategy, **options,
+            uri, "vector", training=training, artifact_uri=tmp_path / str(next(names)),
+            batch_size=250, shard_strategy=shard_strategy, **options,
         )  # fmt: skip
 
     return build
@@ -85,7 +86,8 @@ def test_a_slow_device_is_left_fewer_shards(build, backend):
     assert_same_rows(artifact, build(shard_strategy="single"), backend)
 
 
-def test_a_failed_devices_shards_go_to_the_others(build, backend):
+def test_a_failed_devices_shards_go_to_the_others(build, backend, index_type):
+    build = partial(build, training=model_near(VECTORS, index_type=index_type))
     batches, failed, calls = itertools.count(), threading.Event(), []
 
     def fail_b(device):

@@ -82,9 +82,9 @@ def test_an_oversized_sample_is_reduced_with_a_warning(tmp_path, backend):
     assert 256 <= training.report.rows_indexed < 60_000
 
 
-def test_a_limit_is_met_or_the_need_is_stated(tmp_path, backend):
+def test_a_limit_is_met_or_the_need_is_stated(tmp_path, backend, index_type):
     vectors = blobs(3000, 256)
-    uri, training = write(tmp_path / "source", vectors), model_near(vectors)
+    uri, training = write(tmp_path / "source", vectors), model_near(vectors, index_type=index_type)
     setting = "host_memory_limit" if backend == "cpu" else "memory_limit"
 
     def build(limit):
@@ -97,6 +97,8 @@ def test_a_limit_is_met_or_the_need_is_stated(tmp_path, backend):
     with stated:
         build("100KiB")
     with stated:
-        lance_cuvs.train_ivf_pq(uri, "vector", backend=backend, **{setting: "100KiB"})
+        lance_cuvs.train_ivf(
+            uri, "vector", index_type=index_type, backend=backend, **{setting: "100KiB"}
+        )
     assert not (tmp_path / "artifact").exists()
     assert_encoded(vectors, training, *rows_of(build("80MiB"))[1:], backend)

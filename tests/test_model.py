@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lance_cuvs
-from lance_cuvs import IvfPqTrainingOutput, training_output
+from lance_cuvs import IvfPqTrainingOutput
 from reference import arrays_of
 from samples import blobs, encoded, model_near, write
 
@@ -84,7 +84,7 @@ def test_damage_never_gives_other_values(tmp_path, seed):
 
 def test_newer_and_absent_models_are_refused_by_name(tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(training_output, "FORMAT_VERSION", 99)
+        later.setattr("lance_cuvs.quantizers.pq.ProductQuantizer.format_version", 99)
         adopt().save(tmp_path / "model")
     with pytest.raises(lance_cuvs.InvalidModelError, match=r"format 99.*upgrade"):
         IvfPqTrainingOutput.load(tmp_path / "model")

@@ -9,26 +9,25 @@ import pytest
 import lance_cuvs
 from histories import vector_array
 from reference import assert_encoded, squared_error
-from samples import METRICS, OnGpu, blobs, encoded, model_near, write
+from samples import CODES, METRICS, OnGpu, blobs, encoded, model_near, write
 
 DTYPES = [np.float16, np.float32, np.float64]
 GRID_SHAPES = [(10, 2, 3), (96, 12, 130), (300, 20, 300)]  # dimension, sub-vectors, partitions
 
 
-@pytest.mark.parametrize(
-    "location", ["numpy", "arrow", pytest.param("device", marks=pytest.mark.gpu)]
-)
+@pytest.mark.parametrize("location", ["host", pytest.param("device", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("shape", GRID_SHAPES, ids=str)
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("index_type", "bits"), CODES)
 @pytest.mark.parametrize("metric", METRICS)
-def test_parity_grid(request, backend, metric, bits, dtype, shape, location):
+def test_parity_grid(request, backend, metric, index_type, bits, dtype, shape, location):
     dimension, sub_vectors, partitions = shape
+    dimension += -dimension % 8 * (index_type == "IVF_RQ")
     vectors = blobs(261, dimension, dtype)
-    training = model_near(vectors, metric, partitions, sub_vectors, bits)
+    training = model_near(vectors, metric, partitions, sub_vectors, bits, index_type=index_type)
     vectors[[3, 260], [0, -1]] = np.nan, -np.inf
     vectors[7] = 0
-    given = vector_array(vectors) if location == "arrow" else vectors
+    given = vector_array(vectors) if bits == 4 else vectors
     if location == "device":
         given = OnGpu(request.getfixturevalue("workspace"), vectors)
 
@@ -61,19 +60,23 @@ def test_any_shape_matches_the_reference(backend, dimension, sub_vectors, partit
         (np.float16, 0, 5e3),
     ],
 )  # fmt: skip
-def test_offset_and_scale_change_nothing(backend, metric, dtype, offset, scale):
+def test_offset_and_scale_change_nothing(backend, metric, dtype, offset, scale, index_type):
     vectors = (blobs(400, 48, np.float64) * scale + offset).astype(dtype)
-    training = model_near(vectors, metric, 40, 6)
+    training = model_near(vectors, metric, 40, 6, index_type=index_type)
     partition_ids, codes, valid = encoded(vectors, training, backend)
     assert valid.all()
     assert_encoded(vectors, training, partition_ids, codes, backend)
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_wild_mixtures_of_magnitude_stay_exact(exact_backend, seed):
+@pytest.mark.parametrize(
+    ("seed", "index_type"),
+    [*enumerate(["IVF_PQ"] * 24 + ["IVF_RQ"] * 12 + ["IVF_SQ", "IVF_FLAT"] * 3)],
+)
+def test_wild_mixtures_of_magnitude_stay_exact(exact_backend, seed, index_type):
     """Tight far blobs, outliers and rows of every size at once defeat any single frame."""
     rng = np.random.default_rng(seed)
     sub_vectors, width = 2 * int(rng.integers(1, 5)), int(rng.choice([1, 3, 8, 33, 70]))
+    width *= 4 if index_type == "IVF_RQ" else 1
     rows, dtype = int(rng.integers(1, 600)), [np.float32, np.float64][seed % 2]
     spread = 10.0 ** rng.integers(-6, 1)
     vectors = blobs(rows + 50, sub_vectors * width, np.float64, seed=seed, count=4, spread=spread)
@@ -81,7 +84,9 @@ def test_wild_mixtures_of_magnitude_stay_exact(exact_backend, seed):
     vectors[wild] *= 10.0 ** rng.integers(-30, 30, (wild.sum(), 1))
     vectors = vectors.astype(dtype)
     partitions, bits = int(rng.integers(1, 400)), int(rng.choice([4, 8]))
-    training = model_near(vectors, METRICS[seed % 3], partitions, sub_vectors, bits, seed)
+    training = model_near(
+        vectors, METRICS[seed % 3], partitions, sub_vectors, bits, seed, index_type
+    )
     assert_encoded(vectors[:rows], training, *encoded(vectors[:rows], training, exact_backend)[:2])
 
 
@@ -109,9 +114,9 @@ def test_exact_ties_go_to_the_lowest_index(exact_backend, metric):
     assert report["rows_rechecked"] >= tied.sum() > 0
 
 
-def test_scaling_a_row_leaves_its_cosine_code_alone(backend):
+def test_scaling_a_row_leaves_its_cosine_code_alone(backend, index_type):
     vectors = blobs(300, 64)
-    training = model_near(vectors, "cosine", 8, 8)
+    training = model_near(vectors, "cosine", 8, 8, index_type=index_type)
     for plain, scaled in zip(
         *(encoded(vectors * n, training, backend) for n in (1, 4)), strict=True
     ):
@@ -147,9 +152,9 @@ VIEWS = {
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 @pytest.mark.parametrize("location", ["host", pytest.param("device", marks=pytest.mark.gpu)])
-def test_strided_arrays_are_read_as_they_look(request, backend, location, view):
+def test_strided_arrays_are_read_as_they_look(request, backend, location, view, index_type):
     base = blobs(200, 32)
-    training = model_near(view(base))
+    training = model_near(view(base), index_type=index_type)
     on_host = location == "host"
     given = view(base) if on_host else OnGpu(request.getfixturevalue("workspace"), base, view)
     assert_encoded(view(base), training, *encoded(given, training, backend)[:2], backend)
@@ -165,9 +170,9 @@ def test_other_libraries_arrays_are_read_in_place(gpu_backend, library):
     assert_encoded(vectors, training, *encoded(given, training, gpu_backend)[:2], gpu_backend)
 
 
-def test_arrow_nulls_slices_and_chunks_are_honoured(backend):
+def test_arrow_nulls_slices_and_chunks_are_honoured(backend, index_type):
     vectors = blobs(60, 16)
-    training, nulls = model_near(vectors), np.arange(60) % 7 == 0
+    training, nulls = model_near(vectors, index_type=index_type), np.arange(60) % 7 == 0
     lists = vector_array(vectors, nulls)
     partition_ids, codes, valid = encoded(
         pa.chunked_array([lists[5:20], lists[20:]]), training, backend
@@ -177,6 +182,9 @@ def test_arrow_nulls_slices_and_chunks_are_honoured(backend):
     assert not codes[~valid].any()
 
 
-def test_no_vectors_give_no_rows(backend):
-    training = model_near(blobs(60, 16))
-    assert encoded(np.empty((0, 16), np.float32), training, backend)[1].shape == (0, 4)
+def test_no_vectors_give_no_rows(backend, index_type):
+    training = model_near(blobs(60, 16), index_type=index_type)
+    assert encoded(np.empty((0, 16), np.float32), training, backend)[1].shape == (
+        0,
+        training.to_model().shape.code_bytes,
+    )

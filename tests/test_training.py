@@ -13,7 +13,7 @@ QUICK = {"num_sub_vectors": 2, "num_bits": 4}
 
 
 def train(tmp_path, vectors, **options):
-    return lance_cuvs.train_ivf_pq(write(tmp_path / "source", vectors), "vector", **options)
+    return lance_cuvs.train_ivf(write(tmp_path / "source", vectors), "vector", **options)
 
 
 def test_defaults_follow_the_data(tmp_path):
@@ -32,19 +32,22 @@ def test_metrics_come_in_any_letter_case(tmp_path, given, named):
     assert training.metric_type == named
 
 
-def test_a_seed_gives_the_same_bytes_however_it_is_run(tmp_path, monkeypatch, exact_backend):
+def test_a_seed_gives_the_same_bytes_however_it_is_run(
+    tmp_path, monkeypatch, exact_backend, index_type
+):
     uri = write(tmp_path / "source", blobs(6000, 64), max_rows_per_file=2500)
     options = {"num_partitions": 70, "sample_rate": 16, "max_iters": 4, "backend": exact_backend}
-    first = lance_cuvs.train_ivf_pq(uri, "vector", **options)
+    options |= {"index_type": index_type, "metric_type": "l2" if index_type == "IVF_PQ" else "dot"}
+    first = lance_cuvs.train_ivf(uri, "vector", **options)
     monkeypatch.setenv("LANCE_CUVS_READ_PAGES", "0")
-    again = lance_cuvs.train_ivf_pq(uri, "vector", **options)
+    again = lance_cuvs.train_ivf(uri, "vector", **options)
     program = (
         "import os, lance_cuvs; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);"
-        f"lance_cuvs.train_ivf_pq({uri!r}, 'vector', **{options!r}).save({uri + '.model'!r})"
+        f"lance_cuvs.train_ivf({uri!r}, 'vector', **{options!r}).save({uri + '.model'!r})"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
     elsewhere = lance_cuvs.IvfPqTrainingOutput.load(uri + ".model")
-    reseeded = lance_cuvs.train_ivf_pq(uri, "vector", seed=1, **options)
+    reseeded = lance_cuvs.train_ivf(uri, "vector", seed=1, **options)
 
     prints = [each.to_model().fingerprint() for each in (first, again, elsewhere, reseeded)]
     assert prints[0] == prints[1] == prints[2] != prints[3]
@@ -133,7 +136,7 @@ def test_partitions_are_filled_and_balanced(tmp_path, exact_backend, draw, metri
 @pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("name", [*DISTRIBUTIONS, "constant", "tiny"])
-def test_the_model_is_finite_whatever_the_values(tmp_path, backend, name, metric):
+def test_the_model_is_finite_whatever_the_values(tmp_path, backend, name, metric, index_type):
     draw = {
         **DISTRIBUTIONS,
         "constant": lambda rng: np.ones((1000, 16)),
@@ -141,7 +144,14 @@ def test_the_model_is_finite_whatever_the_values(tmp_path, backend, name, metric
     }[name]
     vectors = draw(np.random.default_rng(0))[::4].astype(np.float32)
     training = train(
-        tmp_path, vectors, metric_type=metric, num_partitions=20, backend=backend, **QUICK
+        tmp_path,
+        vectors,
+        metric_type=metric,
+        num_partitions=20,
+        backend=backend,
+        index_type=index_type,
+        max_iters=10,
+        **(QUICK if index_type == "IVF_PQ" else {}),
     )
     assert all(np.isfinite(each).all() for each in arrays_of(training))
     assert encoded(vectors, training, backend)[0].max() < 20

@@ -84,7 +84,7 @@ def parse_model(training: object) -> Model:
     if not isinstance(training, IvfTrainingOutput):
         raise InvalidArgumentError(
             f"training is a {type(training).__name__}; pass what train_ivf, train_ivf_pq, "
-            "IvfTrainingOutput.load or IvfPqTrainingOutput.from_arrays returned."
+            "IvfPqTrainingOutput.load or IvfPqTrainingOutput.from_arrays returned."
         )
     return training.to_model()
 

@@ -71,13 +71,13 @@ def test_a_version_added_through_lance_is_refused(tmp_path):
 )
 def test_a_newer_format_is_neither_read_nor_overwritten(tmp_path, earlier, name, with_new_files):
     earlier(tmp_path)
-    (tmp_path / "_lance_cuvs" / name).write_text('{"format_version": 2}')
+    (tmp_path / "_lance_cuvs" / name).write_text('{"format_version": 99}')
     if with_new_files:
         (tmp_path / "_lance_cuvs/novelty").touch()
     before = made_up.contents(tmp_path)
-    with pytest.raises(InvalidArtifactError, match=r"format 2.*upgrade"):
+    with pytest.raises(InvalidArtifactError, match=r"format 99.*upgrade"):
         StoredArtifact.load(tmp_path)
-    with pytest.raises(InvalidArtifactError, match=r"format 2.*upgrade"):
+    with pytest.raises(InvalidArtifactError, match=r"format 99.*upgrade"):
         made_up.opened(tmp_path, overwrite=True)
     assert made_up.contents(tmp_path) == before
 

@@ -12,6 +12,8 @@ import pytest
 from local_ray import becomes_idle, local_ray, made_up_job, once, rows_of, worker_pids
 
 import lance_cuvs
+from audits import commit
+from lance_oracle import read_index
 from s3_server import ACCESS_KEY, SECRET_KEY
 
 WAIT = "LANCE_CUVS_RAY_WAIT_SECONDS"
@@ -136,6 +138,19 @@ def test_a_segment_is_built_from_and_to_s3_and_committed(job, s3):
     nearest = {"column": "vector", "q": [1.0] * 32, "k": 2 * job.total, "nprobes": 8}
     found = dataset.to_table(["_distance"], nearest=nearest, with_row_id=True, fast_search=True)
     assert sorted(found["_rowid"].to_pylist()) == job.expected["row_id"].to_pylist()
+
+
+@pytest.mark.parametrize("index_type", ["IVF_RQ", "IVF_SQ", "IVF_FLAT"])
+def test_workers_share_the_model_of_any_type(job, tmp_path, index_type):
+    dataset = lance.write_dataset(lance.dataset(job.uri).to_table(), tmp_path / "source")
+    options = {"index_type": index_type, "max_iters": 2, "backend": "cpu"}
+    built = []
+    for place in ({}, {"executor": "ray", "artifact_uri": tmp_path / "shards"}):
+        segment = lance_cuvs.build_segment(dataset, "vector", **options, **place)
+        built.append(read_index(commit(dataset, segment), segment.name))
+    assert segment.report.devices[0].id == "cpu-0"
+    assert built[0].row_ids.tolist() == built[1].row_ids.tolist()
+    lance_cuvs.IvfPqArtifactOutput.load(tmp_path / "shards").verify()
 
 
 @pytest.mark.parametrize("remote", ["source", "artifact_uri"])

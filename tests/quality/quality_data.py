@@ -27,10 +27,23 @@ def multivectors(rows, dimension=16):
     return pa.ListArray.from_arrays(offsets, vector_array(normal(counts.sum(), dimension)))
 
 
-def built(dataset, path, metric="l2", num_bits=8, backend="cpu", column="v", **options):
-    training = lance_cuvs.train_ivf_pq(
-        dataset, column, metric_type=metric, num_partitions=8, num_sub_vectors=4,
-        num_bits=num_bits, max_iters=3, backend="cpu",
+def built(
+    dataset,
+    path,
+    metric="l2",
+    num_bits=8,
+    backend="cpu",
+    column="v",
+    index_type="IVF_PQ",
+    **options,
+):
+    sizes = {
+        "IVF_PQ": {"num_bits": num_bits, "num_sub_vectors": 4},
+        "IVF_RQ": {"num_bits": num_bits},
+    }
+    training = lance_cuvs.train_ivf(
+        dataset, column, index_type=index_type, metric_type=metric, num_partitions=8, max_iters=3,
+        backend="cpu", **sizes.get(index_type, {}),
     )  # fmt: skip
     return lance_cuvs.build_ivf_pq_artifact(
         dataset, column, artifact_uri=path, training=training, backend=backend, **options

@@ -14,7 +14,9 @@ from quality_data import (
     written,
 )
 
+from audits import commit
 from lance_cuvs import InvalidArgumentError, InvalidColumnError, InvalidDataError, MemoryLimitError
+from samples import CODES
 
 pytestmark = pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
 NPROBES = (1, 3, 8)
@@ -43,12 +45,12 @@ def measured(dataset, queries, truth, own_ids=None, **settings):
     return [np.mean([share(at, nprobes) for at in range(len(queries))]) for nprobes in NPROBES]
 
 
-def assert_predicts_lance(tmp_path, rows, metric, num_bits, refine_factors):
+def assert_predicts_lance(tmp_path, rows, metric, num_bits, refine_factors, index_type="IVF_PQ"):
     dataset = written(tmp_path / "source", rows)
-    artifact = built(dataset, tmp_path / "artifact", metric, num_bits)
+    artifact = built(dataset, tmp_path / "artifact", metric, num_bits, index_type=index_type)
     queries = normal(25, seed=1, dtype=rows.dtype)
     truth = plain_neighbours(dataset, queries, 10, metric)[0]
-    dataset.create_index(**artifact.index_options())
+    commit(dataset, artifact.write_segment())
     for factor in refine_factors:
         table = artifact.evaluate(queries, nprobes=NPROBES, refine_factor=factor, backend="cpu")
         actual = measured(dataset, queries, truth, refine_factor=factor)
@@ -57,10 +59,10 @@ def assert_predicts_lance(tmp_path, rows, metric, num_bits, refine_factors):
 
 
 @pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize("num_bits", [4, 8])
-def test_recall_is_what_lance_measures(tmp_path, metric, num_bits):
+@pytest.mark.parametrize(("index_type", "num_bits"), [*CODES, ("IVF_RQ", 1)])
+def test_recall_is_what_lance_measures(tmp_path, metric, index_type, num_bits):
     rows = normal(3000) * np.linspace(0.5, 2, 3000, dtype=np.float32)[:, None]
-    assert_predicts_lance(tmp_path, rows, metric, num_bits, [None, 4])
+    assert_predicts_lance(tmp_path, rows, metric, num_bits, [None, 4], index_type)
 
 
 @pytest.mark.parametrize(("dtype", "metric"), [("float16", "cosine"), ("float64", "dot")])

@@ -17,6 +17,8 @@ from lance_cuvs import (
     StaleSourceWarning,
 )
 from lance_cuvs.artifact import Build, StoredArtifact
+from reference import points_of
+from samples import encoded, model_near
 
 pytestmark = pytest.mark.filterwarnings(
     "error::lance_cuvs.StaleSourceWarning", "ignore::lance_cuvs.QualityWarning"
@@ -89,10 +91,10 @@ def test_what_a_backend_builds_verifies(dataset, tmp_path, backend, metric, num_
     ("dtype", "scale", "offset"), [("f2", 1, 0), ("f4", 1, 1e3), ("f4", 1e-25, 0), ("f8", 1e100, 0)]
 )
 def test_hard_values_verify_until_the_codes_are_mixed_up(
-    tmp_path, backend, metric, dtype, scale, offset
+    tmp_path, backend, metric, dtype, scale, offset, index_type
 ):
     dataset = written(tmp_path / "source", normal(400, dtype=dtype) * scale + offset)
-    artifact = built(dataset, tmp_path / "a", metric, 4, backend)
+    artifact = built(dataset, tmp_path / "a", metric, 4, backend, index_type=index_type)
     artifact.verify()
     with pytest.raises(InvalidArtifactError, match="wrong code"):
         forged(artifact, setting(2, slice(None), lambda codes: codes[::-1].copy())).verify()
@@ -133,6 +135,22 @@ def test_wrong_rows_under_valid_checksums_are_named(artifact, change, message):
         forged(artifact, change).verify()
 
 
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("index_type", ["IVF_RQ", "IVF_SQ", "IVF_FLAT"])
+def test_a_fault_in_any_column_of_a_code_is_found(metric, index_type):
+    vectors = normal(40, 64)
+    training = model_near(vectors, metric, index_type=index_type)
+    model, (partition_ids, codes, _) = training.to_model(), encoded(vectors, training, "cpu")
+    judge, points = model.quantizer.judge(model), points_of(vectors, metric)
+    assert not judge.faults(points, partition_ids, codes).any()
+    for at in range(len(model.shape.fields)):
+        flipped, cleared = codes.copy(), codes.copy()
+        model.shape.split(flipped)[at][:, 2] ^= 8  # in a float, about a twentieth of its size
+        model.shape.split(cleared)[at][:] = 0
+        for wrong in (flipped, cleared):
+            assert judge.faults(points, partition_ids, wrong).mean() > 0.9
+
+
 def test_codes_for_another_codebook_are_caught_by_a_sample(artifact, monkeypatch):
     monkeypatch.setattr("lance_cuvs.quality.verification._SAMPLE_VECTORS", 6)
     model = artifact.training.to_model()
@@ -170,8 +188,15 @@ def test_a_near_tie_may_go_either_way_with_the_code_that_follows(tmp_path, gap, 
         (keeping(lambda rows: np.r_[0 : rows - 1, rows - 2]), r"wrong .*\(_rowid 399\)"),
     ],
 )
-def test_a_multivector_needs_an_entry_for_each_of_its_vectors(tmp_path, change, message):
-    artifact = built(written(tmp_path / "source", multivectors(400)), tmp_path / "a", "cosine")
+def test_a_multivector_needs_an_entry_for_each_of_its_vectors(
+    tmp_path, change, message, index_type
+):
+    artifact = built(
+        written(tmp_path / "source", multivectors(400)),
+        tmp_path / "a",
+        "cosine",
+        index_type=index_type,
+    )
     artifact.verify()
     with pytest.raises(InvalidArtifactError, match=message):
         forged(artifact, change).verify()

@@ -9,7 +9,6 @@ import lance
 import numpy as np
 import pyarrow as pa
 import pytest
-from lance.file import LanceFileReader
 
 import audits
 import lance_cuvs
@@ -18,23 +17,15 @@ from histories import lance_rows, random_history, vector_array
 from lance_cuvs.arrays import transposed_groups
 from lance_cuvs.segment.merge import HeldRun, Merge, merged
 from lance_cuvs.sorting import EncodedRows
-from lance_oracle import read_index
+from lance_oracle import described_files, read_index
 from reference import assert_encoded
-from samples import METRICS, blobs, digest_of, model_near, rows_of, write
+from samples import INDEX_TYPES, METRICS, blobs, digest_of, model_near, rows_of, write
 
 
 def described(dataset, name):
     """All that Lance's reader finds in an index's files, the order within partitions aside."""
-    (segment,) = audits.segment_uuids(dataset, name)
-    (index,) = (each for each in dataset.describe_indices() if each.name == name)
-    facts = [index.index_type, index.fields, index.segments[0].index_version]
-    facts += [index.details[key] for key in ("metric_type", "compression", "target_partition_size")]
-    for file in ("index.idx", "auxiliary.idx"):
-        reader = LanceFileReader(f"{dataset.uri}/_indices/{segment}/{file}")
-        found = reader.metadata()
-        buffers = [reader.read_global_buffer(at) for at in range(1, len(found.global_buffers))]
-        facts += [found.schema, found.schema.metadata, found.num_rows, buffers]
-    return facts, [each.tolist() for each in vars(read_index(dataset, name)).values()]
+    rows = vars(read_index(dataset, name)).values()
+    return described_files(dataset, name), [each.tolist() for each in rows]
 
 
 def search(dataset, query, column="vector", **options):
@@ -73,14 +64,16 @@ def test_a_segment_equals_what_lance_finalizes(tmp_path, monkeypatch, metric, dt
 
 
 @pytest.mark.parametrize("metric", METRICS)
-def test_three_lines_build_an_index_and_only_the_commit_makes_a_version(tmp_path, backend, metric):
+def test_three_lines_build_an_index_and_only_the_commit_makes_a_version(
+    tmp_path, backend, metric, index_type
+):
     vectors, calls = blobs(3000, 32), []
     uri = write(tmp_path / "source", vectors, max_rows_per_file=1000)
     before, dataset = digest_of(uri), lance.dataset(uri)
 
     segment = lance_cuvs.build_segment(
         dataset, "vector", metric_type=metric, num_partitions=8, max_iters=3, backend=backend,
-        progress=lambda *call: calls.append(call),
+        index_type=index_type, progress=lambda *call: calls.append(call),
     )  # fmt: skip
 
     folder = Path(uri, "_indices", str(uuid.UUID(segment.uuid)))
@@ -110,7 +103,10 @@ def test_any_dataset_gets_exactly_its_valid_rows(tmp_path, monkeypatch, backend,
     row_ids, vectors, _ = lance_rows(dataset, column)
     finite = np.isfinite(vectors).all(axis=1)
     row_ids, vectors = row_ids[finite], vectors[finite]
-    training = model_near(vectors, partitions=[1, 3, 200][seed % 3], sub_vectors=2)
+    index_type = INDEX_TYPES[seed % 4]
+    training = model_near(
+        vectors, partitions=[1, 3, 200][seed % 3], sub_vectors=2, index_type=index_type
+    )
 
     segment = lance_cuvs.build_segment(dataset, column, training=training, backend=backend)
 
@@ -153,13 +149,16 @@ def test_pages_hold_the_runs_in_a_stable_order(seed):
 
 
 @pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
-def test_codes_past_the_limit_go_through_a_temporary_folder(tmp_path, monkeypatch, backend):
+def test_codes_past_the_limit_go_through_a_temporary_folder(
+    tmp_path, monkeypatch, backend, index_type
+):
     scratch, seen = tmp_path / "scratch", set()
     scratch.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
-    vectors = blobs(150_000, 32, np.float16)
+    rows = 150_000 if index_type == "IVF_PQ" else 80_000
+    vectors = blobs(rows, 32, np.float16)
     uri = write(tmp_path / "source", vectors)
-    training = model_near(vectors, partitions=64, sub_vectors=32, bits=4)
+    training = model_near(vectors, partitions=64, sub_vectors=32, bits=4, index_type=index_type)
 
     def built(limit):
         segment = lance_cuvs.build_segment(
@@ -170,7 +169,7 @@ def test_codes_past_the_limit_go_through_a_temporary_folder(tmp_path, monkeypatc
 
     roomy, wanted = built(None)
     assert not seen and not any("temporary" in note for note in roomy.report.notes)
-    tight, found = built("32MiB" if backend == "cpu" else "6MiB")
+    tight, found = built("33MiB" if backend == "cpu" else "6MiB")
     assert seen and any("temporary" in note for note in tight.report.notes)
     assert not list(scratch.iterdir())
     np.testing.assert_array_equal(found.row_ids, wanted.row_ids)
@@ -182,12 +181,12 @@ def test_codes_past_the_limit_go_through_a_temporary_folder(tmp_path, monkeypatc
     ("name", "column"),
     [("Größe der-Zeile", None), ("1); drop table t; --", None), ("s", "s.`a.b`")],
 )
-def test_awkward_columns_get_lances_own_name(tmp_path, name, column):
+def test_awkward_columns_get_lances_own_name(tmp_path, name, column, index_type):
     vectors, uri = blobs(600, 16), str(tmp_path / "source")
     lists = vector_array(vectors)
     values = pa.StructArray.from_arrays([lists], ["a.b"]) if column else lists
     dataset, column = lance.write_dataset(pa.table({name: values}), uri), column or name
-    training = model_near(vectors)
+    training = model_near(vectors, index_type=index_type)
     segment = lance_cuvs.build_segment(dataset, column, training=training, backend="cpu")
 
     assert 5 in search(commit(dataset, segment), vectors[5], column)["_rowid"].to_pylist()
@@ -196,11 +195,13 @@ def test_awkward_columns_get_lances_own_name(tmp_path, name, column):
     assert [index.name for index in dataset.describe_indices()] == [segment.name]
 
 
-def test_multivectors_are_indexed_by_cosine_and_keep_their_partitions(tmp_path, backend):
+def test_multivectors_are_indexed_by_cosine_and_keep_their_partitions(
+    tmp_path, backend, index_type
+):
     vectors, uri = blobs(6000, 16, count=300), str(tmp_path / "source")
     column = pa.ListArray.from_arrays(np.arange(0, 6001, 12), vector_array(vectors))
     dataset = lance.write_dataset(pa.table({"vector": column}), uri, max_rows_per_file=200)
-    options = {"num_partitions": 10, "max_iters": 5, "backend": backend}
+    options = {"num_partitions": 10, "max_iters": 5, "backend": backend, "index_type": index_type}
     segment = lance_cuvs.build_segment(dataset, "vector", artifact_uri=tmp_path / "a", **options)
 
     stored = read_index(commit(dataset, segment), "vector_idx")

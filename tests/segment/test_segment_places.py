@@ -64,12 +64,18 @@ def test_a_dataset_in_memory_is_refused_before_training():
         build(create("memory://table"), training=None, progress=lambda *_: 1 / 0)
 
 
-@pytest.mark.parametrize("with_artifact", [False, True])
-def test_an_object_store_needs_no_download(s3, with_artifact):
+@pytest.mark.parametrize(
+    ("index_type", "with_artifact"),
+    [("IVF_PQ", True), ("IVF_RQ", False), ("IVF_SQ", False), ("IVF_FLAT", True)],
+)
+def test_an_object_store_needs_no_download(s3, with_artifact, index_type):
     remote = {"storage_options": s3.options}
-    dataset = create(s3.uri(f"segments/{with_artifact}"), **remote)
+    dataset = create(s3.uri(f"segments/{index_type}"), **remote)
     session = dataset.new_file_session()
-    options = {"artifact_uri": s3.uri("segments/shards"), **remote} if with_artifact else {}
+    options = (
+        {"artifact_uri": s3.uri(f"segments/shards-{index_type}"), **remote} if with_artifact else {}
+    )
+    options["training"] = audits.model(index_type=index_type)
     segment, dropped, damaged = (build(dataset, **options) for _ in range(3))
     session.upload_file(__file__, f"_indices/{damaged.uuid}/index.idx")
     with pytest.raises(InvalidSegmentError, match=r"index\.idx has") as caught:
@@ -130,10 +136,12 @@ def test_an_asynchronous_table_is_refused_with_the_way_forward(tmp_path):
 
 
 @pytest.mark.parametrize("stage", ["encode", "write"])
-def test_a_build_with_an_artifact_resumes_without_training(tmp_path, monkeypatch, backend, stage):
+def test_a_build_with_an_artifact_resumes_without_training(
+    tmp_path, monkeypatch, backend, stage, index_type
+):
     monkeypatch.setenv("LANCE_CUVS_SHARD_ROWS", "20")
     dataset, stages = create(tmp_path / "source"), set()
-    options = {"training": None, "num_sub_vectors": 8, "max_iters": 2, "backend": backend}
+    options = {"training": None, "index_type": index_type, "max_iters": 2, "backend": backend}
     options["artifact_uri"] = tmp_path / "work"
 
     def stop(now, done, total):

@@ -31,7 +31,7 @@ def metrics(dataset):
 @pytest.mark.parametrize("index_type", ["IVF_FLAT", "IVF_HNSW_SQ"])
 def test_a_rebuild_takes_the_name_and_metric_of_the_live_index(dataset, index_type):
     dataset.create_index("v", index_type, name="prod_idx", metric="cosine", num_partitions=1)
-    segment = build(dataset, **TRAINED)
+    segment = build(dataset, index_type="IVF_PQ", **TRAINED)
     assert (segment.name, segment.training.metric_type) == ("prod_idx", "Cosine")
     commit(dataset, segment)
     assert metrics(dataset) == {"prod_idx": "COSINE"}
@@ -149,7 +149,10 @@ def test_parts_that_do_not_fit_together_are_refused(dataset):
     half = build(dataset, fragment_ids=[0, 1])
     for other, message in [
         (build(dataset, fragment_ids=[1, 2]), r"both cover the fragments \[1\]"),
-        (build(dataset, fragment_ids=[2], training=audits.model("dot")), "L2 and Dot"),
+        (
+            build(dataset, fragment_ids=[2], training=audits.model("dot")),
+            "L2 distance and IVF_PQ for Dot",
+        ),
         (build(dataset, fragment_ids=[2], name="other"), "'v_idx' and 'other'"),
     ]:
         with pytest.raises(InvalidSegmentError, match=message):

@@ -74,7 +74,7 @@ class _RabitCoder:
     def __init__(self, kernels: Kernels, workspace: Workspace, model: Model) -> None:
         self._kernels, self._shape, hold = kernels, model.shape, partial(DeviceArray.of, workspace)
         extra_bits = (model.quantizer.num_bits or 1) - 1
-        first, last = stretch_range(extra_bits) if extra_bits else (0.0, 0.0)
+        first, last = stretch_range(extra_bits, model.shape.dimension)
         self._arguments: dict[str, Any] = {
             "rotated_centroids": hold(rotated_centroids(model), np.float32),
             "by_dot": model.metric is Metric.DOT,

@@ -91,11 +91,13 @@ def warm(
     ] = None,
 ) -> Result:
     """Compile the kernels ahead of a job."""
+    from lance_cuvs.calls import given
+
     notice("Compiling the kernels that are not in the cache...")
     widths: Any = dimensions or None
     try:
         lance_cuvs.warm_cache(
-            widths, architectures=architectures or None, index_types=index_types or None
+            widths, **given(architectures=architectures or None, index_types=index_types or None)
         )
     except BackendUnavailableError as error:
         if architectures or error.reason in ("no_flavour", "import_failed"):

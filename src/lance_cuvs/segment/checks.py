@@ -14,7 +14,8 @@ from lance_cuvs import storage
 from lance_cuvs.arguments import listed
 from lance_cuvs.arrays import to_matrix
 from lance_cuvs.errors import InvalidSegmentError, StaleDatasetError
-from lance_cuvs.model import Floats, Model
+from lance_cuvs.model import Model
+from lance_cuvs.segment import layout
 from lance_cuvs.segment.live import ColumnIndexes, LiveIndex
 from lance_cuvs.segment.written import WrittenSegment
 from lance_cuvs.source import Snapshot
@@ -65,7 +66,7 @@ def plan_commit(handle: Snapshot, name: str, segments: Sequence[WrittenSegment])
     extends = live is not None and bool(live.fragment_ids - covered - taken_over)
     concerns = [
         *ColumnIndexes(latest, field_id, column).rivalry(name),
-        *_mixed_models(segments, _centroids_of(handle, name) if extends else None),
+        *_mixed_models(handle, segments, live if extends else None),
     ]
     return CommitPlan(column, coverage, taken_over, concerns, staleness)
 
@@ -165,15 +166,25 @@ def _taken_over(live: LiveIndex, model: Model, covered: set[int], skipped: set[i
     return touched - covered
 
 
-def _centroids_of(handle: Snapshot, name: str) -> Floats:
-    with handle.reading(f"the index {name!r} of "):
-        return to_matrix("centroids", handle.dataset.centroids(index_name=name))[0]
+def _has_model(handle: Snapshot, live: LiveIndex, model: Model) -> bool:
+    """Whether the index has these centroids, and the same bounds or rotation."""
+    with handle.reading(f"the index {live.name!r} of "):
+        centroids = to_matrix("centroids", handle.dataset.centroids(index_name=live.name))[0]
+        if not np.array_equal(centroids, model.centroids):
+            return False
+        folder = handle.folder(f"{layout.INDICES}/{min(live.segments)}")
+        if folder.size(layout.AUXILIARY_FILE) is None:  # a shallow clone's is in its base
+            return True
+        schema = folder.open_reader(layout.AUXILIARY_FILE, ["_rowid"]).metadata().schema
+    return layout.describes(schema.metadata, model)
 
 
-def _mixed_models(segments: Sequence[WrittenSegment], live_centroids: Floats | None) -> list[str]:
+def _mixed_models(
+    handle: Snapshot, segments: Sequence[WrittenSegment], extended: LiveIndex | None
+) -> list[str]:
     first, *others = (each.model for each in segments)
     if all(first.fingerprint() == other.fingerprint() for other in others) and (
-        live_centroids is None or np.array_equal(live_centroids, first.centroids)
+        extended is None or _has_model(handle, extended, first)
     ):
         return []
     return [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
 import lance
@@ -51,6 +51,13 @@ def auxiliary_tail(file: PlainFile, model: Model, sizes: list[int], interleaved:
         "storage_metadata": _json([_json(quantizer)]),
     }
     return file.tail(metadata, [partitions, *map(_tensor, tensors)])
+
+
+def describes(metadata: Mapping[bytes, bytes], model: Model) -> bool:
+    """Whether an auxiliary file's schema metadata is as for this model, in either layout."""
+    stored = json.loads(json.loads(metadata[b"storage_metadata"])[0])
+    layouts = (model.quantizer.metadata(model, interleaved)[0] for interleaved in (True, False))
+    return any(stored | each == stored for each in layouts)
 
 
 def manifest_entry(

@@ -23,13 +23,17 @@ from lance_cuvs.quantizers.rq.rotation import Rotation
 CONFIDENCE = 1.9
 """Standard deviations in the error factor, by which a search prunes."""
 LARGEST_FACTOR = float(np.finfo(np.float32).max)
-_FIRST_SHARES = (0.15, 0.20, 0.52, 0.59, 0.71, 0.75, 0.77, 0.81)
 
 
-def stretch_range(extra_bits: int) -> tuple[float, float]:
-    """Lance's, for a direction whose largest component is 1."""
-    last = 2.0**extra_bits + 9
-    return _FIRST_SHARES[extra_bits - 1] * last, last
+def stretch_range(extra_bits: int, dimension: int) -> tuple[float, float]:
+    """For a direction whose largest component is 1.
+
+    A rotated direction is about Gaussian, and nine in ten of those have their best stretch in here.
+    Lance's fixed range is wider, and at 4 bits begins too high for short vectors.
+    """
+    levels = 2.0**extra_bits
+    beyond = min(extra_bits + 2, 8) * min(dimension / 1024, 1) ** 0.5 + 0.5
+    return levels * (1 - dimension**-0.5), levels + beyond
 
 
 def rotated_centroids(model: Model) -> NDArray[np.float32]:
@@ -41,11 +45,14 @@ def rotated_centroids(model: Model) -> NDArray[np.float32]:
 class RabitCoder:
     def __init__(self, model: Model, extra_bits: int, xp: ModuleType) -> None:
         self._xp, self._extra_bits, self._by_dot = xp, extra_bits, model.metric is Metric.DOT
-        self._rotation = Rotation(model.codebook, xp, np.float32)
+        # In float32 a row's last bits would depend on its batch, but most GPUs are slow in float64.
+        self._precision = np.float64 if xp is np else np.float32
+        self._rotation = Rotation(model.codebook, xp, self._precision)
         self._centroids = xp.asarray(model.centroids)
         self._rotated_centroids = xp.asarray(rotated_centroids(model))
-        # The fewer the components, the more the error varies from one stretch to the next.
-        self._num_stretches = min(max(2048 // model.shape.dimension, 8), 64)
+        # The finer the levels and the fewer the components, the more one stretch differs from the
+        # next. With this many, the error is within 1% of that from trying them all.
+        self._num_stretches = 32 if model.shape.dimension < 64 else 16 if extra_bits > 5 else 8
 
     def encode(self, points: Any, partition_ids: Any) -> tuple[Any, None]:
         with np.errstate(all="ignore"):
@@ -56,7 +63,8 @@ class RabitCoder:
         residuals = points - self._centroids[partition_ids]
         lengths = xp.sqrt(dots(residuals, residuals))
         residuals *= xp.where(lengths > 0, 1 / lengths, 0)[:, None]
-        directions = self._rotation(residuals.astype(np.float32, order="C"))
+        directions = self._rotation(residuals.astype(self._precision, copy=False))
+        directions = directions.astype(np.float32, copy=False)
         centroids = self._rotated_centroids[partition_ids]
         weight = 1 if self._by_dot else 2
         bases = 1 - lengths * dots(directions, centroids) if self._by_dot else lengths * lengths
@@ -88,7 +96,7 @@ class RabitCoder:
         """The grid point at the least angle to each row, of a few."""
         xp, dots = self._xp, self._dots
         magnitudes /= xp.maximum(magnitudes.max(axis=1, keepdims=True), np.float32(1e-9))
-        first, last = stretch_range(self._extra_bits)
+        first, last = stretch_range(self._extra_bits, magnitudes.shape[1])
         stretches = np.linspace(first, last, 2 * self._num_stretches + 1, dtype=np.float32)[1::2]
         stretched, levels = xp.empty_like(magnitudes), xp.empty_like(magnitudes)
 

@@ -65,7 +65,7 @@ class RabitJudge(_Reader):
         fits = (directions * np.sign(grid_points) >= -blur).all(axis=1)
         if self._extra_bits:
             magnitudes, levels = np.abs(directions), np.abs(grid_points) - 0.5
-            first, last = stretch_range(self._extra_bits)
+            first, last = stretch_range(self._extra_bits, directions.shape[1])
             largest, is_top = magnitudes.max(axis=1), levels == 2**self._extra_bits - 1
             least = (levels / (magnitudes + blur)).max(axis=1)
             most = (np.where(is_top, np.inf, levels + 1) / np.maximum(magnitudes - blur, 0)).min(
@@ -96,7 +96,8 @@ class RabitJudge(_Reader):
         slack = slack + _SMALLEST_FACTOR * (1 + reach)
 
         agrees = np.abs(scale - due_scale) <= _BLUR / 2 * np.abs(due_scale) + slack
-        allowed = _FLOAT32_ERROR * size + by_dot * _BLUR / 2 * lengths * _lengths(centroids) + slack
+        blur = by_dot * _BLUR * lengths * _lengths(centroids) / np.sqrt(dimension)
+        allowed = _FLOAT32_ERROR * size + blur + slack
         agrees &= np.abs(add - base + scale * np.vecdot(centroids, grid_points)) <= allowed
         if error:
             unit = weight * CONFIDENCE * lengths / np.sqrt(dimension - 1)

@@ -58,7 +58,7 @@ def _least_error(
     squared length around `middle`.
     """
     counts = np.unique(np.geomspace(1, len(lows) / 2 + 1, 24).astype(int)) - 1
-    choices = []
+    choices: list[tuple[float, float, float]] = []
     for low, high in zip(np.sort(lows)[counts], np.sort(highs)[-1 - counts], strict=True):
         clipped = np.flatnonzero((lows < low) | (highs > high))
         below, above = np.maximum(low - lows[clipped], 0), np.maximum(highs[clipped] - high, 0)

@@ -1,0 +1,95 @@
+"""Data that costs Lance's own IVF_RQ and IVF_SQ their recall, and data that our choices could."""
+
+import lance
+import numpy as np
+import pytest
+
+import lance_cuvs
+from audits import commit
+from reference import points_of
+from samples import blobs, write
+
+pytestmark = pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
+
+
+def indexed(path, vectors, **options):
+    dataset = lance.dataset(write(path, vectors))
+    return commit(dataset, lance_cuvs.build_segment(dataset, "vector", num_partitions=4, **options))
+
+
+def recall(dataset, vectors, queries, metric):
+    rows, hits = points_of(vectors, metric), []
+    for query in queries:
+        scores = rows @ query - (metric == "l2") * np.square(rows).sum(axis=1) / 2
+        nearest = {"column": "vector", "q": query, "k": 10, "nprobes": 4}
+        found = dataset.to_table(["_distance"], with_row_id=True, nearest=nearest)["_rowid"]
+        hits.append(np.isin(found, scores.argsort()[-10:]).mean())
+    return np.mean(hits)
+
+
+@pytest.mark.parametrize(
+    ("metric", "scale"),
+    [("l2", 1e-5), ("l2", 1e-15), ("cosine", 1e-15), ("dot", 0.005), ("dot", 1e4)],
+)
+def test_rq_keeps_its_recall_at_any_scale_that_float32_distances_allow(
+    tmp_path, backend, metric, scale
+):
+    queries, vectors = np.split(blobs(2030, 64, spread=1) * np.float32(scale), [30])
+    dataset = indexed(tmp_path, vectors, index_type="IVF_RQ", metric_type=metric, backend=backend)
+    assert recall(dataset, vectors, queries, metric) > 0.88
+
+
+@pytest.mark.parametrize("index_type", ["IVF_RQ", "IVF_SQ"])
+@pytest.mark.parametrize(("dtype", "size"), [("f4", 1e4), ("f4", 1e30), ("f8", 1e100)])
+def test_one_far_row_costs_the_others_nothing(tmp_path, backend, index_type, dtype, size):
+    queries, vectors = np.split(blobs(2030, 64, dtype, spread=1), [30])
+    vectors[77] *= size
+    dataset = indexed(tmp_path, vectors, index_type=index_type, backend=backend)
+    assert recall(dataset, vectors, queries, "l2") > 0.88
+
+
+def bounds(path, vectors, metric):
+    training = lance_cuvs.train_ivf(
+        write(path, vectors), "vector", index_type="IVF_SQ", metric_type=metric, backend="cpu"
+    )
+    return training.to_model().codebook[0]
+
+
+@pytest.mark.parametrize("rows", [20, 300, 5000])
+@pytest.mark.parametrize("metric", ["l2", "dot"])
+def test_sq_bounds_pass_over_an_outlier(tmp_path, metric, rows):
+    vectors = blobs(rows, 32)
+    clean = vectors.min(), vectors.max()
+    vectors[7, 3] = -500
+    np.testing.assert_allclose(bounds(tmp_path, vectors, metric), clean, rtol=0.35)
+
+
+def test_sq_bounds_serve_the_many_where_tails_are_heavy(tmp_path):
+    queries, vectors = np.split(
+        np.random.default_rng(0).standard_t(2, (4030, 32)).astype("f4"), [30]
+    )
+    ours = indexed(tmp_path, vectors, index_type="IVF_SQ", backend="cpu")
+    found = recall(ours, vectors, queries, "l2")
+    theirs = ours.create_index("vector", "IVF_SQ", num_partitions=4, replace=True)
+    assert found > recall(theirs, vectors, queries, "l2") + 0.1
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine"])
+def test_sq_bounds_shorten_no_unit_vector(tmp_path, metric):
+    """One that was clipped would be near to every query."""
+    vectors = points_of(np.random.default_rng(0).standard_t(3, (5000, 256)), "cosine")
+    np.testing.assert_allclose(
+        bounds(tmp_path, vectors, metric), (vectors.min(), vectors.max()), 0.01
+    )
+
+
+@pytest.mark.parametrize("metric", ["l2", "dot"])
+def test_sq_keeps_bytes_as_they_are(tmp_path, metric):
+    vectors = np.random.default_rng(0).integers(256, size=(3000, 32)).astype("f4")
+    assert bounds(tmp_path, vectors, metric).tolist() == [0, 255]
+
+
+@pytest.mark.parametrize("value", [0, -3, 1e-30])
+def test_sq_bounds_of_one_value_are_apart(tmp_path, value):
+    low, high = bounds(tmp_path, np.full((50, 8), value, "f4"), "l2")
+    assert low == pytest.approx(value) and low < high
