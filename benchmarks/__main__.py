@@ -11,7 +11,9 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 from benchmarks import ours, peers
 from benchmarks.run import Contender, timed_run
@@ -53,11 +55,18 @@ def measure(workload: Workload, args: argparse.Namespace) -> dict[str, Figures]:
     with ExitStack() as stack:
         processes = {name: stack.enter_context(own_process()) for name in args.contenders}
 
-        def run(name: str, **options: bool) -> Figures:
+        def run(name: str, **options: Any) -> Figures:
             figures = (
                 processes[name].submit(timed_run, CONTENDERS[name], workload, **options).result()
             )
-            print(workload.name, name, _shown(figures), file=sys.stderr, flush=True)
+            print(
+                workload.name,
+                workload.index_type,
+                name,
+                _shown(figures),
+                file=sys.stderr,
+                flush=True,
+            )
             return figures
 
         quick = [name for name in args.contenders if not CONTENDERS[name].slow]
@@ -66,7 +75,10 @@ def measure(workload: Workload, args: argparse.Namespace) -> dict[str, Figures]:
         for number in range(max(args.rounds, args.slow_rounds)):
             for name in args.contenders:
                 if number < (args.rounds if name in quick else args.slow_rounds):
-                    runs[name].append(run(name, finalize=number < args.finalize_rounds))
+                    finalize = number < args.finalize_rounds
+                    runs[name].append(
+                        run(name, finalize=finalize, refine_factor=args.refine_factor)
+                    )
         for name in quick:  # apart from the timed runs, which polling would slow
             figures = run(name, memory=True)
             extras[name] |= {key: value for key, value in figures.items() if key.endswith("gib")}
@@ -106,6 +118,13 @@ def main() -> None:
         choices=CONTENDERS,
         default=["read-only", "cpu-index", "lance-cpu"],
     )
+    add(
+        "--index-types",
+        nargs="+",
+        default=["IVF_PQ"],
+        help="such as IVF_SQ, or IVF_RQ:3 for 3 bits",
+    )
+    add("--refine-factor", type=int, help="measure searches with this as well")
     add("--rounds", type=int, default=5)
     add("--slow-rounds", type=int, default=1, help="for the peers, and from a cold disk")
     add("--finalize-rounds", type=int, default=1, help="how many rounds also measure recall")
@@ -119,12 +138,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = (args.folder or Path(scratch)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
-        for name in args.workloads:
-            for contender, figures in measure(
-                replace(WORKLOADS[name], folder=folder), args
-            ).items():
-                results[f"{name}/{contender}"] = figures
-                print(f"{name}/{contender}: {_shown(figures)}", flush=True)
+        for name, code in product(args.workloads, args.index_types):
+            index_type, _, bits = code.upper().partition(":")
+            workload = replace(
+                WORKLOADS[name],
+                folder=folder,
+                index_type=index_type,
+                num_bits=int(bits or 0) or None,
+            )
+            for contender, figures in measure(workload, args).items():
+                key = f"{name}/{contender}" + f"/{code}" * (code != "IVF_PQ")
+                results[key] = figures
+                print(f"{key}: {_shown(figures)}", flush=True)
     baseline = json.loads(args.compare.read_text()) if args.compare else {}
     if args.save:
         args.save.write_text(json.dumps(results, indent=1))

@@ -20,9 +20,8 @@ from benchmarks.workloads import WORKLOADS, Workload
 def measured(workload: Workload, backend: str, job: Callable[..., str]) -> str:
     """A tiny training first loads the libraries."""
     options = {"metric_type": workload.metric, **workload.sizes, "backend": backend}
-    training = lance_cuvs.train_ivf_pq(
-        workload.uri, "vector", sample_rate=2, max_iters=1, **options
-    )
+    options["index_type"] = workload.index_type
+    training = lance_cuvs.train_ivf(workload.uri, "vector", sample_rate=2, max_iters=1, **options)
     figures: dict[str, float] = {}
     with peak_memory(figures, on_gpu=backend != "cpu"):
         started = time.perf_counter()
@@ -65,11 +64,14 @@ JOBS = {
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.memory", description=__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="narrow")
+    parser.add_argument("--index-type", default="IVF_PQ")
     parser.add_argument("--backend", default="gpu")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--folder", type=Path, required=True, help="where to keep the dataset")
     args = parser.parse_args()
-    workload = replace(WORKLOADS[args.workload], folder=args.folder.absolute())
+    workload = replace(
+        WORKLOADS[args.workload], folder=args.folder.absolute(), index_type=args.index_type
+    )
     with own_process() as process:
         process.submit(workload.ensure_written).result()
     for name in args.jobs:

@@ -21,7 +21,12 @@ def index(workload: Workload, out: str, *, backend: str, pages: bool = True) -> 
     os.environ["LANCE_CUVS_READ_PAGES"] = str(int(pages))
     dataset = lance.dataset(workload.uri)
     segment = lance_cuvs.build_segment(
-        dataset, "vector", metric_type=workload.metric, backend=backend, **workload.sizes
+        dataset,
+        "vector",
+        index_type=workload.index_type,
+        metric_type=workload.metric,
+        backend=backend,
+        **workload.sizes,
     )
     started = time.perf_counter()
     dataset.commit_existing_index_segments(**segment.commit_options(dataset))
@@ -49,7 +54,7 @@ def build(
 def _stages(trained: lance_cuvs.Report, built: lance_cuvs.Report) -> dict[str, float]:
     stages = {
         "sample": trained.seconds["sample"],
-        "train": trained.seconds["train_ivf"] + trained.seconds["train_pq"],
+        "train": trained.seconds["train_ivf"] + trained.seconds.get("train_pq", 0),
         "encode": built.seconds["encode"],
     }
     # These add up threads, and show what the lanes and the shards wait for.

@@ -19,7 +19,12 @@ _SCANNERS, _RANGE_BYTES = 16, 8 << 20
 def lance_build(workload: Workload, out: str, **options: Any) -> Outcome:
     """Straight to a searchable index: there is no artifact."""
     lance.dataset(workload.uri).create_index(
-        "vector", "IVF_PQ", metric=workload.metric, replace=True, **workload.sizes, **options
+        "vector",
+        workload.index_type,
+        metric=workload.metric,
+        replace=True,
+        **workload.sizes,
+        **options,
     )
     return Outcome(indexed=True)
 

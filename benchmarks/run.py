@@ -37,7 +37,12 @@ class Contender:
 
 
 def timed_run(
-    contender: Contender, workload: Workload, *, finalize: bool = False, memory: bool = False
+    contender: Contender,
+    workload: Workload,
+    *,
+    finalize: bool = False,
+    memory: bool = False,
+    refine_factor: int | None = None,
 ) -> dict[str, float]:
     figures: dict[str, float] = {}
     out = tempfile.mkdtemp(dir=workload.folder)
@@ -62,7 +67,10 @@ def timed_run(
             figures["finalize"] = time.perf_counter() - started
         if finalize and (outcome.finalizing or outcome.indexed):
             figures["recall"] = workload.recall()
-            figures |= workload.query_times()
+            figures |= workload.query_times() | {"row_bytes": workload.index_bytes()}
+            if refine_factor:
+                figures["refined_recall"] = workload.recall(refine_factor=refine_factor)
+                figures["refined_ms"] = workload.query_times(refine_factor=refine_factor)["warm_ms"]
     return figures
 
 

@@ -1,5 +1,7 @@
 """The benchmark data: unevenly sized clusters in a latent space, mapped to full width with a
 decaying spectrum. CuPy and NumPy give the same distribution, but not the same bytes.
+
+The workload `real` takes its vectors from `real.npy` in the folder instead.
 """
 
 import os
@@ -62,8 +64,8 @@ def _ten_best(queries: Any, vectors: Any, metric: str) -> Iterator[tuple[np.ndar
         scores[best] = -np.inf
 
 
-def _search(dataset: lance.LanceDataset, query: np.ndarray) -> pa.Table:
-    nearest = {"column": "vector", "q": query, "k": 10, "nprobes": NPROBES}
+def _search(dataset: lance.LanceDataset, query: np.ndarray, **settings: int) -> pa.Table:
+    nearest = {"column": "vector", "q": query, "k": 10, "nprobes": NPROBES, **settings}
     return dataset.to_table(columns=["_distance"], with_row_id=True, nearest=nearest)
 
 
@@ -76,6 +78,8 @@ class Workload:
     num_partitions: int
     num_sub_vectors: int
     folder: Path = Path()
+    index_type: str = "IVF_PQ"
+    num_bits: int | None = None
 
     @property
     def uri(self) -> str:
@@ -87,18 +91,31 @@ class Workload:
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {"num_partitions": self.num_partitions, "num_sub_vectors": self.num_sub_vectors}
+        sizes = {"num_partitions": self.num_partitions}
+        if self.index_type == "IVF_PQ":
+            sizes["num_sub_vectors"] = self.num_sub_vectors
+        return sizes | ({"num_bits": self.num_bits} if self.num_bits else {})
+
+    def _vectors(self) -> tuple[Any, Iterator[Any]]:
+        """The queries, and the rows a chunk at a time."""
+        starts = range(0, self.rows, _CHUNK)
+        if self.name != "real":
+            chunks = (draw(min(_CHUNK, self.rows - at), self.dimension, at + 1) for at in starts)
+            return draw(_QUERIES, self.dimension, 0), chunks
+        vectors, xp = np.load(self.folder / "real.npy")[: self.rows + _QUERIES], _array_module()
+        held_out = np.random.default_rng(0).choice(len(vectors), _QUERIES, replace=False)
+        rows = np.delete(vectors, held_out, axis=0)
+        return xp.asarray(vectors[held_out]), (xp.asarray(rows[at : at + _CHUNK]) for at in starts)
 
     def ensure_written(self) -> None:
         """Write the dataset with Lance's defaults, and the true neighbours of the queries."""
         if os.path.exists(f"{self.uri}.npz"):
             return
-        queries = draw(_QUERIES, self.dimension, 0)
+        queries, chunks = self._vectors()
         scores, positions = [], []
 
         def batches() -> Iterator[pa.RecordBatch]:
-            for start in range(0, self.rows, _CHUNK):
-                vectors = draw(min(_CHUNK, self.rows - start), self.dimension, seed=start + 1)
+            for start, vectors in zip(range(0, self.rows, _CHUNK), chunks, strict=True):
                 for score, position in _ten_best(queries, vectors, self.metric):
                     scores.append(score)
                     positions.append(position + start)
@@ -117,22 +134,22 @@ class Workload:
     def queries(self) -> np.ndarray:
         return np.load(f"{self.uri}.npz")["queries"]
 
-    def recall(self) -> float:
-        """Recall@10 of the dataset's present index, with no refinement."""
+    def recall(self, **settings: int) -> float:
+        """Recall@10 of the dataset's present index."""
         dataset, truth = lance.dataset(self.uri), np.load(f"{self.uri}.npz")["truth"]
 
         def hits(query: np.ndarray, wanted: np.ndarray) -> int:
-            return np.isin(_search(dataset, query)["_rowid"].to_numpy(), wanted).sum()
+            return np.isin(_search(dataset, query, **settings)["_rowid"].to_numpy(), wanted).sum()
 
         with ThreadPoolExecutor(8) as pool:
             return float(sum(pool.map(hits, self.queries(), truth)) / truth.size)
 
-    def query_times(self) -> dict[str, float]:
+    def query_times(self, **settings: int) -> dict[str, float]:
         """Median milliseconds: with the index in memory, and on a dataset that was just opened."""
 
         def milliseconds(dataset: lance.LanceDataset, query: np.ndarray) -> float:
             started = time.perf_counter()
-            _search(dataset, query)
+            _search(dataset, query, **settings)
             return 1000 * (time.perf_counter() - started)
 
         queries = self.queries()[:200]
@@ -141,6 +158,10 @@ class Workload:
         dataset.prewarm_index("vector_idx")
         warm = [milliseconds(dataset, query) for query in queries]
         return {"first_ms": float(np.median(first)), "warm_ms": float(np.median(warm))}
+
+    def index_bytes(self) -> float:
+        """For each row."""
+        return sum(each.stat().st_size for each in Path(self.uri).glob("_indices/*/*")) / self.rows
 
     def drop_index(self) -> None:
         """With its files, so that writing them to the disk does not slow the next run."""
@@ -164,6 +185,7 @@ WORKLOADS = {
         Workload("narrow", 10_000_000, 128, "l2", 4096, 16),
         Workload("wide", 4_000_000, 768, "cosine", 2048, 96),
         Workload("narrow-65536", 10_000_000, 128, "l2", 65_536, 16),
+        Workload("real", 1_000_000, 384, "cosine", 1024, 48),
         Workload("long", 50_000_000, 128, "l2", 12_207, 16),
     )
 }
