@@ -29,6 +29,9 @@ class LocalExecutor:
         self.spare_host_bytes = 0
         """After `start`: what the encoders leave of the host's budget."""
 
+    def leaving_room(self, held_bytes: int) -> LocalExecutor:
+        return LocalExecutor(replace(self._resources, held_bytes=held_bytes), self._shard_strategy)
+
     def start(self, source: Source, shape: ModelShape, shard_rows: int) -> int:
         choice = choose(self._resources.request, shape, cpu_seconds(shape, source.num_vectors))
         count = 1 if self._shard_strategy == "single" else len(choice.devices)

@@ -17,8 +17,8 @@ MAX_SHARD_ROWS = 1 << 20
 SHARDS_IN_FLIGHT = 2
 """Per device: one can be encoded while another is written, and a kill loses no more."""
 _GPU_SHARDS_IN_FLIGHT = 4
-_SLOW_SHARD_ROWS = 1 << 16
-"""From this size on, a GPU fills a shard sooner than the host sorts and stores the one before."""
+_SLOW_SHARD_ROWS, _SLOW_SHARD_BYTES = 1 << 16, 16 << 20
+"""From either size on, a GPU fills a shard sooner than the host sorts and stores the one before."""
 MAX_SAMPLE_ROWS = (1 << 31) - 1024
 
 _MAX_LANES = 16
@@ -28,8 +28,8 @@ _SAMPLE_BATCH_BYTES = 16 << 20
 _MAX_BATCH_ROWS = 1 << 22
 _CPU_BATCH_SECONDS = 0.1  # keeps Ctrl-C and progress prompt
 _FEWEST_BATCH_ROWS = 256
-_FEWEST_SHARD_ROWS = 1 << 12
-_MAX_SHARD_BYTES = 128 << 20
+_FEWEST_SHARD_ROWS, _FEWEST_SHARD_BYTES = 1 << 12, 4 << 20
+_MAX_SHARD_BYTES = 64 << 20
 _SCANNER_BYTES = 32 << 20  # a lane's 8 MiB range, as Lance reads, decodes and frees it
 _ROWS_PER_PARTITION = 4096
 _MAX_DEFAULT_PARTITIONS = 1 << 15
@@ -91,8 +91,12 @@ def plan_encoding(
     shard_rows: int,
     vectors_per_row: float = 1.0,
     fixed_shards: bool = False,
+    held_bytes: int = 0,
 ) -> EncodingPlan:
-    """Shrink batches, then shards and lanes, until they fit. No shards are `shard_rows=0`."""
+    """Shrink batches, then shards and lanes, until they fit. No shards are `shard_rows=0`.
+
+    Batches also shrink, as far as costs little, if that makes room for `held_bytes` of codes.
+    """
     if device.index is None:
         most = max(int(_CPU_BATCH_SECONDS / core_seconds(shape)), _FEWEST_BATCH_ROWS)
         batch_rows, lanes = min(batch_size or most, 4 * most), usable_cores()
@@ -102,7 +106,8 @@ def plan_encoding(
         lanes = min(max(usable_cores(), 4), _MAX_LANES)
     batch_rows = max(min(batch_rows, num_vectors, _MAX_BATCH_ROWS), 1)
     plan = EncodingPlan(batch_rows, max(min(lanes, -(-num_vectors // batch_rows)), 1), shard_rows)
-    if device.index is not None and shard_rows >= _SLOW_SHARD_ROWS:
+    is_slow = shard_rows >= _SLOW_SHARD_ROWS or shard_rows * shape.code_bytes >= _SLOW_SHARD_BYTES
+    if device.index is not None and is_slow:
         plan = replace(plan, shards_in_flight=_GPU_SHARDS_IN_FLIGHT)
 
     def need(plan: EncodingPlan) -> Memory:
@@ -115,12 +120,20 @@ def plan_encoding(
         scanner = min(4 * plan.batch_rows * shape.row_bytes, _SCANNER_BYTES)
         return replace(encoders, host=encoders.host + int(shards) + plan.lanes * scanner)
 
+    def spare(plan: EncodingPlan) -> int:
+        return budget.allowed.host - need(plan).host
+
+    quick_batch_rows = max(_FEWEST_GPU_BATCH_BYTES // shape.row_bytes, _FEWEST_BATCH_ROWS)
+    if spare(replace(plan, batch_rows=quick_batch_rows)) >= held_bytes:
+        while spare(plan) < held_bytes:
+            plan = replace(plan, batch_rows=max(plan.batch_rows * 3 // 4, quick_batch_rows))
+    fewest_shard_rows = min(_FEWEST_SHARD_ROWS, max(_FEWEST_SHARD_BYTES // shape.code_bytes, 1))
     floors = [
-        ("batch_rows", max(_FEWEST_GPU_BATCH_BYTES // shape.row_bytes, _FEWEST_BATCH_ROWS)),
+        ("batch_rows", quick_batch_rows),
         ("shards_in_flight", SHARDS_IN_FLIGHT),
         ("batch_rows", max((1 << 20) // shape.row_bytes, _FEWEST_BATCH_ROWS)),
         ("lanes", 4),
-        ("shard_rows", shard_rows if fixed_shards else _FEWEST_SHARD_ROWS),
+        ("shard_rows", shard_rows if fixed_shards else fewest_shard_rows),
         ("lanes", 1),
         ("batch_rows", _FEWEST_BATCH_ROWS),
     ]
@@ -128,7 +141,7 @@ def plan_encoding(
         while not budget.covers(need(plan)) and getattr(plan, name) > floor:
             plan = replace(plan, **{name: max(getattr(plan, name) // 2, floor)})
     budget.require("Encoding", need(plan))
-    return replace(plan, spare_host_bytes=budget.allowed.host - need(plan).host)
+    return replace(plan, spare_host_bytes=spare(plan))
 
 
 def _gpu_batch_bytes(source_bytes: int) -> int:

@@ -49,6 +49,7 @@ def from_source(
 ) -> tuple[WrittenSegment, Report]:
     """With no artifact. The codes may take the memory that encoding and writing leave."""
     shape, started = job.model.shape, time.perf_counter()
+    executor = executor.leaving_room(source.num_vectors * (12 + shape.code_bytes))
     shard_rows = build.start(source, shape, executor)
     shards = [Shard(*each) for each in enumerate(source.shards(shard_rows))]
     ledger = Ledger(None, source.num_rows, shape.num_partitions, progress)

@@ -64,6 +64,8 @@ class Resources:
     request: Request
     limits: Limits
     batch_size: int | None
+    held_bytes: int = 0
+    """Of codes that would best stay in memory beside the encoders."""
 
     def worker(
         self,
@@ -88,6 +90,7 @@ class Resources:
             shard_rows=shard_rows,
             vectors_per_row=source.num_vectors / max(source.num_rows, 1),
             fixed_shards=fixed_shards,
+            held_bytes=self.held_bytes // len(choice.devices),
         )
         return Worker(backend, device, plan)
 

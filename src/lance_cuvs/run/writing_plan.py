@@ -20,7 +20,7 @@ _LIKELY_SKEW = 8
 
 
 def plan_writing(shape: ModelShape, sizes: NDArray[np.int64], budget: Budget) -> WritingPlan:
-    """A quarter of the budget is for the window that is read, and one for the pages being merged.
+    """A quarter of the budget is for two windows of rows, and one for the pages being merged.
 
     Allocators keep about as much again of what their threads have freed.
     """
@@ -35,7 +35,9 @@ def plan_writing(shape: ModelShape, sizes: NDArray[np.int64], budget: Budget) ->
     threads = max(min(threads, share // (max(page_rows, largest) * row_bytes)), 1)
     read_row_bytes = 2 * (12 + shape.code_bytes)  # as Lance reads it, and joined
     readers = max(min(share // _READER_BYTES, _MAX_THREADS), 1)
-    return WritingPlan(page_rows, min(share, _WINDOW_BYTES) // read_row_bytes, threads, readers)
+    return WritingPlan(
+        page_rows, min(share // 2, _WINDOW_BYTES) // read_row_bytes, threads, readers
+    )
 
 
 def bytes_beside_writing(shape: ModelShape, num_vectors: int, budget: Budget) -> int:

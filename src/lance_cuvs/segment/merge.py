@@ -8,7 +8,6 @@ from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from lance_cuvs.arrays import by_column, pooled
@@ -62,7 +61,7 @@ class Merge:
         self._edges = np.array([*firsts, len(sizes)], np.uint32)
 
     def windows(self, readers: int) -> Iterator[tuple[list[Page], list[EncodedRows]]]:
-        """Each window's pages, and every run's rows for them. The next window empties the list."""
+        """Each window's pages, and every run's rows for them."""
         located = each_file(lambda run: run.locate(self._edges).tolist(), self._runs, readers)
         if sum(bounds[-1] for bounds in located) != sum(self.page_rows):
             raise _miscounted()
@@ -72,11 +71,7 @@ class Merge:
                 for run, bounds in zip(self._runs, located, strict=True)
                 if bounds[at] < bounds[at + 1]
             ]
-            pieces = each_file(lambda each: each[0].read(*each[1:]), ranges, readers)
-            yield pages, pieces
-            pieces.clear()
-            if pages is not self._windows[-1]:
-                pa.default_memory_pool().release_unused()
+            yield pages, each_file(lambda each: each[0].read(*each[1:]), ranges, readers)
 
 
 def merged(page: Page, pieces: Sequence[EncodedRows]) -> tuple[NDArray[np.uint8], ...]:

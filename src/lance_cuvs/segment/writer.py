@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 import zlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from lance_cuvs import storage
@@ -79,14 +82,24 @@ def _write_codes(
         buffers = [part for column in columns for part in (column, padding(len(column)))]
         return _write(descriptor, file.page_offset(page.number), buffers)
 
-    extents, done = [], 0
+    extents: list[Extent] = []
+    rows_so_far = [*accumulate(merge.page_rows)]
+
+    def finish(outcomes: list[Future[Extent]], pieces: list[EncodedRows]) -> None:
+        for outcome in outcomes:
+            extents.append(outcome.result())
+            on_rows(rows_so_far[len(extents) - 1])
+        pieces.clear()
+
+    # A window is written while the next is read.
+    last: tuple[list[Future[Extent]], list[EncodedRows]] = [], []
     with Lanes(plan.threads, nullcontext) as lanes:
         for pages, pieces in merge.windows(plan.readers):
-            written = lanes.map(partial(write_page, pieces), pages)
-            for page, extent in zip(pages, written, strict=True):
-                extents.append(extent)
-                done += merge.page_rows[page.number]
-                on_rows(done)
+            outcomes = [lanes.submit(partial(write_page, pieces, page)) for page in pages]
+            finish(*last)
+            last = outcomes, pieces
+            pa.default_memory_pool().release_unused()
+        finish(*last)
     tail = layout.auxiliary_tail(file, model, sizes.tolist(), interleaved)
     return [*extents, _write(descriptor, file.tail_offset, [tail])]
 
