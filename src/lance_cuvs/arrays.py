@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,23 @@ def pooled(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 def sub_vectors(rows: NDArray[Any], count: int) -> NDArray[Any]:
     """View `(rows, dimension)` as `(count, rows, sub-dimension)`."""
     return rows.reshape(len(rows), count, -1).transpose(1, 0, 2)
+
+
+def joined(parts: Iterable[NDArray[Any]]) -> NDArray[np.uint8]:
+    """The bytes of contiguous arrays. NumPy would queue for the GIL after each of them."""
+    arrays = [
+        pa.Array.from_buffers(pa.uint8(), part.nbytes, [None, pa.py_buffer(part)])
+        for part in parts
+        if part.size
+    ]
+    return np.frombuffer(pa.concat_arrays(arrays).buffers()[1], np.uint8, sum(map(len, arrays)))
+
+
+def packed_copy(rows: NDArray[Any]) -> NDArray[Any]:
+    """A contiguous copy in `pooled` memory."""
+    copy = pooled(rows.shape, rows.dtype)
+    copy[...] = rows
+    return copy
 
 
 def by_column(data: NDArray[Any], lengths: NDArray[np.int64]) -> NDArray[np.uint8]:

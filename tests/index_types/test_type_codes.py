@@ -90,5 +90,7 @@ def test_each_partitions_signs_are_grouped_by_themselves(seed):
     sizes = rng.choice([0, 1, 31, 32, 33, 64, 100], rng.integers(1, 6)) + (seed % 2)
     sizes[0] = sizes[0] or 32
     signs = rng.integers(256, size=(sizes.sum(), rng.integers(1, 7)), dtype=np.uint8)
-    stored = np.split(interleaved_signs(signs, sizes).reshape(signs.shape), sizes.cumsum()[:-1])
+    stored = np.split(
+        interleaved_signs(signs.copy(), sizes).reshape(signs.shape), sizes.cumsum()[:-1]
+    )
     np.testing.assert_array_equal(np.vstack([*map(ungrouped, stored)]), signs)

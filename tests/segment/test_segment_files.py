@@ -15,7 +15,7 @@ import lance_cuvs
 from audits import commit
 from histories import lance_rows, random_history, vector_array
 from lance_cuvs.arrays import transposed_groups
-from lance_cuvs.segment.merge import HeldRun, Merge, merged
+from lance_cuvs.segment.merge import HeldRun, Merge
 from lance_cuvs.sorting import EncodedRows
 from lance_oracle import described_files, read_index
 from reference import assert_encoded
@@ -135,9 +135,9 @@ def test_pages_hold_the_runs_in_a_stable_order(seed):
     merge = Merge([*map(HeldRun, runs)], sizes, *rng.integers(1, 200, 2).tolist())
 
     found_ids, found_codes = b"", b""
-    for pages, pieces in merge.windows(readers=2):
-        for page in pages:
-            page_ids, page_codes = merged(page, pieces)
+    for window in merge.windows(readers=2):
+        for page in window.pages:
+            page_ids, page_codes = window.merged(page)
             if seed % 2:
                 page_codes = transposed_groups(page_codes, page.sizes)
             found_ids, found_codes = found_ids + bytes(page_ids), found_codes + bytes(page_codes)

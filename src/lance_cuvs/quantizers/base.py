@@ -163,7 +163,10 @@ class Quantizer(ABC):
         """This type's field of Lance's `VectorIndexDetails`, and the integers inside it."""
 
     def interleaved(self, first_field: Codes, sizes: NDArray[np.int64]) -> NDArray[np.uint8]:
-        """The bytes of whole partitions of these sizes, in the order that Lance searches."""
+        """The bytes of whole partitions of these sizes, in the order that Lance searches.
+
+        `first_field` is contiguous, and may be overwritten.
+        """
         return first_field
 
     @abstractmethod

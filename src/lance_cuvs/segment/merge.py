@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import by_column, pooled
+from lance_cuvs.arrays import by_column, joined
 from lance_cuvs.errors import InvalidArtifactError
 from lance_cuvs.sorting import EncodedRows
 from lance_cuvs.threads import each_file
@@ -43,6 +43,29 @@ class Page(NamedTuple):
     """The rows of each partition from there on."""
 
 
+class Window:
+    """Every run's rows for some pages. Safe to share between threads."""
+
+    def __init__(self, pages: list[Page], pieces: list[EncodedRows]) -> None:
+        self.pages, self._first = pages, pages[0].first_partition
+        end = pages[-1].first_partition + len(pages[-1].sizes)
+        edges = np.arange(self._first, end + 1, dtype=np.uint32)
+        self._bounds = np.array([piece.partition_ids.searchsorted(edges) for piece in pieces])
+        self._row_ids = [piece.row_ids for piece in pieces]
+        self._codes = [piece.codes for piece in pieces]
+
+    def merged(self, page: Page) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+        """A page's row ids and codes, as bytes by row. A partition keeps the order of the runs."""
+        start = page.first_partition - self._first
+        bounds = self._bounds[:, start : start + len(page.sizes) + 1]
+        if not np.array_equal(np.diff(bounds).sum(axis=0), page.sizes):
+            raise _miscounted()
+        return _by_partition(self._row_ids, bounds), _by_partition(self._codes, bounds)
+
+    def release(self) -> None:
+        self._row_ids, self._codes = [], []
+
+
 class Merge:
     """Reads a window of pages at a time, so that memory does not grow with the rows."""
 
@@ -60,8 +83,7 @@ class Merge:
         firsts = [window[0].first_partition for window in self._windows]
         self._edges = np.array([*firsts, len(sizes)], np.uint32)
 
-    def windows(self, readers: int) -> Iterator[tuple[list[Page], list[EncodedRows]]]:
-        """Each window's pages, and every run's rows for them."""
+    def windows(self, readers: int) -> Iterator[Window]:
         located = each_file(lambda run: run.locate(self._edges).tolist(), self._runs, readers)
         if sum(bounds[-1] for bounds in located) != sum(self.page_rows):
             raise _miscounted()
@@ -71,27 +93,16 @@ class Merge:
                 for run, bounds in zip(self._runs, located, strict=True)
                 if bounds[at] < bounds[at + 1]
             ]
-            yield pages, each_file(lambda each: each[0].read(*each[1:]), ranges, readers)
+            yield Window(pages, each_file(lambda each: each[0].read(*each[1:]), ranges, readers))
 
 
-def merged(page: Page, pieces: Sequence[EncodedRows]) -> tuple[NDArray[np.uint8], ...]:
-    """A page's row ids and its codes, as bytes by row. A partition keeps the order of the runs."""
-    first = page.first_partition
-    edges = np.arange(first, first + len(page.sizes) + 1, dtype=np.uint32)
-    bounds = np.array([piece.partition_ids.searchsorted(edges) for piece in pieces])
-    counts = np.diff(bounds)  # (runs, partitions)
-    if not np.array_equal(counts.sum(axis=0), page.sizes):
-        raise _miscounted()
-    parts = [piece.slice(each[0], each[-1]) for piece, each in zip(pieces, bounds, strict=True)]
-    row_ids = _by_partition([part.row_ids for part in parts], counts)
-    codes = _by_partition([part.codes for part in parts], counts)
-    return row_ids, codes
-
-
-def _by_partition(parts: list[NDArray[Any]], counts: NDArray[np.intp]) -> NDArray[np.uint8]:
-    rows = int(counts.sum())
-    joined = np.concatenate(parts, out=pooled((rows, *parts[0].shape[1:]), parts[0].dtype))
-    return by_column(joined, counts * (joined.nbytes // rows)).reshape(rows, -1)
+def _by_partition(columns: list[NDArray[Any]], bounds: NDArray[np.intp]) -> NDArray[np.uint8]:
+    """`bounds` is `(runs, partitions + 1)`."""
+    ends = bounds[:, [0, -1]].tolist()
+    parts = [column[start:stop] for column, (start, stop) in zip(columns, ends, strict=True)]
+    counts, rows = np.diff(bounds), joined(parts)
+    row_bytes = len(rows) // counts.sum()
+    return by_column(rows, counts * row_bytes).reshape(-1, row_bytes)
 
 
 def _cuts(sizes: NDArray[np.int64], most: int) -> list[int]:

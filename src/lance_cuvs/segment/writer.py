@@ -17,14 +17,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lance_cuvs import storage
+from lance_cuvs.arrays import packed_copy
 from lance_cuvs.errors import StorageError
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Model
 from lance_cuvs.segment import layout
 from lance_cuvs.segment.files import Extent, SegmentFiles
-from lance_cuvs.segment.merge import Merge, Page, Run, merged
+from lance_cuvs.segment.merge import Merge, Page, Run, Window
 from lance_cuvs.segment.plain_file import padding
-from lance_cuvs.sorting import EncodedRows
 from lance_cuvs.source import Snapshot
 
 
@@ -73,33 +73,34 @@ def _write_codes(
     merge = Merge(contents.runs, sizes, plan.page_rows, plan.window_rows)
     file = layout.auxiliary_file(model.shape, merge.page_rows)
 
-    def write_page(pieces: list[EncodedRows], page: Page, _: None) -> Extent:
-        row_ids, codes = merged(page, pieces)
-        first, *others = model.shape.split(codes)
+    rows_so_far, extents = [*accumulate(merge.page_rows)], list[Extent]()
+
+    def write_page(window: Window, page: Page, _: None) -> Extent:
+        row_ids, codes = window.merged(page)
+        fields = model.shape.split(codes)
+        first, *others = [*map(packed_copy, fields)] if fields[1:] else fields
         if interleaved:
             first = model.quantizer.interleaved(first, page.sizes)
-        columns = [np.ascontiguousarray(each).reshape(-1) for each in (row_ids, first, *others)]
+        columns = [each.reshape(-1) for each in (row_ids, first, *others)]
         buffers = [part for column in columns for part in (column, padding(len(column)))]
         return _write(descriptor, file.page_offset(page.number), buffers)
 
-    extents: list[Extent] = []
-    rows_so_far = [*accumulate(merge.page_rows)]
-
-    def finish(outcomes: list[Future[Extent]], pieces: list[EncodedRows]) -> None:
+    def finish(window: Window, outcomes: list[Future[Extent]]) -> None:
         for outcome in outcomes:
             extents.append(outcome.result())
             on_rows(rows_so_far[len(extents) - 1])
-        pieces.clear()
+        window.release()
 
-    # A window is written while the next is read.
-    last: tuple[list[Future[Extent]], list[EncodedRows]] = [], []
     with Lanes(plan.threads, nullcontext) as lanes:
-        for pages, pieces in merge.windows(plan.readers):
-            outcomes = [lanes.submit(partial(write_page, pieces, page)) for page in pages]
-            finish(*last)
-            last = outcomes, pieces
-            pa.default_memory_pool().release_unused()
-        finish(*last)
+        begun = None
+        for window in merge.windows(plan.readers):  # each is read while the last is written
+            outcomes = [lanes.submit(partial(write_page, window, page)) for page in window.pages]
+            if begun:
+                finish(*begun)
+                pa.default_memory_pool().release_unused()
+            begun = window, outcomes
+        if begun:
+            finish(*begun)
     tail = layout.auxiliary_tail(file, model, sizes.tolist(), interleaved)
     return [*extents, _write(descriptor, file.tail_offset, [tail])]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import by_column, transposed_groups
+from lance_cuvs.arrays import pooled, transposed_groups
 
 BLOCK = 64
 """Extra codes are packed this many values at a time, and the last block is filled with zeros."""
@@ -87,12 +87,22 @@ def unpacked_extras(packed: NDArray[np.uint8], extra_bits: int) -> NDArray[np.ui
 
 
 def interleaved_signs(signs: NDArray[np.uint8], sizes: NDArray[np.int64]) -> NDArray[np.uint8]:
-    """Each partition as whole groups of 32 rows, mixed by nibbles, and then the rest transposed."""
-    width, rests = signs.shape[1], sizes % _GROUP
-    lengths = np.stack([sizes - rests, rests])
-    is_grouped = np.repeat(np.tile([True, False], len(sizes)), lengths.T.ravel())
-    groups = signs[is_grouped].reshape(-1, _GROUP, width)
-    early, late = groups[:, _ORDER_IN_GROUP], groups[:, _ORDER_IN_GROUP + 16]
-    nibbles = np.concatenate([early & 15 | late << 4, early >> 4 | late & 240], axis=1)
-    parts = [nibbles.swapaxes(1, 2).ravel(), transposed_groups(signs[~is_grouped], rests)]
-    return by_column(np.concatenate(parts), lengths * width)
+    """Each partition as groups of 32 rows and a shorter rest, each transposed. Changes `signs`.
+
+    In a whole group, rows 16 apart first swap nibbles, so that a byte has the low ones or the high.
+    """
+    counts = -(-sizes // _GROUP)
+    lengths = np.full(counts.sum(), _GROUP)
+    lengths[counts.cumsum()[sizes > 0] - 1] -= (-sizes % _GROUP)[sizes > 0]
+    starts = (lengths.cumsum() - lengths)[lengths == _GROUP, None]
+    early, late, swapped = pooled((3, len(starts), 16, signs.shape[1]), np.uint8)
+    signs.take(starts + _ORDER_IN_GROUP, axis=0, out=early, mode="clip")
+    signs.take(starts + _ORDER_IN_GROUP + 16, axis=0, out=late, mode="clip")
+    np.right_shift(early, 4, out=swapped)
+    swapped ^= late
+    swapped &= 15
+    late ^= swapped
+    swapped <<= 4
+    early ^= swapped
+    signs[starts + np.arange(16)], signs[starts + np.arange(16, 32)] = early, late
+    return transposed_groups(signs, lengths)
