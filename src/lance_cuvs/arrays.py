@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -32,43 +32,34 @@ def sub_vectors(rows: NDArray[Any], count: int) -> NDArray[Any]:
     return rows.reshape(len(rows), count, -1).transpose(1, 0, 2)
 
 
-def joined(parts: Iterable[NDArray[Any]]) -> NDArray[np.uint8]:
-    """The bytes of contiguous arrays. NumPy would queue for the GIL after each of them."""
-    arrays = [
-        pa.Array.from_buffers(pa.uint8(), part.nbytes, [None, pa.py_buffer(part)])
-        for part in parts
-        if part.size
-    ]
-    return np.frombuffer(pa.concat_arrays(arrays).buffers()[1], np.uint8, sum(map(len, arrays)))
+class ByteTable:
+    """`data` as a table of byte strings of these `lengths`, row by row.
 
-
-def packed_copy(rows: NDArray[Any]) -> NDArray[Any]:
-    """A contiguous copy in `pooled` memory."""
-    copy = pooled(rows.shape, rows.dtype)
-    copy[...] = rows
-    return copy
-
-
-def by_column(data: NDArray[Any], lengths: NDArray[np.int64]) -> NDArray[np.uint8]:
-    """`data` is a table of byte strings of these `lengths`, row by row. Return it column by column.
-
-    Arrow moves them all in one call. With a call for each, threads would queue for the GIL.
+    Arrow moves many strings in one call. With a call for each, threads would queue for the GIL.
     """
-    offsets = np.concatenate([[0], lengths.cumsum()])
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-    strings = pa.Array.from_buffers(pa.large_binary(), lengths.size, buffers)
-    order = np.arange(lengths.size).reshape(lengths.shape).T.ravel()
-    return np.frombuffer(strings.take(order).buffers()[2], np.uint8, data.nbytes)
+
+    def __init__(self, data: NDArray[Any], lengths: NDArray[np.int64]) -> None:
+        offsets = np.concatenate([[0], lengths.cumsum()])
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+        self._strings = pa.Array.from_buffers(pa.large_binary(), lengths.size, buffers)
+        self._positions = np.arange(lengths.size).reshape(lengths.shape)
+
+    def by_column(self, columns: slice = slice(None)) -> NDArray[np.uint8]:
+        """The bytes of these columns, one column after another."""
+        _, offsets, data = self._strings.take(self._positions[:, columns].T.ravel()).buffers()
+        size = np.frombuffer(offsets, np.int64)[self._positions[:, columns].size]
+        return np.frombuffer(data, np.uint8, size)
 
 
-def transposed_groups(rows: NDArray[np.uint8], sizes: NDArray[np.int64]) -> NDArray[np.uint8]:
-    """The bytes of each group of that many rows as `(columns, rows)`, group after group."""
+def transpose_groups(rows: NDArray[np.uint8], sizes: NDArray[np.int64]) -> None:
+    """Store each group of that many rows as `(columns, rows)`, in its place."""
     count, width = rows.shape
     columns = pooled((width, count), np.uint8)
     for block in runs(count, max(_CACHED_BYTES // width, 1)):
         columns[:, block] = rows[block].T
     filled = sizes[sizes > 0]
-    return by_column(columns, np.broadcast_to(filled, (width, len(filled))))
+    table = ByteTable(columns, np.broadcast_to(filled, (width, len(filled))))
+    rows[...] = table.by_column().reshape(rows.shape)
 
 
 def value_bytes(kind: pa.DataType) -> int:

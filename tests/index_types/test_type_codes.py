@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import lance_cuvs
-from lance_cuvs.quantizers.rq.packing import interleaved_signs
+from lance_cuvs.quantizers.rq.packing import interleave_signs
 from lance_oracle import ungrouped
 from reference import assert_encoded, centroids_of, points_of
 from samples import METRICS, blobs, encoded, model_near
@@ -90,7 +90,6 @@ def test_each_partitions_signs_are_grouped_by_themselves(seed):
     sizes = rng.choice([0, 1, 31, 32, 33, 64, 100], rng.integers(1, 6)) + (seed % 2)
     sizes[0] = sizes[0] or 32
     signs = rng.integers(256, size=(sizes.sum(), rng.integers(1, 7)), dtype=np.uint8)
-    stored = np.split(
-        interleaved_signs(signs.copy(), sizes).reshape(signs.shape), sizes.cumsum()[:-1]
-    )
+    interleave_signs(stored := signs.copy(), sizes)
+    stored = np.split(stored, sizes.cumsum()[:-1])
     np.testing.assert_array_equal(np.vstack([*map(ungrouped, stored)]), signs)

@@ -14,7 +14,7 @@ import audits
 import lance_cuvs
 from audits import commit
 from histories import lance_rows, random_history, vector_array
-from lance_cuvs.arrays import transposed_groups
+from lance_cuvs.arrays import transpose_groups
 from lance_cuvs.segment.merge import HeldRun, Merge
 from lance_cuvs.sorting import EncodedRows
 from lance_oracle import described_files, read_index
@@ -135,11 +135,11 @@ def test_pages_hold_the_runs_in_a_stable_order(seed):
     merge = Merge([*map(HeldRun, runs)], sizes, *rng.integers(1, 200, 2).tolist())
 
     found_ids, found_codes = b"", b""
-    for window in merge.windows(readers=2):
+    for window in merge.windows(width, readers=2):
         for page in window.pages:
             page_ids, page_codes = window.merged(page)
             if seed % 2:
-                page_codes = transposed_groups(page_codes, page.sizes)
+                transpose_groups(page_codes := page_codes.copy(), page.sizes)
             found_ids, found_codes = found_ids + bytes(page_ids), found_codes + bytes(page_codes)
 
     members = [partition_ids == each for each in range(partitions)]

@@ -162,12 +162,8 @@ class Quantizer(ABC):
     def details(self) -> tuple[int, list[int]]:
         """This type's field of Lance's `VectorIndexDetails`, and the integers inside it."""
 
-    def interleaved(self, first_field: Codes, sizes: NDArray[np.int64]) -> NDArray[np.uint8]:
-        """The bytes of whole partitions of these sizes, in the order that Lance searches.
-
-        `first_field` is contiguous, and may be overwritten.
-        """
-        return first_field
+    def interleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:  # noqa: B027
+        """Put the bytes of whole partitions of these sizes in the order that Lance searches."""
 
     @abstractmethod
     def coder(self, model: Model, xp: ModuleType) -> Coder:

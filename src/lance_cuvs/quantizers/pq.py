@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import sub_vectors, transposed_groups
+from lance_cuvs.arrays import sub_vectors, transpose_groups
 from lance_cuvs.backends.cpu.nearest import Nearest
 from lance_cuvs.backends.cpu.ties import Targets
 from lance_cuvs.backends.frame import Frame
@@ -96,8 +96,8 @@ class ProductQuantizer(Quantizer):
     def details(self) -> tuple[int, list[int]]:
         return 4, [self.num_bits, self.num_sub_vectors]
 
-    def interleaved(self, first_field: Codes, sizes: NDArray[np.int64]) -> NDArray[np.uint8]:
-        return transposed_groups(first_field, sizes)
+    def interleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:
+        transpose_groups(first_field, sizes)
 
     def coder(self, model: Model, xp: ModuleType) -> _Coder:
         assert xp is np, "both flavours have their own way to the nearest codeword"

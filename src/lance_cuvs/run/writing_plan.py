@@ -33,11 +33,9 @@ def plan_writing(shape: ModelShape, sizes: NDArray[np.int64], budget: Budget) ->
     threads = max(min(usable_cores(), _MAX_THREADS, share // _THREAD_BYTES), 1)
     page_rows = max(min(_PAGE_BYTES // (8 + shape.code_bytes), share // (threads * row_bytes)), 1)
     threads = max(min(threads, share // (max(page_rows, largest) * row_bytes)), 1)
-    read_row_bytes = 2 * (12 + shape.code_bytes)  # as Lance reads it, and joined
+    read_row_bytes = 3 * (12 + shape.code_bytes)  # in two windows, and as Lance reads it
     readers = max(min(share // _READER_BYTES, _MAX_THREADS), 1)
-    return WritingPlan(
-        page_rows, min(share // 2, _WINDOW_BYTES) // read_row_bytes, threads, readers
-    )
+    return WritingPlan(page_rows, min(share, _WINDOW_BYTES) // read_row_bytes, threads, readers)
 
 
 def bytes_beside_writing(shape: ModelShape, num_vectors: int, budget: Budget) -> int:
@@ -65,5 +63,5 @@ def _model_bytes(shape: ModelShape) -> int:
 
 
 def _merged_row_bytes(shape: ModelShape) -> int:
-    """A row is gathered, put in order and transposed."""
-    return 3 * (8 + shape.code_bytes)
+    """A row is gathered, laid out in its page, and transposed in two steps."""
+    return 4 * (8 + shape.code_bytes)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from itertools import accumulate, pairwise
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import by_column, joined
+from lance_cuvs.arrays import ByteTable
 from lance_cuvs.errors import InvalidArtifactError
 from lance_cuvs.sorting import EncodedRows
 from lance_cuvs.threads import each_file
@@ -44,26 +44,28 @@ class Page(NamedTuple):
 
 
 class Window:
-    """Every run's rows for some pages. Safe to share between threads."""
+    """Every run's rows for some pages, run after run. Safe to share between threads."""
 
-    def __init__(self, pages: list[Page], pieces: list[EncodedRows]) -> None:
-        self.pages, self._first = pages, pages[0].first_partition
-        end = pages[-1].first_partition + len(pages[-1].sizes)
-        edges = np.arange(self._first, end + 1, dtype=np.uint32)
-        self._bounds = np.array([piece.partition_ids.searchsorted(edges) for piece in pieces])
-        self._row_ids = [piece.row_ids for piece in pieces]
-        self._codes = [piece.codes for piece in pieces]
+    def __init__(
+        self,
+        pages: list[Page],
+        row_ids: NDArray[np.uint64],
+        codes: NDArray[np.uint8],
+        counts: NDArray[np.intp],
+    ) -> None:
+        """`counts` is `(runs, partitions)`."""
+        if not np.array_equal(counts.sum(axis=0), np.concatenate([page.sizes for page in pages])):
+            raise _miscounted()
+        self.pages, self._code_bytes = pages, codes.shape[1]
+        self._row_ids = ByteTable(row_ids, 8 * counts)
+        self._codes = ByteTable(codes, self._code_bytes * counts)
 
     def merged(self, page: Page) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
         """A page's row ids and codes, as bytes by row. A partition keeps the order of the runs."""
-        start = page.first_partition - self._first
-        bounds = self._bounds[:, start : start + len(page.sizes) + 1]
-        if not np.array_equal(np.diff(bounds).sum(axis=0), page.sizes):
-            raise _miscounted()
-        return _by_partition(self._row_ids, bounds), _by_partition(self._codes, bounds)
-
-    def release(self) -> None:
-        self._row_ids, self._codes = [], []
+        start = page.first_partition - self.pages[0].first_partition
+        partitions = slice(start, start + len(page.sizes))
+        row_ids, codes = (each.by_column(partitions) for each in (self._row_ids, self._codes))
+        return row_ids.reshape(-1, 8), codes.reshape(-1, self._code_bytes)
 
 
 class Merge:
@@ -83,26 +85,45 @@ class Merge:
         firsts = [window[0].first_partition for window in self._windows]
         self._edges = np.array([*firsts, len(sizes)], np.uint32)
 
-    def windows(self, readers: int) -> Iterator[Window]:
+    def windows(self, code_bytes: int, readers: int) -> Iterator[Window]:
+        """Each is valid until the one after the next is asked for, which takes its memory."""
         located = each_file(lambda run: run.locate(self._edges).tolist(), self._runs, readers)
         if sum(bounds[-1] for bounds in located) != sum(self.page_rows):
             raise _miscounted()
+        most = int(np.diff(located).sum(axis=0).max()) if self._windows else 0
+        rooms = [
+            (np.empty(most, np.uint64), np.empty((most, code_bytes), np.uint8)) for _ in range(2)
+        ]
         for at, pages in enumerate(self._windows):
             ranges = [
                 (run, bounds[at], bounds[at + 1])
                 for run, bounds in zip(self._runs, located, strict=True)
                 if bounds[at] < bounds[at + 1]
             ]
-            yield Window(pages, each_file(lambda each: each[0].read(*each[1:]), ranges, readers))
+            yield _read(pages, ranges, *rooms[at % 2], readers)
 
 
-def _by_partition(columns: list[NDArray[Any]], bounds: NDArray[np.intp]) -> NDArray[np.uint8]:
-    """`bounds` is `(runs, partitions + 1)`."""
-    ends = bounds[:, [0, -1]].tolist()
-    parts = [column[start:stop] for column, (start, stop) in zip(columns, ends, strict=True)]
-    counts, rows = np.diff(bounds), joined(parts)
-    row_bytes = len(rows) // counts.sum()
-    return by_column(rows, counts * row_bytes).reshape(-1, row_bytes)
+def _read(
+    pages: list[Page],
+    ranges: list[tuple[Run, int, int]],
+    row_ids: NDArray[np.uint64],
+    codes: NDArray[np.uint8],
+    readers: int,
+) -> Window:
+    end = pages[-1].first_partition + len(pages[-1].sizes)
+    edges = np.arange(pages[0].first_partition, end + 1, dtype=np.uint32)
+    offsets = [0, *accumulate(stop - start for _, start, stop in ranges)]
+
+    def read(at: int) -> NDArray[np.intp]:
+        run, start, stop = ranges[at]
+        rows, place = run.read(start, stop), slice(*offsets[at : at + 2])
+        row_ids[place], codes[place] = rows.row_ids, rows.codes
+        return np.diff(rows.partition_ids.searchsorted(edges))
+
+    counts = np.array(each_file(read, range(len(ranges)), readers), np.intp)
+    if counts.sum() != offsets[-1]:
+        raise _miscounted()
+    return Window(pages, row_ids, codes, counts.reshape(len(ranges), len(edges) - 1))
 
 
 def _cuts(sizes: NDArray[np.int64], most: int) -> list[int]:

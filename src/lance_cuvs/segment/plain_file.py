@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from lance_cuvs.arrays import value_bytes
+from lance_cuvs.arrays import pooled, value_bytes
 from lance_cuvs.segment.protobuf import integer, nested, packed
 
 _ALIGNMENT = 64
@@ -20,7 +22,7 @@ _VERSION_2_0 = (0, 3)  # as a footer spells it
 _NO_PARENT = 2**64 - 1
 
 
-def padding(size: int) -> bytes:
+def _padding(size: int) -> bytes:
     """What follows a buffer, so that the next is aligned."""
     return bytes(-size % _ALIGNMENT)
 
@@ -34,11 +36,25 @@ class PlainFile:
     def __init__(self, columns: Sequence[pa.Field], page_rows: Sequence[int]) -> None:
         self._columns, self._page_rows = columns, page_rows
         sizes = [rows * value_bytes(column.type) for rows in page_rows for column in columns]
-        self._offsets = [0, *accumulate(size + len(padding(size)) for size in sizes)]
+        self._offsets = [0, *accumulate(size + len(_padding(size)) for size in sizes)]
         self.tail_offset = self._offsets[-1]
 
     def page_offset(self, page: int) -> int:
         return self._offsets[page * len(self._columns)]
+
+    def empty_page(self, page: int) -> tuple[NDArray[np.uint8], list[NDArray[np.uint8]]]:
+        """A page's bytes, and a view of them to fill for each column, as `(rows, value bytes)`."""
+        offsets = self._offsets[page * len(self._columns) : (page + 1) * len(self._columns) + 1]
+        whole, rows = pooled((offsets[-1] - offsets[0],), np.uint8), self._page_rows[page]
+        views = []
+        for column, (start, stop) in zip(self._columns, pairwise(offsets), strict=True):
+            padded, size = (
+                whole[start - offsets[0] : stop - offsets[0]],
+                rows * value_bytes(column.type),
+            )
+            padded[size:] = 0
+            views.append(padded[:size].reshape(rows, -1))
+        return whole, views
 
     def tail(self, metadata: Mapping[str, str], buffers: Sequence[bytes]) -> bytes:
         """`buffers` become the global buffers from number 1 on."""
@@ -48,7 +64,7 @@ class PlainFile:
         def place(content: bytes) -> bytes:
             nonlocal end
             entry = struct.pack("<QQ", end, len(content))
-            parts.extend([content, padding(len(content))])
+            parts.extend([content, _padding(len(content))])
             end += len(content) + len(parts[-1])
             return entry
 

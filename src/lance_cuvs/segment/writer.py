@@ -10,21 +10,17 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from lance_cuvs import storage
-from lance_cuvs.arrays import packed_copy
 from lance_cuvs.errors import StorageError
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Model
 from lance_cuvs.segment import layout
 from lance_cuvs.segment.files import Extent, SegmentFiles
 from lance_cuvs.segment.merge import Merge, Page, Run, Window
-from lance_cuvs.segment.plain_file import padding
 from lance_cuvs.source import Snapshot
 
 
@@ -57,7 +53,7 @@ def write_files(
                 extents = _write_codes(file.fileno(), contents, plan, on_rows)
             files.extents[layout.AUXILIARY_FILE] = extents
             with folder.staged(layout.INDEX_FILE) as path, open(path, "wb") as file:
-                extent = _write(file.fileno(), 0, [layout.index_file(contents.model)])
+                extent = _write(file.fileno(), 0, layout.index_file(contents.model))
             files.extents[layout.INDEX_FILE] = [extent]
     except BaseException:
         with suppress(StorageError):  # keep the error that matters
@@ -76,41 +72,31 @@ def _write_codes(
     rows_so_far, extents = [*accumulate(merge.page_rows)], list[Extent]()
 
     def write_page(window: Window, page: Page, _: None) -> Extent:
-        row_ids, codes = window.merged(page)
-        fields = model.shape.split(codes)
-        first, *others = [*map(packed_copy, fields)] if fields[1:] else fields
+        (row_ids, codes), (whole, columns) = window.merged(page), file.empty_page(page.number)
+        for column, values in zip(columns, [row_ids, *model.shape.split(codes)], strict=True):
+            column[...] = values
         if interleaved:
-            first = model.quantizer.interleaved(first, page.sizes)
-        columns = [each.reshape(-1) for each in (row_ids, first, *others)]
-        buffers = [part for column in columns for part in (column, padding(len(column)))]
-        return _write(descriptor, file.page_offset(page.number), buffers)
+            model.quantizer.interleave(columns[1], page.sizes)
+        return _write(descriptor, file.page_offset(page.number), whole.data)
 
-    def finish(window: Window, outcomes: list[Future[Extent]]) -> None:
+    def finish(outcomes: list[Future[Extent]]) -> None:
         for outcome in outcomes:
             extents.append(outcome.result())
             on_rows(rows_so_far[len(extents) - 1])
-        window.release()
 
     with Lanes(plan.threads, nullcontext) as lanes:
-        begun = None
-        for window in merge.windows(plan.readers):  # each is read while the last is written
-            outcomes = [lanes.submit(partial(write_page, window, page)) for page in window.pages]
-            if begun:
-                finish(*begun)
-                pa.default_memory_pool().release_unused()
-            begun = window, outcomes
-        if begun:
-            finish(*begun)
+        begun: list[Future[Extent]] = []
+        for window in merge.windows(model.shape.code_bytes, plan.readers):
+            queued = [lanes.submit(partial(write_page, window, page)) for page in window.pages]
+            finish(begun)  # the next window is read while this one is written
+            begun = queued
+        finish(begun)
     tail = layout.auxiliary_tail(file, model, sizes.tolist(), interleaved)
-    return [*extents, _write(descriptor, file.tail_offset, [tail])]
+    return [*extents, _write(descriptor, file.tail_offset, tail)]
 
 
-def _write(descriptor: int, offset: int, buffers: Sequence[Any]) -> Extent:
-    checksum, end = 0, offset
-    for buffer in buffers:
-        checksum = zlib.crc32(buffer, checksum)
-        rest = memoryview(buffer)
-        while rest:
-            count = os.pwrite(descriptor, rest, end)
-            rest, end = rest[count:], end + count
-    return Extent(offset, end - offset, checksum)
+def _write(descriptor: int, offset: int, content: bytes | memoryview) -> Extent:
+    checksum, whole, done = zlib.crc32(content), memoryview(content), 0
+    while done < len(whole):
+        done += os.pwrite(descriptor, whole[done:], offset + done)
+    return Extent(offset, done, checksum)

@@ -82,8 +82,8 @@ class RabitQuantizer(Quantizer):
     def details(self) -> tuple[int, list[int]]:
         return 6, [self.num_bits]
 
-    def interleaved(self, first_field: Codes, sizes: NDArray[np.int64]) -> NDArray[np.uint8]:
-        return packing.interleaved_signs(first_field, sizes)
+    def interleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:
+        packing.interleave_signs(first_field, sizes)
 
     def coder(self, model: Model, xp: ModuleType) -> RabitCoder:
         return RabitCoder(model, self.num_bits - 1, xp)

@@ -42,6 +42,13 @@ def rotated_centroids(model: Model) -> NDArray[np.float32]:
         return np.ascontiguousarray(rotation(model.centroids.astype(np.float32, copy=False)))
 
 
+def _levels_of(stretched: Any, top: np.float32, xp: ModuleType) -> Any:
+    levels = xp.floor(stretched)
+    xp.minimum(levels, top, out=levels)
+    levels += np.float32(0.5)
+    return levels
+
+
 class RabitCoder:
     def __init__(self, model: Model, extra_bits: int, xp: ModuleType) -> None:
         self._xp, self._extra_bits, self._by_dot = xp, extra_bits, model.metric is Metric.DOT
@@ -53,6 +60,14 @@ class RabitCoder:
         # The finer the levels and the fewer the components, the more one stretch differs from the
         # next. With this many, the error is within 1% of that from trying them all.
         self._num_stretches = 32 if model.shape.dimension < 64 else 16 if extra_bits > 5 else 8
+
+        def misses(magnitudes: Any, stretch: np.float32, top: np.float32) -> Any:
+            stretched = magnitudes * stretch
+            levels = _levels_of(stretched, top, xp)
+            levels -= stretched
+            return levels
+
+        self._misses = misses if xp is np else xp.fuse(misses)  # half of the work, as one kernel
 
     def encode(self, points: Any, partition_ids: Any) -> tuple[Any, None]:
         with np.errstate(all="ignore"):
@@ -98,20 +113,12 @@ class RabitCoder:
         magnitudes /= xp.maximum(magnitudes.max(axis=1, keepdims=True), np.float32(1e-9))
         first, last = stretch_range(self._extra_bits, magnitudes.shape[1])
         stretches = np.linspace(first, last, 2 * self._num_stretches + 1, dtype=np.float32)[1::2]
-        stretched, levels = xp.empty_like(magnitudes), xp.empty_like(magnitudes)
-
-        def round_at(stretch: Any) -> None:
-            xp.multiply(magnitudes, stretch, out=stretched)
-            xp.floor(stretched, out=levels)
-            xp.minimum(levels, np.float32((1 << self._extra_bits) - 1), out=levels)
-            xp.add(levels, np.float32(0.5), out=levels)
-
+        top = np.float32((1 << self._extra_bits) - 1)
         # From the misses and not from the cosine, which at 9 bits is 1 to float32.
         sums = []
         for stretch in stretches:
-            round_at(stretch)
-            levels -= stretched
-            sums += [dots(levels, levels), dots(levels, magnitudes)]
+            misses = self._misses(magnitudes, stretch, top)
+            sums += [dots(misses, misses), dots(misses, magnitudes)]
         squares, along = xp.stack(sums[0::2]), xp.stack(sums[1::2])
         tried, lengths = xp.asarray(stretches)[:, None], dots(magnitudes, magnitudes)
         reach = tried * lengths + along
@@ -119,8 +126,8 @@ class RabitCoder:
         # The stretch at which the best point lies nearest to the ray can only give a better one.
         refined = (1 + tangents) * reach / lengths
         best = xp.take_along_axis(refined, tangents.argmin(axis=0)[None], axis=0)
-        round_at(xp.fmin(xp.fmax(best.T, np.float32(first)), np.float32(last)))
-        return levels
+        magnitudes *= xp.fmin(xp.fmax(best.T, np.float32(first)), np.float32(last))
+        return _levels_of(magnitudes, top, xp)
 
     def _stored(self, *factors: Any) -> Any:
         """The bytes of `add` and the rest. A row that overflows float32 gets to be farthest."""
@@ -131,4 +138,6 @@ class RabitCoder:
         return xp.where(fits, rows, farthest).astype(np.float32).view(np.uint8)
 
     def _dots(self, rows: Any, others: Any) -> Any:
-        return np.vecdot(rows, others) if self._xp is np else (rows * others).sum(axis=1)
+        if self._xp is np:
+            return np.vecdot(rows, others)
+        return (rows[:, None] @ others[:, :, None]).ravel()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import pooled, transposed_groups
+from lance_cuvs.arrays import pooled, transpose_groups
 
 BLOCK = 64
 """Extra codes are packed this many values at a time, and the last block is filled with zeros."""
@@ -86,8 +86,8 @@ def unpacked_extras(packed: NDArray[np.uint8], extra_bits: int) -> NDArray[np.ui
     return np.packbits(spread, bitorder="little").reshape(len(packed), -1)
 
 
-def interleaved_signs(signs: NDArray[np.uint8], sizes: NDArray[np.int64]) -> NDArray[np.uint8]:
-    """Each partition as groups of 32 rows and a shorter rest, each transposed. Changes `signs`.
+def interleave_signs(signs: NDArray[np.uint8], sizes: NDArray[np.int64]) -> None:
+    """Make each partition groups of 32 rows and a shorter rest, and transpose each.
 
     In a whole group, rows 16 apart first swap nibbles, so that a byte has the low ones or the high.
     """
@@ -105,4 +105,4 @@ def interleaved_signs(signs: NDArray[np.uint8], sizes: NDArray[np.int64]) -> NDA
     swapped <<= 4
     early ^= swapped
     signs[starts + np.arange(16)], signs[starts + np.arange(16, 32)] = early, late
-    return transposed_groups(signs, lengths)
+    transpose_groups(signs, lengths)
