@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from lance_cuvs.backends.selector import flavour
 from lance_cuvs.device import CPU
 from lance_cuvs.model import ModelShape
 from lance_cuvs.quantizers.pq import ProductQuantizer
+from lance_cuvs.quantizers.rq import RabitQuantizer
 from lance_cuvs.run.memory import DEFAULTS, Budget, free_host_memory, parse_size
 from lance_cuvs.run.plan import plan_encoding, plan_training
 from reference import assert_encoded
@@ -70,6 +73,21 @@ def test_plans_shrink_to_their_budget(monkeypatch, name, cores):
     assert (
         2048 < plan_training(backend, WIDE, Budget(tight), 1 << 19, 1 << 16).sample_rows < 1 << 17
     )
+
+
+@pytest.mark.parametrize("name", FLAVOURS)
+def test_a_gpu_gives_up_lanes_only_if_the_codes_then_stay_in_memory(monkeypatch, name):
+    monkeypatch.setattr("lance_cuvs.run.plan.usable_cores", lambda: 16)
+    shape = replace(WIDE, quantizer=RabitQuantizer(768, 5))
+    small, large, huge = (
+        plan_encoding(
+            flavour(name), shape, lance_cuvs.Device("GPU-0", 0, "Test"), Budget(DEFAULTS),
+            num_vectors=4_000_000, batch_size=None, shard_rows=1 << 17, held_bytes=held,
+        )
+        for held in (0, 2 << 30, 20 << 30)
+    )  # fmt: skip
+    assert small == huge and small.spare_host_bytes < 2 << 30 <= large.spare_host_bytes
+    assert (large.batch_rows, small.lanes) == (small.batch_rows, 16) and 8 < large.lanes < 16
 
 
 def test_an_oversized_sample_is_reduced_with_a_warning(tmp_path, backend):

@@ -95,7 +95,8 @@ def plan_encoding(
 ) -> EncodingPlan:
     """Shrink batches, then shards and lanes, until they fit. No shards are `shard_rows=0`.
 
-    Batches also shrink, as far as costs little, if that makes room for `held_bytes` of codes.
+    A GPU also gives up to half of its lanes if that makes room for `held_bytes` of codes, which
+    costs less than putting them in files.
     """
     if device.index is None:
         most = max(int(_CPU_BATCH_SECONDS / core_seconds(shape)), _FEWEST_BATCH_ROWS)
@@ -123,13 +124,12 @@ def plan_encoding(
     def spare(plan: EncodingPlan) -> int:
         return budget.allowed.host - need(plan).host
 
-    quick_batch_rows = max(_FEWEST_GPU_BATCH_BYTES // shape.row_bytes, _FEWEST_BATCH_ROWS)
-    if spare(replace(plan, batch_rows=quick_batch_rows)) >= held_bytes:
-        while spare(plan) < held_bytes:
-            plan = replace(plan, batch_rows=max(plan.batch_rows * 3 // 4, quick_batch_rows))
+    if device.index is not None:
+        narrower = (replace(plan, lanes=lanes) for lanes in range(plan.lanes, plan.lanes // 2, -1))
+        plan = next((each for each in narrower if spare(each) >= held_bytes), plan)
     fewest_shard_rows = min(_FEWEST_SHARD_ROWS, max(_FEWEST_SHARD_BYTES // shape.code_bytes, 1))
     floors = [
-        ("batch_rows", quick_batch_rows),
+        ("batch_rows", max(_FEWEST_GPU_BATCH_BYTES // shape.row_bytes, _FEWEST_BATCH_ROWS)),
         ("shards_in_flight", SHARDS_IN_FLIGHT),
         ("batch_rows", max((1 << 20) // shape.row_bytes, _FEWEST_BATCH_ROWS)),
         ("lanes", 4),
