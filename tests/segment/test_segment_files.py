@@ -121,6 +121,7 @@ def test_any_dataset_gets_exactly_its_valid_rows(tmp_path, monkeypatch, backend,
 def test_pages_hold_the_runs_in_a_stable_order(seed):
     rng = np.random.default_rng(seed)
     partitions, width = rng.integers(1, 40), rng.integers(1, 6)
+    group_rows = None if seed % 2 else rng.choice([1, 8])
     chances = rng.dirichlet(np.full(partitions, 0.3))
     runs = [
         EncodedRows(
@@ -132,12 +133,13 @@ def test_pages_hold_the_runs_in_a_stable_order(seed):
     ]
     row_ids, partition_ids, codes = map(np.concatenate, zip(*runs, strict=True))
     sizes = np.bincount(partition_ids, minlength=partitions)
-    merge = Merge([*map(HeldRun, runs)], sizes, *rng.integers(1, 200, 2).tolist())
+    merge = Merge([*map(HeldRun, runs)], sizes, *rng.integers(1, 200, 2).tolist(), group_rows)
 
     found_ids, found_codes = b"", b""
     for window in merge.windows(width, readers=2):
         for page in window.pages:
             page_ids, page_codes = window.merged(page)
+            assert not group_rows or len(page_ids) < 200
             if seed % 2:
                 transpose_groups(page_codes := page_codes.copy(), page.sizes)
             found_ids, found_codes = found_ids + bytes(page_ids), found_codes + bytes(page_codes)
@@ -146,6 +148,37 @@ def test_pages_hold_the_runs_in_a_stable_order(seed):
     assert found_ids == b"".join(row_ids[each].tobytes() for each in members)
     order = "F" if seed % 2 else "C"
     assert found_codes == b"".join(codes[each].tobytes(order) for each in members)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_runs_that_differ_from_the_count_are_refused(seed):
+    rng = np.random.default_rng(seed)
+    partition_ids = np.sort(rng.integers(5, size=300)).astype(np.uint32)
+    run = HeldRun(
+        EncodedRows(np.arange(300, dtype=np.uint64), partition_ids, np.zeros((300, 2), np.uint8))
+    )
+    sizes, (one, other) = np.bincount(partition_ids), rng.choice(5, 2, replace=False)
+    sizes[one] += 1
+    sizes[other] -= seed % 3 > 0
+    merge = Merge([run], sizes, *rng.integers(1, 200, 2).tolist(), group_rows=seed % 2 or None)
+    with pytest.raises(lance_cuvs.InvalidArtifactError, match="do not hold the rows"):
+        list(merge.windows(2, readers=1))
+
+
+@pytest.mark.parametrize("index_type", INDEX_TYPES[1:])
+def test_a_partition_larger_than_the_memory_is_written_in_pieces(tmp_path, monkeypatch, index_type):
+    monkeypatch.setenv("LANCE_CUVS_SHARD_ROWS", "700")
+    vectors = blobs(3001, 256)
+    dataset = lance.dataset(write(tmp_path / "source", vectors))
+    training = model_near(vectors, partitions=2, index_type=index_type)
+    artifact = lance_cuvs.build_ivf_pq_artifact(
+        dataset, "vector", training=training, artifact_uri=tmp_path / "artifact", backend="cpu"
+    )
+    stored = read_index(
+        commit(dataset, artifact.write_segment(host_memory_limit="400KiB")), "vector_idx"
+    )
+    assert_encoded(vectors, training, stored.partition_ids, stored.codes)
+    assert search(dataset, vectors[3000])["_rowid"][0].as_py() == 3000
 
 
 @pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")

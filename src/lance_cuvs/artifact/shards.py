@@ -118,7 +118,7 @@ class StoredShard:
         self._root, self._receipt, self._file, self._shape = root, receipt, receipt.file, shape
 
     def locate(self, partitions: NDArray[np.uint32]) -> NDArray[np.intp]:
-        """Check the file, and return the first row of each of these rising partitions."""
+        """Check the file, and return the first row of each of these partitions."""
         root, name = self._root, self._file.name
         with root.guarded("read"):
             if fault := checksums.fault(root.folder, self._file, threaded=False):

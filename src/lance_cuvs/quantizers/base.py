@@ -88,6 +88,8 @@ class Quantizer(ABC):
     shard_column: ClassVar[str] = "code"
     index_version: ClassVar[int] = 1
     """Lance's."""
+    group_rows: ClassVar[int | None] = 1
+    """The rows that `interleave` mixes, from a partition's first on. None is all of them."""
     observed_rows: ClassVar[int] = 0
     """About how many rows of the sample `observe` is shown."""
 
@@ -163,7 +165,7 @@ class Quantizer(ABC):
         """This type's field of Lance's `VectorIndexDetails`, and the integers inside it."""
 
     def interleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:  # noqa: B027
-        """Put the bytes of whole partitions of these sizes in the order that Lance searches."""
+        """Put the bytes of partitions of these sizes in the order that Lance searches."""
 
     @abstractmethod
     def coder(self, model: Model, xp: ModuleType) -> Coder:

@@ -32,6 +32,7 @@ class ProductQuantizer(Quantizer):
     index_type = "IVF_PQ"
     defaults: ClassVar = {"num_sub_vectors": None, "num_bits": 8}
     bit_choices = (8, 4)
+    group_rows = None
     format_version = 1
     shard_column = "__pq_code"  # where Lance's `create_index` looks
 

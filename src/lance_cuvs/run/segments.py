@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
 from lance_cuvs.artifact import StoredArtifact
 from lance_cuvs.backends.contract import Memory, Progress
@@ -64,6 +65,7 @@ def from_source(
         if held.spilled_rows:
             note = f"The codes of {held.spilled_rows:,} rows went through a temporary folder."
             report = replace(report, notes=[*report.notes, note])
+        pa.default_memory_pool().release_unused()  # what sorting left, as the plan counts on
         budget = Budget(Memory(host=budget.allowed.host - held.held_bytes))
         return _write(job, source.provenance, held.runs, report, budget, progress)
 

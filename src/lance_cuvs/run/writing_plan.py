@@ -24,7 +24,7 @@ def plan_writing(shape: ModelShape, sizes: NDArray[np.int64], budget: Budget) ->
 
     Allocators keep about as much again of what their threads have freed.
     """
-    largest = int(sizes.max())
+    largest = shape.quantizer.group_rows or int(sizes.max())
     _require_room(shape, largest, budget)
     share = (budget.allowed.host - _model_bytes(shape)) // 4
     # Transposing also indexes each byte position of each partition.
@@ -48,13 +48,16 @@ def bytes_beside_writing(shape: ModelShape, num_vectors: int, budget: Budget) ->
 
 def _require_room(shape: ModelShape, partition_rows: int, budget: Budget) -> None:
     need = Memory(host=_fewest_bytes(shape, partition_rows))
-    remedy = "fewer" if 2 * _model_bytes(shape) > need.host else "more"
+    is_model = shape.quantizer.group_rows or 2 * _model_bytes(shape) > need.host
+    remedy = "fewer" if is_model else "more"
     budget.require("Writing the segment", need, partitions=remedy)
 
 
 def _fewest_bytes(shape: ModelShape, partition_rows: int) -> int:
-    """A partition is never split."""
-    return _model_bytes(shape) + 2 * partition_rows * _merged_row_bytes(shape)
+    """Rows that are interleaved are never divided."""
+    return _model_bytes(shape) + 2 * (
+        shape.quantizer.group_rows or partition_rows
+    ) * _merged_row_bytes(shape)
 
 
 def _model_bytes(shape: ModelShape) -> int:

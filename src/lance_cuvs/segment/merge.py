@@ -1,4 +1,4 @@
-"""Runs of rows, each sorted by partition, merged into pages of whole partitions."""
+"""Runs of rows, each sorted by partition, merged into pages."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from lance_cuvs.arrays import ByteTable
 from lance_cuvs.errors import InvalidArtifactError
@@ -20,7 +20,7 @@ class Run(Protocol):
     """Rows sorted by partition, wherever they lie."""
 
     def locate(self, partitions: NDArray[np.uint32]) -> NDArray[np.intp]:
-        """The first row of each of these rising partitions. Raises if the run is damaged."""
+        """The first row of each of these partitions. Raises if the run is damaged."""
 
     def read(self, start: int, stop: int) -> EncodedRows: ...
 
@@ -38,9 +38,25 @@ class HeldRun:
 
 class Page(NamedTuple):
     number: int
-    first_partition: int
+    first_part: int
     sizes: NDArray[np.int64]
-    """The rows of each partition from there on."""
+    """The rows of each part from there on."""
+
+
+class _Parts(NamedTuple):
+    """Partitions, and the pieces of those that are divided."""
+
+    partitions: NDArray[np.intp]
+    starts: NDArray[np.int64]
+    """Within the partition."""
+    sizes: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, sizes: NDArray[np.int64], most_rows: int) -> _Parts:
+        counts = np.maximum(-(-sizes // most_rows), 1)
+        partitions = np.repeat(np.arange(len(sizes)), counts)
+        starts = most_rows * (np.arange(len(partitions)) - (counts.cumsum() - counts)[partitions])
+        return cls(partitions, starts, np.minimum(sizes[partitions] - starts, most_rows))
 
 
 class Window:
@@ -51,79 +67,100 @@ class Window:
         pages: list[Page],
         row_ids: NDArray[np.uint64],
         codes: NDArray[np.uint8],
-        counts: NDArray[np.intp],
+        counts: NDArray[np.int64],
     ) -> None:
-        """`counts` is `(runs, partitions)`."""
-        if not np.array_equal(counts.sum(axis=0), np.concatenate([page.sizes for page in pages])):
-            raise _miscounted()
+        """`counts` is `(runs, parts)`."""
         self.pages, self._code_bytes = pages, codes.shape[1]
         self._row_ids = ByteTable(row_ids, 8 * counts)
         self._codes = ByteTable(codes, self._code_bytes * counts)
 
     def merged(self, page: Page) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
         """A page's row ids and codes, as bytes by row. A partition keeps the order of the runs."""
-        start = page.first_partition - self.pages[0].first_partition
-        partitions = slice(start, start + len(page.sizes))
-        row_ids, codes = (each.by_column(partitions) for each in (self._row_ids, self._codes))
+        start = page.first_part - self.pages[0].first_part
+        parts = slice(start, start + len(page.sizes))
+        row_ids, codes = (each.by_column(parts) for each in (self._row_ids, self._codes))
         return row_ids.reshape(-1, 8), codes.reshape(-1, self._code_bytes)
 
 
 class Merge:
-    """Reads a window of pages at a time, so that memory does not grow with the rows."""
+    """Reads a window of pages at a time, so that memory does not grow with the rows.
+
+    A partition larger than a page is divided at multiples of `group_rows`, unless that is None.
+    """
 
     def __init__(
-        self, runs: Sequence[Run], sizes: NDArray[np.int64], page_rows: int, window_rows: int
+        self,
+        runs: Sequence[Run],
+        sizes: NDArray[np.int64],
+        page_rows: int,
+        window_rows: int,
+        group_rows: int | None = None,
     ) -> None:
-        self._runs = runs
+        most = max(page_rows // group_rows, 1) * group_rows if group_rows else int(sizes.max()) + 1
+        self._runs, self._num_partitions, self._parts = runs, len(sizes), _Parts.of(sizes, most)
         self.pages = [
-            Page(number, first, sizes[first:last])
-            for number, (first, last) in enumerate(pairwise(_cuts(sizes, page_rows)))
+            Page(number, first, self._parts.sizes[first:last])
+            for number, (first, last) in enumerate(pairwise(_cuts(self._parts.sizes, page_rows)))
         ]
         self.page_rows = [int(page.sizes.sum()) for page in self.pages]
         cuts = _cuts(np.array(self.page_rows, np.int64), window_rows)
         self._windows = [self.pages[first:last] for first, last in pairwise(cuts)]
-        firsts = [window[0].first_partition for window in self._windows]
-        self._edges = np.array([*firsts, len(sizes)], np.uint32)
 
     def windows(self, code_bytes: int, readers: int) -> Iterator[Window]:
         """Each is valid until the one after the next is asked for, which takes its memory."""
-        located = each_file(lambda run: run.locate(self._edges).tolist(), self._runs, readers)
-        if sum(bounds[-1] for bounds in located) != sum(self.page_rows):
+        bounds = self._located(readers)
+        if bounds[:, -1].sum() != sum(self.page_rows):
             raise _miscounted()
-        most = int(np.diff(located).sum(axis=0).max()) if self._windows else 0
+        most = int(np.diff(bounds).sum(axis=0).max(initial=0))
         rooms = [
             (np.empty(most, np.uint64), np.empty((most, code_bytes), np.uint8)) for _ in range(2)
         ]
         for at, pages in enumerate(self._windows):
-            ranges = [
-                (run, bounds[at], bounds[at + 1])
-                for run, bounds in zip(self._runs, located, strict=True)
-                if bounds[at] < bounds[at + 1]
-            ]
-            yield _read(pages, ranges, *rooms[at % 2], readers)
+            ends = zip(self._runs, bounds[:, at : at + 2].tolist(), strict=True)
+            ranges = [(run, start, stop) for run, (start, stop) in ends if start < stop]
+            yield self._read(pages, ranges, *rooms[at % 2], readers)
+
+    def _located(self, readers: int) -> NDArray[np.int64]:
+        """`(runs, windows + 1)`: the row of each run at which each window begins."""
+        firsts = np.array([window[0].first_part for window in self._windows], np.intp)
+        partitions = np.append(self._parts.partitions[firsts], self._num_partitions)
+        edges = np.stack([partitions, partitions + 1], axis=1).ravel().astype(np.uint32)
+        found = np.array(each_file(lambda run: run.locate(edges), self._runs, readers), np.int64)
+        starts, stops = found.reshape(len(self._runs), len(partitions), 2).transpose(2, 0, 1)
+        return starts + _shares(stops - starts, 0, np.append(self._parts.starts[firsts], 0))
+
+    def _read(
+        self,
+        pages: list[Page],
+        ranges: list[tuple[Run, int, int]],
+        row_ids: NDArray[np.uint64],
+        codes: NDArray[np.uint8],
+        readers: int,
+    ) -> Window:
+        parts = slice(pages[0].first_part, pages[-1].first_part + len(pages[-1].sizes))
+        partitions, starts, sizes = (each[parts] for each in self._parts)
+        edges = np.arange(partitions[0], partitions[-1] + 2, dtype=np.uint32)
+        offsets = [0, *accumulate(stop - start for _, start, stop in ranges)]
+
+        def read(at: int) -> NDArray[np.intp]:
+            run, start, stop = ranges[at]
+            rows, place = run.read(start, stop), slice(*offsets[at : at + 2])
+            row_ids[place], codes[place] = rows.row_ids, rows.codes
+            return np.diff(rows.partition_ids.searchsorted(edges))
+
+        held = np.array(each_file(read, range(len(ranges)), readers), np.int64)
+        held = held.reshape(len(ranges), len(edges) - 1)[:, partitions - partitions[0]]
+        starts = starts - starts[0] * (partitions == partitions[0])  # the last window had the rest
+        counts = _shares(held, starts, starts + sizes)
+        if sizes.sum() != offsets[-1] or not np.array_equal(counts.sum(axis=0), sizes):
+            raise _miscounted()
+        return Window(pages, row_ids, codes, counts)
 
 
-def _read(
-    pages: list[Page],
-    ranges: list[tuple[Run, int, int]],
-    row_ids: NDArray[np.uint64],
-    codes: NDArray[np.uint8],
-    readers: int,
-) -> Window:
-    end = pages[-1].first_partition + len(pages[-1].sizes)
-    edges = np.arange(pages[0].first_partition, end + 1, dtype=np.uint32)
-    offsets = [0, *accumulate(stop - start for _, start, stop in ranges)]
-
-    def read(at: int) -> NDArray[np.intp]:
-        run, start, stop = ranges[at]
-        rows, place = run.read(start, stop), slice(*offsets[at : at + 2])
-        row_ids[place], codes[place] = rows.row_ids, rows.codes
-        return np.diff(rows.partition_ids.searchsorted(edges))
-
-    counts = np.array(each_file(read, range(len(ranges)), readers), np.intp)
-    if counts.sum() != offsets[-1]:
-        raise _miscounted()
-    return Window(pages, row_ids, codes, counts.reshape(len(ranges), len(edges) - 1))
+def _shares(counts: NDArray[np.int64], start: ArrayLike, stop: ArrayLike) -> NDArray[np.int64]:
+    """Each column's rows lie run after run. How many from `start` to `stop` are each run's?"""
+    ends = counts.cumsum(axis=0)
+    return np.asarray(np.clip(ends, start, stop) - np.clip(ends - counts, start, stop))
 
 
 def _cuts(sizes: NDArray[np.int64], most: int) -> list[int]:

@@ -66,7 +66,9 @@ def _write_codes(
     descriptor: int, contents: Contents, plan: WritingPlan, on_rows: Callable[[int], object]
 ) -> list[Extent]:
     model, sizes, interleaved = contents.model, contents.partition_sizes, contents.interleaved
-    merge = Merge(contents.runs, sizes, plan.page_rows, plan.window_rows)
+    merge = Merge(
+        contents.runs, sizes, plan.page_rows, plan.window_rows, model.quantizer.group_rows
+    )
     file = layout.auxiliary_file(model.shape, merge.page_rows)
 
     rows_so_far, extents = [*accumulate(merge.page_rows)], list[Extent]()

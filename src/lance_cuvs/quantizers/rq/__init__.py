@@ -31,6 +31,7 @@ class RabitQuantizer(Quantizer):
     defaults: ClassVar = {"num_bits": 5}
     bit_choices = range(1, 10)
     index_version = 2
+    group_rows = packing.GROUP
     observed_rows = 256
 
     num_bits: int = 5

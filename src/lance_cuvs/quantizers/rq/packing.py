@@ -14,7 +14,7 @@ from lance_cuvs.arrays import pooled, transpose_groups
 BLOCK = 64
 """Extra codes are packed this many values at a time, and the last block is filled with zeros."""
 
-_GROUP = 32
+GROUP = 32
 _ORDER_IN_GROUP = np.arange(16).reshape(2, 8).T.ravel()
 _EACH_BYTE = 0x0101010101010101
 
@@ -91,10 +91,10 @@ def interleave_signs(signs: NDArray[np.uint8], sizes: NDArray[np.int64]) -> None
 
     In a whole group, rows 16 apart first swap nibbles, so that a byte has the low ones or the high.
     """
-    counts = -(-sizes // _GROUP)
-    lengths = np.full(counts.sum(), _GROUP)
-    lengths[counts.cumsum()[sizes > 0] - 1] -= (-sizes % _GROUP)[sizes > 0]
-    starts = (lengths.cumsum() - lengths)[lengths == _GROUP, None]
+    counts = -(-sizes // GROUP)
+    lengths = np.full(counts.sum(), GROUP)
+    lengths[counts.cumsum()[sizes > 0] - 1] -= (-sizes % GROUP)[sizes > 0]
+    starts = (lengths.cumsum() - lengths)[lengths == GROUP, None]
     early, late, swapped = pooled((3, len(starts), 16, signs.shape[1]), np.uint8)
     signs.take(starts + _ORDER_IN_GROUP, axis=0, out=early, mode="clip")
     signs.take(starts + _ORDER_IN_GROUP + 16, axis=0, out=late, mode="clip")
