@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -65,6 +66,7 @@ def from_source(
         if held.spilled_rows:
             note = f"The codes of {held.spilled_rows:,} rows went through a temporary folder."
             report = replace(report, notes=[*report.notes, note])
+            ctypes.CDLL(None).malloc_trim(0)  # memory is short, and writing cannot reuse the lanes'
         pa.default_memory_pool().release_unused()  # what sorting left, as the plan counts on
         budget = Budget(Memory(host=budget.allowed.host - held.held_bytes))
         return _write(job, source.provenance, held.runs, report, budget, progress)

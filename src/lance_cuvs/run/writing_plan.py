@@ -20,13 +20,13 @@ _LIKELY_SKEW = 8
 
 
 def plan_writing(shape: ModelShape, sizes: NDArray[np.int64], budget: Budget) -> WritingPlan:
-    """A quarter of the budget is for two windows of rows, and one for the pages being merged.
+    """A sixth of the budget is for two windows of rows, and one for the pages being merged.
 
-    Allocators keep about as much again of what their threads have freed.
+    Allocators keep about as much again of what these threads free, and of what encoding freed.
     """
     largest = shape.quantizer.group_rows or int(sizes.max())
     _require_room(shape, largest, budget)
-    share = (budget.allowed.host - _model_bytes(shape)) // 4
+    share = (budget.allowed.host - _model_bytes(shape)) // 6
     # Transposing also indexes each byte position of each partition.
     indexing = 32 * shape.code_bytes * int(np.count_nonzero(sizes)) // max(int(sizes.sum()), 1)
     row_bytes = _merged_row_bytes(shape) + indexing
@@ -55,9 +55,8 @@ def _require_room(shape: ModelShape, partition_rows: int, budget: Budget) -> Non
 
 def _fewest_bytes(shape: ModelShape, partition_rows: int) -> int:
     """Rows that are interleaved are never divided."""
-    return _model_bytes(shape) + 2 * (
-        shape.quantizer.group_rows or partition_rows
-    ) * _merged_row_bytes(shape)
+    rows = shape.quantizer.group_rows or partition_rows
+    return _model_bytes(shape) + 2 * rows * _merged_row_bytes(shape)
 
 
 def _model_bytes(shape: ModelShape) -> int:
