@@ -30,6 +30,7 @@ CONTENDERS = {
     "cpu-index": Contender(partial(ours.index, backend="cpu"), on_gpu=False),
     "jit-scanners": Contender(partial(ours.index, backend="jit", pages=False)),
     "jit-cold": Contender(partial(ours.index, backend="jit"), slow=True, cold=True),
+    "jit-centroids": Contender(partial(ours.centroids, backend="jit"), slow=True),
     "cuvs": Contender(peers.plain_cuvs, slow=True, imports=_CUVS),
     "cuvs-scanners": Contender(partial(peers.plain_cuvs, scanners=True), slow=True, imports=_CUVS),
     "lance-cpu": Contender(peers.lance_build, on_gpu=False, slow=True),

@@ -8,6 +8,7 @@ import lance
 import numpy as np
 
 import lance_cuvs
+from benchmarks.peers import lance_build
 from benchmarks.run import Outcome
 from benchmarks.workloads import Workload
 from lance_cuvs.lanes import Lanes
@@ -35,12 +36,21 @@ def index(workload: Workload, out: str, *, backend: str, pages: bool = True) -> 
     return Outcome(stages, indexed=True)
 
 
-def build(
-    workload: Workload,
-    out: str,
-    *,
-    backend: str,
-) -> Outcome:
+def centroids(workload: Workload, out: str, *, backend: str) -> Outcome:
+    """Lance builds any type, such as IVF_HNSW_SQ, on our centroids."""
+    training = lance_cuvs.train_ivf(
+        workload.uri,
+        "vector",
+        index_type="IVF_FLAT",
+        metric_type=workload.metric,
+        num_partitions=workload.num_partitions,
+        backend=backend,
+    )
+    lance_build(workload, out, ivf_centroids=training.ivf_centroids())
+    return Outcome({"train": training.report.seconds["total"]}, indexed=True)
+
+
+def build(workload: Workload, out: str, *, backend: str) -> Outcome:
     """From the dataset to an artifact, which Lance then finalizes."""
     training = lance_cuvs.train_ivf_pq(
         workload.uri, "vector", metric_type=workload.metric, backend=backend, **workload.sizes

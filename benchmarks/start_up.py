@@ -27,10 +27,10 @@ print(f"[{segment.report.backend} {time.perf_counter() - started:.2f} s, "
 
 
 def run(workload: Workload, backend: str, note: str = "") -> None:
-    options = json.dumps({"metric_type": workload.metric, **workload.sizes})
+    options = {"index_type": workload.index_type, "metric_type": workload.metric, **workload.sizes}
     started = time.perf_counter()
     calls = subprocess.check_output(
-        [sys.executable, "-c", PROGRAM, workload.uri, backend, options], text=True
+        [sys.executable, "-c", PROGRAM, workload.uri, backend, json.dumps(options)], text=True
     )
     seconds = time.perf_counter() - started
     workload.drop_index()
@@ -42,10 +42,14 @@ def main() -> None:
     add = parser.add_argument
     add("--workloads", nargs="+", choices=WORKLOADS, default=["tiny", "small"])
     add("--backends", nargs="+", default=["jit", "prebuilt", "cpu", "auto"])
+    add("--index-type", default="IVF_PQ")
     add("--folder", type=Path, required=True, help="where to keep the datasets")
     add("--first-run", action="store_true", help="begin with empty kernel caches")
     args = parser.parse_args()
-    workloads = [replace(WORKLOADS[name], folder=args.folder.absolute()) for name in args.workloads]
+    workloads = [
+        replace(WORKLOADS[name], folder=args.folder.absolute(), index_type=args.index_type)
+        for name in args.workloads
+    ]
     with own_process() as process:
         list(process.map(Workload.ensure_written, workloads))
     with tempfile.TemporaryDirectory() as caches:
