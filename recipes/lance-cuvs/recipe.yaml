@@ -14,7 +14,7 @@ build:
   noarch: python
 
 about:
-  description: Build Lance IVF_PQ indexes on the GPU.
+  description: Build Lance vector indexes on the GPU.
 
 outputs:
   - package:

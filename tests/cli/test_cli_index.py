@@ -51,6 +51,20 @@ def test_an_index_in_place_needs_rebuild_and_keeps_its_name_and_metric(cli):
     assert live()[:2] == old[:2] == ("prod", "DOT") and live() != old
 
 
+@pytest.mark.parametrize(
+    ("options", "index_type", "num_bits"),
+    [("ivf_rq --num-bits 3", "IVF_RQ", 3), ("Ivf_Sq", "IVF_SQ", 8), ("IVF_FLAT", "IVF_FLAT", None)],
+)
+def test_it_builds_any_type_and_a_rebuild_keeps_it(cli, options, index_type, num_bits):
+    for line in (f"--index-type {options}", "--rebuild"):
+        document = cli(f"index d.lance --num-partitions 4 {line} --json").document
+        assert (document["index_type"], document["model"]["num_bits"]) == (index_type, num_bits)
+        assert lance.dataset("d.lance").describe_indices()[0].index_type == index_type
+        assert live()[2] == [document["uuid"]] and indexed_rows("d.lance") == ROWS
+    refused = cli("index d.lance --rebuild --num-sub-vectors 4", status=1)
+    assert f"does not apply to {index_type}" in refused.err and not refused.trained
+
+
 def test_it_takes_a_saved_model_a_finished_artifact_and_a_branch(cli):
     cli(f"train d.lance -o m {QUICK}")
     cli("encode d.lance --model m -o a")

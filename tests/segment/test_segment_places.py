@@ -185,6 +185,16 @@ def test_an_artifact_of_the_first_release_becomes_a_segment(tmp_path):
     assert unindexed(dataset, "named") == 0
 
 
+@pytest.mark.parametrize("index_type", ["IVF_RQ", "IVF_SQ", "IVF_FLAT"])
+def test_an_artifact_and_a_model_of_the_second_format_become_segments(tmp_path, index_type):
+    dataset = lance.dataset(shutil.copytree(RELEASED / "vectors.lance", tmp_path / "source"))
+    artifact = IvfPqArtifactOutput.load(RELEASED.parents[1] / "2" / index_type)
+    artifact.verify(dataset_uri=dataset)
+    assert_right(commit(dataset, artifact.write_segment(dataset_uri=dataset)))
+    assert_right(commit(dataset, build(dataset, training=artifact.training)))
+    assert dataset.describe_indices()[0].index_type == index_type
+
+
 def test_unfinished_work_of_the_first_release_is_resumed(tmp_path):
     shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
     dataset = lance.dataset(tmp_path / "vectors.lance")

@@ -50,7 +50,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Build Lance IVF_PQ indexes on the GPU. Only `index` changes the dataset.
+    """Build Lance vector indexes on the GPU. Only `index` changes the dataset.
 
     Start with: lance-cuvs index DATASET
     """

@@ -131,7 +131,7 @@ def _vector_type(column_type: pa.DataType) -> pa.DataType:
 
 
 def _fault(column_type: pa.DataType) -> str | None:
-    """Say why Lance cannot give this type an IVF_PQ index, and what to do."""
+    """Say why a column of this type cannot be indexed, and what to do."""
     vector = _vector_type(column_type)
     if isinstance(column_type, pa.FixedShapeTensorType) and len(column_type.shape) != 1:
         return (
@@ -148,7 +148,7 @@ def _fault(column_type: pa.DataType) -> str | None:
         return "that is not a vector; name a column of type pa.list_(pa.float32(), dimension)"
     if not pa.types.is_floating(vector.value_type):
         return (
-            "Lance builds IVF_PQ only on float16, float32 and float64; convert it to "
+            "lance-cuvs builds only on float16, float32 and float64; convert it to "
             f"pa.list_(pa.float32(), {vector.list_size}) and write it again"
         )
     if not 1 <= vector.list_size <= MAX_DIMENSION:
