@@ -67,10 +67,12 @@ def timed_run(
             figures["finalize"] = time.perf_counter() - started
         if finalize and (outcome.finalizing or outcome.indexed):
             figures["recall"] = workload.recall()
-            figures |= workload.query_times() | {"row_bytes": workload.index_bytes()}
+            figures["first_ms"] = workload.first_query_ms()
+            figures["warm_ms"] = workload.warm_query_ms()
+            figures["row_bytes"] = workload.index_bytes()
             if refine_factor:
                 figures["refined_recall"] = workload.recall(refine_factor=refine_factor)
-                figures["refined_ms"] = workload.query_times(refine_factor=refine_factor)["warm_ms"]
+                figures["refined_ms"] = workload.warm_query_ms(refine_factor=refine_factor)
     return figures
 
 

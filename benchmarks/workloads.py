@@ -69,6 +69,12 @@ def _search(dataset: lance.LanceDataset, query: np.ndarray, **settings: int) -> 
     return dataset.to_table(columns=["_distance"], with_row_id=True, nearest=nearest)
 
 
+def _ms(dataset: lance.LanceDataset, query: np.ndarray, **settings: int) -> float:
+    started = time.perf_counter()
+    _search(dataset, query, **settings)
+    return 1000 * (time.perf_counter() - started)
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -144,20 +150,17 @@ class Workload:
         with ThreadPoolExecutor(8) as pool:
             return float(sum(pool.map(hits, self.queries(), truth)) / truth.size)
 
-    def query_times(self, **settings: int) -> dict[str, float]:
-        """Median milliseconds: with the index in memory, and on a dataset that was just opened."""
+    def first_query_ms(self) -> float:
+        """The median, on a dataset that was just opened."""
+        return float(
+            np.median([_ms(lance.dataset(self.uri), each) for each in self.queries()[:50]])
+        )
 
-        def milliseconds(dataset: lance.LanceDataset, query: np.ndarray) -> float:
-            started = time.perf_counter()
-            _search(dataset, query, **settings)
-            return 1000 * (time.perf_counter() - started)
-
-        queries = self.queries()[:200]
-        first = [milliseconds(lance.dataset(self.uri), query) for query in queries]
+    def warm_query_ms(self, **settings: int) -> float:
+        """The median, with the index in memory."""
         dataset = lance.dataset(self.uri)
         dataset.prewarm_index("vector_idx")
-        warm = [milliseconds(dataset, query) for query in queries]
-        return {"first_ms": float(np.median(first)), "warm_ms": float(np.median(warm))}
+        return float(np.median([_ms(dataset, each, **settings) for each in self.queries()[:200]]))
 
     def index_bytes(self) -> float:
         """For each row."""
