@@ -1,3 +1,4 @@
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -120,3 +121,18 @@ def test_a_limit_is_met_or_the_need_is_stated(tmp_path, backend, index_type):
         )
     assert not (tmp_path / "artifact").exists()
     assert_encoded(vectors, training, *rows_of(build("80MiB"))[1:], backend)
+
+
+@pytest.mark.parametrize("dimension", [8, 64, 1024])
+def test_coding_on_the_cpu_takes_no_more_than_was_planned(index_type, dimension):
+    vectors, backend = blobs((1 << 19) // dimension, dimension), CpuBackend()
+    model = model_near(vectors, sub_vectors=2, index_type=index_type).to_model()
+    tracemalloc.start()
+    try:
+        with backend.load(model, CPU) as loaded, loaded.encoder(len(vectors)) as encoder:
+            encoder.buffer[:] = vectors
+            encoder.encode(len(vectors))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert vectors.nbytes < peak < backend.encoding_memory(model.shape, len(vectors), 1).host

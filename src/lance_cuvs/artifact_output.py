@@ -182,7 +182,8 @@ class IvfPqArtifactOutput:
         """Predict the recall that Lance's searches will have once this artifact is finalized.
 
         A segment is scored against its own fragments. Where `k` cuts through identical rows, Lance
-        may return any of them, and each counts as found.
+        may return any of them, and each counts as found. For IVF_RQ this is the recall with
+        `approx_mode="accurate"`, which Lance's default falls short of on data far from the origin.
 
         Args:
             queries: As for `nearest_exact`. By default `num_queries` rows are drawn with `seed`,

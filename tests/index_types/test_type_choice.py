@@ -75,6 +75,7 @@ def test_the_seed_draws_the_rotation(dataset):
         (16, {"index_type": "IVF_HNSW_SQ"}, "IVF_PQ, IVF_RQ, IVF_SQ, IVF_FLAT"),
         (16, {"index_type": "IVF_RQ", "num_bits": 10}, "num_bits=10.*1 to 9"),
         (16, {"index_type": "IVF_RQ", "num_bits": True}, "num_bits=True"),
+        (16, {"index_type": "IVF_RQ", "num_bits": np.array([1, 2])}, "num_bits=array.*1 to 9"),
         (16, {"index_type": "IVF_RQ", "num_sub_vectors": 2}, "does not apply to IVF_RQ.*num_bits"),
         (16, {"index_type": "IVF_SQ", "num_bits": 4}, "num_bits=4.*use 8"),
         (16, {"index_type": "IVF_FLAT", "num_bits": 8}, "does not apply to IVF_FLAT"),

@@ -1,5 +1,8 @@
 """Data that costs Lance's own IVF_RQ and IVF_SQ their recall, and data that our choices could."""
 
+import warnings
+from functools import partial
+
 import lance
 import numpy as np
 import pytest
@@ -17,11 +20,11 @@ def indexed(path, vectors, **options):
     return commit(dataset, lance_cuvs.build_segment(dataset, "vector", num_partitions=4, **options))
 
 
-def recall(dataset, vectors, queries, metric):
+def recall(dataset, vectors, queries, metric, **settings):
     rows, hits = points_of(vectors, metric), []
     for query in queries:
         scores = rows @ query - (metric == "l2") * np.square(rows).sum(axis=1) / 2
-        nearest = {"column": "vector", "q": query, "k": 10, "nprobes": 4}
+        nearest = {"column": "vector", "q": query, "k": 10, "nprobes": 4, **settings}
         found = dataset.to_table(["_distance"], with_row_id=True, nearest=nearest)["_rowid"]
         hits.append(np.isin(found, scores.argsort()[-10:]).mean())
     return np.mean(hits)
@@ -37,6 +40,33 @@ def test_rq_keeps_its_recall_at_any_scale_that_float32_distances_allow(
     queries, vectors = np.split(blobs(2030, 64, spread=1) * np.float32(scale), [30])
     dataset = indexed(tmp_path, vectors, index_type="IVF_RQ", metric_type=metric, backend=backend)
     assert recall(dataset, vectors, queries, metric) > 0.88
+
+
+@pytest.mark.parametrize("length", [0.01, 0.5, 1, 100])
+def test_rq_for_dot_has_lances_unit_centroids_unless_it_warns(tmp_path, length):
+    """Those that Lance makes when it splits a partition have to compete with them."""
+    uri = write(tmp_path, length * points_of(blobs(500, 16), "cosine"))
+    training = lance_cuvs.train_ivf(
+        uri, "vector", index_type="IVF_RQ", metric_type="dot", num_partitions=4, backend="cpu"
+    )
+    lengths = np.linalg.norm(training.to_model().centroids, axis=1)
+    if length > 0.25:
+        assert not training.report.notes and lengths == pytest.approx(1)
+    else:
+        assert "optimize_indices" in training.report.notes[0] and (lengths < length).all()
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine"])
+def test_rq_warns_where_lances_default_search_loses_recall(tmp_path, metric):
+    queries, vectors = np.split(blobs(2030, 64, spread=1), [30])
+    options = {"index_type": "IVF_RQ", "metric_type": metric, "backend": "cpu"}
+    with warnings.catch_warnings(action="error"):
+        near = indexed(tmp_path / "near", vectors + 2, **options)
+    assert recall(near, vectors + 2, queries + 2, metric) > 0.88
+    with pytest.warns(lance_cuvs.QualityWarning, match='approx_mode="accurate"'):
+        far = indexed(tmp_path / "far", vectors + 40, **options)
+    found = partial(recall, far, vectors + 40, queries + 40, metric)
+    assert found() < 0.8 < 0.88 < found(approx_mode="accurate")
 
 
 @pytest.mark.parametrize("index_type", ["IVF_RQ", "IVF_SQ"])
@@ -84,9 +114,23 @@ def test_sq_bounds_shorten_no_unit_vector(tmp_path, metric):
 
 
 @pytest.mark.parametrize("metric", ["l2", "dot"])
-def test_sq_keeps_bytes_as_they_are(tmp_path, metric):
-    vectors = np.random.default_rng(0).integers(256, size=(3000, 32)).astype("f4")
-    assert bounds(tmp_path, vectors, metric).tolist() == [0, 255]
+@pytest.mark.parametrize(
+    ("low", "high", "apart"), [(0, 255, 1), (0, 218, 1), (-127, 127, 1), (-1, 1, 64), (3, 13, 16)]
+)
+def test_sq_keeps_whole_numbers_exactly(tmp_path, backend, metric, low, high, apart):
+    drawn = np.random.default_rng(0).exponential((high - low) / 6, (3000, 32))
+    vectors = np.minimum(low + drawn.round(), high).astype("f4")
+    training = lance_cuvs.train_ivf(
+        write(tmp_path, vectors), "vector", index_type="IVF_SQ", metric_type=metric, backend="cpu"
+    )
+    codes = lance_cuvs.encode_vectors(vectors, training=training, backend=backend)["code"]
+    np.testing.assert_array_equal(codes.to_pylist(), (vectors - low) * apart)
+
+
+def test_sq_uses_every_level_where_only_the_extremes_are_whole(tmp_path):
+    vectors = np.random.default_rng(0).random((500, 32), "f4")
+    vectors[:, :2] = 0, 1
+    assert bounds(tmp_path, vectors, "l2").tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("value", [0, -3, 1e-30])

@@ -62,11 +62,6 @@ _CODING_KERNELS = {
 
 def kernel_specs(tiling: NearestTiling, index_type: str) -> list[KernelSpec]:
     """Every kernel of a job, slowest to compile first. Sizes and float types are arguments."""
-    if index_type not in _CODING_KERNELS:
-        message = (
-            f'The jit flavour has no kernel for {index_type}; use backend="prebuilt" or "cpu".'
-        )
-        raise BackendUnavailableError("unsupported_shape", message)
     return [
         KernelSpec("nearest", "nearest", tiling.threads, tiling),
         *_CODING_KERNELS[index_type],

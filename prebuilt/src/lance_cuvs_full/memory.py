@@ -5,6 +5,7 @@ from __future__ import annotations
 from lance_cuvs.backends.contract import Memory
 from lance_cuvs.backends.hubs import poll_bytes
 from lance_cuvs.model import ModelShape
+from lance_cuvs.quantizers.base import NARROWEST_CODED
 
 CALLS_AT_ONCE = 3
 """One batch does not fill a large GPU."""
@@ -29,9 +30,13 @@ def transform_rows(shape: ModelShape) -> int:
     return max(_SCRATCH_BYTES // _scratch_per_row(shape), 64)
 
 
+def _coded_width(shape: ModelShape) -> int:
+    return max(shape.dimension, NARROWEST_CODED)
+
+
 def coding_rows(shape: ModelShape) -> int:
     """The most rows that array code takes at once."""
-    return max(_VALUES_PER_CODING // shape.dimension, 1)
+    return max(_VALUES_PER_CODING // _coded_width(shape), 1)
 
 
 def _model_bytes(shape: ModelShape) -> int:
@@ -49,7 +54,8 @@ def encoding_memory(shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
     model, calls = _model_bytes(shape), min(lanes, CALLS_AT_ONCE)
     on_device = calls * (model + scratch) + lanes * (copied + framed)
     if not shape.sub_spaces.count:
-        on_device += min(batch_rows, coding_rows(shape)) * shape.dimension * _CODING_BYTES_PER_VALUE
+        values = min(batch_rows, coding_rows(shape)) * _coded_width(shape)
+        on_device += values * _CODING_BYTES_PER_VALUE + 16 * shape.quantizer.coder_values
     return Memory(2 * model + lanes * copied, on_device)
 
 

@@ -97,7 +97,7 @@ def evaluate(
         "nprobes  recall  scanned",
         *(f"{row['nprobes']:7}  {row['recall']:6.3f}  {row['scanned']:7.1%}" for row in curve),
         "",
-        _verdict(curve, target, enough, search.refine_factor),
+        _verdict(curve, target, enough, search.refine_factor, artifact.training.index_type),
     ]
     if plot is not None:
         drawing.draw(curve, target, enough, artifact.report.partition_sizes)
@@ -106,16 +106,25 @@ def evaluate(
 
 
 def _verdict(
-    curve: list[dict[str, Any]], target: float, enough: int | None, refine_factor: int | None
+    curve: list[dict[str, Any]],
+    target: float,
+    enough: int | None,
+    refine_factor: int | None,
+    index_type: str,
 ) -> str:
+    from lance_cuvs.quantizers import QUANTIZERS
+
     if enough is not None:
         refined = f", with refine_factor={refine_factor}" if refine_factor else ""
         return f"The smallest of these to reach recall {target:g} is nprobes={enough}{refined}."
     remedies = ["higher --nprobes"] * (max(row["scanned"] for row in curve) < 0.999)
     remedies += [f"--refine-factor {4 * refine_factor if refine_factor else 10}"]
+    kind = QUANTIZERS[index_type]
+    sizes = " or ".join(f"--{name.replace('_', '-')}" for name in kind.defaults)
+    longer = f"a higher {sizes}, or " if len(kind.bit_choices) > 1 else ""
     return (
-        f"None of these reaches recall {target:g}. Try {' or '.join(remedies)}, or build with a "
-        "higher --num-sub-vectors or --num-bits, or another --index-type."
+        f"None of these reaches recall {target:g}. Try {' or '.join(remedies)}, or build with "
+        f"{longer}another --index-type."
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
@@ -49,6 +50,10 @@ class Learnt:
     observed: Floats
     """What `Quantizer.observe` made of rows from all over the sample."""
     seed: int
+
+
+NARROWEST_CODED = 64
+"""A row of fewer components can take a `Coder` as much scratch as one of this many."""
 
 
 class Coder(Protocol):
@@ -107,14 +112,14 @@ class Quantizer(ABC):
                     f"{name}={options[name]} does not apply to {cls.index_type}, which {takes}; "
                     "leave it out, or choose another index_type."
                 )
-        if "num_bits" in options and options["num_bits"] not in cls.bit_choices:
+        bits = options.get("num_bits")
+        if "num_bits" in options and not (isinstance(bits, Integral) and bits in cls.bit_choices):
             first, *others = cls.bit_choices
             choices = (
                 f"{first} to {others[-1]}" if others[1:] else " or ".join(map(str, cls.bit_choices))
             )
             raise InvalidArgumentError(
-                f"num_bits={options['num_bits']!r} is not supported for {cls.index_type}; use "
-                f"{choices}."
+                f"num_bits={bits!r} is not supported for {cls.index_type}; use {choices}."
             )
 
     @classmethod
@@ -141,6 +146,16 @@ class Quantizer(ABC):
         return SubSpaces()
 
     @property
+    def coding_seconds(self) -> float:
+        """What a row costs one core, beside finding its centroid and any codewords."""
+        return 0.0
+
+    @property
+    def coder_values(self) -> int:
+        """How many the array coder holds, beside the model's."""
+        return 0
+
+    @property
     @abstractmethod
     def codebook_shape(self) -> tuple[int, ...]: ...
 
@@ -151,6 +166,10 @@ class Quantizer(ABC):
     @abstractmethod
     def trained(self, shape: ModelShape, learnt: Learnt) -> tuple[Floats, NDArray[Any]]:
         """The model's centroids and codebook."""
+
+    def concerns(self, model: Model, observed: Floats) -> list[str]:
+        """Warnings, if Lance will search these rows poorly with this type."""
+        return []
 
     @abstractmethod
     def fields(self, element: pa.DataType) -> list[pa.Field]:

@@ -39,15 +39,16 @@ def default_partitions(num_vectors: int) -> int:
     return min(max(num_vectors // _ROWS_PER_PARTITION, 1), _MAX_DEFAULT_PARTITIONS)
 
 
-def core_seconds(shape: ModelShape) -> float:
-    """What one row costs one core of the `cpu` backend, in encoding or in an iteration."""
+def core_seconds(shape: ModelShape, coding: bool = True) -> float:
+    """What one row costs one core of the `cpu` backend, in encoding or else in an iteration."""
     scores = shape.num_partitions + shape.sub_spaces.count * shape.sub_spaces.size
-    return 1e-9 * (shape.dimension * (shape.num_partitions / 40 + 10) + scores)
+    finding = 1e-9 * (shape.dimension * (shape.num_partitions / 40 + 10) + scores)
+    return finding + coding * shape.quantizer.coding_seconds
 
 
-def cpu_seconds(shape: ModelShape, rows: int) -> float:
+def cpu_seconds(shape: ModelShape, rows: int, coding: bool = True) -> float:
     """For jobs of a few seconds, which gain little from more than four cores."""
-    return rows * core_seconds(shape) / min(usable_cores(), 4) ** 0.7
+    return rows * core_seconds(shape, coding) / min(usable_cores(), 4) ** 0.7
 
 
 def worthwhile_devices(shape: ModelShape, rows: int, startup_seconds: float, most: int) -> int:

@@ -46,7 +46,7 @@ def train(
     with tally.timing("total"):
         with tally.timing("start"):
             work = wanted * min(job.max_iters, _TYPICAL_ITERATIONS)
-            choice = choose(request, shape, cpu_seconds(shape, work))
+            choice = choose(request, shape, cpu_seconds(shape, work, coding=False))
             backend, device = choice.backend, choice.devices[0]
             budget = limits.budget(device, may_grow=True)
             plan = plan_training(backend, shape, budget, wanted, codebook_rows)
@@ -64,6 +64,7 @@ def train(
         model = Model(shape.metric, centroids, shape.quantizer, codebook).stored_as(shape.dtype)
 
     concerns = quality.left_out_concerns("the sampled rows", rows, tally.left_out)
+    concerns += shape.quantizer.concerns(model, learnt.observed)
     concerns += quality.emptiness_concerns(trained.partition_sizes)
     concerns += quality.balance_concerns(trained.partition_sizes, "look for duplicate vectors")
     if rows == plan.sample_rows < wanted:

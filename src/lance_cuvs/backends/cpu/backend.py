@@ -28,7 +28,7 @@ from lance_cuvs.backends.screening import as_points, screen
 from lance_cuvs.backends.training import train_model
 from lance_cuvs.device import CPU, Device, DeviceRows
 from lance_cuvs.model import Floats, Model, ModelShape
-from lance_cuvs.quantizers.base import Coder
+from lance_cuvs.quantizers.base import NARROWEST_CODED, Coder
 
 
 class CpuBackend:
@@ -57,7 +57,9 @@ class CpuBackend:
 
     def encoding_memory(self, shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
         lane = batch_rows * (shape.row_bytes + shape.code_bytes + 8) + _thread_bytes(shape)
-        return Memory(3 * _float64_model_bytes(shape) + lanes * lane)
+        return Memory(
+            3 * _float64_model_bytes(shape) + 8 * shape.quantizer.coder_values + lanes * lane
+        )
 
     @contextmanager
     def trainer(self, shape: ModelShape, capacity: int, device: Device) -> Iterator[_Trainer]:
@@ -135,7 +137,7 @@ class _Encoder:
         codes = np.zeros((rows, shape.code_bytes), np.uint8)
         rechecked = 0
         valid = np.flatnonzero(status == 0)
-        stride = max(1, VALUES_PER_TASK // shape.dimension)
+        stride = max(1, VALUES_PER_TASK // max(shape.dimension, NARROWEST_CODED))
         for part in runs(len(valid), stride):
             block = valid[part]
             points = as_points(self.buffer[block], shape.metric)

@@ -14,10 +14,10 @@ from lance_cuvs.arguments import Metric
 from lance_cuvs.errors import InvalidArgumentError
 from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.quantizers.base import Codes, Learnt, Quantizer
-from lance_cuvs.quantizers.rq import packing
+from lance_cuvs.quantizers.rq import packing, placement
 from lance_cuvs.quantizers.rq.coding import RabitCoder
 from lance_cuvs.quantizers.rq.reading import RabitEstimator, RabitJudge
-from lance_cuvs.quantizers.rq.rotation import ROUNDS
+from lance_cuvs.quantizers.rq.rotation import ROUNDS, matrix_values
 
 MAX_DIMENSION = 12_288
 """A row of float32 then fills the shared memory that every GPU gives a block."""
@@ -32,7 +32,7 @@ class RabitQuantizer(Quantizer):
     bit_choices = range(1, 10)
     index_version = 2
     group_rows = packing.GROUP
-    observed_rows = 256
+    observed_rows = placement.OBSERVED_ROWS
 
     num_bits: int = 5
 
@@ -47,15 +47,26 @@ class RabitQuantizer(Quantizer):
         return f"{self.num_bits} bit{'s' * (self.num_bits > 1)} a component"
 
     @property
+    def coding_seconds(self) -> float:
+        return 1e-7 * max(self.dimension, 32)
+
+    @property
+    def coder_values(self) -> int:
+        return matrix_values(self.dimension)
+
+    @property
     def codebook_shape(self) -> tuple[int, ...]:
         return ROUNDS, self.dimension // 8
 
     def trained(self, shape: ModelShape, learnt: Learnt) -> tuple[Floats, NDArray[np.uint8]]:
         centroids = learnt.centroids
         if shape.metric is Metric.DOT:
-            centroids = centroids * _reach_of_rows(learnt.observed, centroids)
+            centroids = placement.centroids_for_dot(learnt.observed, centroids)
         rng = np.random.default_rng([learnt.seed, 2])
         return centroids, rng.integers(256, size=self.codebook_shape, dtype=np.uint8)
+
+    def concerns(self, model: Model, observed: Floats) -> list[str]:
+        return placement.concerns(model, observed)
 
     def fields(self, element: pa.DataType) -> list[pa.Field]:
         # With these in another order searches work, and Lance's upkeep fails later.
@@ -94,17 +105,3 @@ class RabitQuantizer(Quantizer):
 
     def estimator(self, model: Model) -> RabitEstimator:
         return RabitEstimator(model, self.num_bits - 1)
-
-
-def _reach_of_rows(rows: Floats, unit_centroids: Floats) -> float:
-    """How far rows typically lie along their centroids: the length that leaves least residual.
-
-    A code's error follows its residual, which for short rows and unit centroids would be mostly
-    centroid. One length for all centroids changes no row's partition, and no search's probes.
-    """
-    points = rows[rows.any(axis=1)].astype(np.float64)
-    if not len(points):
-        return 1.0
-    along = np.median((points @ unit_centroids.T).max(axis=1))
-    # Lance divides by the centroid's squared length, which magnifies the rounding of a factor.
-    return float(max(along, np.median(np.sqrt(np.vecdot(points, points))) / 8))

@@ -24,6 +24,11 @@ def window_of(dimension: int) -> int:
     return 1 << dimension.bit_length() - 1
 
 
+def matrix_values(dimension: int) -> int:
+    """Of the whole rotation, where it is held."""
+    return dimension * dimension if dimension <= _WIDEST_MATRIX else 0
+
+
 class Rotation:
     """Call it on `(rows, dimension)` of `dtype`. It is orthogonal."""
 
@@ -37,7 +42,7 @@ class Rotation:
             xp.asarray(_hadamard(size), dtype) for size in (side, self._window // side)
         )
         self._matrix = None
-        if dimension <= _WIDEST_MATRIX:
+        if matrix_values(dimension):
             self._matrix = self._in_rounds(xp.eye(dimension, dtype=dtype))
 
     def __call__(self, rows: Any) -> Any:

@@ -39,6 +39,9 @@ def chosen_bounds(observed: Floats, dimension: int, metric: Metric) -> tuple[flo
     reaches = np.maximum(highs - middle, middle - lows)
     usual_reach = np.sort(reaches)[-1 - min(_MOST_OUTLIERS, len(reaches) // 10)]
     kept = (reaches <= _FAR * usual_reach) | (usual_reach == 0)
+    for rows in (observed, observed[kept]):
+        if exact := _exact_bounds(rows, dimension):
+            return exact
     if metric is Metric.DOT:  # the longest rows are the results, so only outliers are clipped
         return _stored(lows[kept].min(), highs[kept].max())
 
@@ -47,6 +50,17 @@ def chosen_bounds(observed: Floats, dimension: int, metric: Metric) -> tuple[flo
     room = np.where(ordinary, np.maximum(squares - np.quantile(squares, _SHORT_ROWS), 0), np.inf)
     kept |= ordinary
     return _stored(*_least_error(lows[kept], highs[kept], room[kept], middle, dimension))
+
+
+def _exact_bounds(observed: Floats, dimension: int) -> tuple[float, float] | None:
+    """For whole numbers that a byte can hold, such as SIFT's: bounds that put each on a level."""
+    lows, highs, means, _ = observed.T
+    low, width = float(lows.min()), float(highs.max() - lows.min())
+    values = np.r_[lows, highs, means * dimension]
+    if not 1 <= width <= TOP or np.abs(values - values.round()).max() > 1e-6:
+        return None
+    levels_apart = 1 << int(TOP / width).bit_length() - 1  # a power of two divides exactly
+    return low, low + TOP / levels_apart
 
 
 def _least_error(
