@@ -36,6 +36,18 @@ def stretch_range(extra_bits: int, dimension: int) -> tuple[float, float]:
     return levels * (1 - dimension**-0.5), levels + beyond
 
 
+def _num_stretches(extra_bits: int, dimension: int) -> int:
+    """Enough for an error within 1% of that from trying them all.
+
+    The finer the levels and the fewer the components, the more one differs from the next.
+    """
+    if dimension < 64:
+        return 32
+    if extra_bits > 5:
+        return 16
+    return 8 if extra_bits == 5 or dimension < 128 else 4
+
+
 def rotated_centroids(model: Model) -> NDArray[np.float32]:
     with np.errstate(all="ignore"):  # what overflows is found in the factors
         rotation = Rotation(model.codebook, np, np.float32)
@@ -57,9 +69,7 @@ class RabitCoder:
         self._rotation = Rotation(model.codebook, xp, self._precision)
         self._centroids = xp.asarray(model.centroids)
         self._rotated_centroids = xp.asarray(rotated_centroids(model))
-        # The finer the levels and the fewer the components, the more one stretch differs from the
-        # next. With this many, the error is within 1% of that from trying them all.
-        self._num_stretches = 32 if model.shape.dimension < 64 else 16 if extra_bits > 5 else 8
+        self._num_stretches = _num_stretches(extra_bits, model.shape.dimension)
 
         def misses(magnitudes: Any, stretch: np.float32, top: np.float32) -> Any:
             stretched = magnitudes * stretch
