@@ -1,7 +1,7 @@
 """The benchmark data: unevenly sized clusters in a latent space, mapped to full width with a
 decaying spectrum. CuPy and NumPy give the same distribution, but not the same bytes.
 
-The workload `real` takes its vectors from `real.npy` in the folder instead.
+The workload `real` takes its vectors from `real.npy` in the folder, which `embed` writes.
 """
 
 import os
@@ -20,7 +20,7 @@ import numpy as np
 import pyarrow as pa
 
 _CLUSTERS, _LATENT, _CHUNK = 2000, 48, 1 << 17
-_QUERIES, NPROBES = 2000, 32
+QUERIES, NPROBES = 2000, 32
 
 
 @cache
@@ -107,9 +107,9 @@ class Workload:
         starts = range(0, self.rows, _CHUNK)
         if self.name != "real":
             chunks = (draw(min(_CHUNK, self.rows - at), self.dimension, at + 1) for at in starts)
-            return draw(_QUERIES, self.dimension, 0), chunks
-        vectors, xp = np.load(self.folder / "real.npy")[: self.rows + _QUERIES], _array_module()
-        held_out = np.random.default_rng(0).choice(len(vectors), _QUERIES, replace=False)
+            return draw(QUERIES, self.dimension, 0), chunks
+        vectors, xp = np.load(self.folder / "real.npy")[: self.rows + QUERIES], _array_module()
+        held_out = np.random.default_rng(0).choice(len(vectors), QUERIES, replace=False)
         rows = np.delete(vectors, held_out, axis=0)
         return xp.asarray(vectors[held_out]), (xp.asarray(rows[at : at + _CHUNK]) for at in starts)
 
