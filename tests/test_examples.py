@@ -45,6 +45,13 @@ def test_the_readme_and_the_manual_build_an_index(folder):
     assert indexed_rows(folder) == 9000
 
 
+def test_the_manual_builds_another_type_and_hands_centroids_to_hnsw(folder):
+    shown = "print(dataset.describe_indices()[0].index_type)\n"
+    program = "".join(block + shown for block in python_in("docs/index-types.md"))
+    assert run(folder, "-c", program).split() == ["IVF_RQ", "IVF_HNSW_SQ"]
+    assert indexed_rows(folder) == 9000
+
+
 def test_the_manual_finalizes_what_the_command_built(folder):
     run(folder, "-m", "lance_cuvs", "build", "vectors.lance", "--output", "out")
     run(folder, "-c", python_in("docs/finalizing.md")[0])

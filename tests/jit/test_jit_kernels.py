@@ -47,6 +47,17 @@ def test_each_family_is_exact(family, metric, dtype, dimension, partitions, sub_
     assert json.loads(table.schema.metadata[b"lance_cuvs.report"])["rows_rechecked"] < 150
 
 
+@pytest.mark.parametrize(
+    ("metric", "dtype", "dimension", "rq_bits"),
+    [("l2", "f4", 128, 1), ("cosine", "f2", 72, 4), ("dot", "f8", 8, 9)],
+)
+@pytest.mark.parametrize("index_type", ["IVF_RQ", "IVF_SQ", "IVF_FLAT"])
+def test_the_other_types_kernels(index_type, metric, dtype, dimension, rq_bits):
+    vectors = blobs(37, dimension, dtype)
+    training = model_near(vectors, metric, 3, bits=rq_bits, index_type=index_type)
+    assert_encoded(vectors, training, *encoded(vectors, training, with_gpu("jit"))[:2])
+
+
 @pytest.mark.parametrize("metric", ["l2", "dot"])
 def test_training_and_searching_run_every_other_kernel(tmp_path, metric):
     vectors = blobs(1100, 36)
