@@ -14,6 +14,8 @@ def compile_as_cupy_does():
     from cuda import pathfinder
     from cuda.bindings import nvrtc
 
+    import lance_cuvs_full  # noqa: F401 (it says which conda environment to search)
+
     source = b"""
         #include <cuda_fp16.h>
         __global__ void narrow(float* wide, __half* narrow) { *narrow = __float2half(*wide); }

@@ -50,5 +50,7 @@ def assert_fell_back(outcome, reason, flavours):
 
 
 def assert_only_a_gpu_is_missing(python, flavours, cwd):
-    assert_fell_back(run_main_job(python, cwd), NO_GPU, flavours)
+    outcome = run_main_job(python, cwd)
+    assert_fell_back(outcome, NO_GPU, flavours)
     run_script(python, "compile_kernels.py", *flavours, cwd=cwd)
+    return outcome
