@@ -45,7 +45,7 @@ def read_index(dataset: lance.LanceDataset, name: str) -> Encoded:
         listing: list[Any] = dataset.list_indices()
     root = Path(dataset.uri.removeprefix("file://")) / "_indices"
     segments = [
-        _read_segment(root / entry["uuid"] / "auxiliary.idx")
+        read_segment(root / entry["uuid"] / "auxiliary.idx")
         for entry in listing
         if entry["name"] == name
     ]
@@ -117,7 +117,7 @@ def _as_lists(values: NDArray[Any]) -> pa.FixedSizeListArray:
     return pa.FixedSizeListArray.from_arrays(pa.array(values.ravel()), values.shape[-1])
 
 
-def _read_segment(path: Path) -> Encoded:
+def read_segment(path: Path | str) -> Encoded:
     reader = LanceFileReader(str(path))
     schema = reader.metadata().schema
     storage = json.loads(json.loads(schema.metadata[b"storage_metadata"])[0])

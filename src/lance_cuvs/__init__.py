@@ -36,6 +36,10 @@ if TYPE_CHECKING:
     from lance_cuvs.report import Report
     from lance_cuvs.segment_output import Segment
     from lance_cuvs.training_output import IvfPqTrainingOutput, IvfTrainingOutput
+    from lance_cuvs.upkeep.evaluation import evaluate_index
+    from lance_cuvs.upkeep.health import IndexDescription, describe_index
+    from lance_cuvs.upkeep.index import read_model
+    from lance_cuvs.upkeep.update import update_segment
 
 __all__ = [
     "ArtifactConflictError",
@@ -44,6 +48,7 @@ __all__ = [
     "DeviceError",
     "ExistingIndexWarning",
     "FallbackWarning",
+    "IndexDescription",
     "InvalidArgumentError",
     "InvalidArtifactError",
     "InvalidColumnError",
@@ -67,17 +72,22 @@ __all__ = [
     "build_segment",
     "cache_info",
     "clear_cache",
+    "describe_index",
     "devices",
     "encode_vectors",
+    "evaluate_index",
     "nearest_exact",
+    "read_model",
     "train_ivf",
     "train_ivf_pq",
+    "update_segment",
     "warm_cache",
 ]
 
 # Imported on first use: Lance and Arrow take most of a second, which `--help` should not.
 _HOMES = {
     "Device": "device",
+    "IndexDescription": "upkeep.health",
     "IvfPqArtifactOutput": "artifact_output",
     "IvfPqTrainingOutput": "training_output",
     "IvfTrainingOutput": "training_output",
@@ -87,11 +97,15 @@ _HOMES = {
     "build_segment": "indexing",
     "cache_info": "kernel_cache",
     "clear_cache": "kernel_cache",
+    "describe_index": "upkeep.health",
     "devices": "backends.selector",
     "encode_vectors": "api",
+    "evaluate_index": "upkeep.evaluation",
     "nearest_exact": "neighbours",
+    "read_model": "upkeep.index",
     "train_ivf": "api",
     "train_ivf_pq": "api",
+    "update_segment": "upkeep.update",
     "warm_cache": "kernel_cache",
 }
 

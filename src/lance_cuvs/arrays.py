@@ -62,6 +62,21 @@ def transpose_groups(rows: NDArray[np.uint8], sizes: NDArray[np.int64]) -> None:
     rows[...] = table.by_column().reshape(rows.shape)
 
 
+def untranspose_groups(rows: NDArray[np.uint8], sizes: NDArray[np.int64]) -> None:
+    """The inverse of `transpose_groups`."""
+    (count, width), filled = rows.shape, sizes[sizes > 0]
+    table = ByteTable(rows, np.broadcast_to(filled[:, None], (len(filled), width)))
+    columns = table.by_column().reshape(width, count)
+    for block in runs(count, max(_CACHED_BYTES // width, 1)):
+        rows[block] = columns[:, block].T
+
+
+def to_bytes(column: pa.Array) -> NDArray[np.uint8]:
+    """The inverse of `from_bytes`."""
+    values = column.flatten() if pa.types.is_fixed_size_list(column.type) else column
+    return np.asarray(values.to_numpy()).view(np.uint8).reshape(-1, value_bytes(column.type))
+
+
 def value_bytes(kind: pa.DataType) -> int:
     """Of a number, or of a fixed-size list of numbers."""
     if pa.types.is_fixed_size_list(kind):

@@ -101,6 +101,16 @@ def train_on(
     progress: Progress,
 ) -> IvfTrainingOutput:
     """`options` are from `parse_training`, and have the `index_type`."""
+    job, options = training_job(source, options, filter_nan)
+    model, report, concerns = train(job, resources.request, resources.limits, progress)
+    warn(QualityWarning, *concerns)
+    return IvfTrainingOutput.from_model(model, replace(report, options=options))
+
+
+def training_job(
+    source: Source, options: dict[str, Any], filter_nan: bool
+) -> tuple[TrainingJob, dict[str, Any]]:
+    """Also returns the options, with their defaults, as a report has them."""
     options = training_defaults(options["index_type"]) | options
     kind = QUANTIZERS[options.pop("index_type")]  # a model knows its own, so reports leave it out
     kind.check_options(options)
@@ -115,9 +125,7 @@ def train_on(
     job = TrainingJob(
         source, shape, options["sample_rate"], options["max_iters"], options["seed"], filter_nan
     )
-    model, report, concerns = train(job, resources.request, resources.limits, progress)
-    warn(QualityWarning, *concerns)
-    return IvfTrainingOutput.from_model(model, replace(report, options=options))
+    return job, options
 
 
 def fitted(model: Model, source: Source) -> Model:

@@ -23,6 +23,10 @@ class InvalidColumnError(InvalidInputError):
 class InvalidDataError(InvalidInputError):
     """The rows cannot be trained on or encoded."""
 
+    def __init__(self, *args: object, is_too_few_rows: bool = False) -> None:
+        super().__init__(*args)
+        self.is_too_few_rows = is_too_few_rows
+
 
 class InvalidModelError(InvalidInputError):
     """A model is malformed, damaged, too new, or does not fit the vectors."""

@@ -27,6 +27,7 @@ from lance_cuvs.run import segments
 from lance_cuvs.run.build import BuildJob, build_artifact, worth_of
 from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.memory import Size
+from lance_cuvs.run.train import available_rows
 from lance_cuvs.segment.files import require_room
 from lance_cuvs.segment.live import ColumnIndexes
 from lance_cuvs.segment.written import parse_partition_size
@@ -169,6 +170,24 @@ def build_segment(
         source.snapshot,
         resources,
     )
+
+
+def check_build(
+    source: Source,
+    name: str,
+    options: dict[str, Any],
+    target: int | None,
+    training: IvfTrainingOutput | None,
+) -> None:
+    """Raise what `build_segment` would before it reads a row. `options` are parsed."""
+    require_room(source.snapshot)
+    if training is not None:
+        _require_agreement(training, options)
+        calls.fitted(training.to_model(), source)
+        return
+    indexes = ColumnIndexes(source.snapshot, source.field_id, source.column.path)
+    options = _defaults(source, indexes, name, options, target) | options
+    available_rows(calls.training_job(source, options, filter_nan=True)[0])
 
 
 def _require_agreement(training: IvfTrainingOutput, options: dict[str, Any]) -> None:

@@ -37,6 +37,8 @@ class Report:
     rows_rechecked: int = 0
     """Rows that were too close to call in reduced precision, and were settled in float64."""
     resumed_rows: int = 0
+    reused_rows: int = 0
+    """Of `rows_indexed`, those whose codes an update took from the segments that it replaces."""
     rows_read: dict[str, int] = field(default_factory=dict)
     """Rows by read path: `pages` or `scanner`."""
     partition_sizes: list[int] = field(default_factory=list, repr=False)

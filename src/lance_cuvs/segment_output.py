@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from lance_cuvs import storage
+from lance_cuvs.arguments import flag
 from lance_cuvs.backends.selector import Request
 from lance_cuvs.errors import (
     ExistingIndexWarning,
@@ -15,12 +16,14 @@ from lance_cuvs.errors import (
     StaleSourceWarning,
     warn,
 )
+from lance_cuvs.model import Model
 from lance_cuvs.progress import silent
 from lance_cuvs.report import Report
 from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.segments import SegmentJob, from_source
 from lance_cuvs.run.shards import Resources
 from lance_cuvs.segment.checks import plan_commit
+from lance_cuvs.segment.kept import KeptRun, keep_current
 from lance_cuvs.segment.written import WrittenSegment
 from lance_cuvs.source import Dataset, Snapshot, Source
 from lance_cuvs.training_output import IvfTrainingOutput
@@ -61,7 +64,9 @@ class Segment:
     def report(self) -> Report:
         return self._report
 
-    def commit_options(self, dataset: Dataset, *others: Segment) -> dict[str, Any]:
+    def commit_options(
+        self, dataset: Dataset, *others: Segment, catch_up: bool = False
+    ) -> dict[str, Any]:
         """Every argument of `dataset.commit_existing_index_segments`, checked for that handle.
 
         The files are read against their checksums, and only fragments that still hold the encoded
@@ -71,6 +76,8 @@ class Segment:
         Args:
             dataset: The handle that will commit, at any version.
             others: Segments for other `fragment_ids`, to be committed in the same call.
+            catch_up: Also encode, into that second segment, all else that was added or rewritten
+                between the build and the handle's version.
 
         Raises:
             StaleDatasetError: Call `dataset.checkout_latest()`, and then this again.
@@ -78,7 +85,7 @@ class Segment:
         """
         written = [each._written for each in (self, *self._siblings(others))]
         handle = Snapshot.open(dataset, None)
-        plan = plan_commit(handle, self.name, written)
+        plan = plan_commit(handle, self.name, written, catch_up=flag("catch_up", catch_up))
         warn(ExistingIndexWarning, *plan.index_concerns)
         warn(StaleSourceWarning, *plan.staleness)
         claims = [*zip(written, plan.coverage, strict=True)]
@@ -88,17 +95,43 @@ class Segment:
 
     def discard(self) -> None:
         """Remove the files. Refuses if any version of the dataset has them in an index."""
-        segments = [self._written, *self._supplements]
-        if latest := self._snapshot.reopened():
-            for each in segments:
-                if version := each.committed_version(latest):
-                    raise InvalidSegmentError(
-                        f"Segment {each.files.uuid} is committed in version {version} of "
-                        f"{storage.shown(latest.uri)}, whose searches need its files. Use "
-                        "drop_index, and then cleanup_old_versions."
-                    )
-        for each in segments:
+        for uuid, version in self._committed().items():
+            raise InvalidSegmentError(
+                f"Segment {uuid} is committed in version {version} of "
+                f"{storage.shown(self._snapshot.uri)}, whose searches need its files. Use "
+                "drop_index, and then cleanup_old_versions."
+            )
+        for each in (self._written, *self._supplements):
             each.files.remove(self._snapshot)
+
+    def _remove_uncommitted(self) -> list[str]:
+        """Return the UUIDs of the rest."""
+        committed = self._committed()
+        for each in (self._written, *self._supplements):
+            if each.files.uuid not in committed:
+                each.files.remove(self._snapshot)
+        return list(committed)
+
+    def _committed(self) -> dict[str, int]:
+        """By UUID, the newest version that has each of these files in an index."""
+        if (latest := self._snapshot.reopened()) is None:
+            return {}
+        return {
+            each.files.uuid: version
+            for each in (self._written, *self._supplements)
+            if (version := each.committed_version(latest))
+        }
+
+    def _kept_for(self, source: Source, model: Model) -> list[KeptRun]:
+        """What another segment, of that source and model, can take over from this one."""
+        own, snapshot = self._written, source.snapshot
+        if (own.provenance.field_id, own.model.fingerprint()) != (
+            source.field_id,
+            model.fingerprint(),
+        ):
+            return []
+        current = own.usable_in(snapshot).intersection(source.fragment_rows)
+        return [keep_current(own.stored_in(snapshot), source, current)] if current else []
 
     def _siblings(self, others: tuple[object, ...]) -> list[Segment]:
         siblings = []
@@ -119,22 +152,29 @@ class Segment:
     def _take_over(
         self, handle: Snapshot, column: str, fragment_ids: set[int]
     ) -> Iterator[tuple[WrittenSegment, set[int]]]:
-        """Segments for these fragments: those of earlier calls, and a new one for the rest."""
-        for each in self._supplements:
-            if fragment_ids and each.provenance.version <= handle.version:
-                claimed = fragment_ids & each.provenance.current_in(handle)
-                if claimed and not each.files.fault(handle):
-                    fragment_ids = fragment_ids - claimed
-                    yield each, claimed
+        """One segment for these fragments, with what earlier calls have encoded of them."""
         if not fragment_ids:
             return
         own, resources = self._written, self._resources
         source = Source(handle, column, tuple(sorted(fragment_ids)))
+        last = self._supplements[-1] if self._supplements else None
+        current = last.usable_in(handle) & fragment_ids if last else set()
+        if last and current == fragment_ids:
+            yield last, fragment_ids
+            return
+        kept = [keep_current(last.stored_in(handle), source, current)] if last and current else []
         job = SegmentJob(
-            handle, own.model, own.interleaved, own.target_partition_size, resources.limits
+            handle,
+            own.model,
+            own.interleaved,
+            own.target_partition_size,
+            resources.limits,
+            own.hints,
         )
         executor = LocalExecutor(resources, "auto")
-        written, _ = from_source(job, source, executor, silent, filter_nan=True, warns=False)
+        written, _ = from_source(
+            job, source, executor, silent, filter_nan=True, warns=False, kept=kept
+        )
         self._supplements.append(written)
         yield written, fragment_ids
 

@@ -159,7 +159,7 @@ class LocalFolder:
         with open(self.root / name, "rb", buffering=0) as file:
             return os.pread(file.fileno(), length, offset)
 
-    def open_reader(self, name: str, columns: list[str]) -> LanceFileReader:
+    def open_reader(self, name: str, columns: list[str] | None = None) -> LanceFileReader:
         return LanceFileReader(str(self.root / name), columns=columns)
 
     def copy_out(self, name: str, path: Path) -> None:
@@ -212,7 +212,7 @@ class RemoteFolder:
     def read_range(self, name: str, offset: int, length: int) -> bytes:
         return self._session.read_range(name, offset, length)
 
-    def open_reader(self, name: str, columns: list[str]) -> LanceFileReader:
+    def open_reader(self, name: str, columns: list[str] | None = None) -> LanceFileReader:
         return self._session.open_reader(name, columns)
 
     def copy_out(self, name: str, path: Path) -> None:

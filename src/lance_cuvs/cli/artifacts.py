@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 import lance_cuvs
+from lance_cuvs.cli.measuring import K, Queries, read_queries, share
 from lance_cuvs.cli.options import (
     Artifact,
     Backend,
@@ -18,7 +17,6 @@ from lance_cuvs.cli.options import (
     option,
 )
 from lance_cuvs.cli.terminal import Result
-from lance_cuvs.errors import InvalidArgumentError
 
 
 def inspect(artifact_uri: Artifact, store: Store) -> Result:
@@ -44,7 +42,7 @@ def verify(artifact_uri: Artifact, *, dataset_uri: MovedDataset = None, store: S
 
 @dataclass
 class Search(Group):
-    k: Annotated[int | None, option("N", "Neighbours per query. [default: 10]", "--k", "-k")] = None
+    k: K = None
     nprobes: Annotated[
         list[str] | None,
         option("LIST", "The settings to score. [default: 1,2,4,8,16,32,64,128]", callback=numbers),
@@ -59,22 +57,12 @@ class Search(Group):
     progress: Progress = True
 
 
-def _share(text: str) -> float:
-    share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    if not 0 < share <= 1:
-        raise typer.BadParameter(f"{text} is not a recall; write one such as 0.9 or 90%")
-    return share
-
-
 def evaluate(
     artifact_uri: Artifact,
     *,
-    queries: Annotated[
-        Path | None,
-        option("FILE.npy", "A query a row. [default: drawn from the dataset]", "--queries"),
-    ] = None,
+    queries: Queries = None,
     target_recall: Annotated[
-        float | None, option("SHARE", "The recall to reach. [default: 0.9]", parser=_share)
+        float | None, option("SHARE", "The recall to reach. [default: 0.9]", parser=share)
     ] = None,
     plot: Annotated[
         Path | None,
@@ -90,7 +78,7 @@ def evaluate(
 
         drawing = Plot(plot.expanduser())
     artifact = lance_cuvs.IvfPqArtifactOutput.load(artifact_uri, storage_options=store.options)
-    vectors = None if queries is None else _read_queries(queries.expanduser())
+    vectors = None if queries is None else read_queries(queries)
     curve = artifact.evaluate(vectors, **search.given()).to_pylist()
     enough = min((row["nprobes"] for row in curve if row["recall"] >= target), default=None)
     lines = [
@@ -126,15 +114,3 @@ def _verdict(
         f"None of these reaches recall {target:g}. Try {' or '.join(remedies)}, or build with "
         f"{longer}another --index-type."
     )
-
-
-def _read_queries(path: Path) -> Any:
-    import numpy as np
-
-    try:
-        with path.open("rb") as file:
-            return np.lib.format.read_array(file, allow_pickle=False)
-    except (OSError, ValueError) as error:
-        raise InvalidArgumentError(
-            f"Could not read queries from {path} ({error}); save them with numpy.save."
-        ) from error

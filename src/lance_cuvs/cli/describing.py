@@ -5,12 +5,13 @@ from typing import Any
 
 from lance_cuvs import storage
 from lance_cuvs.artifact_output import IvfPqArtifactOutput
-from lance_cuvs.cli.committing import Committed
 from lance_cuvs.cli.finalizing import finalizing_code
+from lance_cuvs.cli.keeping import Outcome
 from lance_cuvs.cli.terminal import Result, facts, with_flags
 from lance_cuvs.report import Report
-from lance_cuvs.segment_output import Segment
 from lance_cuvs.training_output import IvfTrainingOutput
+
+_DONE = {"build": "Built", "rebuild": "Rebuilt", "update": "Updated"}
 
 
 def model_line(model: IvfTrainingOutput) -> str:
@@ -56,27 +57,49 @@ def artifact_result(artifact: IvfPqArtifactOutput, options: dict[str, str]) -> R
     return Result(document, [*facts(rows), *_notes(model, report), "", *code])
 
 
-def index_result(segment: Segment, committed: Committed) -> Result:
-    report, model = segment.report, segment.training
+def index_result(outcome: Outcome, dry_run: bool) -> Result:
+    step, index, segment = outcome.step, outcome.index, outcome.segment
+    source = index.source if index else step.source
+    unindexed = index.unindexed_rows if index else source.num_rows
     document = {
-        **vars(committed),
-        "name": segment.name,
-        "index_type": model.index_type,
-        "uuid": segment.uuid,
-        "model": _model(model),
-        "report": report.to_dict(),
+        "action": step.action,
+        "reason": step.reason,
+        "dry_run": dry_run,
+        "dataset_uri": storage.canonical(source.uri),
+        "dataset_version": source.version,
+        "column": source.column.path,
+        "name": step.name,
+        "index_type": index and index.live.index_type,
+        "indexed_rows": source.num_rows - unindexed,
+        "unindexed_rows": unindexed,
+        "segments": len(index.stored) if index else 0,
+        "uuid": outcome.uuid,
+        "recall": outcome.score and outcome.score.recall,
+        "model": segment and _model(segment.training),
+        "report": segment and segment.report.to_dict(),
     }
-    unindexed = committed.unindexed_rows
+    if index is None or segment is None:
+        what = "Nothing to do" if step.action == "none" else f"Would {step.action} {step.name}"
+        return Result(document, [f"{what}: {with_flags(step.reason)}."])
+    report, model, score = segment.report, segment.training, outcome.score
     rows = {
-        "Index": f"{segment.name}, {model.index_type} on column {committed.column}",
-        "Dataset": f"{committed.dataset_uri}, version {committed.dataset_version}",
+        "Index": f"{step.name}, {model.index_type} on column {source.column.path}",
+        "Dataset": f"{document['dataset_uri']}, version {source.version}",
         "Model": model_line(model),
-        "Indexed": _rows(report),
-        "Unindexed": f"{counted(unindexed, 'row')}, searched by brute force" if unindexed else None,
-        "Partitions": _partitions(report),
-        "Built": _run(report),
+        "Encoded": _rows(report),
+        **coverage(source.num_rows - unindexed, unindexed, len(index.stored)),
+        "Partitions": None if step.action == "update" else _partitions(report),
+        "Recall": score and f"{score.recall:.3f} at {score.setting}",
+        _DONE[step.action]: _run(report),
     }
     return Result(document, [*facts(rows), *_notes(model, report)])
+
+
+def coverage(indexed: int, unindexed: int, segments: int) -> dict[str, str | None]:
+    return {
+        "Indexed": f"{counted(indexed, 'row')}, in {counted(segments, 'segment')}",
+        "Unindexed": f"{counted(unindexed, 'row')}, searched by brute force" if unindexed else None,
+    }
 
 
 def _partitions(report: Report) -> str | None:
@@ -109,7 +132,9 @@ def _model(model: IvfTrainingOutput) -> dict[str, Any]:
 
 def _rows(report: Report) -> str:
     reasons = ", ".join(f"{count:,} {why}" for why, count in report.left_out_reasons.items())
-    return counted(report.rows_indexed, "row") + f"; left out: {reasons}" * bool(reasons)
+    return counted(
+        report.rows_indexed - report.reused_rows, "row"
+    ) + f"; left out: {reasons}" * bool(reasons)
 
 
 def _run(report: Report) -> str:

@@ -1,10 +1,13 @@
-"""`index`: build a segment, and commit it."""
+"""`index`: build, update or rebuild, whichever the table needs, and commit."""
 
-from typing import Annotated
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
 
+import typer
 from typer import Option
 
 import lance_cuvs
+from lance_cuvs.cli.measuring import Questions, share
 from lance_cuvs.cli.options import (
     Column,
     Dataset,
@@ -17,7 +20,24 @@ from lance_cuvs.cli.options import (
     option,
 )
 from lance_cuvs.cli.ray_connection import connected
-from lance_cuvs.cli.terminal import Result, interruption
+from lance_cuvs.cli.terminal import Result, interruption, notice
+
+if TYPE_CHECKING:
+    from lance_cuvs import Segment
+    from lance_cuvs.cli.deciding import Step
+    from lance_cuvs.cli.keeping import Gate
+    from lance_cuvs.source import Source
+
+
+@dataclass
+class Mark:
+    min_recall: Annotated[
+        float | None, option("SHARE", "Measure first, and commit nothing below it.", parser=share)
+    ] = None
+    nprobes: Annotated[int | None, option("N", "For --min-recall. [default: Lance's]", min=1)] = (
+        None
+    )
+    refine_factor: Annotated[int | None, option("N", "For --min-recall.", min=1)] = None
 
 
 def index(
@@ -28,54 +48,118 @@ def index(
         str | None, option("NAME", "[default: that of the column's index, or COLUMN_idx]", "--name")
     ] = None,
     rebuild: Annotated[bool, Option("--rebuild", help="Replace the column's index.")] = False,
+    rebuild_if_needed: Annotated[
+        bool, Option("--rebuild-if-needed", help="Replace it when the table has left it behind.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would happen.")] = False,
     model: Annotated[
         str | None, option("FILE", "Use a model that `train` saved.", "--model")
     ] = None,
     artifact_uri: Annotated[
         str | None,
-        option("DIR", "Keep the work there, to resume it or for Ray.", "--artifact-uri", "-o"),
+        option(
+            "DIR", "Keep a build's work there, to resume it or for Ray.", "--artifact-uri", "-o"
+        ),
     ] = None,
     overwrite: Overwrite = False,
     target_partition_size: Annotated[
         int | None, option("N", "Rows in a partition; sets --num-partitions unless that is given.")
     ] = None,
     training: Training,
+    mark: Mark,
+    questions: Questions,
     encoding: Encoding,
     ray_address: RayAddress = None,
     running: Running,
     store: Store,
 ) -> Result:
-    """Build an index, commit it, and check what it covers.
+    """Build an index, or bring it up to date, and commit it.
 
-    Until the commit, searches see the dataset as it was.
+    The same command is right every night. Until the commit, searches see the dataset as it was.
     """
-    from lance_cuvs.cli import committing, describing
-    from lance_cuvs.source import Source
+    from lance_cuvs import calls
+    from lance_cuvs.cli import describing
+    from lance_cuvs.cli.deciding import Wishes, training_options
+    from lance_cuvs.cli.keeping import Keeper
+    from lance_cuvs.indexing import check_build
+    from lance_cuvs.segment.written import parse_partition_size
 
-    source = Source.open(dataset, column, storage_options=store.options)
-    if not rebuild:
-        committing.require_no_index(source)
+    if rebuild_if_needed and (model or encoding.fragment_ids):
+        message = "a rebuild trains on the whole table, so leave out --model and --fragment-ids"
+        raise typer.BadParameter(message, param_hint="--rebuild-if-needed")
     saved = None
     if model is not None:
         saved = lance_cuvs.IvfTrainingOutput.load(model, storage_options=store.options)
+    given, target = (
+        calls.parse_training(**training.given()),
+        parse_partition_size(target_partition_size),
+    )
+    wishes = Wishes(
+        name, rebuild, rebuild_if_needed, given, target, saved, bool(encoding.fragment_ids)
+    )
+    source = _source(dataset, column, name, store)
+
+    def make(step: "Step", earlier: "Segment | None") -> "Segment | None":
+        snapshot, options = step.source.snapshot, training_options(wishes, step)
+        if dry_run:
+            if step.action != "update":
+                check_build(step.source, step.name, options, target, saved)
+            elif step.index:
+                _ = step.index.model  # which may be of no use
+            return None
+        if step.action == "update":
+            local = {key: value for key, value in encoding.given().items() if key != "executor"}
+            return lance_cuvs.update_segment(
+                snapshot, name=step.name, earlier=earlier, **local, **running.given()
+            )
+        if step.action == "rebuild" and not rebuild:
+            notice(f"Rebuilding, as {step.reason}.")
+        with connected(encoding.executor, ray_address, running):
+            return lance_cuvs.build_segment(
+                snapshot,
+                step.source.column.path,
+                name=step.name,
+                training=saved,
+                artifact_uri=artifact_uri,
+                overwrite=overwrite,
+                target_partition_size=target,
+                storage_options=store.options,
+                **options,
+                **encoding.given(),
+                **running.given(),
+            )
+
+    keeper = Keeper(wishes, make, _gate(source, mark, questions, running))
     next_step = "Repeat the command to resume." if artifact_uri else "Repeat the command."
-    with (
-        connected(encoding.executor, ray_address, running),
-        interruption(f"Interrupted; the dataset is as it was. {next_step}"),
-    ):
-        segment = lance_cuvs.build_segment(
-            dataset,
-            source.column.path,
-            name=name,
-            training=saved,
-            artifact_uri=artifact_uri,
-            overwrite=overwrite,
-            target_partition_size=target_partition_size,
-            storage_options=store.options,
-            **training.given(),
-            **encoding.given(),
-            **running.given(),
-        )
-        with committing.discarding_on_failure(segment):
-            committed = committing.commit(segment, source, may_replace=rebuild)
-    return describing.index_result(segment, committed)
+    with interruption(f"Interrupted; the dataset is as it was. {next_step}"):
+        return describing.index_result(keeper.run(source), dry_run)
+
+
+def _source(dataset: str, column: str | None, name: str | None, store: Store) -> "Source":
+    """Among several vector columns, one that has the index needs no naming."""
+    from lance_cuvs.source import Snapshot, Source
+    from lance_cuvs.upkeep.index import vector_indexes
+
+    snapshot = Snapshot.open(dataset, store.options)
+    if column is None and name is not None:
+        column = next((path for each, path in vector_indexes(snapshot) if each.name == name), None)
+    return Source(snapshot, column, None)
+
+
+def _gate(source: "Source", mark: Mark, questions: Questions, running: Running) -> "Gate | None":
+    """Whatever would stop the measuring is refused now, and not after a build."""
+    from lance_cuvs import calls
+    from lance_cuvs.cli.keeping import Gate
+    from lance_cuvs.quality.measured import Setting
+    from lance_cuvs.upkeep.evaluation import check_trial
+
+    asked = questions.given()
+    if mark.min_recall is None:
+        if mark.nprobes or mark.refine_factor or asked:
+            raise typer.BadParameter("the options of a search need it", param_hint="--min-recall")
+        return None
+    check_trial(source, **asked)
+    limits = running.memory_limit, running.host_memory_limit
+    resources = calls.parse_resources(running.backend or "auto", running.devices, *limits)
+    setting = Setting(mark.nprobes, mark.refine_factor)
+    return Gate(mark.min_recall, setting, asked, resources, running.progress)

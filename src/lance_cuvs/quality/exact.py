@@ -41,6 +41,13 @@ class Search:
     queries: NDArray[np.float64]
     """`(queries, dimension)`, valid; of unit length for cosine."""
     k: int
+    among: NDArray[np.uint64] | None = None
+    """The ids, rising, of the only rows that may be neighbours."""
+
+    def admits(self, row_ids: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        if self.among is None:
+            return np.ones(len(row_ids), bool)
+        return self.among.searchsorted(row_ids, "right") > self.among.searchsorted(row_ids)
 
     def compared(self, rows: Floats) -> Floats:
         return unit_rows(rows) if self.metric is Metric.COSINE else rows
@@ -135,7 +142,9 @@ def _search_span(
         tally.bytes_uploaded += uploads * sieve.buffer[:count].nbytes
         with tally.timing("lanes_ranking"):
             shortlist = np.flatnonzero(shortlisted)
-            shortlist = shortlist[status[shortlist] == 0]
+            shortlist = shortlist[
+                (status[shortlist] == 0) & search.admits(batch.row_ids[shortlist])
+            ]
             for block in nearest.blocks(len(shortlist)):
                 rows = search.compared(sieve.buffer[shortlist[block]])
                 tally.rechecked += nearest.offer(rows, batch.row_ids[shortlist[block]])

@@ -65,7 +65,7 @@ def draw_queries(
     rows, row_ids = draw_rows(source, metric, count, seed, most_reads=source.num_rows)
     if not len(rows):
         raise InvalidDataError(
-            "The artifact has no valid rows to draw queries from; evaluate one that covers some."
+            f"There are no valid rows to draw queries from, in {source.snapshot}."
         )
     return _as_compared(rows, metric), row_ids
 

@@ -57,7 +57,7 @@ def predict_recall(
     nearest, report = search_exactly(
         replace(search, k=search.k + spare), request, Limits(), progress
     )
-    truth = _without_own(nearest, own_ids, search.k)
+    truth = without_own(nearest, own_ids, search.k)
     if not len(truth.row_ids):
         raise InvalidDataError(
             "The artifact has too few valid rows for any query to have a neighbour; evaluate one "
@@ -66,14 +66,14 @@ def predict_recall(
     with single_threaded_blas():
         index = IndexSearch(stored.training.to_model(), search.queries, nprobes, kept + spare)
         index.scan(stored, progress)
-    recall = [_share_found(truth, _without_own(each, own_ids, kept)) for each in index.results()]
+    recall = [_share_found(truth, without_own(each, own_ids, kept)) for each in index.results()]
     return pa.table(
         {"nprobes": nprobes, "recall": recall, "scanned": index.scanned()},
         metadata={REPORT_KEY: report.to_json()},
     )
 
 
-def _without_own(entries: Entries, own_ids: NDArray[np.uint64] | None, k: int) -> Entries:
+def without_own(entries: Entries, own_ids: NDArray[np.uint64] | None, k: int) -> Entries:
     if own_ids is not None:
         entries = entries.at(entries.row_ids != own_ids[entries.queries])
     return entries.at(entries.places() < k)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from types import ModuleType
@@ -95,6 +95,8 @@ class Quantizer(ABC):
     """Lance's."""
     group_rows: ClassVar[int | None] = 1
     """The rows that `interleave` mixes, from a partition's first on. None is all of them."""
+    interleaved_key: ClassVar[str | None] = None
+    """That of Lance's `storage_metadata` which says whether `interleave` was applied."""
     observed_rows: ClassVar[int] = 0
     """About how many rows of the sample `observe` is shown."""
 
@@ -131,6 +133,16 @@ class Quantizer(ABC):
     def restored(cls, dimension: int, num_bits: int | None, codebook: NDArray[Any]) -> Self:
         """From a saved model, which has the codebook as a matrix."""
         return cls(dimension, num_bits)
+
+    @classmethod
+    @abstractmethod
+    def from_metadata(
+        cls, dimension: int, described: Mapping[str, Any], tensor: Callable[[int], Floats]
+    ) -> tuple[Self, NDArray[Any]]:
+        """The inverse of `metadata`, with the codebook. `tensor` reads a global buffer.
+
+        Raises `ValueError` for a variant of the type that we cannot code.
+        """
 
     @abstractmethod
     def __str__(self) -> str:
@@ -185,6 +197,13 @@ class Quantizer(ABC):
 
     def interleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:  # noqa: B027
         """Put the bytes of partitions of these sizes in the order that Lance searches."""
+
+    def deinterleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:  # noqa: B027
+        """The inverse of `interleave`."""
+
+    def lance_miscodes(self, metric: Metric) -> bool:
+        """Whether Lance's own upkeep gives new rows wrong codes."""
+        return False
 
     @abstractmethod
     def coder(self, model: Model, xp: ModuleType) -> Coder:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,12 @@ from lance_cuvs.quantizers.base import Codes, Learnt, Quantizer
 @dataclass(frozen=True)
 class FlatQuantizer(Quantizer):
     index_type = "IVF_FLAT"
+
+    @classmethod
+    def from_metadata(
+        cls, dimension: int, described: Mapping[str, Any], tensor: Callable[[int], Floats]
+    ) -> tuple[Self, Floats]:
+        return cls(dimension), np.empty(cls(dimension).codebook_shape)
 
     def __str__(self) -> str:
         return "whole vectors"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, ClassVar, Self
@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import sub_vectors, transpose_groups
+from lance_cuvs.arrays import sub_vectors, transpose_groups, untranspose_groups
 from lance_cuvs.backends.cpu.nearest import Nearest
 from lance_cuvs.backends.cpu.ties import Targets
 from lance_cuvs.backends.frame import Frame
@@ -33,6 +33,7 @@ class ProductQuantizer(Quantizer):
     defaults: ClassVar = {"num_sub_vectors": None, "num_bits": 8}
     bit_choices = (8, 4)
     group_rows = None
+    interleaved_key = "transposed"
     format_version = 1
     shard_column = "__pq_code"  # where Lance's `create_index` looks
 
@@ -57,6 +58,13 @@ class ProductQuantizer(Quantizer):
     @classmethod
     def restored(cls, dimension: int, num_bits: int | None, codebook: NDArray[Any]) -> Self:
         return cls(dimension, num_bits or 8, dimension // codebook.shape[1])
+
+    @classmethod
+    def from_metadata(
+        cls, dimension: int, described: Mapping[str, Any], tensor: Callable[[int], Floats]
+    ) -> tuple[Self, Floats]:
+        quantizer = cls(dimension, described["nbits"], described["num_sub_vectors"])
+        return quantizer, tensor(described["codebook_position"]).reshape(quantizer.codebook_shape)
 
     def __str__(self) -> str:
         plural = "s" * (self.num_sub_vectors != 1)
@@ -99,6 +107,12 @@ class ProductQuantizer(Quantizer):
 
     def interleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:
         transpose_groups(first_field, sizes)
+
+    def deinterleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:
+        untranspose_groups(first_field, sizes)
+
+    def lance_miscodes(self, metric: Metric) -> bool:
+        return metric is Metric.DOT  # it picks their codewords by dot product
 
     def coder(self, model: Model, xp: ModuleType) -> _Coder:
         assert xp is np, "both flavours have their own way to the nearest codeword"

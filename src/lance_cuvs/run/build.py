@@ -174,7 +174,8 @@ def _require_rows(source: Source, rows: int, tally: Tally) -> None:
     if not rows and source.fragment_ids is None:
         left_out = f" (left out: {quality.reasons(tally.left_out)})" if tally.left_out else ""
         raise InvalidDataError(
-            f"Column {source.column.path!r} has no valid rows to index{left_out}; add some."
+            f"Column {source.column.path!r} has no valid rows to index{left_out}; add some.",
+            is_too_few_rows=True,
         )
 
 

@@ -23,6 +23,8 @@ from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.memory import Budget, Limits
 from lance_cuvs.run.shards import EncodingJob, Shard
 from lance_cuvs.run.writing_plan import bytes_beside_writing, plan_writing
+from lance_cuvs.segment.age import Age
+from lance_cuvs.segment.kept import KeptRun
 from lance_cuvs.segment.merge import Run
 from lance_cuvs.segment.writer import Contents, write_files
 from lance_cuvs.segment.written import WrittenSegment, default_partition_size
@@ -38,6 +40,9 @@ class SegmentJob:
     """False for a segment of chosen fragments, which Lance may be asked to merge with others."""
     target_partition_size: int | None
     limits: Limits
+    hints: dict[str, str] | None = None
+    """For the manifest. By default they say that the model is as new as the source."""
+    is_update: bool = False
 
 
 def from_source(
@@ -48,16 +53,26 @@ def from_source(
     *,
     filter_nan: bool,
     warns: bool = True,
+    kept: Sequence[KeptRun] = (),
 ) -> tuple[WrittenSegment, Report]:
-    """With no artifact. The codes may take the memory that encoding and writing leave."""
-    shape, started = job.model.shape, time.perf_counter()
+    """With no artifact. The codes may take the memory that encoding and writing leave.
+
+    Those of the source's fragments that `kept` has are not read.
+    """
+    shape, started, provenance = job.model.shape, time.perf_counter(), source.provenance
+    budget = job.limits.budget(CPU)
+    if reused := set().union(*(run.fragment_ids for run in kept)):
+        source = source.only(provenance.fragment_ids - reused)
+        if not source.num_rows:
+            report = Report("cpu", partition_sizes=[0] * shape.num_partitions)
+            return _write(job, provenance, kept, _with_kept(report, kept), budget, progress)
     executor = executor.leaving_room(source.num_vectors * (12 + shape.code_bytes))
     shard_rows = build.start(source, shape, executor)
     shards = [Shard(*each) for each in enumerate(source.shards(shard_rows))]
     ledger = Ledger(None, source.num_rows, shape.num_partitions, progress)
     ledger.tally.seconds["start"] = time.perf_counter() - started
-    budget = job.limits.budget(CPU)
-    room = min(executor.spare_host_bytes, bytes_beside_writing(shape, source.num_vectors, budget))
+    vectors = source.num_vectors + sum(run.rows for run in kept)
+    room = min(executor.spare_host_bytes, bytes_beside_writing(shape, vectors, budget))
     with HeldShards(shape, room) as held:
         encoding = EncodingJob(source, job.model, held, filter_nan)
         report, concerns = build.encode(encoding, executor, shards, ledger)
@@ -69,7 +84,15 @@ def from_source(
             ctypes.CDLL(None).malloc_trim(0)  # memory is short, and writing cannot reuse the lanes'
         pa.default_memory_pool().release_unused()  # what sorting left, as the plan counts on
         budget = Budget(Memory(host=budget.allowed.host - held.held_bytes))
-        return _write(job, source.provenance, held.runs, report, budget, progress)
+        runs = [*kept, *held.runs]
+        return _write(job, provenance, runs, _with_kept(report, kept), budget, progress)
+
+
+def _with_kept(report: Report, kept: Sequence[KeptRun]) -> Report:
+    reused = sum(run.rows for run in kept)
+    sizes = sum((run.partition_sizes for run in kept), np.array(report.partition_sizes))
+    rows = report.rows_indexed + reused
+    return replace(report, rows_indexed=rows, reused_rows=reused, partition_sizes=sizes.tolist())
 
 
 def from_artifact(
@@ -99,5 +122,8 @@ def _write(
         job.snapshot, contents, plan, lambda rows: progress("write", rows, report.rows_indexed)
     )
     seconds = report.seconds | {"write": time.perf_counter() - started}
-    written = WrittenSegment(files, provenance, job.model, job.interleaved, target)
+    hints = job.hints or Age(provenance.dataset_rows).as_hints()
+    written = WrittenSegment(
+        files, provenance, job.model, job.interleaved, target, hints, job.is_update
+    )
     return written, replace(report, seconds=seconds)

@@ -36,9 +36,7 @@ def train(
 ) -> tuple[Model, Report, list[str]]:
     """Also returns what the caller should be warned of."""
     source, shape, tally = job.source, job.shape, Tally()
-    # A multivector column's size is only an estimate, so leave room.
-    available = source.num_vectors * (4 if source.column.multivector else 1)
-    _require_rows(job, available, tally)
+    available = available_rows(job)
     wanted = max(job.sample_rate * fewest_sample_rows(shape), shape.quantizer.observed_rows)
     wanted = min(wanted, available)
     codewords = shape.sub_spaces.size
@@ -91,6 +89,14 @@ def train(
     return model, report, concerns
 
 
+def available_rows(job: TrainingJob) -> int:
+    """The most that a sample could hold. Raises if those are too few."""
+    # A multivector column's size is only an estimate, so leave room.
+    available = job.source.num_vectors * (4 if job.source.column.multivector else 1)
+    _require_rows(job, available, Tally())
+    return available
+
+
 def _require_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
     shape = job.shape
     if rows >= (needed := fewest_sample_rows(shape)):
@@ -103,5 +109,6 @@ def _require_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
     raise InvalidDataError(
         f"Training with num_partitions={shape.num_partitions}{bits} needs at least {needed} valid "
         f"rows, but column {job.source.column.path!r} has {rows}{left_out}; "
-        f"{', or '.join(remedies)}."
+        f"{', or '.join(remedies)}.",
+        is_too_few_rows=True,
     )

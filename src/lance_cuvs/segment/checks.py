@@ -7,21 +7,20 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
-import numpy as np
 from lance import LanceOperation
 
 from lance_cuvs import storage
 from lance_cuvs.arguments import listed
-from lance_cuvs.arrays import to_matrix
 from lance_cuvs.errors import InvalidSegmentError, StaleDatasetError
 from lance_cuvs.model import Model
-from lance_cuvs.segment import layout
 from lance_cuvs.segment.live import ColumnIndexes, LiveIndex
+from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.segment.written import WrittenSegment
 from lance_cuvs.source import Snapshot
 from lance_cuvs.source.column import path_of
 
 _BUILD_AGAIN = "build it again, with training=segment.training to keep the model"
+_UPDATE_AGAIN = "call update_segment again, on the latest version"
 # Lance carries an index commit past these, and leaves the rows that they touched unindexed.
 _ROW_CHANGES = (LanceOperation.Append, LanceOperation.Delete, LanceOperation.Update)
 _SCHEMA_CHANGES = (LanceOperation.Merge, LanceOperation.Project)
@@ -39,36 +38,54 @@ class CommitPlan:
     staleness: list[str]
 
 
-def plan_commit(handle: Snapshot, name: str, segments: Sequence[WrittenSegment]) -> CommitPlan:
-    """Raise unless committing `segments` under `name`, on that handle, gives a right index."""
+def plan_commit(
+    handle: Snapshot, name: str, segments: Sequence[WrittenSegment], *, catch_up: bool
+) -> CommitPlan:
+    """Raise unless committing `segments` under `name`, on that handle, gives a right index.
+
+    With `catch_up`, whatever else the commit would leave unindexed is taken over too.
+    """
     _require_siblings(segments)
-    latest = _latest_of(handle)
+    latest, first = _latest_of(handle), segments[0]
     for segment in segments:
         _require_uncommitted_files(segment, handle, latest)
-    field_id = segments[0].provenance.field_id
+    field_id = first.provenance.field_id
     column = path_of(handle.dataset.lance_schema, field_id)
     coverage = [segment.provenance.current_in(handle) for segment in segments]
     covered = set().union(*coverage)
-    if column is None or not covered:
-        raise _covers_nothing(handle)
+    if column is None or not (covered or (catch_up and _is_same_table(first, handle))):
+        raise _covers_nothing(first, handle)
     if latest.version != handle.version:
         lasting = covered & set().union(*(each.provenance.current_in(latest) for each in segments))
-        if not lasting:
-            raise _covers_nothing(latest)
+        if not (lasting or catch_up):
+            raise _covers_nothing(first, latest)
         _require_rebase(handle, latest, name, covered - lasting)
     indexes = ColumnIndexes(handle, field_id, column)
     live = indexes.by_name.get(indexes.name_for(name))
     encoded = set().union(*(each.provenance.fragment_ids for each in segments))
     skipped = set().union(*(each.provenance.other_fragment_ids for each in segments)) - encoded
-    taken_over = _taken_over(live, segments[0].model, covered, skipped) if live else set()
-    uncovered = set(handle.dataset.fragment_ids()) - covered - taken_over - skipped
+    if first.is_update:
+        taken_over = _beside_update(handle, live, first, covered, skipped)
+    else:
+        taken_over = _taken_over(live, first.model, covered, skipped) if live else set()
+    kept = live.fragment_ids - covered - taken_over if live else set()
+    uncovered = set(handle.dataset.fragment_ids()) - covered - taken_over - skipped - kept
+    if catch_up:
+        taken_over, uncovered = taken_over | uncovered, set()
+    if not (covered or taken_over):
+        raise _covers_nothing(first, handle)
+    concerns = ColumnIndexes(latest, field_id, column).rivalry(name)
+    concerns += _mixed_models(handle, segments, live if kept and not first.is_update else None)
     staleness = _staleness(encoded - covered, uncovered)
-    extends = live is not None and bool(live.fragment_ids - covered - taken_over)
-    concerns = [
-        *ColumnIndexes(latest, field_id, column).rivalry(name),
-        *_mixed_models(handle, segments, live if extends else None),
-    ]
     return CommitPlan(column, coverage, taken_over, concerns, staleness)
+
+
+def _is_same_table(segment: WrittenSegment, handle: Snapshot) -> bool:
+    """Whether its rows went in a way that leaves the model of use, such as a compaction."""
+    operations = handle.operations_after(segment.provenance.version)
+    return handle.version > segment.provenance.version and not any(
+        isinstance(each, LanceOperation.Overwrite) for each in operations
+    )
 
 
 def _require_siblings(segments: Sequence[WrittenSegment]) -> None:
@@ -115,14 +132,14 @@ def _require_uncommitted_files(segment: WrittenSegment, handle: Snapshot, latest
         raise InvalidSegmentError(
             f"Segment {uuid} is not intact in {storage.shown(handle.uri)}: {fault}. If it was "
             "built for another dataset or branch, commit it there. If it was discarded, cleaned "
-            f"up or damaged, or the dataset was recreated, {_BUILD_AGAIN}."
+            f"up or damaged, or the dataset was recreated, {_remedy(segment)}."
         )
     if segment.is_in(latest):
         raise InvalidSegmentError(f"Segment {uuid} is already committed in {latest}.")
     if handle.version < segment.provenance.version <= latest.version:
         raise _stale(handle, f"the segment was built from version {segment.provenance.version}")
     if segment.provenance.version > latest.version:
-        raise _covers_nothing(latest)
+        raise _covers_nothing(segment, latest)
 
 
 def _require_rebase(handle: Snapshot, latest: Snapshot, name: str, changed: set[int]) -> None:
@@ -149,7 +166,7 @@ def _taken_over(live: LiveIndex, model: Model, covered: set[int], skipped: set[i
     """
     if not skipped & live.fragment_ids:
         return live.fragment_ids - covered
-    touched = set().union(*(ids for ids in live.segments.values() if ids & covered))
+    touched = _touched(live, covered)
     if orphans := touched & skipped:
         raise InvalidSegmentError(
             f"This would replace a part of the index {live.name!r} that also covers the fragments "
@@ -166,17 +183,32 @@ def _taken_over(live: LiveIndex, model: Model, covered: set[int], skipped: set[i
     return touched - covered
 
 
+def _beside_update(
+    handle: Snapshot,
+    live: LiveIndex | None,
+    update: WrittenSegment,
+    covered: set[int],
+    skipped: set[int],
+) -> set[int]:
+    """As `_taken_over`. An update must not bring back a model that a rebuild has replaced."""
+    if live and _has_model(handle, live, update.model):
+        touched = _touched(live, covered)
+        if not touched & skipped:
+            return touched - covered
+    raise InvalidSegmentError(
+        f"The index was rebuilt, merged or dropped between the update and {handle}. Discard the "
+        f"segment, and {_UPDATE_AGAIN}."
+    )
+
+
+def _touched(live: LiveIndex, covered: set[int]) -> set[int]:
+    parts = (each.fragment_ids for each in live.segments.values())
+    return set().union(*(ids for ids in parts if ids & covered))
+
+
 def _has_model(handle: Snapshot, live: LiveIndex, model: Model) -> bool:
-    """Whether the index has these centroids, and the same bounds or rotation."""
-    with handle.reading(f"the index {live.name!r} of "):
-        centroids = to_matrix("centroids", handle.dataset.centroids(index_name=live.name))[0]
-        if not np.array_equal(centroids, model.centroids):
-            return False
-        folder = handle.folder(f"{layout.INDICES}/{min(live.segments)}")
-        if folder.size(layout.AUXILIARY_FILE) is None:  # a shallow clone's is in its base
-            return True
-        schema = folder.open_reader(layout.AUXILIARY_FILE, ["_rowid"]).metadata().schema
-    return layout.describes(schema.metadata, model)
+    stored = (StoredSegment(handle, each.uuid, each.base_id) for each in live.segments.values())
+    return any(each.has_model(model) for each in stored)
 
 
 def _mixed_models(
@@ -199,7 +231,7 @@ def _staleness(lost: set[int], uncovered: set[int]) -> list[str]:
     return [
         f"The fragments {listed(lost)} were compacted, rewritten or deleted after "
         f"they were encoded. The fragments {listed(uncovered)} stay unindexed, and are searched "
-        "by brute force, until optimize_indices or another segment covers them."
+        "by brute force, until update_segment covers them."
     ]
 
 
@@ -210,9 +242,13 @@ def _stale(handle: Snapshot, cause: str) -> StaleDatasetError:
     )
 
 
-def _covers_nothing(snapshot: Snapshot) -> InvalidSegmentError:
+def _covers_nothing(segment: WrittenSegment, snapshot: Snapshot) -> InvalidSegmentError:
     return InvalidSegmentError(
         f"The segment would cover nothing in {snapshot}: its rows were all compacted, overwritten "
         "or deleted, its column was replaced, or this is another or a recreated dataset. Discard "
-        f"it, and {_BUILD_AGAIN}."
+        f"it, and {_remedy(segment)}."
     )
+
+
+def _remedy(segment: WrittenSegment) -> str:
+    return _UPDATE_AGAIN if segment.is_update else _BUILD_AGAIN

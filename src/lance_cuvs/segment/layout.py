@@ -7,12 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
 import lance
+import numpy as np
 import pyarrow as pa
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.segment.plain_file import PlainFile
-from lance_cuvs.segment.protobuf import double, integer, nested, packed
+from lance_cuvs.segment.protobuf import double, integer, nested, packed, parsed, text_map, unpacked
 
 INDICES = "_indices"
 INDEX_FILE, AUXILIARY_FILE = "index.idx", "auxiliary.idx"
@@ -53,13 +54,6 @@ def auxiliary_tail(file: PlainFile, model: Model, sizes: list[int], interleaved:
     return file.tail(metadata, [partitions, *map(_tensor, tensors)])
 
 
-def describes(metadata: Mapping[bytes, bytes], model: Model) -> bool:
-    """Whether an auxiliary file's schema metadata is as for this model, in either layout."""
-    stored = json.loads(json.loads(metadata[b"storage_metadata"])[0])
-    layouts = (model.quantizer.metadata(model, interleaved)[0] for interleaved in (True, False))
-    return any(stored | each == stored for each in layouts)
-
-
 def manifest_entry(
     *,
     uuid: str,
@@ -69,12 +63,14 @@ def manifest_entry(
     fragment_ids: Iterable[int],
     shape: ModelShape,
     target_partition_size: int,
+    hints: Mapping[str, str],
 ) -> lance.Index:
     field, values = shape.quantizer.details()
     details = (
         integer(1, _METRIC_NUMBERS[shape.metric])
         + integer(2, target_partition_size)
         + nested(field, *(integer(*each) for each in enumerate(values, 1)))
+        + text_map(9, hints)
     )
     return lance.Index(
         uuid=uuid,
@@ -85,6 +81,13 @@ def manifest_entry(
         index_version=shape.quantizer.index_version,
         index_details=(VECTOR_DETAILS, details),
     )
+
+
+def read_tensor(message: bytes | memoryview) -> Floats:
+    fields = parsed(message)
+    names = {number: name for name, number in _TENSOR_TYPES.items()}
+    values = np.frombuffer(fields[3], names[int(unpacked(fields[1])[0])])
+    return values.reshape(unpacked(fields[2])).copy()  # a message does not align them
 
 
 def _tensor(values: Floats) -> bytes:

@@ -15,6 +15,16 @@ _METRICS = {metric.upper(): metric for metric in Metric}
 
 
 @dataclass(frozen=True)
+class LiveSegment:
+    uuid: str
+    fragment_ids: set[int]
+    """Those of this version that it covers."""
+    version: int
+    """Of the dataset, when it was built."""
+    base_id: int | None
+
+
+@dataclass(frozen=True)
 class LiveIndex:
     name: str
     vector_field_id: int | None
@@ -23,14 +33,19 @@ class LiveIndex:
     metric: Metric | None
     code_size: dict[str, int]
     """`num_bits` and `num_sub_vectors`, where the type has them."""
-    segments: dict[str, set[int]]
-    """By UUID, the fragments of this version that each covers."""
-    newest_version: int
-    """The last version of the dataset from which a segment was built."""
+    segments: dict[str, LiveSegment]
+    """By UUID, oldest first."""
+    target_partition_size: int | None
+    hints: dict[str, str]
+    """Like the details above, those of the oldest segment."""
 
     @property
     def fragment_ids(self) -> set[int]:
-        return set().union(*self.segments.values())
+        return set().union(*(each.fragment_ids for each in self.segments.values()))
+
+    @property
+    def newest_version(self) -> int:
+        return max(each.version for each in self.segments.values())
 
 
 def live_indexes(snapshot: Snapshot) -> dict[str, LiveIndex]:
@@ -43,11 +58,18 @@ def live_indexes(snapshot: Snapshot) -> dict[str, LiveIndex]:
                 each.index_type,
                 _METRICS.get(each.details.get("metric_type")),
                 _code_size(each.details),
-                {part.uuid: present.intersection(part.fragment_ids) for part in each.segments},
-                max(part.dataset_version_at_last_update for part in each.segments),
+                {part.uuid: _segment(part, present) for part in each.segments},
+                each.details.get("target_partition_size"),
+                each.details.get("runtime_hints") or {},
             )
             for each in snapshot.dataset.describe_indices()
         }
+
+
+def _segment(described: Any, present: set[int]) -> LiveSegment:
+    fragment_ids = present.intersection(described.fragment_ids)
+    version = described.dataset_version_at_last_update
+    return LiveSegment(described.uuid, fragment_ids, version, described.base_id)
 
 
 def _code_size(details: dict[str, Any]) -> dict[str, int]:

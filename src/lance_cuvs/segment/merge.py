@@ -43,7 +43,7 @@ class Page(NamedTuple):
     """The rows of each part from there on."""
 
 
-class _Parts(NamedTuple):
+class Parts(NamedTuple):
     """Partitions, and the pieces of those that are divided."""
 
     partitions: NDArray[np.intp]
@@ -52,7 +52,9 @@ class _Parts(NamedTuple):
     sizes: NDArray[np.int64]
 
     @classmethod
-    def of(cls, sizes: NDArray[np.int64], most_rows: int) -> _Parts:
+    def of(cls, sizes: NDArray[np.int64], rows: int, group_rows: int | None) -> Parts:
+        """Those of over `rows` are divided at multiples of `group_rows`, unless that is None."""
+        most_rows = max(rows // group_rows, 1) * group_rows if group_rows else int(sizes.max()) + 1
         counts = np.maximum(-(-sizes // most_rows), 1)
         partitions = np.repeat(np.arange(len(sizes)), counts)
         starts = most_rows * (np.arange(len(partitions)) - (counts.cumsum() - counts)[partitions])
@@ -83,10 +85,7 @@ class Window:
 
 
 class Merge:
-    """Reads a window of pages at a time, so that memory does not grow with the rows.
-
-    A partition larger than a page is divided at multiples of `group_rows`, unless that is None.
-    """
+    """Reads a window of pages at a time, so that memory does not grow with the rows."""
 
     def __init__(
         self,
@@ -96,14 +95,16 @@ class Merge:
         window_rows: int,
         group_rows: int | None = None,
     ) -> None:
-        most = max(page_rows // group_rows, 1) * group_rows if group_rows else int(sizes.max()) + 1
-        self._runs, self._num_partitions, self._parts = runs, len(sizes), _Parts.of(sizes, most)
+        self._runs, self._num_partitions = runs, len(sizes)
+        self._parts = Parts.of(sizes, page_rows, group_rows)
         self.pages = [
             Page(number, first, self._parts.sizes[first:last])
-            for number, (first, last) in enumerate(pairwise(_cuts(self._parts.sizes, page_rows)))
+            for number, (first, last) in enumerate(
+                pairwise(cut_into_groups(self._parts.sizes, page_rows))
+            )
         ]
         self.page_rows = [int(page.sizes.sum()) for page in self.pages]
-        cuts = _cuts(np.array(self.page_rows, np.int64), window_rows)
+        cuts = cut_into_groups(np.array(self.page_rows, np.int64), window_rows)
         self._windows = [self.pages[first:last] for first, last in pairwise(cuts)]
 
     def windows(self, code_bytes: int, readers: int) -> Iterator[Window]:
@@ -163,7 +164,7 @@ def _shares(counts: NDArray[np.int64], start: ArrayLike, stop: ArrayLike) -> NDA
     return np.asarray(np.clip(ends, start, stop) - np.clip(ends - counts, start, stop))
 
 
-def _cuts(sizes: NDArray[np.int64], most: int) -> list[int]:
+def cut_into_groups(sizes: NDArray[np.int64], most: int) -> list[int]:
     """Group neighbours up to a total of `most`. None is empty; a larger one stands alone."""
     ends, cuts, done = sizes.cumsum(), [0], 0
     while done < sizes.sum():

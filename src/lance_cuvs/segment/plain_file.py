@@ -15,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lance_cuvs.arrays import pooled, value_bytes
-from lance_cuvs.segment.protobuf import integer, nested, packed
+from lance_cuvs.segment.protobuf import integer, nested, packed, text_map
 
 _ALIGNMENT = 64
 _VERSION_2_0 = (0, 3)  # as a footer spells it
@@ -80,11 +80,7 @@ class PlainFile:
 
     def _descriptor(self, metadata: Mapping[str, str]) -> bytes:
         fields = [nested(1, _field(column, at)) for at, column in enumerate(self._columns)]
-        entries = [
-            nested(5, nested(1, key.encode()), nested(2, value.encode()))
-            for key, value in metadata.items()
-        ]
-        return nested(1, *fields, *entries) + integer(2, sum(self._page_rows))
+        return nested(1, *fields, text_map(5, metadata)) + integer(2, sum(self._page_rows))
 
     def _pages_of(self, at: int) -> bytes:
         column = self._columns[at]

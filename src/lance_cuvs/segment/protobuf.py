@@ -1,9 +1,14 @@
-"""Writing the few protobuf fields that Lance's index files need."""
+"""The few protobuf fields that Lance's index files need."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+_FIXED_BYTES = {1: 8, 5: 4}
 
 
 def integer(number: int, value: int) -> bytes:
@@ -23,6 +28,47 @@ def nested(number: int, *parts: bytes | memoryview) -> bytes:
 
 def packed(number: int, values: Iterable[int]) -> bytes:
     return nested(number, b"".join(map(_varint, values)))
+
+
+def text_map(number: int, entries: Mapping[str, str]) -> bytes:
+    return b"".join(
+        nested(number, nested(1, key.encode()), nested(2, value.encode()))
+        for key, value in entries.items()
+    )
+
+
+def parsed(message: bytes | memoryview) -> dict[int, memoryview]:
+    """The bytes of each field's value, by number."""
+    rest, values = memoryview(message), {}
+    while rest:
+        tag, rest = _first_varint(rest)
+        number, wire_type = divmod(tag, 8)
+        if wire_type == 0:
+            length = len(rest) - len(_first_varint(rest)[1])
+        elif wire_type == 2:
+            length, rest = _first_varint(rest)
+        else:
+            length = _FIXED_BYTES[wire_type]
+        values[number], rest = rest[:length], rest[length:]
+    return values
+
+
+def unpacked(value: bytes | memoryview) -> NDArray[np.int64]:
+    """The integers of a packed field, or a single one."""
+    digits = np.frombuffer(value, np.uint8).astype(np.int64)
+    lengths = np.diff(np.flatnonzero(digits < 0x80), prepend=-1)
+    starts = lengths.cumsum() - lengths
+    places = np.arange(len(digits)) - np.repeat(starts, lengths)
+    return np.add.reduceat((digits & 0x7F) << 7 * places, starts)
+
+
+def _first_varint(data: memoryview) -> tuple[int, memoryview]:
+    value = 0
+    for place, digit in enumerate(data):
+        value |= (digit & 0x7F) << 7 * place
+        if digit < 0x80:
+            return value, data[place + 1 :]
+    raise ValueError("a protobuf message is cut short")
 
 
 def _varint(value: int) -> bytes:

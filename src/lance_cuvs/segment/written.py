@@ -12,6 +12,7 @@ from lance_cuvs.report import Report
 from lance_cuvs.segment import layout
 from lance_cuvs.segment.files import SegmentFiles
 from lance_cuvs.segment.live import live_indexes
+from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.source import Provenance, Snapshot
 
 
@@ -22,6 +23,9 @@ class WrittenSegment:
     model: Model
     interleaved: bool
     target_partition_size: int
+    hints: dict[str, str]
+    is_update: bool
+    """Whether it goes on from a live index, and is of use only beside that index's model."""
 
     def entry(self, name: str, snapshot: Snapshot, fragment_ids: set[int]) -> lance.Index:
         """For a commit on `snapshot`, in which those fragments were shown to be current."""
@@ -36,7 +40,17 @@ class WrittenSegment:
             fragment_ids=fragment_ids,
             shape=self.model.shape,
             target_partition_size=self.target_partition_size,
+            hints=self.hints,
         )
+
+    def usable_in(self, snapshot: Snapshot) -> set[int]:
+        """The fragments of that version for which the files are there, intact and current."""
+        if self.provenance.version > snapshot.version or self.files.fault(snapshot):
+            return set()
+        return self.provenance.current_in(snapshot)
+
+    def stored_in(self, snapshot: Snapshot) -> StoredSegment:
+        return StoredSegment(snapshot, self.files.uuid)
 
     def is_in(self, snapshot: Snapshot) -> bool:
         return any(self.files.uuid in index.segments for index in live_indexes(snapshot).values())

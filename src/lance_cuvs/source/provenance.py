@@ -124,11 +124,14 @@ def _has_revived_rows(dataset: lance.LanceDataset, state: FragmentState) -> bool
 
 def _deleted_bits(dataset: lance.LanceDataset, fragment_id: int) -> NDArray[np.uint8]:
     fragment = dataset.get_fragment(fragment_id)
-    rows = fragment.physical_rows
-    live = fragment.scanner(columns=[], with_row_address=True, batch_size=rows).to_table()
-    deleted = np.ones(rows, bool)
-    deleted[live["_rowaddr"].to_numpy() & 0xFFFF_FFFF] = False
+    deleted = np.ones(fragment.physical_rows, bool)
+    deleted[live_offsets(fragment)] = False
     return np.packbits(deleted)
+
+
+def live_offsets(fragment: lance.LanceFragment) -> NDArray[np.uint64]:
+    scanner = fragment.scanner(columns=[], with_row_address=True, batch_size=fragment.physical_rows)
+    return np.asarray(scanner.to_table()["_rowaddr"].to_numpy() & 0xFFFF_FFFF)
 
 
 def _digest(facts: object) -> str:

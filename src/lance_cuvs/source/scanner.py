@@ -88,8 +88,11 @@ class FragmentScanner:
         return table
 
     def _unpack(self, batch: pa.RecordBatch, keep: NDArray[np.int64] | None) -> Rows:
-        column = batch.column(0)
-        # `take` keeps the enclosing structs. Unlike `field`, `flatten` passes their nulls down.
-        while pa.types.is_struct(column.type):
-            (column,) = column.flatten()
-        return unpack(column, batch["_rowid"].to_numpy(), keep)
+        return unpack(leaf_of(batch.column(0)), batch["_rowid"].to_numpy(), keep)
+
+
+def leaf_of(column: pa.Array) -> pa.Array:
+    # `take` keeps the enclosing structs. Unlike `field`, `flatten` passes their nulls down.
+    while pa.types.is_struct(column.type):
+        (column,) = column.flatten()
+    return column

@@ -26,9 +26,6 @@ class Table(Protocol):
     def to_lance(self) -> lance.LanceDataset: ...
 
 
-Dataset: TypeAlias = str | os.PathLike[str] | lance.LanceDataset | Table
-
-
 class Snapshot:
     """Pickles as an address, and opens it on first use."""
 
@@ -42,6 +39,8 @@ class Snapshot:
 
     @classmethod
     def open(cls, dataset_uri: object, storage_options: Mapping[str, str] | None) -> Snapshot:
+        if isinstance(dataset_uri, Snapshot):
+            return dataset_uri
         if isinstance(dataset_uri, Table):
             dataset_uri = _dataset_of(dataset_uri)
         if isinstance(dataset_uri, lance.LanceDataset):
@@ -132,11 +131,14 @@ class Snapshot:
 
     def folder(self, name: str) -> Folder:
         """A folder inside the dataset."""
-        if self.directory is not None:
-            return LocalFolder(self.directory / name)
-        parts = urlsplit(self.uri, allow_fragments=False)
-        inner = parts._replace(path=f"{parts.path.rstrip('/')}/{name}").geturl()
-        return RemoteFolder(inner, self._options["storage_options"])
+        return _folder(self.uri, name, self._options["storage_options"])
+
+    def base_folder(self, base_id: int, kind: str, name: str) -> Folder:
+        """Where a branch or a shallow clone finds `kind/name` in one of its other bases."""
+        base = self.dataset.base_paths()[base_id]
+        options = (self._options.get("base_store_params") or {}).get(base.path)
+        inner = f"{kind}/{name}" if base.is_dataset_root else name
+        return _folder(_absolute(base.path), inner, options or self._options["storage_options"])
 
     def guarded(self, doing: str) -> AbstractContextManager[None]:
         return guarded(doing, _secrets(self._options))
@@ -152,6 +154,17 @@ class Snapshot:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _lock=threading.Lock())
+
+
+Dataset: TypeAlias = str | os.PathLike[str] | lance.LanceDataset | Table | Snapshot
+
+
+def _folder(uri: str, name: str, storage_options: Mapping[str, str] | None) -> Folder:
+    if os.path.isabs(uri):
+        return LocalFolder(Path(uri, name))
+    parts = urlsplit(uri, allow_fragments=False)
+    inner = parts._replace(path=f"{parts.path.rstrip('/')}/{name}").geturl()
+    return RemoteFolder(inner, storage_options)
 
 
 def _dataset_of(table: Table) -> lance.LanceDataset:

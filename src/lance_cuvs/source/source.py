@@ -17,12 +17,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import listed, one_of, whole_number
+from lance_cuvs.arrays import to_matrix, unchunked
 from lance_cuvs.errors import InvalidArgumentError
 from lance_cuvs.source.batches import Batch
 from lance_cuvs.source.column import describe, find_field
 from lance_cuvs.source.fragment import FragmentReader
 from lance_cuvs.source.provenance import Provenance
-from lance_cuvs.source.scanner import RANGE_BYTES, FragmentScanner
+from lance_cuvs.source.scanner import RANGE_BYTES, FragmentScanner, leaf_of
 from lance_cuvs.source.snapshot import Dataset, Snapshot
 from lance_cuvs.source.spans import Picks, Span, group, pack
 
@@ -46,7 +47,7 @@ class Source:
         self.uri = snapshot.uri
         self.version = snapshot.version
         self.fragment_ids = fragment_ids
-        self.num_rows = sum(self._fragment_rows.values())
+        self.num_rows = sum(self.fragment_rows.values())
 
     @classmethod
     def open(
@@ -68,6 +69,10 @@ class Source:
     def whole(self) -> Source:
         """The same column, in every fragment."""
         return self if self.fragment_ids is None else Source(self.snapshot, self.column.path, None)
+
+    def only(self, fragment_ids: Iterable[int]) -> Source:
+        """The same column, in just these fragments. There may be none."""
+        return Source(self.snapshot, self.column.path, tuple(sorted(fragment_ids)))
 
     @cached_property
     def identity(self) -> str:
@@ -92,7 +97,7 @@ class Source:
         starts = np.linspace(0, max(self.num_rows - 32, 0), 16).astype(np.int64)
         positions = np.unique(np.minimum(starts[:, None] + np.arange(32), self.num_rows - 1))
         dataset, vectors = self.snapshot.dataset, 0
-        for picks in group(positions, self._fragment_rows, 32, 32):
+        for picks in group(positions, self.fragment_rows, 32, 32):
             fragment = dataset.get_fragment(picks.fragment_id)
             scanner = FragmentScanner(self.snapshot, fragment, self._field)
             vectors += sum(len(rows.matrix) for rows in scanner.take(picks, 32))
@@ -100,7 +105,7 @@ class Source:
 
     def shards(self, max_rows: int) -> list[tuple[Span, ...]]:
         """Cut the rows, in dataset order, into shards of at most `max_rows`."""
-        return pack((Span(each, 0, rows) for each, rows in self._fragment_rows.items()), max_rows)
+        return pack((Span(each, 0, rows) for each, rows in self.fragment_rows.items()), max_rows)
 
     def read(self, span: Span, buffer: NDArray[Any]) -> Iterator[Batch]:
         """Read into a C-contiguous `(capacity, dimension)` array; each batch overwrites it."""
@@ -114,15 +119,21 @@ class Source:
             raise InvalidArgumentError(f"positions must rise within range({self.num_rows}).")
         # Several units for each of 16 threads, but long enough to hide the cost of a call.
         window = min(max(self.num_rows // 64, self._range_rows), 8 * self._range_rows)
-        return list(group(positions, self._fragment_rows, max_rows, window))
+        return list(group(positions, self.fragment_rows, max_rows, window))
 
     def take(self, picks: Picks, buffer: NDArray[Any]) -> Iterator[Batch]:
         """Like `read`, with the rows in position order."""
         self._check(buffer)
         return self._reader(picks.fragment_id).take(picks, buffer, self._range_rows)
 
+    def vectors_of(self, row_ids: NDArray[np.uint64]) -> NDArray[Any]:
+        """Of a few live rows, each with one vector."""
+        with self.snapshot.reading():
+            table = self.snapshot.dataset._take_rows(row_ids.tolist(), [self._field.quoted_path])
+        return to_matrix("The column", leaf_of(unchunked(table.column(0))))[0]
+
     @cached_property
-    def _fragment_rows(self) -> dict[int, int]:
+    def fragment_rows(self) -> dict[int, int]:
         """The live rows of each chosen fragment, in dataset order."""
         fragments = self._fragments()
         with self.snapshot.reading():
@@ -167,7 +178,7 @@ class Source:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**self.__dict__, "num_vectors": self.num_vectors, "_readers": {}, "_locks": {}}
-        for large in ("_fragment_rows", "provenance"):
+        for large in ("fragment_rows", "provenance"):
             state.pop(large, None)
         return state
 

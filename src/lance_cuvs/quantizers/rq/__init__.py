@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,8 @@ from lance_cuvs.quantizers.rq.rotation import ROUNDS, matrix_values
 
 MAX_DIMENSION = 12_288
 """A row of float32 then fills the shared memory that every GPU gives a block."""
+_VARIANT = {"rotation_type": "fast", "query_estimator": "raw_query"}
+"""Without the second, Lance silently misreads the factors."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class RabitQuantizer(Quantizer):
     bit_choices = range(1, 10)
     index_version = 2
     group_rows = packing.GROUP
+    interleaved_key = "packed"
     observed_rows = placement.OBSERVED_ROWS
 
     num_bits: int = 5
@@ -42,6 +46,16 @@ class RabitQuantizer(Quantizer):
                 f"IVF_RQ needs a dimension that is a multiple of 8, up to {MAX_DIMENSION:,}, and "
                 f"these vectors have {self.dimension:,}; use index_type=IVF_SQ, IVF_PQ or IVF_FLAT."
             )
+
+    @classmethod
+    def from_metadata(
+        cls, dimension: int, described: Mapping[str, Any], tensor: Callable[[int], Floats]
+    ) -> tuple[Self, NDArray[np.uint8]]:
+        if any(described.get(key) != value for key, value in _VARIANT.items()):
+            raise ValueError("it has an older rotation or older factors")
+        quantizer = cls(dimension, described["num_bits"])
+        signs = np.array(described["fast_rotation_signs"], np.uint8)
+        return quantizer, signs.reshape(quantizer.codebook_shape)
 
     def __str__(self) -> str:
         return f"{self.num_bits} bit{'s' * (self.num_bits > 1)} a component"
@@ -83,11 +97,10 @@ class RabitQuantizer(Quantizer):
         described = {
             "rotate_mat_position": None,
             "fast_rotation_signs": model.codebook.ravel().tolist(),
-            "rotation_type": "fast",
             "code_dim": self.dimension,
             "num_bits": self.num_bits,
             "packed": interleaved,
-            "query_estimator": "raw_query",  # without it, Lance silently misreads the factors
+            **_VARIANT,
         }
         return described, []
 
@@ -96,6 +109,9 @@ class RabitQuantizer(Quantizer):
 
     def interleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:
         packing.interleave_signs(first_field, sizes)
+
+    def deinterleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:
+        packing.deinterleave_signs(first_field, sizes)
 
     def coder(self, model: Model, xp: ModuleType) -> RabitCoder:
         return RabitCoder(model, self.num_bits - 1, xp)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import pooled, transpose_groups
+from lance_cuvs.arrays import pooled, transpose_groups, untranspose_groups
 
 BLOCK = 64
 """Extra codes are packed this many values at a time, and the last block is filled with zeros."""
@@ -91,18 +91,39 @@ def interleave_signs(signs: NDArray[np.uint8], sizes: NDArray[np.int64]) -> None
 
     In a whole group, rows 16 apart first swap nibbles, so that a byte has the low ones or the high.
     """
+    lengths = _group_lengths(sizes)
+    _swap_nibbles(signs, lengths, _ORDER_IN_GROUP, np.arange(16))
+    transpose_groups(signs, lengths)
+
+
+def deinterleave_signs(signs: NDArray[np.uint8], sizes: NDArray[np.int64]) -> None:
+    lengths = _group_lengths(sizes)
+    untranspose_groups(signs, lengths)
+    _swap_nibbles(signs, lengths, np.arange(16), _ORDER_IN_GROUP)
+
+
+def _group_lengths(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
     counts = -(-sizes // GROUP)
     lengths = np.full(counts.sum(), GROUP)
     lengths[counts.cumsum()[sizes > 0] - 1] -= (-sizes % GROUP)[sizes > 0]
+    return lengths
+
+
+def _swap_nibbles(
+    signs: NDArray[np.uint8],
+    lengths: NDArray[np.int64],
+    taken: NDArray[np.intp],
+    put: NDArray[np.intp],
+) -> None:
+    """In each half of a whole group, the rows `taken` end up as the rows `put`."""
     starts = (lengths.cumsum() - lengths)[lengths == GROUP, None]
     early, late, swapped = pooled((3, len(starts), 16, signs.shape[1]), np.uint8)
-    signs.take(starts + _ORDER_IN_GROUP, axis=0, out=early, mode="clip")
-    signs.take(starts + _ORDER_IN_GROUP + 16, axis=0, out=late, mode="clip")
+    signs.take(starts + taken, axis=0, out=early, mode="clip")
+    signs.take(starts + taken + 16, axis=0, out=late, mode="clip")
     np.right_shift(early, 4, out=swapped)
     swapped ^= late
     swapped &= 15
     late ^= swapped
     swapped <<= 4
     early ^= swapped
-    signs[starts + np.arange(16)], signs[starts + np.arange(16, 32)] = early, late
-    transpose_groups(signs, lengths)
+    signs[starts + put], signs[starts + put + 16] = early, late

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,15 @@ class ScalarQuantizer(Quantizer):
     defaults: ClassVar = {"num_bits": 8}
     bit_choices = (8,)
     observed_rows = 1 << 16
+
+    @classmethod
+    def from_metadata(
+        cls, dimension: int, described: Mapping[str, Any], tensor: Callable[[int], Floats]
+    ) -> tuple[Self, Floats]:
+        low, high = described["bounds"]["start"], described["bounds"]["end"]
+        if not low < high:
+            raise ValueError("its bounds enclose nothing")
+        return cls(dimension, described["num_bits"]), np.array([[low, high]], np.float64)
 
     def __str__(self) -> str:
         return "8 bits a component"

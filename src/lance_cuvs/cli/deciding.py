@@ -1,0 +1,102 @@
+"""What `index` should do to one version of a dataset."""
+
+import statistics
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lance_cuvs.calls import fitted
+from lance_cuvs.errors import InvalidArgumentError
+from lance_cuvs.run.plan import default_partitions
+from lance_cuvs.segment.live import ColumnIndexes
+from lance_cuvs.source import Source
+from lance_cuvs.training_output import IvfTrainingOutput
+from lance_cuvs.upkeep import health
+from lance_cuvs.upkeep.index import OpenIndex
+
+Action = Literal["build", "rebuild", "update", "none"]
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the command line says of the index."""
+
+    name: str | None
+    rebuild: bool
+    rebuild_if_needed: bool
+    training: dict[str, Any]
+    """From `parse_training`."""
+    target_partition_size: int | None
+    model: IvfTrainingOutput | None
+    in_parts: bool
+
+
+@dataclass(frozen=True)
+class Step:
+    action: Action
+    reason: str
+    source: Source
+    name: str
+    index: OpenIndex | None
+
+
+def decide(wishes: Wishes, source: Source) -> Step:
+    indexes = ColumnIndexes(source.snapshot, source.field_id, source.column.path)
+    name = indexes.name_for(wishes.name)
+    if name not in indexes.by_name:
+        if indexes.by_name and not wishes.rebuild:
+            raise InvalidArgumentError(
+                f"Column {source.column.path!r} already has the index {min(indexes.by_name)!r}; "
+                f"pass --rebuild to build {name!r} beside it, or leave out --name."
+            )
+        return Step("build", "there is no index", source, name, None)
+    index = OpenIndex(source, indexes.by_name[name])
+    if wishes.rebuild:
+        return Step("rebuild", "it was asked for", source, name, index)
+    _require_agreement(wishes, index)
+    if not (index.live.fragment_ids or index.largest.is_readable):
+        return Step("build", "the index is untrained", source, name, index)
+    if wishes.rebuild_if_needed:
+        description = health.describe(index)
+        return Step(description.advice, description.reason, source, name, index)
+    return Step(*health.advice_without_rebuilding(index), source, name, index)
+
+
+def training_options(wishes: Wishes, step: Step) -> dict[str, Any]:
+    """A rebuild that we chose keeps to the scale of the partitions that the user chose."""
+    is_chosen = step.action == "rebuild" and not wishes.rebuild
+    if not (is_chosen and step.index and step.index.largest.is_readable):
+        return wishes.training
+    if wishes.target_partition_size is not None:
+        return wishes.training
+    count, growth = step.index.num_partitions, health.growth(step.index)
+    choices = count * growth**0.5, default_partitions(step.source.num_vectors), count * growth
+    return {"num_partitions": max(round(statistics.median(choices)), 1), **wishes.training}
+
+
+def _require_agreement(wishes: Wishes, index: OpenIndex) -> None:
+    live = index.live
+    has = {
+        "index_type": live.index_type,
+        "metric_type": index.metric.value,
+        "num_sub_vectors": None,
+        "num_bits": None,
+        **live.code_size,
+        "target_partition_size": live.target_partition_size,
+    }
+    asked = {**wishes.training, "target_partition_size": wishes.target_partition_size}
+    if "num_partitions" in asked and index.largest.is_readable:
+        has["num_partitions"] = index.num_partitions
+    faults = [
+        f"has no {name}" if value is None else f"has {name}={value} (not {asked[name]})"
+        for name, value in has.items()
+        if asked.get(name) not in (None, value)
+    ]
+    if wishes.model and not index.largest.has_model(fitted(wishes.model.to_model(), index.source)):
+        faults.append("has another model than --model")
+    if wishes.in_parts:
+        faults.append("is updated as a whole, not by --fragment-ids")
+    if faults:
+        raise InvalidArgumentError(
+            f"The index {index.name!r} {', and '.join(faults)}; leave that out, or pass --rebuild "
+            "to replace it."
+        )

@@ -1,0 +1,49 @@
+"""The options with which commands measure recall."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lance_cuvs.cli.options import Group, option
+from lance_cuvs.errors import InvalidArgumentError
+
+Queries = Annotated[
+    Path | None, option("FILE.npy", "A query a row. [default: drawn from the dataset]", "--queries")
+]
+K = Annotated[int | None, option("N", "Neighbours per query. [default: 10]", "--k", "-k")]
+
+
+@dataclass
+class Questions(Group):
+    """What is asked of a committed index."""
+
+    queries: Queries = None
+    k: K = None
+    num_queries: Annotated[int | None, option("N", "How many to draw. [default: 500]", min=1)] = (
+        None
+    )
+    filter: Annotated[str | None, option("SQL", "Measure searches with this filter.")] = None
+
+    def given(self) -> dict[str, Any]:
+        return super().given() | ({"queries": read_queries(self.queries)} if self.queries else {})
+
+
+def share(text: str) -> float:
+    value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if not 0 < value <= 1:
+        raise typer.BadParameter(f"{text} is not a recall; write one such as 0.9 or 90%")
+    return value
+
+
+def read_queries(path: Path) -> Any:
+    import numpy as np
+
+    try:
+        with path.expanduser().open("rb") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except (OSError, ValueError) as error:
+        raise InvalidArgumentError(
+            f"Could not read queries from {path} ({error}); save them with numpy.save."
+        ) from error

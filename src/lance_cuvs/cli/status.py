@@ -1,0 +1,119 @@
+"""`status`: the state of an index, and the cheapest search that reaches a recall."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from lance_cuvs.cli.measuring import Questions, share
+from lance_cuvs.cli.options import Backend, Column, Dataset, Progress, Store, option
+from lance_cuvs.cli.terminal import Result, facts
+
+if TYPE_CHECKING:
+    from lance_cuvs import IndexDescription
+    from lance_cuvs.quality.measured import Score
+
+_NEXT_STEPS = {
+    "none": "",
+    "update": "; run `lance-cuvs index`",
+    "rebuild": "; run `lance-cuvs index --rebuild`",
+}
+
+
+def status(
+    dataset: Dataset,
+    *,
+    column: Column = None,
+    name: Annotated[
+        str | None, option("NAME", "[default: the only vector index]", "--name")
+    ] = None,
+    target_recall: Annotated[
+        float | None,
+        option("SHARE", "Measure, and find the cheapest search that reaches it.", parser=share),
+    ] = None,
+    questions: Questions,
+    backend: Backend = None,
+    progress: Progress = True,
+    store: Store,
+) -> Result:
+    """Describe an index, and say whether it needs an update or a rebuild."""
+    from lance_cuvs import storage
+    from lance_cuvs.backends.selector import Request
+    from lance_cuvs.progress import reporting
+    from lance_cuvs.quality.measured import Scorer
+    from lance_cuvs.run.memory import Limits
+    from lance_cuvs.upkeep import evaluation, health
+    from lance_cuvs.upkeep.index import OpenIndex
+
+    asked, request = questions.given(), Request.parse(backend or "auto")
+    if asked and target_recall is None:
+        raise typer.BadParameter("the options of a search need it", param_hint="--target-recall")
+    index = OpenIndex.open(dataset, column, name, store.options)
+    description, uri = health.describe(index), storage.canonical(index.source.uri)
+    document, lines = {"dataset_uri": uri, **description.to_dict()}, _lines(description, uri)
+    if target_recall is None:
+        return Result(document, lines)
+
+    trial = evaluation.plan_trial(index, **asked)
+    with reporting(progress) as report_progress:
+        scorer = Scorer(trial, request, Limits(), report_progress)
+    scores = evaluation.search_settings(index, scorer, target_recall)
+    best = evaluation.cheapest(scores, target_recall)
+    code = _code(description, best, trial.search.k, questions.filter) if best else {}
+    document |= {
+        "target_recall": target_recall,
+        "curve": [each._asdict() for each in scores],
+        "setting": best and best._asdict(),
+        "lance": code.get("Lance"),
+        "lancedb": code.get("LanceDB"),
+    }
+    shown = best or max(scores, key=lambda each: each.recall)
+    figures = f"{shown.setting}: recall {shown.recall:.3f} in {shown.milliseconds:.1f} ms"
+    if best:
+        lines += ["", f"The cheapest search that reaches {target_recall:g} is {figures}."]
+    else:
+        remedy = "Rebuild with a larger code, or another --index-type."
+        lines += ["", f"No search reaches {target_recall:g}. The best is {figures}. {remedy}"]
+    for library, line in code.items():
+        lines += ["", f"# {library}", line]
+    return Result(document, lines)
+
+
+def _lines(index: "IndexDescription", uri: str) -> list[str]:
+    from lance_cuvs.cli.describing import counted, coverage
+
+    rows: dict[str, Any] = {
+        "Index": f"{index.name}, {index.index_type} on column {index.column}",
+        "Metric": index.metric_type,
+        "Dataset": f"{uri}, version {index.dataset_version}",
+        **coverage(index.indexed_rows, index.unindexed_rows, index.segments),
+    }
+    if index.num_partitions is not None:
+        rows["Partitions"] = (
+            f"{index.num_partitions:,}, with skew {index.skew:.2f}, at {index.growth:.1f} times "
+            "their planned size"
+        )
+        rows["Drift"] = (
+            f"{index.drift:.0%}, in {counted(index.new_rows or 0, 'row')} since training"
+        )
+    return facts(
+        {**rows, "Advice": f"{index.advice}, as {index.reason}{_NEXT_STEPS[index.advice]}"}
+    )
+
+
+def _code(index: "IndexDescription", best: "Score", k: int, filter: str | None) -> dict[str, str]:
+    settings, metric = best.setting.given(), index.metric_type.lower()
+    nearest = {"k": k, "metric": metric, **settings}
+    entries = ", ".join(f"{key!r}: {value!r}" for key, value in nearest.items())
+    calls = "".join(f".{key}({value})" for key, value in settings.items())
+    filtering = f", filter={filter!r}, prefilter=True" if filter else ""
+    where = f".where({filter!r}, prefilter=True)" if filter else ""
+    return {
+        "Lance": (
+            f"dataset.to_table(nearest={{'column': {index.column!r}, 'q': query, {entries}}}"
+            f"{filtering})"
+        ),
+        "LanceDB": (
+            f"table.search(query, vector_column_name={index.column!r}).distance_type({metric!r})"
+            f"{calls}{where}.limit({k}).to_arrow()"
+        ),
+    }

@@ -1,0 +1,1 @@
+"""Keeping a committed index healthy, whether Lance built it or we did."""

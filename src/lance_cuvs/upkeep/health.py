@@ -1,0 +1,158 @@
+"""`describe_index`: what state an index is in, and whether to update or rebuild it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from lance_cuvs.errors import InvalidModelError
+from lance_cuvs.quantizers import QUANTIZERS
+from lance_cuvs.source import Dataset
+from lance_cuvs.upkeep.drift import Drift, measure_drift
+from lance_cuvs.upkeep.index import LANCE_PARTITION_SIZE, OpenIndex
+
+Advice = Literal["none", "update", "rebuild"]
+
+# docs/upkeep.md has the measurements behind these.
+_MOST_TABLE_DRIFT = 0.025
+"""The drift, up to 1, times the share of the rows that have it."""
+_MOST_QUIET_DRIFT = 0.25
+_MOST_GROWTH = 3
+_MOST_TURNOVER = 0.9
+
+
+@dataclass(frozen=True)
+class IndexDescription:
+    """What follows `segments` is None for an untrained index, or one in Lance's legacy format."""
+
+    name: str
+    column: str
+    dataset_version: int
+    index_type: str
+    metric_type: str
+    advice: Advice
+    reason: str
+    """For the advice, in words."""
+    indexed_rows: int
+    unindexed_rows: int
+    """Lance searches these by brute force."""
+    segments: int
+    """A search probes each."""
+    num_partitions: int | None = None
+    skew: float | None = None
+    """Faiss's imbalance factor: the size of a row's partition, on average, over the mean size."""
+    growth: float | None = None
+    """The mean size of a partition, over the size that they were made for."""
+    new_rows: int | None = None
+    """About how many rows came after the model was trained."""
+    drift: float | None = None
+    """How much worse the model fits those rows than the older ones: 0.2 is 20% worse."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def describe_index(
+    dataset: Dataset,
+    column: str | None = None,
+    *,
+    name: str | None = None,
+    storage_options: dict[str, str] | None = None,
+) -> IndexDescription:
+    """Say whether the live index needs an update or a rebuild. Arguments are as for `read_model`.
+
+    It reads the index's centroids and about 1,500 rows, however large the table is.
+    """
+    return describe(OpenIndex.open(dataset, column, name, storage_options))
+
+
+def describe(index: OpenIndex) -> IndexDescription:
+    source, measures = index.source, dict[str, Any]()
+    if index.largest.is_readable:
+        drift = measure_drift(index)
+        grounds = _grounds_to_rebuild(index, drift) or _unusable_model(index)
+        measures = {
+            "num_partitions": index.num_partitions,
+            "skew": _skew(index),
+            "growth": growth(index),
+            "new_rows": index.age.added_rows,
+            "drift": drift.value,
+        }
+    else:
+        grounds = "the index is untrained, or in Lance's legacy format"
+    advice, reason = advice_without_rebuilding(index)
+    if grounds and source.num_rows:
+        advice, reason = "rebuild", grounds
+    return IndexDescription(
+        index.name,
+        source.column.path,
+        source.version,
+        index.live.index_type,
+        index.metric.value,
+        advice,
+        reason,
+        indexed_rows=source.num_rows - index.unindexed_rows,
+        unindexed_rows=index.unindexed_rows,
+        segments=len(index.stored),
+        **measures,
+    )
+
+
+def concerns(index: OpenIndex) -> list[str]:
+    """A warning for an update, if the model no longer serves the table or its new rows."""
+    drift = measure_drift(index)
+    grounds = _grounds_to_rebuild(index, drift)
+    if not grounds and drift.least > _MOST_QUIET_DRIFT:
+        grounds = _misfit(index, drift)
+    return [f"The index {index.name!r} would gain by a rebuild: {grounds}."] if grounds else []
+
+
+def growth(index: OpenIndex) -> float:
+    source, target = index.source, index.live.target_partition_size or LANCE_PARTITION_SIZE
+    # Lance's upkeep adds partitions, and a user may have asked for any size.
+    by_size = source.num_vectors / (index.num_partitions * target)
+    return min(by_size, source.num_rows / max(index.age.trained_rows, 1))
+
+
+def advice_without_rebuilding(index: OpenIndex) -> tuple[Advice, str]:
+    if index.unindexed_rows:
+        return "update", f"{index.unindexed_rows:,} of the rows are unindexed"
+    if index.needs_update:
+        return "update", f"a search has to probe {len(index.stored):,} segments"
+    return "none", "every row is indexed"
+
+
+def _grounds_to_rebuild(index: OpenIndex, drift: Drift) -> str | None:
+    share = index.age.added_rows / max(index.source.num_rows, 1)
+    if min(drift.least, 1) * share > _MOST_TABLE_DRIFT:
+        return _misfit(index, drift)
+    if growth(index) >= _MOST_GROWTH:
+        return f"its partitions hold {growth(index):.1f} times the rows that they were made for"
+    if share > _MOST_TURNOVER:
+        return f"{share:.0%} of the rows came or changed after its model was trained"
+    return None
+
+
+def _misfit(index: OpenIndex, drift: Drift) -> str:
+    return (
+        f"its model fits the newest {index.age.added_rows:,} rows {drift.value:.0%} worse than "
+        "those that it was trained on"
+    )
+
+
+def _unusable_model(index: OpenIndex) -> str | None:
+    if index.needs_update and index.live.index_type in QUANTIZERS:
+        try:
+            _ = index.largest.model
+        except InvalidModelError as error:
+            return f"it cannot be updated, as {error}"
+    return None
+
+
+def _skew(index: OpenIndex) -> float:
+    """Over the segments that are partitioned as the largest is."""
+    every = (each.partition_sizes for each in index.stored.values() if each.is_readable)
+    sizes = np.sum([each for each in every if len(each) == index.num_partitions], 0, np.float64)
+    return float(len(sizes) * (sizes @ sizes) / sizes.sum() ** 2) if sizes.any() else 1.0

@@ -1,0 +1,149 @@
+"""A committed vector index, as one version of its dataset has it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.errors import InvalidArgumentError, InvalidModelError
+from lance_cuvs.model import Model
+from lance_cuvs.report import Report
+from lance_cuvs.segment.age import Age
+from lance_cuvs.segment.live import LiveIndex, live_indexes
+from lance_cuvs.segment.stored import StoredSegment
+from lance_cuvs.source import Dataset, Snapshot, Source
+from lance_cuvs.source.column import find_field, path_of
+from lance_cuvs.training_output import IvfTrainingOutput
+
+MAX_SEGMENTS = 3
+LANCE_PARTITION_SIZE = 8192
+"""What Lance aims at where an index records no `target_partition_size`."""
+
+
+def read_model(
+    dataset: Dataset,
+    column: str | None = None,
+    *,
+    name: str | None = None,
+    storage_options: dict[str, str] | None = None,
+) -> IvfTrainingOutput:
+    """The model of the live index, from its own files. Where segments differ, the largest one's.
+
+    Args:
+        dataset: A path or URI, an open dataset or a LanceDB table.
+        column, name: Which index, where the dataset has several vector indexes.
+
+    Raises:
+        InvalidModelError: The index is not of a type that lance-cuvs builds.
+    """
+    return OpenIndex.open(dataset, column, name, storage_options).training
+
+
+def vector_indexes(snapshot: Snapshot) -> list[tuple[LiveIndex, str | None]]:
+    """Each with its column."""
+    return [
+        (each, path_of(snapshot.dataset.lance_schema, each.vector_field_id))
+        for each in live_indexes(snapshot).values()
+        if each.vector_field_id is not None
+    ]
+
+
+class OpenIndex:
+    """Opening it reads only the manifest."""
+
+    def __init__(self, source: Source, live: LiveIndex) -> None:
+        self.source, self.live, self.name = source, live, live.name
+        self.stored = {
+            uuid: StoredSegment(source.snapshot, uuid, each.base_id)
+            for uuid, each in live.segments.items()
+        }
+        self.segment_rows = {
+            uuid: self.rows_of(each.fragment_ids) for uuid, each in live.segments.items()
+        }
+        self.largest = self.stored[max(self.segment_rows, key=self.segment_rows.__getitem__)]
+        self.unindexed = source.fragment_rows.keys() - live.fragment_ids
+        self.unindexed_rows = self.rows_of(self.unindexed)
+
+    @classmethod
+    def open(
+        cls,
+        dataset: Dataset,
+        column: str | None,
+        name: str | None,
+        storage_options: Mapping[str, str] | None,
+    ) -> OpenIndex:
+        snapshot = Snapshot.open(dataset, storage_options)
+        every = vector_indexes(snapshot)
+        wanted = None if column is None else find_field(snapshot.dataset.lance_schema, column).path
+        found = [
+            (each, path)
+            for each, path in every
+            if wanted in (None, path) and name in (None, each.name)
+        ]
+        if len(found) == 1:
+            return cls(Source(snapshot, found[0][1], None), found[0][0])
+        choices = ", ".join(f"{each.name!r} on {path!r}" for each, path in every)
+        if found:
+            raise InvalidArgumentError(
+                f"There are several vector indexes, {choices}; say which, as in "
+                f"name={found[0][0].name!r}."
+            )
+        asked = f" {name!r}" * (name is not None) + f" on column {wanted!r}" * (wanted is not None)
+        remedy = f"it has {choices}" if choices else "build one first"
+        raise InvalidArgumentError(f"There is no vector index{asked} in {snapshot}; {remedy}.")
+
+    def rows_of(self, fragment_ids: Iterable[int]) -> int:
+        return sum(self.source.fragment_rows[each] for each in fragment_ids)
+
+    @property
+    def needs_update(self) -> bool:
+        return self.unindexed_rows > 0 or len(self.stored) > MAX_SEGMENTS
+
+    @property
+    def metric(self) -> Metric:
+        return self.live.metric or self.largest.metric
+
+    @cached_property
+    def model(self) -> Model:
+        try:
+            model = self.largest.model
+        except InvalidModelError as error:
+            raise InvalidModelError(
+                f"The model of the index {self.name!r} is of no use to lance-cuvs: {error}. "
+                "Rebuild the index, or keep it up with Lance's optimize_indices."
+            ) from None
+        column = self.source.column
+        return model.fitted_to(f"column {column.path!r}", column.dimension, column.dtype)
+
+    @property
+    def training(self) -> IvfTrainingOutput:
+        return IvfTrainingOutput.from_model(self.model, Report(backend="external"))
+
+    @property
+    def num_partitions(self) -> int:
+        return len(self.largest.partition_sizes)
+
+    @cached_property
+    def fragments_by_age(self) -> tuple[list[int], list[int]]:
+        """Those of the segments that were built first, and the rest in the order that they came."""
+        segments = list(self.live.segments.values())
+        first: list[int] = []
+        later: list[int] = []
+        for each in segments:
+            (first if each.version == segments[0].version else later).extend(
+                sorted(each.fragment_ids)
+            )
+        return first, later + sorted(self.unindexed)
+
+    @cached_property
+    def age(self) -> Age:
+        """By now, with the unindexed rows. An index that records none is judged by its size."""
+        rows, (first, later) = self.source.num_rows, map(self.rows_of, self.fragments_by_age)
+        recorded = Age.from_hints(self.live.hints)
+        if recorded is None:
+            count, target = self.num_partitions, self.live.target_partition_size
+            planned = count * target if target else (count + 1) * LANCE_PARTITION_SIZE
+            recorded = Age(min(first, planned))
+        added = max(recorded.added_rows + later, rows - recorded.trained_rows)
+        return recorded._replace(added_rows=min(added, rows))

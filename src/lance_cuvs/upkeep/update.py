@@ -1,0 +1,116 @@
+"""`update_segment`: the rows that an index lacks, and its small segments, as one new segment."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+
+from lance_cuvs import calls
+from lance_cuvs.arguments import flag
+from lance_cuvs.backends.contract import Progress
+from lance_cuvs.backends.selector import DeviceList
+from lance_cuvs.errors import InvalidArgumentError, QualityWarning, warn
+from lance_cuvs.progress import reporting
+from lance_cuvs.run.local import LocalExecutor
+from lance_cuvs.run.memory import Size
+from lance_cuvs.run.segments import SegmentJob, from_source
+from lance_cuvs.segment.files import require_room
+from lance_cuvs.segment.kept import keep_proven
+from lance_cuvs.segment.stored import StoredSegment
+from lance_cuvs.segment_output import Segment
+from lance_cuvs.source import Dataset
+from lance_cuvs.upkeep import health
+from lance_cuvs.upkeep.folding import segments_to_fold
+from lance_cuvs.upkeep.index import OpenIndex
+
+_MOST_DEAD = 0.2
+
+
+def update_segment(
+    dataset: Dataset,
+    column: str | None = None,
+    *,
+    name: str | None = None,
+    earlier: Segment | None = None,
+    batch_size: int | None = None,
+    filter_nan: bool = True,
+    storage_options: dict[str, str] | None = None,
+    backend: str = "auto",
+    progress: Progress | bool | None = None,
+    devices: DeviceList = None,
+    shard_strategy: str = "auto",
+    memory_limit: Size = None,
+    host_memory_limit: Size = None,
+) -> Segment | None:
+    """Encode what the live index does not cover, with its own model. None if it needs nothing.
+
+    No version is made:
+
+        if segment := lance_cuvs.update_segment(dataset):
+            dataset.commit_existing_index_segments(**segment.commit_options(dataset))
+
+    The segment also takes the place of small ones, without their dead entries, so that the index
+    has three at most. A `QualityWarning` says when a rebuild would serve better. Arguments not
+    described here are as for `build_segment`.
+
+    Args:
+        column, name: Which index, where the dataset has several vector indexes.
+        earlier: An update that could not be committed. Its rows are not encoded again where they
+            are unchanged. Discard it afterwards.
+    """
+    started, filter_nan = time.perf_counter(), flag("filter_nan", filter_nan)
+    resources = calls.parse_resources(backend, devices, memory_limit, host_memory_limit, batch_size)
+    executor = calls.parse_executor("local", shard_strategy, resources)
+    assert isinstance(executor, LocalExecutor)
+    if not isinstance(earlier, Segment | None):
+        raise InvalidArgumentError(
+            f"earlier is a {type(earlier).__name__}; pass what update_segment returned."
+        )
+    with reporting(progress) as report_progress:
+        index = OpenIndex.open(dataset, column, name, storage_options)
+        if not index.needs_update:
+            return None
+        model, snapshot = index.model, index.source.snapshot
+        require_room(snapshot)
+        concerns = health.concerns(index)
+        warn(QualityWarning, *concerns)  # before any file exists, as a warning may be an error
+
+        folded = segments_to_fold(index.segment_rows, _worn(index), index.unindexed_rows)
+        claims = {uuid: each.fragment_ids for uuid, each in index.live.segments.items()}
+        source = index.source.only(index.unindexed.union(*(claims[uuid] for uuid in folded)))
+        kept = earlier._kept_for(source, model) if earlier else []
+        done = set().union(*(run.fragment_ids for run in kept))
+        kept += [
+            keep_proven(stored, source, claims[uuid] - done)
+            for uuid, stored in index.stored.items()
+            if uuid in folded and stored.has_model(model)
+        ]
+        job = SegmentJob(
+            snapshot,
+            model,
+            interleaved=True,
+            target_partition_size=index.live.target_partition_size,
+            limits=resources.limits,
+            hints=index.live.hints | index.age.as_hints(),
+            is_update=True,
+        )
+        prepared = time.perf_counter() - started
+        written, report = from_source(
+            job, source, executor, report_progress, filter_nan=filter_nan, kept=kept
+        )
+    seconds = report.seconds | {"prepare": prepared, "total": time.perf_counter() - started}
+    report = replace(report, seconds=seconds, notes=[*report.notes, *concerns])
+    return Segment(index.name, written, index.training.report, report, snapshot, resources)
+
+
+def _worn(index: OpenIndex) -> set[str]:
+    """The segments that have another model than the largest, or many entries of dead rows."""
+
+    def is_worn(uuid: str, stored: StoredSegment) -> bool:
+        if stored is not index.largest and not stored.has_model(index.model):
+            return True
+        if index.source.column.multivector:  # entries do not count its rows
+            return False
+        return bool(index.segment_rows[uuid] < (1 - _MOST_DEAD) * stored.partition_sizes.sum())
+
+    return {uuid for uuid, stored in index.stored.items() if is_worn(uuid, stored)}
