@@ -34,7 +34,7 @@ def _array_module() -> ModuleType:
     return cupy
 
 
-def _on_host(array: Any) -> np.ndarray:
+def on_host(array: Any) -> np.ndarray:
     return array if isinstance(array, np.ndarray) else array.get()
 
 
@@ -60,7 +60,7 @@ def _ten_best(queries: Any, vectors: Any, metric: str) -> Iterator[tuple[np.ndar
         scores -= squares / 2
     for _ in range(10):
         best = _array_module().arange(len(queries)), scores.argmax(axis=1)
-        yield _on_host(scores[best]), _on_host(best[1])
+        yield on_host(scores[best]), on_host(best[1])
         scores[best] = -np.inf
 
 
@@ -69,7 +69,7 @@ def _search(dataset: lance.LanceDataset, query: np.ndarray, **settings: int) -> 
     return dataset.to_table(columns=["_distance"], with_row_id=True, nearest=nearest)
 
 
-def _ms(dataset: lance.LanceDataset, query: np.ndarray, **settings: int) -> float:
+def query_ms(dataset: lance.LanceDataset, query: np.ndarray, **settings: int) -> float:
     started = time.perf_counter()
     _search(dataset, query, **settings)
     return 1000 * (time.perf_counter() - started)
@@ -125,16 +125,14 @@ class Workload:
                 for score, position in _ten_best(queries, vectors, self.metric):
                     scores.append(score)
                     positions.append(position + start)
-                column = pa.FixedSizeListArray.from_arrays(
-                    _on_host(vectors).ravel(), self.dimension
-                )
+                column = pa.FixedSizeListArray.from_arrays(on_host(vectors).ravel(), self.dimension)
                 yield pa.record_batch({"vector": column})
 
         schema = pa.schema({"vector": pa.list_(pa.float32(), self.dimension)})
         dataset = lance.write_dataset(batches(), self.uri, schema, mode="overwrite")
         best = np.take_along_axis(np.array(positions), np.argsort(scores, axis=0)[-10:], 0).T
         row_ids = dataset.to_table(columns=[], with_row_id=True)["_rowid"].to_numpy()
-        np.savez(f"{self.uri}.npz", queries=_on_host(queries), truth=row_ids[best])
+        np.savez(f"{self.uri}.npz", queries=on_host(queries), truth=row_ids[best])
         os.sync()  # or the first timings would share the disk with this write
 
     def queries(self) -> np.ndarray:
@@ -153,14 +151,16 @@ class Workload:
     def first_query_ms(self) -> float:
         """The median, on a dataset that was just opened."""
         return float(
-            np.median([_ms(lance.dataset(self.uri), each) for each in self.queries()[:50]])
+            np.median([query_ms(lance.dataset(self.uri), each) for each in self.queries()[:50]])
         )
 
     def warm_query_ms(self, **settings: int) -> float:
         """The median, with the index in memory."""
         dataset = lance.dataset(self.uri)
         dataset.prewarm_index("vector_idx")
-        return float(np.median([_ms(dataset, each, **settings) for each in self.queries()[:200]]))
+        return float(
+            np.median([query_ms(dataset, each, **settings) for each in self.queries()[:200]])
+        )
 
     def index_bytes(self) -> float:
         """For each row."""

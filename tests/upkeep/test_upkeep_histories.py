@@ -78,7 +78,9 @@ class Table:
         audits.compact(self.dataset, target_rows_per_fragment=int(self.rng.choice([120, 1000])))
 
     def compact_deferred(self):
-        audits.compact(self.dataset, True, target_rows_per_fragment=int(self.rng.choice([120, 1000])))
+        audits.compact(
+            self.dataset, True, target_rows_per_fragment=int(self.rng.choice([120, 1000]))
+        )
 
     def optimize_indices(self):
         self.dataset.optimize.optimize_indices(num_indices_to_merge=self.rng.choice([None, 0]))

@@ -9,17 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
+from lance_cuvs.arrays import runs
 from lance_cuvs.backends.contract import RowStatus
 from lance_cuvs.backends.cpu.nearest import Nearest
+from lance_cuvs.backends.cpu.threads import single_threaded_blas
 from lance_cuvs.backends.screening import as_points, screen, unit_rows
 from lance_cuvs.model import Floats
 from lance_cuvs.run.sampling import draw_positions
 from lance_cuvs.source import Picks, Source
-from lance_cuvs.threads import each_file
+from lance_cuvs.threads import each_block, each_file
 from lance_cuvs.upkeep.index import OpenIndex
 
 _TABLE_ROWS, _NEW_ROWS = 1024, 512
 _FEWEST_ROWS = 16
+_BLOCK_ROWS = 256
 _FLOOR = 0.05
 """Of the typical error. It keeps duplicates, whose distances are zero, from deciding."""
 _OPTIMISM = 4
@@ -34,14 +37,17 @@ class Drift:
     """Two standard errors lower."""
 
 
+_UNKNOWN = Drift(0.0, 0.0)
+
+
 @dataclass(frozen=True)
 class _Sample:
     points: NDArray[np.float64]
     row_ids: NDArray[np.uint64]
 
 
-def measure_drift(index: OpenIndex) -> Drift:
-    """From a sample of fixed size. Zero where either kind of row is too scarce to tell.
+def measure_drift(index: OpenIndex, counts: set[int]) -> dict[int, Drift]:
+    """Of the newest rows, for each count of them. Zero where there are too few rows to tell.
 
     A row's error is its squared distance from its centroid. Rows that lie closer together need a
     smaller one for the same recall, so errors are also compared as shares of the distance to the
@@ -49,22 +55,36 @@ def measure_drift(index: OpenIndex) -> Drift:
     """
     rows, added = index.source.num_rows, index.age.added_rows
     if min(added, rows - added) < _FEWEST_ROWS:
-        return Drift(0.0, 0.0)
+        return dict.fromkeys(counts, _UNKNOWN)
     rng, none = np.random.default_rng(0), np.empty(0, np.int64)
     table = draw_positions(rng, rows, _TABLE_ROWS, none)
-    new = rows - added + draw_positions(rng, added, _NEW_ROWS, none)
-    old, landmarks, newest = _read(index, [*np.split(table, [table.searchsorted(new[0])]), new])
-    if min(len(old.points), len(newest.points)) < _FEWEST_ROWS:
-        return Drift(0.0, 0.0)
+    positions = np.split(table, [table.searchsorted(rows - added)])
+    positions += [
+        rows - each + draw_positions(rng, each, _NEW_ROWS, none) for each in sorted(counts)
+    ]
+    old, rest, *groups = _read(index, positions)
+    if len(old.points) < _FEWEST_ROWS:
+        return dict.fromkeys(counts, _UNKNOWN)
 
-    measured, landmarks = _joined([old, newest]), _joined([old, landmarks])
-    errors = _errors(measured.points, index.largest.centroids, index.metric)
+    measured = _joined([old, *groups])
+    errors, gaps = _distances(measured, _joined([old, rest]), index)
     floor = _FLOOR * float(np.median(errors) or errors.mean() or 1)
-    plain = np.log(errors + floor)
-    relative = plain - np.log(_gaps(measured, landmarks) + floor)
-    excess, error = max(_difference(each, len(old.points)) for each in (plain, relative))
-    excess -= math.log1p(_OPTIMISM * index.num_partitions / max(index.age.trained_rows, 1))
-    return Drift(*(math.expm1(min(max(each, 0), 100)) for each in (excess, excess - 2 * error)))
+    logs = np.log([errors + floor, (errors + floor) / (gaps + floor)])
+    ends = np.cumsum([len(each.points) for each in (old, *groups)])
+    before, *after = np.split(logs, ends[:-1], axis=1)
+    optimism = math.log1p(_OPTIMISM * index.num_partitions / max(index.age.trained_rows, 1))
+    drifts = (_compared(before + optimism, each) for each in after)
+    return dict(zip(sorted(counts), drifts, strict=True))
+
+
+def _compared(old: Floats, new: Floats) -> Drift:
+    """Both are `(comparisons, rows)` of logarithms."""
+    if new.shape[1] < _FEWEST_ROWS:
+        return _UNKNOWN
+    excess = new.mean(axis=1) - old.mean(axis=1)
+    error = np.sqrt(old.var(axis=1) / old.shape[1] + new.var(axis=1) / new.shape[1])
+    value, least = np.expm1(np.clip([excess.max(), (excess - 2 * error).max()], 0, 100)).tolist()
+    return Drift(value, least)
 
 
 def _read(index: OpenIndex, groups: list[NDArray[np.int64]]) -> list[_Sample]:
@@ -101,27 +121,22 @@ def _joined(parts: list[_Sample]) -> _Sample:
     return _Sample(np.concatenate(points), np.concatenate(row_ids))
 
 
-def _errors(points: NDArray[np.float64], centroids: Floats, metric: Metric) -> Floats:
-    by_dot = metric is Metric.DOT
-    nearest = centroids[Nearest(centroids[None], by_dot).find(points[None])[0][0]]
-    if by_dot:  # a centroid is only a direction
-        directions = unit_rows(nearest)
-        nearest = directions * np.maximum(np.vecdot(points, directions), 0)[:, None]
-    return np.asarray(np.square(points - nearest).sum(axis=1))
+def _distances(measured: _Sample, landmarks: _Sample, index: OpenIndex) -> Floats:
+    """Two for each point, squared: to its centroid, and to the nearest landmark but itself."""
+    centroids, by_dot = index.largest.centroids, index.metric is Metric.DOT
+    to_centroids, to_landmarks = Nearest(centroids[None], by_dot), Nearest(landmarks.points[None])
 
+    def measure(block: slice) -> Floats:
+        points = measured.points[block]
+        own = centroids[to_centroids.guess(0, to_centroids.narrowed(points[None])[0])]
+        if by_dot:  # a centroid is only a direction
+            own = unit_rows(own)
+            own *= np.maximum(np.vecdot(points, own), 0)[:, None]
+        scores = to_landmarks.scores(0, to_landmarks.narrowed(points[None])[0])
+        scores[measured.row_ids[block, None] == landmarks.row_ids] = -np.inf
+        others = landmarks.points[scores.argmax(axis=1)]
+        return np.asarray(np.square([points - own, points - others]).sum(axis=2))
 
-def _gaps(measured: _Sample, landmarks: _Sample) -> Floats:
-    """The squared distance from each point to the nearest landmark that is another row."""
-    centre = landmarks.points.mean(axis=0)
-    points, others = measured.points - centre, landmarks.points - centre
-    costs = points @ (-2 * others.T)
-    costs += np.vecdot(others, others)
-    costs[measured.row_ids[:, None] == landmarks.row_ids] = np.inf
-    return np.asarray(np.square(points - others[costs.argmin(axis=1)]).sum(axis=1))
-
-
-def _difference(values: Floats, count: int) -> tuple[float, float]:
-    """How far the mean of the rest exceeds that of the first `count`, and its standard error."""
-    first, rest = np.split(values, [count])
-    error = math.sqrt(first.var() / len(first) + rest.var() / len(rest))
-    return float(rest.mean() - first.mean()), error
+    blocks = runs(len(measured.points), _BLOCK_ROWS)
+    with single_threaded_blas(), each_block(measure, blocks) as parts:
+        return np.hstack(list(parts))

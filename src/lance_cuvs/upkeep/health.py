@@ -71,7 +71,7 @@ def describe_index(
 def describe(index: OpenIndex) -> IndexDescription:
     source, measures = index.source, dict[str, Any]()
     if index.largest.is_readable:
-        drift = measure_drift(index)
+        (drift,) = measure_drift(index, {index.age.added_rows}).values()
         grounds = _grounds_to_rebuild(index, drift) or _unusable_model(index)
         measures = {
             "num_partitions": index.num_partitions,
@@ -102,11 +102,16 @@ def describe(index: OpenIndex) -> IndexDescription:
 
 def concerns(index: OpenIndex) -> list[str]:
     """A warning for an update, if the model no longer serves the table or its new rows."""
-    drift = measure_drift(index)
-    grounds = _grounds_to_rebuild(index, drift)
-    if not grounds and drift.least > _MOST_QUIET_DRIFT:
-        grounds = _misfit(index, drift)
-    return [f"The index {index.name!r} would gain by a rebuild: {grounds}."] if grounds else []
+    drifts = measure_drift(index, {index.age.added_rows, index.unindexed_rows})
+    drift, latest = drifts[index.age.added_rows], drifts[index.unindexed_rows]
+    if grounds := _grounds_to_rebuild(index, drift):
+        return [f"The index {index.name!r} needs a rebuild: {grounds}."]
+    if latest.least > _MOST_QUIET_DRIFT:
+        return [
+            f"Searches will find the new rows less well: {_misfit(index.unindexed_rows, latest)}. "
+            f"If more like them will come, rebuild the index {index.name!r}."
+        ]
+    return []
 
 
 def growth(index: OpenIndex) -> float:
@@ -127,7 +132,7 @@ def advice_without_rebuilding(index: OpenIndex) -> tuple[Advice, str]:
 def _grounds_to_rebuild(index: OpenIndex, drift: Drift) -> str | None:
     share = index.age.added_rows / max(index.source.num_rows, 1)
     if min(drift.least, 1) * share > _MOST_TABLE_DRIFT:
-        return _misfit(index, drift)
+        return _misfit(index.age.added_rows, drift)
     if growth(index) >= _MOST_GROWTH:
         return f"its partitions hold {growth(index):.1f} times the rows that they were made for"
     if share > _MOST_TURNOVER:
@@ -135,11 +140,8 @@ def _grounds_to_rebuild(index: OpenIndex, drift: Drift) -> str | None:
     return None
 
 
-def _misfit(index: OpenIndex, drift: Drift) -> str:
-    return (
-        f"its model fits the newest {index.age.added_rows:,} rows {drift.value:.0%} worse than "
-        "those that it was trained on"
-    )
+def _misfit(rows: int, drift: Drift) -> str:
+    return f"the model fits the newest {rows:,} rows {drift.value:.0%} worse than the oldest"
 
 
 def _unusable_model(index: OpenIndex) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from lance_cuvs import calls
@@ -15,10 +16,10 @@ from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.memory import Size
 from lance_cuvs.run.segments import SegmentJob, from_source
 from lance_cuvs.segment.files import require_room
-from lance_cuvs.segment.kept import keep_proven
+from lance_cuvs.segment.kept import KeptRun, keep_proven
 from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.segment_output import Segment
-from lance_cuvs.source import Dataset
+from lance_cuvs.source import Dataset, Source
 from lance_cuvs.upkeep import health
 from lance_cuvs.upkeep.folding import segments_to_fold
 from lance_cuvs.upkeep.index import OpenIndex
@@ -66,25 +67,12 @@ def update_segment(
         raise InvalidArgumentError(
             f"earlier is a {type(earlier).__name__}; pass what update_segment returned."
         )
-    with reporting(progress) as report_progress:
+    with reporting(progress) as report_progress, ThreadPoolExecutor(1) as beside:
         index = OpenIndex.open(dataset, column, name, storage_options)
         if not index.needs_update:
             return None
         model, snapshot = index.model, index.source.snapshot
         require_room(snapshot)
-        concerns = health.concerns(index)
-        warn(QualityWarning, *concerns)  # before any file exists, as a warning may be an error
-
-        folded = segments_to_fold(index.segment_rows, _worn(index), index.unindexed_rows)
-        claims = {uuid: each.fragment_ids for uuid, each in index.live.segments.items()}
-        source = index.source.only(index.unindexed.union(*(claims[uuid] for uuid in folded)))
-        kept = earlier._kept_for(source, model) if earlier else []
-        done = set().union(*(run.fragment_ids for run in kept))
-        kept += [
-            keep_proven(stored, source, claims[uuid] - done)
-            for uuid, stored in index.stored.items()
-            if uuid in folded and stored.has_model(model)
-        ]
         job = SegmentJob(
             snapshot,
             model,
@@ -94,13 +82,35 @@ def update_segment(
             hints=index.live.hints | index.age.as_hints(),
             is_update=True,
         )
+        concerns = beside.submit(health.concerns, index)  # takes as long as a small update
+        source, kept = _contents(index, earlier)
         prepared = time.perf_counter() - started
         written, report = from_source(
             job, source, executor, report_progress, filter_nan=filter_nan, kept=kept
         )
+        try:
+            warn(QualityWarning, *concerns.result())
+        except BaseException:  # a warning may be an error
+            written.files.remove(snapshot)
+            raise
     seconds = report.seconds | {"prepare": prepared, "total": time.perf_counter() - started}
-    report = replace(report, seconds=seconds, notes=[*report.notes, *concerns])
+    report = replace(report, seconds=seconds, notes=[*report.notes, *concerns.result()])
     return Segment(index.name, written, index.training.report, report, snapshot, resources)
+
+
+def _contents(index: OpenIndex, earlier: Segment | None) -> tuple[Source, list[KeptRun]]:
+    """The fragments that the new segment covers, and the entries that it need not encode."""
+    folded = segments_to_fold(index.segment_rows, _worn(index), index.unindexed_rows)
+    claims = {uuid: each.fragment_ids for uuid, each in index.live.segments.items()}
+    source = index.source.only(index.unindexed.union(*(claims[uuid] for uuid in folded)))
+    kept = earlier._kept_for(source, index.model) if earlier else []
+    done = set().union(*(run.fragment_ids for run in kept))
+    kept += [
+        keep_proven(stored, source, claims[uuid] - done)
+        for uuid, stored in index.stored.items()
+        if uuid in folded and stored.has_model(index.model)
+    ]
+    return source, kept
 
 
 def _worn(index: OpenIndex) -> set[str]:

@@ -64,6 +64,11 @@ class Nearest:
                 scores[0].argmax(axis=1, out=best[rows])
         return best
 
+    def scores(self, problem: int, narrow: NDArray[np.float32]) -> NDArray[np.float32]:
+        """`(points, targets)` for a few such points. The best is the highest."""
+        with np.errstate(all="ignore"):
+            return np.asarray(narrow @ self._table[problem])
+
     def narrowed(self, points: Floats) -> NDArray[np.float32]:
         """Points in the frame, with a last component of 1 that picks up the bias."""
         moved = (unit_rows(points) if self._by_dot else points) - self.frame.centre[:, None]

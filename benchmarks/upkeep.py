@@ -1,0 +1,133 @@
+"""Time updates against Lance's `optimize_indices`, and queries over 30 nights of them."""
+
+import argparse
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import lance
+import numpy as np
+import pyarrow as pa
+
+import lance_cuvs
+from benchmarks.workloads import WORKLOADS, Workload, draw, on_host, query_ms
+
+
+@contextmanager
+def copy_of(uri: str) -> Iterator[lance.LanceDataset]:
+    """Lance never changes a file, so links will do."""
+    with tempfile.TemporaryDirectory(dir=Path(uri).parent) as scratch:
+        skipped = shutil.ignore_patterns("latest_version_hint.json")
+        copy = shutil.copytree(uri, f"{scratch}/copy.lance", ignore=skipped, copy_function=os.link)
+        yield lance.dataset(copy)
+
+
+def commit(dataset: lance.LanceDataset, segment: lance_cuvs.Segment | None) -> None:
+    if segment is not None:
+        dataset.commit_existing_index_segments(**segment.commit_options(dataset))
+
+
+def build(dataset: lance.LanceDataset, workload: Workload, backend: str) -> None:
+    options = {"index_type": workload.index_type, "metric_type": workload.metric, **workload.sizes}
+    commit(dataset, lance_cuvs.build_segment(dataset, "vector", backend=backend, **options))
+
+
+def append(dataset: lance.LanceDataset, workload: Workload, night: int) -> None:
+    rows = on_host(draw(workload.rows // 100, workload.dimension, workload.rows + night))
+    vectors = pa.FixedSizeListArray.from_arrays(rows.ravel(), workload.dimension)
+    dataset.insert(pa.table({"vector": vectors}))
+
+
+def seconds(work: Callable[..., object], *arguments: Any) -> float:
+    started = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - started
+
+
+def update(uri: str, backend: str) -> dict[str, float]:
+    """From opening the dataset to the commit."""
+    started, dataset = time.perf_counter(), lance.dataset(uri)
+    segment = lance_cuvs.update_segment(dataset, backend=backend)
+    commit(dataset, segment)
+    stages = segment.report.seconds if segment else {}
+    shown = {name: stages[name] for name in ("prepare", "encode", "write") if name in stages}
+    return {"seconds": time.perf_counter() - started, **shown}
+
+
+def one_update(uri: str, workload: Workload, backend: str, rounds: int) -> None:
+    """The first round only warms up."""
+    contenders = {
+        "ours": lambda uri: update(uri, backend),
+        "lance": lambda uri: {"seconds": seconds(lance.dataset(uri).optimize.optimize_indices)},
+        "describe": lambda uri: {"seconds": seconds(lance_cuvs.describe_index, uri)},
+    }
+    runs: dict[str, list[dict[str, float]]] = {name: [] for name in (*contenders, "idle")}
+    with copy_of(uri) as appended:
+        append(appended, workload, 0)
+        for _ in range(rounds + 1):
+            for name, work in contenders.items():
+                with copy_of(appended.uri) as dataset:
+                    runs[name].append(work(dataset.uri))
+                    if name == "ours":
+                        runs["idle"].append(update(dataset.uri, backend))
+    for name, (_, *timed) in runs.items():
+        medians = {key: statistics.median(run[key] for run in timed) for key in timed[0]}
+        print(f"{workload.name}/{name}: {shown(medians)}", flush=True)
+
+
+def nights(uri: str, workload: Workload, backend: str, count: int) -> None:
+    with copy_of(uri) as dataset:
+        for night in range(1, count + 1):
+            append(dataset, workload, night)
+            figures = update(dataset.uri, backend)
+            with copy_of(dataset.uri) as fresh:
+                build(fresh, workload, backend)
+                kept = lance.dataset(dataset.uri)
+                figures["segments"] = len(kept.describe_indices()[0].segments)
+                figures["ms"], figures["fresh_ms"] = compared_ms(workload, kept, fresh)
+            figures["ratio"] = figures["ms"] / figures["fresh_ms"]
+            print(f"{workload.name}/night {night}: {shown(figures)}", flush=True)
+
+
+def compared_ms(workload: Workload, *datasets: lance.LanceDataset) -> list[float]:
+    """Median warm queries, taking turns so that the machine's moods touch each alike."""
+    queries = workload.queries()[:100]
+    _, times = (
+        [[query_ms(each, query) for each in datasets] for query in queries] for _ in range(2)
+    )
+    return np.median(times, axis=0).tolist()
+
+
+def shown(figures: dict[str, float]) -> str:
+    return " ".join(f"{key}={value:.3g}" for key, value in figures.items())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.upkeep", description=__doc__)
+    add = parser.add_argument
+    add("--workload", choices=WORKLOADS.keys() - {"real"}, default="small")
+    add("--index-type", default="IVF_PQ")
+    add("--backend", default="cpu")
+    add("--rounds", type=int, default=5, help="of one update, of 1%% of the rows")
+    add("--nights", type=int, default=30)
+    add("--folder", type=Path, required=True, help="keeps the datasets between runs")
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    workload = replace(WORKLOADS[args.workload], folder=args.folder, index_type=args.index_type)
+    workload.ensure_written()
+    with copy_of(workload.uri) as dataset:
+        build(dataset, workload, args.backend)
+        if args.rounds:
+            one_update(dataset.uri, workload, args.backend, args.rounds)
+        nights(dataset.uri, workload, args.backend, args.nights)
+
+
+if __name__ == "__main__":
+    main()
