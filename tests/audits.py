@@ -10,6 +10,7 @@ import pyarrow as pa
 
 import lance_cuvs
 from histories import vector_array
+from lance_cuvs.source import Source
 from samples import model_near
 
 DIMENSION, ROWS, FRAGMENT_ROWS = 8, 400, 100
@@ -53,6 +54,18 @@ def build(dataset, **options):
 
 def commit(dataset, segment, *others):
     return dataset.commit_existing_index_segments(**segment.commit_options(dataset, *others))
+
+
+def spans_read(monkeypatch):
+    """A list that gains each span of vectors that is read from now on."""
+    spans, read = [], Source.read
+
+    def recorded(source, span, buffer):
+        spans.append(span)
+        return read(source, span, buffer)
+
+    monkeypatch.setattr(Source, "read", recorded)
+    return spans
 
 
 def lance_index(dataset, name=NAME, metric="l2"):

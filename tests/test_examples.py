@@ -62,6 +62,13 @@ def test_the_manual_finalizes_what_the_command_built(folder):
     assert indexed_rows(folder) == 9000
 
 
+def test_the_upkeep_page_updates_the_index(folder):
+    append = "dataset.insert(dataset.head(500))\n"
+    program = "".join([python_in("README.md")[0], append, *python_in("docs/upkeep.md")])
+    assert "milliseconds" in run(folder, "-c", program)
+    assert indexed_rows(folder) == 9500
+
+
 def test_the_api_page_runs_from_top_to_bottom(folder):
     assert "nprobes" in run(folder, "-c", "".join(python_in("docs/api.md")))
 
@@ -91,9 +98,8 @@ def test_the_embeddings_example_takes_a_file_and_matches_lance(tmp_path, backend
         assert recalls[metric, backend] > recalls[metric, "lance"] - 0.05 > 0.3
 
 
-@pytest.mark.parametrize("example", ["segments.py", "append.py"])
-def test_an_example_leaves_two_segments_that_find_rows_of_every_fragment_once(example, tmp_path):
-    assert run(tmp_path, ROOT / "examples" / example, tmp_path) == "4000 rows in 2 segments\n"
+def test_the_example_leaves_two_segments_that_find_rows_of_every_fragment_once(tmp_path):
+    assert run(tmp_path, ROOT / "examples/segments.py", tmp_path) == "4000 rows in 2 segments\n"
 
     dataset = lance.dataset(tmp_path / "vectors.lance")
     table = dataset.to_table(with_row_id=True)

@@ -156,8 +156,9 @@ class LocalFolder:
             return None
 
     def read_range(self, name: str, offset: int, length: int) -> bytes:
-        with open(self.root / name, "rb", buffering=0) as file:
-            return os.pread(file.fileno(), length, offset)
+        with open(self.root / name, "rb") as file:
+            file.seek(offset)
+            return file.read(length)
 
     def open_reader(self, name: str, columns: list[str] | None = None) -> LanceFileReader:
         return LanceFileReader(str(self.root / name), columns=columns)

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from lance_cuvs import Segment
 from lance_cuvs.cli import main
 
 ROWS = 900
@@ -50,6 +51,19 @@ def cli(capfd, monkeypatch, tmp_path):
         return outcome
 
     return run
+
+
+def before_the_commit(monkeypatch, *actions, checked=True):
+    """Act on the dataset at each attempt, after its segment has been checked or just before."""
+    check, pending = Segment.commit_options, list(actions)
+
+    def commit_options(*arguments, **options):
+        result = check(*arguments, **options) if checked else None
+        if pending:
+            pending.pop(0)(lance.dataset("d.lance"))
+        return result or check(*arguments, **options)
+
+    monkeypatch.setattr(Segment, "commit_options", commit_options)
 
 
 def vectors(rows=ROWS, seed=0):

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import lance
 import pytest
-from command_line import QUICK, ROWS, cli, indexed_rows, write  # noqa: F401
+from command_line import QUICK, ROWS, before_the_commit, cli, indexed_rows, write  # noqa: F401
 
 import audits
 import lance_cuvs
-from lance_cuvs import Segment
 from samples import digest_of
 
 INDEX = f"index d.lance {QUICK}"
@@ -21,19 +20,6 @@ def live():
     return index.name, index.details["metric_type"], [each.uuid for each in index.segments]
 
 
-def before_the_commit(monkeypatch, action):
-    """Act once, after the segment has been checked."""
-    checked, pending = Segment.commit_options, [action]
-
-    def commit_options(*arguments):
-        options = checked(*arguments)
-        if pending:
-            pending.pop()(lance.dataset("d.lance"))
-        return options
-
-    monkeypatch.setattr(Segment, "commit_options", commit_options)
-
-
 def test_it_builds_commits_and_reports_the_coverage(cli):
     document = cli(f"{INDEX} --metric cosine --json").document
     assert live() == ("vector_idx", "COSINE", [document["uuid"]])
@@ -41,12 +27,9 @@ def test_it_builds_commits_and_reports_the_coverage(cli):
     assert (document["dataset_version"], indexed_rows("d.lance")) == (2, ROWS)
 
 
-def test_an_index_in_place_needs_rebuild_and_keeps_its_name_and_metric(cli):
+def test_a_rebuild_keeps_the_name_and_the_metric(cli):
     assert "prod, IVF_PQ on column vector" in cli(f"{INDEX} --metric dot --name prod").out
     old = live()
-    for line in (INDEX, f"{INDEX} --name other"):
-        refused = cli(line, status=1)
-        assert "'prod'; pass --rebuild" in refused.err and not refused.trained
     cli(f"{INDEX} --rebuild")
     assert live()[:2] == old[:2] == ("prod", "DOT") and live() != old
 

@@ -187,15 +187,15 @@ def test_parts_with_different_models_are_warned_of(dataset):
         assert unindexed(commit(dataset, build(dataset, fragment_ids=[4]))) == 0
 
 
-def test_what_was_taken_over_is_encoded_once_and_merges_with_the_parts(dataset):
+def test_what_was_taken_over_is_encoded_once_and_merges_with_the_parts(dataset, monkeypatch):
     first, second = (build(lance_index(dataset), fragment_ids=ids) for ids in ([0, 1], [2, 3]))
-    uuids = []
+    spans = audits.spans_read(monkeypatch)
     for _ in range(2):
         audits.append(dataset)
         audits.optimize(dataset)
         options = first.commit_options(dataset, second)
-        uuids.append([entry.uuid for entry in options["segments"]])
-    assert uuids[1][:3] == uuids[0] and len(uuids[1]) == 4
+    assert [span.fragment_id for span in spans] == [4, 5] and len(options["segments"]) == 3
+    assert first.commit_options(dataset, second)["segments"] == options["segments"]
     options["segments"] = [dataset.merge_existing_index_segments(options["segments"])]
     assert unindexed(dataset.commit_existing_index_segments(**options)) == 0
     assert_right(dataset)

@@ -17,7 +17,7 @@ from lance_cuvs.errors import LanceCuvsError, LanceCuvsWarning
 # Typer does not export this class, and its releases keep it in different packages.
 _UsageError: Any = typer.BadParameter.__mro__[1]
 _KEYWORDS = (
-    "artifact_uri|backend|batch_size|column|dataset_uri|devices|filter_nan|fragment_ids|"
+    "artifact_uri|backend|batch_size|column|dataset_uri|devices|filter|filter_nan|fragment_ids|"
     "host_memory_limit|index_type|k|max_iters|memory_limit|metric_type|name|nprobes|num_bits|"
     "num_partitions|num_queries|num_sub_vectors|overwrite|refine_factor|sample_rate|seed|"
     "target_partition_size"

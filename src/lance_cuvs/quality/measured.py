@@ -104,9 +104,10 @@ class Scorer:
             **setting.given(),
         }
         with self._searched.guarded(f"search {search.source.snapshot}"):
-            found = self._searched.dataset.to_table(
+            scanner = self._searched.dataset.scanner(
                 ["_distance"], with_row_id=True, nearest=nearest, **self._options
             )
+            found = scanner.to_table()
         return np.asarray(found["_rowid"].to_numpy())
 
     def _hits(self, setting: Setting, query: int) -> int:

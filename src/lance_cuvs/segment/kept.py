@@ -113,7 +113,10 @@ def _fragments(source: Source, fragment_ids: set[int]) -> list[lance.LanceFragme
 def _may_have_changed(source: Source, fragment: lance.LanceFragment) -> bool:
     if fragment.metadata.overlays:
         return True
-    return source.snapshot.dataset.has_stable_row_ids and fragment.count_rows(_UPDATED) > 0
+    if not source.snapshot.dataset.has_stable_row_ids:
+        return False
+    # `count_rows` with a filter waits with the GIL held, which deadlocks beside a scan.
+    return len(fragment.scanner(columns=[], filter=_UPDATED, with_row_id=True).to_table()) > 0
 
 
 def _has_valid(segment: StoredSegment, source: Source, picks: Picks) -> bool:

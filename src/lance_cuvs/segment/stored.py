@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import threading
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
@@ -24,10 +25,11 @@ from lance_cuvs.storage import Folder
 
 
 class StoredSegment:
-    """Reads each part on first use. Rows may be read from several threads."""
+    """Reads each part on first use. Safe to share between threads."""
 
     def __init__(self, snapshot: Snapshot, uuid: str, base_id: int | None = None) -> None:
         self.uuid, self._snapshot, self._base_id = uuid, snapshot, base_id
+        self._readers: dict[object, LanceFileReader] = {}
 
     @cached_property
     def is_readable(self) -> bool:
@@ -46,13 +48,13 @@ class StoredSegment:
     @cached_property
     def centroids(self) -> Floats:
         with self._reading():
-            return layout.read_tensor(_ivf_of(self._index_file)[4])
+            return layout.read_tensor(self._ivf(layout.INDEX_FILE)[4])
 
     @cached_property
     def partition_sizes(self) -> NDArray[np.int64]:
         """Entries of dead rows count too."""
         with self._reading():
-            ivf = _ivf_of(self._auxiliary_file)
+            ivf = self._ivf(layout.AUXILIARY_FILE)
             offsets, sizes = unpacked(ivf[2]), unpacked(ivf[3])
             in_order = np.array_equal(offsets[sizes > 0], (sizes.cumsum() - sizes)[sizes > 0])
             if not in_order or sizes.sum() != self._auxiliary_file.num_rows():
@@ -84,7 +86,8 @@ class StoredSegment:
             return False
 
     def row_ids(self, start: int, stop: int) -> NDArray[np.uint64]:
-        return np.asarray(self._read(self._row_id_file, start, stop)[0].to_numpy())
+        (row_ids,) = self._read(self._open(layout.AUXILIARY_FILE, "_rowid"), start, stop)
+        return np.asarray(row_ids.to_numpy())
 
     def rows(
         self, start: int, sizes: NDArray[np.int64]
@@ -103,14 +106,24 @@ class StoredSegment:
             table = file.read_range(start, stop - start, batch_size=stop - start).to_table()
         return [unchunked(column) for column in table.columns]
 
-    def _tensor(self, position: int) -> Floats:
+    def _tensor(self, number: int) -> Floats:
         with self._reading():
-            return layout.read_tensor(self._auxiliary_file.read_global_buffer(position))
+            return layout.read_tensor(self._global_buffer(layout.AUXILIARY_FILE, number))
+
+    def _ivf(self, name: str) -> dict[int, memoryview]:
+        number = int(self._open(name).metadata().schema.metadata[b"lance:ivf"])
+        return parsed(self._global_buffer(name, number))
+
+    def _global_buffer(self, name: str, number: int) -> bytes:
+        # Lance's `read_global_buffer` waits with the GIL held, which deadlocks beside a scan.
+        place = self._open(name).metadata().global_buffers[number]
+        return self._folder.read_range(name, place.position, place.size)
 
     @cached_property
     def _described(self) -> dict[str, Any]:
         with self._reading():
-            return dict(json.loads(self._index_file.metadata().schema.metadata[b"lance:index"]))
+            schema = self._open(layout.INDEX_FILE).metadata().schema
+            return dict(json.loads(schema.metadata[b"lance:index"]))
 
     @cached_property
     def _coding(self) -> dict[str, Any]:
@@ -121,21 +134,17 @@ class StoredSegment:
         with self._reading():
             return self._auxiliary_file.metadata().schema
 
-    @cached_property
-    def _index_file(self) -> LanceFileReader:
-        return self._open(layout.INDEX_FILE)
-
-    @cached_property
+    @property
     def _auxiliary_file(self) -> LanceFileReader:
         return self._open(layout.AUXILIARY_FILE)
 
-    @cached_property
-    def _row_id_file(self) -> LanceFileReader:
-        return self._open(layout.AUXILIARY_FILE, ["_rowid"])
-
-    def _open(self, name: str, columns: list[str] | None = None) -> LanceFileReader:
-        with self._reading():
-            return self._folder.open_reader(name, columns)
+    def _open(self, name: str, *columns: str) -> LanceFileReader:
+        """Once for each thread: Lance's reader raises when two use it at a time."""
+        key = threading.get_ident(), name, columns
+        if key not in self._readers:
+            with self._reading():
+                self._readers[key] = self._folder.open_reader(name, list(columns) or None)
+        return self._readers[key]
 
     @cached_property
     def _folder(self) -> Folder:
@@ -145,7 +154,3 @@ class StoredSegment:
 
     def _reading(self) -> AbstractContextManager[None]:
         return self._snapshot.reading(f"the segment {self.uuid} of ")
-
-
-def _ivf_of(file: LanceFileReader) -> dict[int, memoryview]:
-    return parsed(file.read_global_buffer(int(file.metadata().schema.metadata[b"lance:ivf"])))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from lance_cuvs import calls
@@ -67,7 +66,7 @@ def update_segment(
         raise InvalidArgumentError(
             f"earlier is a {type(earlier).__name__}; pass what update_segment returned."
         )
-    with reporting(progress) as report_progress, ThreadPoolExecutor(1) as beside:
+    with reporting(progress) as report_progress:
         index = OpenIndex.open(dataset, column, name, storage_options)
         if not index.needs_update:
             return None
@@ -82,19 +81,15 @@ def update_segment(
             hints=index.live.hints | index.age.as_hints(),
             is_update=True,
         )
-        concerns = beside.submit(health.concerns, index)  # takes as long as a small update
+        concerns = health.concerns(index)
+        warn(QualityWarning, *concerns)  # before any file exists, as a warning may be an error
         source, kept = _contents(index, earlier)
         prepared = time.perf_counter() - started
         written, report = from_source(
             job, source, executor, report_progress, filter_nan=filter_nan, kept=kept
         )
-        try:
-            warn(QualityWarning, *concerns.result())
-        except BaseException:  # a warning may be an error
-            written.files.remove(snapshot)
-            raise
     seconds = report.seconds | {"prepare": prepared, "total": time.perf_counter() - started}
-    report = replace(report, seconds=seconds, notes=[*report.notes, *concerns.result()])
+    report = replace(report, seconds=seconds, notes=[*report.notes, *concerns])
     return Segment(index.name, written, index.training.report, report, snapshot, resources)
 
 

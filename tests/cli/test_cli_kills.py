@@ -1,0 +1,53 @@
+"""Two `index` commands and a writer at once, with kills: no version has a wrong index."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+
+import lance
+import numpy as np
+
+import audits
+from lance_cuvs.cli import main
+
+KILLS = int(os.environ.get("LANCE_CUVS_KILLS", 2))
+OPTIONS = ["--index-type=IVF_FLAT", "--backend=cpu", "--no-progress", "--json"]
+NIGHTS = """
+import itertools, sys
+from lance_cuvs.cli import main
+for night in itertools.count(1):
+    main(sys.argv[1:] + ["--rebuild"] * (night % 5 == 0))
+"""
+WRITES = [audits.append] * 3 + [audits.update_vectors, audits.compact, audits.compact_deferred]
+
+
+def test_every_version_is_right_and_the_next_run_finishes(tmp_path):
+    uri, rng = audits.create(tmp_path).uri, np.random.default_rng(0)
+    printed = []
+    for _ in range(0, KILLS, 2):
+        with ExitStack() as stack:
+            command = [sys.executable, "-c", NIGHTS, "index", uri, *OPTIONS]
+            children = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
+            for child in children:
+                stack.enter_context(child)
+                stack.callback(child.kill)
+            printed += [child.stdout.readline() for child in children]
+            for child in children:
+                for write in rng.choice(WRITES, 6):
+                    time.sleep(rng.uniform(0, 0.15))
+                    with suppress(OSError):  # a writer can lose a race too
+                        write(lance.dataset(uri))
+                child.kill()
+                printed += child.stdout.read().split(b"\n")[:-1]
+
+    assert main(["index", uri, *OPTIONS]) == 0
+    dataset = lance.dataset(uri)
+    assert audits.unindexed(dataset) == 0 and len(audits.segment_uuids(dataset)) <= 3
+    for version in range(1, dataset.version + 1):
+        audits.assert_right(dataset.checkout_version(version))
+    documents = [json.loads(line) for line in printed]
+    assert [each["error"] for each in documents if "error" in each] == []
+    assert "update" in {each["action"] for each in documents}

@@ -1,0 +1,117 @@
+"""`evaluate_index`, against recall worked out here from Lance's searches and float64."""
+
+import lance
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import audits
+import lance_cuvs
+from histories import vector_array
+from lance_cuvs import InvalidArgumentError, InvalidDataError, evaluate_index
+from samples import METRICS, blobs, digest_of
+
+VECTORS, QUERIES = np.split(blobs(1230, 16, count=100), [1200])
+
+
+def create(path, vectors=VECTORS, stable=False):
+    table = pa.table({"id": np.arange(len(vectors)), "v": vector_array(vectors)})
+    return lance.write_dataset(table, path, max_rows_per_file=500, enable_stable_row_ids=stable)
+
+
+def recall_by_hand(dataset, metric, passing, filter, **setting):
+    rows, hits = VECTORS.astype(np.float64), 0
+    for query in QUERIES:
+        costs = {
+            "l2": np.square(rows - query).sum(axis=1),
+            "cosine": -(rows @ query) / np.linalg.norm(rows, axis=1),
+            "dot": -(rows @ query),
+        }[metric]
+        truth = passing[np.argsort(costs[passing])[:5]]
+        nearest = {"column": "v", "q": query, "k": 5, "metric": metric, **setting}
+        found = dataset.to_table(
+            ["id", "_distance"], nearest=nearest, filter=filter, prefilter=True
+        )
+        hits += np.isin(truth, found["id"]).sum()
+    return hits / (5 * len(QUERIES))
+
+
+@pytest.mark.parametrize("filter", [None, "id % 4 = 1"])
+@pytest.mark.parametrize("metric", METRICS)
+def test_recall_is_that_of_lances_searches(tmp_path, metric, filter, backend):
+    dataset = create(tmp_path, VECTORS[:1000], stable=bool(filter))
+    dataset.create_index("v", "IVF_RQ", metric=metric, num_partitions=8, num_bits=1)
+    dataset.insert(pa.table({"id": np.arange(1000, 1200), "v": vector_array(VECTORS[1000:])}))
+    dataset.delete("id % 10 = 3")
+    passing = dataset.to_table(["id"], filter=filter)["id"].to_numpy()
+    before = digest_of(tmp_path)
+
+    search = {"nprobes": [99, 1], "refine_factor": [None, 20], "filter": filter}
+    table = evaluate_index(dataset, QUERIES, 5, **search, backend=backend)
+    assert table.column_names == ["nprobes", "refine_factor", "recall", "milliseconds"]
+    assert table["nprobes"].to_pylist() == [1, 1, 8, 8] and digest_of(tmp_path) == before
+    for row in table.to_pylist():
+        recall, milliseconds = row.pop("recall"), row.pop("milliseconds")
+        assert recall == pytest.approx(recall_by_hand(dataset, metric, passing, filter, **row))
+        assert milliseconds > 0
+
+
+def recall(dataset, **options):
+    return evaluate_index(dataset, **{"num_queries": 40, "backend": "cpu", **options})["recall"][
+        0
+    ].as_py()
+
+
+def test_a_drawn_query_is_not_its_own_neighbour(tmp_path):
+    dataset = create(tmp_path).create_index("v", "IVF_FLAT", num_partitions=200)
+    assert recall(dataset, k=1, nprobes=1) < recall(dataset, k=1, nprobes=200) == 1
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_any_duplicate_counts(tmp_path, metric):
+    dataset = create(tmp_path, np.tile(VECTORS[:40], (30, 1)))
+    dataset.create_index("v", "IVF_FLAT", metric=metric, num_partitions=4)
+    dataset.update({"id": "id + 1"}, "id < 600")
+    dataset.optimize.optimize_indices()
+    assert recall(dataset, nprobes=4) == 1
+
+
+def test_the_named_index_is_searched_whatever_its_type(tmp_path):
+    dataset = create(tmp_path, VECTORS[:1000])
+    dataset.create_index("v", "IVF_RQ", "coarse", num_partitions=2, num_bits=1)
+    dataset.create_index("v", "IVF_HNSW_FLAT", "fine", num_partitions=2)
+    dataset.insert(pa.table({"id": np.arange(1000, 1200), "v": vector_array(VECTORS[1000:])}))
+    assert (
+        recall(dataset, name="coarse", nprobes=2)
+        < 0.8
+        < 0.9
+        < recall(dataset, name="fine", nprobes=2)
+    )
+
+
+def test_a_lancedb_table_with_an_awkward_column_is_evaluated(tmp_path):
+    lancedb = pytest.importorskip("lancedb")
+    vectors = vector_array(np.tile(VECTORS[:20], (20, 1)))
+    rows = pa.table({"my meta": pa.StructArray.from_arrays([vectors], ["Select"])})
+    table = lancedb.connect(tmp_path).create_table("t", rows)
+    options = {"index_type": "IVF_FLAT", "backend": "cpu"}
+    audits.commit(table.to_lance(), lance_cuvs.build_segment(table, "my meta.Select", **options))
+    table.checkout_latest()
+    assert recall(table) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"nprobes": []}, InvalidArgumentError, "nprobes is empty"),
+        ({"refine_factor": 0}, InvalidArgumentError, "refine_factor=0"),
+        ({"k": "ten"}, InvalidArgumentError, "k='ten'"),
+        ({"queries": np.ones(3)}, InvalidArgumentError, "dimension 8"),
+        ({"filter": "absent = 1"}, InvalidArgumentError, "does not take filter="),
+        ({"filter": "id < 0"}, InvalidDataError, "pass the filter"),
+    ],
+)
+def test_bad_input(tmp_path, options, error, message):
+    dataset = audits.lance_index(audits.create(tmp_path))
+    with pytest.raises(error, match=message):
+        recall(dataset, **options)
