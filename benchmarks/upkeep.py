@@ -51,10 +51,10 @@ def seconds(work: Callable[..., object], *arguments: Any) -> float:
     return time.perf_counter() - started
 
 
-def update(uri: str, backend: str) -> dict[str, float]:
+def update(uri: str, backend: str, max_segments: int = 3) -> dict[str, float]:
     """From opening the dataset to the commit."""
     started, dataset = time.perf_counter(), lance.dataset(uri)
-    segment = lance_cuvs.update_segment(dataset, backend=backend)
+    segment = lance_cuvs.update_segment(dataset, backend=backend, max_segments=max_segments)
     commit(dataset, segment)
     stages = segment.report.seconds if segment else {}
     shown = {name: stages[name] for name in ("prepare", "encode", "write") if name in stages}
@@ -82,17 +82,26 @@ def one_update(uri: str, workload: Workload, backend: str, rounds: int) -> None:
         print(f"{workload.name}/{name}: {shown(medians)}", flush=True)
 
 
-def nights(uri: str, workload: Workload, backend: str, count: int) -> None:
-    with copy_of(uri) as dataset:
-        for night in range(1, count + 1):
-            append(dataset, workload, night)
-            figures = update(dataset.uri, backend)
-            with copy_of(dataset.uri) as fresh:
-                build(fresh, workload, backend)
-                kept = lance.dataset(dataset.uri)
-                figures["segments"] = len(kept.describe_indices()[0].segments)
-                figures["ms"], figures["fresh_ms"] = compared_ms(workload, kept, fresh)
-            figures["ratio"] = figures["ms"] / figures["fresh_ms"]
+def nights(uri: str, workload: Workload, args: argparse.Namespace) -> None:
+    """The same rows go to three tables: left as they come, compacted, and kept to one segment."""
+    with copy_of(uri) as plain, copy_of(uri) as compacted, copy_of(uri) as single:
+        for night in range(1, args.nights + 1):
+            for dataset in (plain, compacted, single):
+                append(dataset, workload, night)
+            figures = update(plain.uri, args.backend)
+            figures["single_seconds"] = update(single.uri, args.backend, max_segments=1)["seconds"]
+            update(compacted.uri, args.backend)
+            lance.dataset(compacted.uri).optimize.compact_files()
+            with copy_of(plain.uri) as fresh:
+                build(fresh, workload, args.backend)
+                kept = [lance.dataset(each.uri) for each in (plain, compacted, single)]
+                fresh_ms, *times = compared_ms(workload, fresh, *kept)
+            figures |= {
+                "segments": len(kept[0].describe_indices()[0].segments),
+                "fresh_ms": fresh_ms,
+            }
+            for name, ms in zip(("ratio", "compacted_ratio", "single_ratio"), times, strict=True):
+                figures[name] = ms / fresh_ms
             print(f"{workload.name}/night {night}: {shown(figures)}", flush=True)
 
 
@@ -126,7 +135,7 @@ def main() -> None:
         build(dataset, workload, args.backend)
         if args.rounds:
             one_update(dataset.uri, workload, args.backend, args.rounds)
-        nights(dataset.uri, workload, args.backend, args.nights)
+        nights(dataset.uri, workload, args)
 
 
 if __name__ == "__main__":

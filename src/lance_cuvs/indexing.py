@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,8 +20,10 @@ from lance_cuvs.errors import (
     InvalidArgumentError,
     LanceCuvsError,
     StaleSourceWarning,
+    StorageError,
     warn,
 )
+from lance_cuvs.model import Model
 from lance_cuvs.progress import reporting
 from lance_cuvs.quantizers import DEFAULT_INDEX_TYPE, QUANTIZERS
 from lance_cuvs.run import segments
@@ -29,11 +32,12 @@ from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.memory import Size
 from lance_cuvs.run.train import available_rows
 from lance_cuvs.segment.files import require_room
-from lance_cuvs.segment.live import ColumnIndexes
+from lance_cuvs.segment.live import ColumnIndexes, LiveIndex
 from lance_cuvs.segment.written import parse_partition_size
 from lance_cuvs.segment_output import Segment
 from lance_cuvs.source import Dataset, Source
 from lance_cuvs.training_output import IvfTrainingOutput
+from lance_cuvs.upkeep.index import OpenIndex
 
 
 def build_segment(
@@ -127,8 +131,8 @@ def build_segment(
         if artifact_uri is not None:
             root = reuse.checked_root(artifact_uri, source, storage_options)
             training = training or reuse.reusable_model(root, source, options, defaults, overwrite)
-            if not overwrite:
-                source = _version_to_finish(source, reuse.finished_version(root), indexes)
+            if not overwrite and (finished := reuse.finished_origin(root)):
+                source = _version_to_finish(source, finished.version, indexes)
         stages = {}
         if training is None:
             training = calls.train_on(
@@ -139,8 +143,9 @@ def build_segment(
         if metric_type is None:
             warn(ExistingIndexWarning, *indexes.change_of_metric(name, model.metric))
 
+        hints = None if "train" in stages else _hints_kept(source, indexes.by_name.get(name), model)
         job = segments.SegmentJob(
-            source.snapshot, model, source.fragment_ids is None, target, resources.limits
+            source.snapshot, model, source.fragment_ids is None, target, resources.limits, hints
         )
         if artifact_uri is None:
             assert isinstance(runner, LocalExecutor)
@@ -172,6 +177,17 @@ def build_segment(
     )
 
 
+def _hints_kept(source: Source, live: LiveIndex | None, model: Model) -> dict[str, str] | None:
+    """The live index's own model grows no younger by being used again."""
+    if live is None:
+        return None
+    index = OpenIndex(source.whole(), live)
+    with suppress(StorageError):  # a rebuild is the remedy for a damaged index
+        if index.largest.has_model(model):
+            return index.age.as_hints()
+    return None
+
+
 def check_build(
     source: Source,
     name: str,
@@ -199,9 +215,9 @@ def _require_agreement(training: IvfTrainingOutput, options: dict[str, Any]) -> 
         )
 
 
-def _version_to_finish(source: Source, encoded: int | None, indexes: ColumnIndexes) -> Source:
+def _version_to_finish(source: Source, encoded: int, indexes: ColumnIndexes) -> Source:
     """That of an artifact which was finished but, as the column's indexes are older, not used."""
-    if encoded is None or encoded >= source.version:
+    if encoded >= source.version:
         return source
     if any(index.newest_version >= encoded for index in indexes.by_name.values()):
         return source

@@ -85,9 +85,14 @@ def test_an_index_that_appears_meanwhile_is_not_replaced(cli, monkeypatch):
     assert [path.name for path in Path("d.lance/_indices").iterdir()] == live()[2]
 
 
-def test_a_commit_that_lance_left_empty_is_an_error(cli, monkeypatch):
-    before_the_commit(monkeypatch, lambda dataset: dataset.delete("true"))
-    assert "covers none of the fragments" in cli(INDEX, status=1).err
+def test_a_commit_that_lance_left_empty_is_not_taken_for_an_index(cli, monkeypatch):
+    def replace_the_rows(dataset):
+        rows = dataset.to_table()
+        dataset.delete("true")
+        dataset.insert(rows)
+
+    before_the_commit(monkeypatch, replace_the_rows)
+    assert cli(f"{INDEX} --json").document["indexed_rows"] == indexed_rows("d.lance") == ROWS
 
 
 def test_ctrl_c_before_the_commit_leaves_the_live_index(cli, monkeypatch):

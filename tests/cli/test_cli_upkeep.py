@@ -188,6 +188,56 @@ def test_it_catches_up_on_only_what_changed(cli, monkeypatch, live, writer):
     assert_no_stray_files()
 
 
+def test_it_survives_a_compaction_and_a_clean_up(cli, monkeypatch):
+    cli(FLAT)
+    append()
+    before_the_commit(monkeypatch, lambda dataset: (compact(dataset), audits.clean_up(dataset)))
+    assert cli(FLAT).document["unindexed_rows"] == 0
+
+
+def test_a_build_that_takes_an_updates_place_is_measured_too(cli, monkeypatch):
+    cli(FLAT)
+    append()
+    before_the_commit(monkeypatch, lambda dataset: dataset.drop_index("vector_idx"))
+    assert (
+        "below --min-recall" in cli("index d.lance --min-recall 0.9 --num-queries 20", status=1).err
+    )
+
+
+def test_a_rebuild_that_we_chose_gives_way_to_someone_elses(cli, monkeypatch):
+    cli(INDEX)
+    append(rows=200, shift=5)
+    options = {"metric": "cosine", "num_partitions": 1, "replace": True}
+    before_the_commit(
+        monkeypatch, lambda dataset: dataset.create_index("vector", "IVF_SQ", **options)
+    )
+    document = cli("index d.lance --rebuild-if-needed --json").document
+    assert (document["action"], document["index_type"]) == ("none", "IVF_SQ")
+    assert_no_stray_files()
+
+
+def test_the_line_still_holds_after_lance_has_split_partitions_or_a_column_is_added(cli):
+    line = f"{FLAT} --num-partitions 4 --max-segments 1"
+    cli(line)
+    append(rows=5000)
+    dataset = lance.dataset("d.lance")
+    dataset.optimize.optimize_indices()
+    assert audits.partitions(dataset, "vector_idx") != [4]
+    append()
+    lance.dataset("d.lance").add_columns({"other": "vector"})
+    assert cli(line).document["segments"] == 1
+
+
+def test_a_rebuild_that_we_chose_replaces_only_its_own_spent_artifact(cli):
+    line = f"{INDEX} --rebuild-if-needed -o"
+    cli(f"{line} a")
+    write("e.lance")
+    cli(f"build e.lance {QUICK} -o foreign")
+    append(rows=200, shift=5)
+    assert "holds work for" in cli(f"{line} foreign", status=1).err
+    assert cli(f"{line} a").document["action"] == "rebuild"
+
+
 def test_it_gives_up_after_some_conflicts(cli, monkeypatch):
     cli(FLAT)
     append()

@@ -88,15 +88,27 @@ def test_unlike_rows_call_for_one_rebuild(tmp_path, metric, new):
 
 
 @pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
-@pytest.mark.parametrize("ours", [False, True], ids=["lance", "ours"])
-def test_drift_is_still_seen_after_folding_and_compacting(tmp_path, ours):
+@pytest.mark.parametrize("cleaned", [False, True])
+@pytest.mark.parametrize("builder", ["ours", "lance", "lance's defaults"])
+def test_drift_is_still_seen_after_folding_and_compacting(tmp_path, builder, cleaned):
     dataset = lance.dataset(write(tmp_path, OLD))
-    build(dataset) if ours else dataset.create_index("vector", "IVF_FLAT", num_partitions=20)
-    for rows in np.split(UNLIKE[:600], 6):
-        update(insert(dataset, rows)) if ours else audits.optimize(insert(dataset, rows))
+    sizes = {"num_partitions": 20} if builder == "lance" else {}
+    build(dataset) if builder == "ours" else dataset.create_index("vector", "IVF_FLAT", **sizes)
+    assert describe_index(dataset).advice == "none"
+    for rows in np.split(2 * UNLIKE[:600], 6):
+        (update if builder == "ours" else audits.optimize)(insert(dataset, rows))
     dataset.optimize.compact_files()
+    if cleaned:
+        audits.clean_up(dataset)
     said = describe_index(dataset)
     assert said.advice == "rebuild" and said.drift > 0.5
+    audits.commit(
+        dataset,
+        lance_cuvs.build_segment(
+            dataset, "vector", training=lance_cuvs.read_model(dataset), backend="cpu"
+        ),
+    )
+    assert describe_index(dataset).drift == said.drift
 
 
 @pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")

@@ -137,7 +137,7 @@ def test_any_updates_leave_three_segments_and_mostly_rewrite_little(seed):
     segments, ratios = {"first": table}, []
     for night in range(400):
         new_rows = int(10 ** (3 + seed) * rng.lognormal()) + 1
-        folded = segments_to_fold(segments, set(), new_rows)
+        folded = segments_to_fold(segments, set(), new_rows, 3)
         segments[str(night)] = new_rows + sum(map(segments.pop, folded))
         ratios.append(segments[str(night)] / 10 ** (3 + seed))
         assert len(segments) <= 3
@@ -224,25 +224,37 @@ def test_the_largest_segments_model_replaces_a_stale_one(dataset):
 
 
 @pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
-@pytest.mark.parametrize("lance_first", [False, True])
-def test_new_rows_under_dot_get_right_codes(tmp_path, lance_first):
-    vectors = blobs(6000, 16)
-    dataset = lance.dataset(write(tmp_path, vectors[:2000]))
+@either_row_id
+@pytest.mark.parametrize("lances_upkeep", [None, audits.add_a_delta, audits.optimize])
+def test_new_rows_under_dot_get_right_codes_even_after_lances_upkeep(
+    tmp_path, stable, lances_upkeep
+):
+    vectors = blobs(3000, 16)
+    dataset = lance.dataset(write(tmp_path, vectors[:1000], enable_stable_row_ids=stable))
     options = {"metric_type": "dot", "num_partitions": 4, "num_sub_vectors": 8, "backend": "cpu"}
     commit(dataset, lance_cuvs.build_segment(dataset, "vector", max_iters=5, **options))
 
     def recall():
-        search = {"nprobes": 4, "refine_factor": 10, "num_queries": 50, "backend": "cpu"}
+        search = {"nprobes": 4, "refine_factor": 10, "num_queries": 32, "backend": "cpu"}
         return lance_cuvs.evaluate_index(dataset, **search)["recall"][0].as_py()
 
-    insert(dataset, vectors[2000:])
-    if lance_first:
-        audits.add_a_delta(dataset)
+    insert(dataset, vectors[1000:])
+    if lances_upkeep:
+        lances_upkeep(dataset)
         assert recall() < 0.9, "Lance has mended its upkeep, so drop lance_miscodes and the warning"
-        dataset.delete("_rowid % 3 = 0")  # so that its segment is rewritten
-        insert(dataset, vectors[:1])
+    assert update(dataset) and recall() > 0.95
+    for change in (lambda dataset: dataset.delete("_rowid % 2 = 0"), audits.compact_deferred):
+        change(dataset)
+        assert update(dataset) is None
+
+
+def test_one_segment_can_be_asked_for(dataset):
+    append(dataset)
     update(dataset)
-    assert recall() > 0.95
+    segment = update(dataset, max_segments=1)
+    assert (segment_uuids(dataset), rows_encoded(segment)) == ([segment.uuid], 0)
+    with pytest.raises(InvalidArgumentError, match="max_segments=4"):
+        update(dataset, max_segments=4)
 
 
 def test_a_multivector_index_is_updated(tmp_path):
@@ -275,6 +287,7 @@ def test_the_index_is_found_in_its_base_or_its_store(dataset, tmp_path, request,
         other = create(s3.uri("upkeep/d.lance"), storage_options=s3.options)
         commit(other, build(other))
     elif place == "branch":
+        audits.lance_index(dataset)
         other = dataset.create_branch("b")
     else:
         other = dataset.shallow_clone(tmp_path / "clone", dataset.version)

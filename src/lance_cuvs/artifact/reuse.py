@@ -8,7 +8,7 @@ from typing import Any
 from lance_cuvs import storage
 from lance_cuvs.artifact.build import saved_training
 from lance_cuvs.artifact.overlap import refuse_overlap
-from lance_cuvs.artifact.records import Manifest, Plan
+from lance_cuvs.artifact.records import Manifest, Origin, Plan
 from lance_cuvs.artifact.root import MANIFEST, PLAN, VERSION_FILE, Root
 from lance_cuvs.errors import ArtifactConflictError, InvalidModelError, LanceCuvsWarning, warn
 from lance_cuvs.source import Source
@@ -71,11 +71,11 @@ def reusable_model(
     )
 
 
-def finished_version(root: Root) -> int | None:
-    """The version of the source for which `root` holds a finished artifact."""
+def finished_origin(root: Root) -> Origin | None:
+    """The source for which `root` holds a finished artifact."""
     with root.guarded("read"):
         manifest = root.readable(Manifest, MANIFEST) if root.folder.size(VERSION_FILE) else None
-    return manifest.plan.origin.version if manifest else None
+    return manifest.plan.origin if manifest else None
 
 
 def differences(model: IvfTrainingOutput, given: Options) -> str:

@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from lance_cuvs import storage
-from lance_cuvs.arguments import listed
-from lance_cuvs.errors import InvalidSegmentError, StaleDatasetError, StorageError
+from lance_cuvs.errors import StaleDatasetError, StorageError
 from lance_cuvs.segment.layout import AUXILIARY_FILE, INDEX_FILE, INDICES
 from lance_cuvs.source import Snapshot
 from lance_cuvs.upkeep.index import OpenIndex
 
 CommitOptions = dict[str, Any]
+
+
+class EmptyCommitError(StaleDatasetError):
+    """The segments were committed, but another writer had just taken all their rows."""
 
 
 def commit(snapshot: Snapshot, options: CommitOptions) -> OpenIndex:
@@ -31,11 +34,7 @@ def commit(snapshot: Snapshot, options: CommitOptions) -> OpenIndex:
     index = OpenIndex.open(snapshot.at_version(handle.version), None, options["index_name"], None)
     # Lance drops fragments from a segment, even all of them, without a word.
     if not any(index.segment_rows.get(entry.uuid) for entry in options["segments"]):
-        claimed = {each for entry in options["segments"] for each in entry.fragment_ids}
-        raise InvalidSegmentError(
-            f"The index in {index.source.snapshot} covers none of the fragments {listed(claimed)}, "
-            "as the dataset changed during the commit; repeat the command."
-        )
+        raise EmptyCommitError(f"The new segments cover nothing in {index.source.snapshot}.")
     return index
 
 

@@ -4,6 +4,9 @@ import statistics
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from lance_cuvs import storage
+from lance_cuvs.artifact.reuse import finished_origin
+from lance_cuvs.artifact.root import Root
 from lance_cuvs.calls import fitted
 from lance_cuvs.errors import InvalidArgumentError
 from lance_cuvs.run.plan import default_partitions
@@ -28,6 +31,7 @@ class Wishes:
     target_partition_size: int | None
     model: IvfTrainingOutput | None
     in_parts: bool
+    max_segments: int
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,12 @@ class Step:
     source: Source
     name: str
     index: OpenIndex | None
+
+    @property
+    def centroids(self) -> bytes | None:
+        """Tells the index's model from another."""
+        largest = self.index.largest if self.index else None
+        return largest.centroids.tobytes() if largest and largest.is_readable else None
 
 
 def decide(wishes: Wishes, source: Source) -> Step:
@@ -49,7 +59,7 @@ def decide(wishes: Wishes, source: Source) -> Step:
                 f"pass --rebuild to build {name!r} beside it, or leave out --name."
             )
         return Step("build", "there is no index", source, name, None)
-    index = OpenIndex(source, indexes.by_name[name])
+    index = OpenIndex(source, indexes.by_name[name], wishes.max_segments)
     if wishes.rebuild:
         return Step("rebuild", "it was asked for", source, name, index)
     _require_agreement(wishes, index)
@@ -73,6 +83,15 @@ def training_options(wishes: Wishes, step: Step) -> dict[str, Any]:
     return {"num_partitions": max(round(statistics.median(choices)), 1), **wishes.training}
 
 
+def has_spent_artifact(step: Step, root: Root) -> bool:
+    """Whether `root` holds the finished work of a build that the live index has overtaken."""
+    origin, source = finished_origin(root), step.source
+    if origin is None or step.index is None:
+        return False
+    is_ours = (origin.uri, origin.column) == (storage.canonical(source.uri), source.column.path)
+    return is_ours and origin.version <= step.index.live.newest_version
+
+
 def _require_agreement(wishes: Wishes, index: OpenIndex) -> None:
     live = index.live
     has = {
@@ -85,7 +104,8 @@ def _require_agreement(wishes: Wishes, index: OpenIndex) -> None:
     }
     asked = {**wishes.training, "target_partition_size": wishes.target_partition_size}
     if "num_partitions" in asked and index.largest.is_readable:
-        has["num_partitions"] = index.num_partitions
+        is_as_built = asked["num_partitions"] == index.age.trained_partitions
+        has["num_partitions"] = asked["num_partitions"] if is_as_built else index.num_partitions
     faults = [
         f"has no {name}" if value is None else f"has {name}={value} (not {asked[name]})"
         for name, value in has.items()

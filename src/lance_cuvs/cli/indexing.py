@@ -51,6 +51,9 @@ def index(
     rebuild_if_needed: Annotated[
         bool, Option("--rebuild-if-needed", help="Replace it when the table has left it behind.")
     ] = False,
+    max_segments: Annotated[
+        int, option("N", "For updates; 1 is the quickest to search. [default: 3]", min=1, max=3)
+    ] = 3,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would happen.")] = False,
     model: Annotated[
         str | None, option("FILE", "Use a model that `train` saved.", "--model")
@@ -78,8 +81,9 @@ def index(
     The same command is right every night. Until the commit, searches see the dataset as it was.
     """
     from lance_cuvs import calls
+    from lance_cuvs.artifact.root import Root
     from lance_cuvs.cli import describing
-    from lance_cuvs.cli.deciding import Wishes, training_options
+    from lance_cuvs.cli.deciding import Wishes, has_spent_artifact, training_options
     from lance_cuvs.cli.keeping import Keeper
     from lance_cuvs.indexing import check_build
     from lance_cuvs.segment.written import parse_partition_size
@@ -95,7 +99,14 @@ def index(
         parse_partition_size(target_partition_size),
     )
     wishes = Wishes(
-        name, rebuild, rebuild_if_needed, given, target, saved, bool(encoding.fragment_ids)
+        name,
+        rebuild,
+        rebuild_if_needed,
+        given,
+        target,
+        saved,
+        bool(encoding.fragment_ids),
+        max_segments,
     )
     source = _source(dataset, column, name, store)
 
@@ -110,10 +121,18 @@ def index(
         if step.action == "update":
             local = {key: value for key, value in encoding.given().items() if key != "executor"}
             return lance_cuvs.update_segment(
-                snapshot, name=step.name, earlier=earlier, **local, **running.given()
+                snapshot,
+                name=step.name,
+                max_segments=max_segments,
+                earlier=earlier,
+                **local,
+                **running.given(),
             )
+        replaces = overwrite
         if step.action == "rebuild" and not rebuild:
             notice(f"Rebuilding, as {step.reason}.")
+            if artifact_uri is not None:
+                replaces |= has_spent_artifact(step, Root(artifact_uri, store.options))
         with connected(encoding.executor, ray_address, running):
             return lance_cuvs.build_segment(
                 snapshot,
@@ -121,7 +140,7 @@ def index(
                 name=step.name,
                 training=saved,
                 artifact_uri=artifact_uri,
-                overwrite=overwrite,
+                overwrite=replaces,
                 target_partition_size=target,
                 storage_options=store.options,
                 **options,
@@ -141,8 +160,9 @@ def _source(dataset: str, column: str | None, name: str | None, store: Store) ->
     from lance_cuvs.upkeep.index import vector_indexes
 
     snapshot = Snapshot.open(dataset, store.options)
-    if column is None and name is not None:
-        column = next((path for each, path in vector_indexes(snapshot) if each.name == name), None)
+    indexed = {path for each, path in vector_indexes(snapshot) if name in (None, each.name)}
+    if column is None and len(indexed) == 1:
+        (column,) = indexed
     return Source(snapshot, column, None)
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lance_cuvs.cli.committing import CommitOptions, commit, rehearsed
+from lance_cuvs.cli.committing import CommitOptions, EmptyCommitError, commit, rehearsed
 from lance_cuvs.cli.deciding import Step, Wishes, decide
 from lance_cuvs.cli.terminal import Interrupted, notice
 from lance_cuvs.errors import (
@@ -105,39 +105,53 @@ class Keeper:
         return outcome
 
     def _commit(self, step: Step, made: list[Segment]) -> Outcome:
-        segment, score, attempts = self._made(step, None, made), None, 0
-        while segment is not None:
-            source = _latest(step.source)
-            if source.version != step.source.version and self._yields(step):
-                again = decide(self._without_rebuilding, source)
-                if not step.action == again.action == "build":
-                    step, segment = again, self._made(again, segment, made)
-                if segment is None:
-                    break
+        segment: Segment | None = None
+        scores: dict[str, Score] = {}  # by model: catching up changes little else
+        for _ in range(_ATTEMPTS):
             try:
-                catch_up = not self.wishes.in_parts
-                options = segment.commit_options(source.snapshot.dataset, catch_up=catch_up)
-                if self.gate and score is None:
-                    score = self.gate.passed(source, options)
-                index = commit(source.snapshot, options)
-                return Outcome(step, index, segment, options["segments"][0].uuid, score)
+                segment = segment or self._made(step, None, made)
+                if segment is not None:
+                    step, segment = self._caught_up(step, segment, made)
+                if segment is None:
+                    return Outcome(step, step.index)
+                snapshot, model = step.source.snapshot, segment.training.to_model().fingerprint()
+                options = segment.commit_options(
+                    snapshot.dataset, catch_up=not self.wishes.in_parts
+                )
+                if self.gate and model not in scores:
+                    scores[model] = self.gate.passed(step.source, options)
+                index = commit(snapshot, options)
+                return Outcome(step, index, segment, options["segments"][0].uuid, scores.get(model))
+            except EmptyCommitError:
+                segment = None
             except StaleDatasetError:
-                attempts += 1
-                if attempts == _ATTEMPTS:
-                    raise StaleDatasetError(
-                        f"Other writers got in the way of the commit {_ATTEMPTS} times, and the "
-                        "index is as it was; repeat the command when they are quieter."
-                    ) from None
-        return Outcome(step, step.index)
+                pass
+            except StorageError:
+                if step.source.snapshot.reopened(step.source.version):  # or it was cleaned up
+                    raise
+            if segment is None:
+                step = decide(self.wishes, _latest(step.source))
+        raise StaleDatasetError(
+            f"Other writers got in the way of the commit {_ATTEMPTS} times, and the index is as it "
+            "was; repeat the command when they are quieter."
+        )
+
+    def _caught_up(
+        self, step: Step, segment: Segment, made: list[Segment]
+    ) -> tuple[Step, Segment | None]:
+        """For the latest version. A build is kept, and catches up as it commits."""
+        source = _latest(step.source)
+        if source is not step.source and not self.wishes.rebuild:
+            again = decide(self._without_rebuilding, source)
+            # A build gives way to one that someone else has committed meanwhile.
+            if step.action == "update" or again.centroids not in (None, step.centroids):
+                return again, self._made(again, segment, made)
+        return replace(step, source=source), segment
 
     def _made(self, step: Step, earlier: Segment | None, made: list[Segment]) -> Segment | None:
         segment = None if step.action == "none" else self.make(step, earlier)
         made += [segment] if segment else []
         return segment
-
-    def _yields(self, step: Step) -> bool:
-        """Whether the step depends on what others do to the index meanwhile."""
-        return step.action != "rebuild" and not self.wishes.rebuild
 
     @property
     def _without_rebuilding(self) -> Wishes:

@@ -7,16 +7,14 @@ import typer
 from lance_cuvs.cli.measuring import Questions, share
 from lance_cuvs.cli.options import Backend, Column, Dataset, Progress, Store, option
 from lance_cuvs.cli.terminal import Result, facts
+from lance_cuvs.errors import ExistingIndexWarning, warn
 
 if TYPE_CHECKING:
     from lance_cuvs import IndexDescription
     from lance_cuvs.quality.measured import Score
 
-_NEXT_STEPS = {
-    "none": "",
-    "update": "; run `lance-cuvs index`",
-    "rebuild": "; run `lance-cuvs index --rebuild`",
-}
+_COMMANDS = {"update": "lance-cuvs index", "rebuild": "lance-cuvs index --rebuild"}
+_LANCES_CALLS = {"update": "optimize_indices()", "rebuild": "optimize_indices(retrain=True)"}
 
 
 def status(
@@ -41,6 +39,7 @@ def status(
     from lance_cuvs.progress import reporting
     from lance_cuvs.quality.measured import Scorer
     from lance_cuvs.run.memory import Limits
+    from lance_cuvs.segment.live import ColumnIndexes
     from lance_cuvs.upkeep import evaluation, health
     from lance_cuvs.upkeep.index import OpenIndex
 
@@ -48,8 +47,11 @@ def status(
     if asked and target_recall is None:
         raise typer.BadParameter("the options of a search need it", param_hint="--target-recall")
     index = OpenIndex.open(dataset, column, name, store.options)
-    description, uri = health.describe(index), storage.canonical(index.source.uri)
+    source, description = index.source, health.describe(index)
+    uri = storage.canonical(source.uri)
     document, lines = {"dataset_uri": uri, **description.to_dict()}, _lines(description, uri)
+    if len(ColumnIndexes(source.snapshot, source.field_id, source.column.path).by_name) > 1:
+        warn(ExistingIndexWarning, "Searches use only the oldest of this column's vector indexes.")
     if target_recall is None:
         return Result(document, lines)
 
@@ -80,6 +82,7 @@ def status(
 
 def _lines(index: "IndexDescription", uri: str) -> list[str]:
     from lance_cuvs.cli.describing import counted, coverage
+    from lance_cuvs.quantizers import QUANTIZERS
 
     rows: dict[str, Any] = {
         "Index": f"{index.name}, {index.index_type} on column {index.column}",
@@ -95,9 +98,9 @@ def _lines(index: "IndexDescription", uri: str) -> list[str]:
         rows["Drift"] = (
             f"{index.drift:.0%}, in {counted(index.new_rows or 0, 'row')} since training"
         )
-    return facts(
-        {**rows, "Advice": f"{index.advice}, as {index.reason}{_NEXT_STEPS[index.advice]}"}
-    )
+    remedy = (_COMMANDS if index.index_type in QUANTIZERS else _LANCES_CALLS).get(index.advice)
+    advice = f"{index.advice}, as {index.reason}" + (f"; run `{remedy}`" if remedy else "")
+    return facts({**rows, "Advice": advice})
 
 
 def _code(index: "IndexDescription", best: "Score", k: int, filter: str | None) -> dict[str, str]:

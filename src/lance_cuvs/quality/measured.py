@@ -77,7 +77,8 @@ class Scorer:
         truth = without_own(nearest, trial.own_ids, k + 1)
         if not len(truth.row_ids):
             raise InvalidDataError(
-                "No query has a neighbour, as too few rows are valid or pass the filter."
+                "No query has a neighbour, as too few rows are valid or pass the filter.",
+                is_too_few_rows=trial.search.among is None,
             )
         ends = truth.queries.searchsorted(np.arange(count + 1))
         self._truth = [truth.at(np.arange(*ends[at : at + 2])) for at in range(count)]
@@ -127,6 +128,6 @@ class Scorer:
         limit = last + _TIE * abs(last)
         if truth.costs[search.k] > limit:
             return 0
-        rows, vector = search.compared(search.source.vectors_of(others)), search.queries[query]
+        rows, vector = search.compared(search.source.vectors_of(others)[1]), search.queries[query]
         terms = -rows * vector if search.metric is Metric.DOT else np.square(rows - vector)
         return int(np.count_nonzero(terms.sum(axis=1) <= limit))

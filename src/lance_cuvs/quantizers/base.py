@@ -201,7 +201,8 @@ class Quantizer(ABC):
     def deinterleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:  # noqa: B027
         """The inverse of `interleave`."""
 
-    def lance_miscodes(self, metric: Metric) -> bool:
+    @classmethod
+    def lance_miscodes(cls, metric: Metric) -> bool:
         """Whether Lance's own upkeep gives new rows wrong codes."""
         return False
 

@@ -111,7 +111,8 @@ class ProductQuantizer(Quantizer):
     def deinterleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:
         untranspose_groups(first_field, sizes)
 
-    def lance_miscodes(self, metric: Metric) -> bool:
+    @classmethod
+    def lance_miscodes(cls, metric: Metric) -> bool:
         return metric is Metric.DOT  # it picks their codewords by dot product
 
     def coder(self, model: Model, xp: ModuleType) -> _Coder:

@@ -122,7 +122,7 @@ def _write(
         job.snapshot, contents, plan, lambda rows: progress("write", rows, report.rows_indexed)
     )
     seconds = report.seconds | {"write": time.perf_counter() - started}
-    hints = job.hints or Age(provenance.dataset_rows).as_hints()
+    hints = job.hints or Age(provenance.dataset_rows, shape.num_partitions).as_hints()
     written = WrittenSegment(
         files, provenance, job.model, job.interleaved, target, hints, job.is_update
     )

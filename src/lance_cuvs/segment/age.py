@@ -13,8 +13,10 @@ class Age(NamedTuple):
 
     trained_rows: int
     """The table's live rows when the index was built."""
+    trained_partitions: int
+    """Lance's upkeep may since have split or joined some."""
     added_rows: int = 0
-    """Those that updates have indexed since, whether or not they still live."""
+    """The rows that updates have indexed since, whether or not they still live."""
 
     def as_hints(self) -> dict[str, str]:
         return {_PREFIX + name: str(count) for name, count in self._asdict().items()}

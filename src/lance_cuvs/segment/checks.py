@@ -74,8 +74,10 @@ def plan_commit(
         taken_over, uncovered = taken_over | uncovered, set()
     if not (covered or taken_over):
         raise _covers_nothing(first, handle)
-    concerns = ColumnIndexes(latest, field_id, column).rivalry(name)
-    concerns += _mixed_models(handle, segments, live if kept and not first.is_update else None)
+    concerns = []
+    if not first.is_update:
+        concerns += ColumnIndexes(latest, field_id, column).rivalry(name)
+        concerns += _mixed_models(handle, segments, live if kept else None)
     staleness = _staleness(encoded - covered, uncovered)
     return CommitPlan(column, coverage, taken_over, concerns, staleness)
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import lance
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from lance_cuvs.backends.contract import RowStatus
@@ -20,7 +20,7 @@ from lance_cuvs.source.provenance import live_offsets
 from lance_cuvs.threads import each_block, each_file
 
 _BLOCK_BYTES = 2 << 20
-_IDS_AT_ONCE = 1 << 19
+_IDS_AT_ONCE = 1 << 17
 _ROWS_PER_TAKE = 256
 _DEAD, _LIVE, _FOUND = range(3)
 _UPDATED = "_row_last_updated_at_version != _row_created_at_version"
@@ -38,11 +38,19 @@ class KeptRun:
         self._is_kept = np.zeros(-(-stored_starts[-1] // 8), np.uint8)  # a bit for each entry
         # Where each part begins among the entries that are kept.
         self._starts = np.zeros(len(stored_starts), np.int64)
-        for start in range(0, int(stored_starts[-1]) * bool(self.fragment_ids), _IDS_AT_ONCE):
+        lock = threading.Lock()
+
+        def find(start: int) -> None:
             stop = min(start + _IDS_AT_ONCE, int(stored_starts[-1]))
             is_kept = rows.find(segment.row_ids(start, stop))
             self._is_kept[start // 8 : -(-stop // 8)] = np.packbits(is_kept)
-            self._starts += np.flatnonzero(is_kept).searchsorted(stored_starts - start)
+            before = np.flatnonzero(is_kept).searchsorted(stored_starts - start)
+            with lock:
+                self._starts += before
+
+        if self.fragment_ids:
+            with each_block(find, range(0, stored_starts[-1], _IDS_AT_ONCE)) as done:
+                list(done)
         self.partition_sizes = np.diff(self.locate(np.arange(len(sizes) + 1, dtype=np.uint32)))
 
     @property
@@ -132,9 +140,9 @@ class _Rows:
     """A byte for each row of some fragments: dead, live, or live and found in the segment."""
 
     def __init__(self, source: Source, fragments: Sequence[lance.LanceFragment]) -> None:
-        self._snapshot = source.snapshot
+        self._source = source
         self.fragment_ids = [each.fragment_id for each in fragments]
-        with self._snapshot.reading():
+        with source.snapshot.reading():
             self._sizes = np.array([each.physical_rows for each in fragments], np.int64)
             self._starts = self._sizes.cumsum() - self._sizes
             # The last stands for every other row.
@@ -143,7 +151,7 @@ class _Rows:
 
     def find(self, row_ids: NDArray[np.uint64]) -> NDArray[np.bool_]:
         """Which of these are live rows of the fragments. They count as found from now on."""
-        addresses = self._addresses(row_ids).view(np.int64)
+        addresses = self._source.addresses_of(row_ids).view(np.int64)
         fragment_ids, offsets = addresses >> 32, addresses & 0xFFFF_FFFF
         known = np.array(self.fragment_ids)
         places = np.minimum(known.searchsorted(fragment_ids), len(known) - 1)
@@ -169,11 +177,3 @@ class _Rows:
     def _mark_live(self, at: int, fragment: lance.LanceFragment) -> None:
         is_whole = fragment.count_rows() == self._sizes[at]
         self._of(at)[slice(None) if is_whole else live_offsets(fragment)] = _LIVE
-
-    def _addresses(self, row_ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
-        dataset = self._snapshot.dataset
-        if not dataset.has_stable_row_ids:
-            return row_ids
-        with self._snapshot.reading():
-            addresses = dataset.get_row_addresses(pa.array(row_ids))
-        return np.asarray(addresses.fill_null(pa.scalar(2**64 - 1, pa.uint64())).to_numpy())

@@ -14,6 +14,7 @@ from typing import Any
 
 import lance
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import listed, one_of, whole_number
@@ -126,11 +127,23 @@ class Source:
         self._check(buffer)
         return self._reader(picks.fragment_id).take(picks, buffer, self._range_rows)
 
-    def vectors_of(self, row_ids: NDArray[np.uint64]) -> NDArray[Any]:
-        """Of a few live rows, each with one vector."""
+    def vectors_of(self, row_ids: NDArray[np.uint64]) -> tuple[NDArray[np.uint64], NDArray[Any]]:
+        """Those of a few rows that are live and not null, and their vectors."""
+        columns = [self._field.quoted_path, "_rowid"]
         with self.snapshot.reading():
-            table = self.snapshot.dataset._take_rows(row_ids.tolist(), [self._field.quoted_path])
-        return to_matrix("The column", leaf_of(unchunked(table.column(0))))[0]
+            table = self.snapshot.dataset._take_rows(pa.array(row_ids), columns)
+        vectors, nulls = to_matrix("The column", leaf_of(unchunked(table.column(0))))
+        present = slice(None) if nulls is None else ~nulls
+        return table["_rowid"].to_numpy()[present], vectors[present]
+
+    def addresses_of(self, row_ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        """A stable id that no live row has gets an address in no fragment."""
+        dataset = self.snapshot.dataset
+        if not dataset.has_stable_row_ids:
+            return row_ids
+        with self.snapshot.reading():
+            addresses = dataset.get_row_addresses(pa.array(row_ids))
+        return np.asarray(addresses.fill_null(pa.scalar(2**64 - 1, pa.uint64())).to_numpy())
 
     @cached_property
     def fragment_rows(self) -> dict[int, int]:

@@ -11,7 +11,7 @@ from lance_cuvs.errors import InvalidModelError
 from lance_cuvs.quantizers import QUANTIZERS
 from lance_cuvs.source import Dataset
 from lance_cuvs.upkeep.drift import Drift, measure_drift
-from lance_cuvs.upkeep.index import LANCE_PARTITION_SIZE, OpenIndex
+from lance_cuvs.upkeep.index import OpenIndex
 
 Advice = Literal["none", "update", "rebuild"]
 
@@ -115,18 +115,14 @@ def concerns(index: OpenIndex) -> list[str]:
 
 
 def growth(index: OpenIndex) -> float:
-    source, target = index.source, index.live.target_partition_size or LANCE_PARTITION_SIZE
-    # Lance's upkeep adds partitions, and a user may have asked for any size.
-    by_size = source.num_vectors / (index.num_partitions * target)
-    return min(by_size, source.num_rows / max(index.age.trained_rows, 1))
+    age = index.age
+    planned = max(age.trained_rows, 1) / age.trained_partitions
+    return index.source.num_rows / index.num_partitions / planned
 
 
 def advice_without_rebuilding(index: OpenIndex) -> tuple[Advice, str]:
-    if index.unindexed_rows:
-        return "update", f"{index.unindexed_rows:,} of the rows are unindexed"
-    if index.needs_update:
-        return "update", f"a search has to probe {len(index.stored):,} segments"
-    return "none", "every row is indexed"
+    reason = index.reason_to_update
+    return ("update", reason) if reason else ("none", "every row is indexed")
 
 
 def _grounds_to_rebuild(index: OpenIndex, drift: Drift) -> str | None:
@@ -145,7 +141,7 @@ def _misfit(rows: int, drift: Drift) -> str:
 
 
 def _unusable_model(index: OpenIndex) -> str | None:
-    if index.needs_update and index.live.index_type in QUANTIZERS:
+    if index.reason_to_update and index.live.index_type in QUANTIZERS:
         try:
             _ = index.largest.model
         except InvalidModelError as error:

@@ -8,6 +8,7 @@ from functools import cached_property
 from lance_cuvs.arguments import Metric
 from lance_cuvs.errors import InvalidArgumentError, InvalidModelError
 from lance_cuvs.model import Model
+from lance_cuvs.quantizers import QUANTIZERS
 from lance_cuvs.report import Report
 from lance_cuvs.segment.age import Age
 from lance_cuvs.segment.live import LiveIndex, live_indexes
@@ -15,10 +16,9 @@ from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.source import Dataset, Snapshot, Source
 from lance_cuvs.source.column import find_field, path_of
 from lance_cuvs.training_output import IvfTrainingOutput
+from lance_cuvs.upkeep.miscoding import is_miscoded
 
 MAX_SEGMENTS = 3
-LANCE_PARTITION_SIZE = 8192
-"""What Lance aims at where an index records no `target_partition_size`."""
 
 
 def read_model(
@@ -52,8 +52,9 @@ def vector_indexes(snapshot: Snapshot) -> list[tuple[LiveIndex, str | None]]:
 class OpenIndex:
     """Opening it reads only the manifest."""
 
-    def __init__(self, source: Source, live: LiveIndex) -> None:
+    def __init__(self, source: Source, live: LiveIndex, max_segments: int = MAX_SEGMENTS) -> None:
         self.source, self.live, self.name = source, live, live.name
+        self.max_segments = max_segments
         self.stored = {
             uuid: StoredSegment(source.snapshot, uuid, each.base_id)
             for uuid, each in live.segments.items()
@@ -72,6 +73,7 @@ class OpenIndex:
         column: str | None,
         name: str | None,
         storage_options: Mapping[str, str] | None,
+        max_segments: int = MAX_SEGMENTS,
     ) -> OpenIndex:
         snapshot = Snapshot.open(dataset, storage_options)
         every = vector_indexes(snapshot)
@@ -82,7 +84,7 @@ class OpenIndex:
             if wanted in (None, path) and name in (None, each.name)
         ]
         if len(found) == 1:
-            return cls(Source(snapshot, found[0][1], None), found[0][0])
+            return cls(Source(snapshot, found[0][1], None), found[0][0], max_segments)
         choices = ", ".join(f"{each.name!r} on {path!r}" for each, path in every)
         if found:
             raise InvalidArgumentError(
@@ -97,8 +99,27 @@ class OpenIndex:
         return sum(self.source.fragment_rows[each] for each in fragment_ids)
 
     @property
-    def needs_update(self) -> bool:
-        return self.unindexed_rows > 0 or len(self.stored) > MAX_SEGMENTS
+    def reason_to_update(self) -> str | None:
+        if self.unindexed_rows:
+            return f"{self.unindexed_rows:,} of the rows are unindexed"
+        if len(self.stored) > self.max_segments:
+            return f"a search has to probe {len(self.stored):,} segments"
+        if self.miscoded:
+            return "Lance's own upkeep has given some rows wrong codes"
+        return None
+
+    @cached_property
+    def miscoded(self) -> set[str]:
+        """The UUIDs of the segments that have wrong codes."""
+        kind = QUANTIZERS.get(self.live.index_type)
+        if not (kind and kind.lance_miscodes(self.metric)):
+            return set()
+        return {
+            uuid
+            for uuid, stored in self.stored.items()
+            if stored.is_readable
+            and is_miscoded(stored, self.source, self.live.segments[uuid].fragment_ids)
+        }
 
     @property
     def metric(self) -> Metric:
@@ -138,12 +159,19 @@ class OpenIndex:
 
     @cached_property
     def age(self) -> Age:
-        """By now, with the unindexed rows. An index that records none is judged by its size."""
+        """By now, with the unindexed rows."""
         rows, (first, later) = self.source.num_rows, map(self.rows_of, self.fragments_by_age)
         recorded = Age.from_hints(self.live.hints)
-        if recorded is None:
-            count, target = self.num_partitions, self.live.target_partition_size
-            planned = count * target if target else (count + 1) * LANCE_PARTITION_SIZE
-            recorded = Age(min(first, planned))
+        recorded = recorded or Age(self._rows_at_build(first), self.num_partitions)
         added = max(recorded.added_rows + later, rows - recorded.trained_rows)
         return recorded._replace(added_rows=min(added, rows))
+
+    def _rows_at_build(self, oldest_rows: int) -> int:
+        """A segment keeps its version when Lance merges newer rows into it."""
+        version = next(iter(self.live.segments.values())).version
+        if built := self.source.snapshot.reopened(version):
+            with built.reading():
+                return int(built.dataset.count_rows())
+        if target := self.live.target_partition_size:
+            return min(oldest_rows, self.num_partitions * target)
+        return oldest_rows * 3 // 4  # so that drift is still looked for

@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 
 from lance_cuvs import calls
-from lance_cuvs.arguments import flag
+from lance_cuvs.arguments import flag, whole_number
 from lance_cuvs.backends.contract import Progress
 from lance_cuvs.backends.selector import DeviceList
 from lance_cuvs.errors import InvalidArgumentError, QualityWarning, warn
@@ -21,7 +21,7 @@ from lance_cuvs.segment_output import Segment
 from lance_cuvs.source import Dataset, Source
 from lance_cuvs.upkeep import health
 from lance_cuvs.upkeep.folding import segments_to_fold
-from lance_cuvs.upkeep.index import OpenIndex
+from lance_cuvs.upkeep.index import MAX_SEGMENTS, OpenIndex
 
 _MOST_DEAD = 0.2
 
@@ -31,6 +31,7 @@ def update_segment(
     column: str | None = None,
     *,
     name: str | None = None,
+    max_segments: int = MAX_SEGMENTS,
     earlier: Segment | None = None,
     batch_size: int | None = None,
     filter_nan: bool = True,
@@ -49,16 +50,17 @@ def update_segment(
         if segment := lance_cuvs.update_segment(dataset):
             dataset.commit_existing_index_segments(**segment.commit_options(dataset))
 
-    The segment also takes the place of small ones, without their dead entries, so that the index
-    has three at most. A `QualityWarning` says when a rebuild would serve better. Arguments not
-    described here are as for `build_segment`.
+    The segment also takes the place of small ones, without their dead entries. A `QualityWarning`
+    says when a rebuild would serve better. Arguments not described here are as for `build_segment`.
 
     Args:
         column, name: Which index, where the dataset has several vector indexes.
+        max_segments: 1 to 3. With 1 searches are quickest, but each update rewrites every code.
         earlier: An update that could not be committed. Its rows are not encoded again where they
             are unchanged. Discard it afterwards.
     """
     started, filter_nan = time.perf_counter(), flag("filter_nan", filter_nan)
+    max_segments = whole_number("max_segments", max_segments, most=MAX_SEGMENTS)
     resources = calls.parse_resources(backend, devices, memory_limit, host_memory_limit, batch_size)
     executor = calls.parse_executor("local", shard_strategy, resources)
     assert isinstance(executor, LocalExecutor)
@@ -67,8 +69,8 @@ def update_segment(
             f"earlier is a {type(earlier).__name__}; pass what update_segment returned."
         )
     with reporting(progress) as report_progress:
-        index = OpenIndex.open(dataset, column, name, storage_options)
-        if not index.needs_update:
+        index = OpenIndex.open(dataset, column, name, storage_options, max_segments)
+        if not index.reason_to_update:
             return None
         model, snapshot = index.model, index.source.snapshot
         require_room(snapshot)
@@ -95,7 +97,9 @@ def update_segment(
 
 def _contents(index: OpenIndex, earlier: Segment | None) -> tuple[Source, list[KeptRun]]:
     """The fragments that the new segment covers, and the entries that it need not encode."""
-    folded = segments_to_fold(index.segment_rows, _worn(index), index.unindexed_rows)
+    folded = segments_to_fold(
+        index.segment_rows, _worn(index), index.unindexed_rows, index.max_segments
+    )
     claims = {uuid: each.fragment_ids for uuid, each in index.live.segments.items()}
     source = index.source.only(index.unindexed.union(*(claims[uuid] for uuid in folded)))
     kept = earlier._kept_for(source, index.model) if earlier else []
@@ -109,7 +113,7 @@ def _contents(index: OpenIndex, earlier: Segment | None) -> tuple[Source, list[K
 
 
 def _worn(index: OpenIndex) -> set[str]:
-    """The segments that have another model than the largest, or many entries of dead rows."""
+    """The segments that have wrong codes, another model than the largest, or many dead entries."""
 
     def is_worn(uuid: str, stored: StoredSegment) -> bool:
         if stored is not index.largest and not stored.has_model(index.model):
@@ -118,4 +122,4 @@ def _worn(index: OpenIndex) -> set[str]:
             return False
         return bool(index.segment_rows[uuid] < (1 - _MOST_DEAD) * stored.partition_sizes.sum())
 
-    return {uuid for uuid, stored in index.stored.items() if is_worn(uuid, stored)}
+    return index.miscoded | {uuid for uuid, stored in index.stored.items() if is_worn(uuid, stored)}

@@ -1,0 +1,45 @@
+"""Finding the segments in which Lance's own upkeep has left wrong codes."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.backends.contract import RowStatus
+from lance_cuvs.backends.screening import screen
+from lance_cuvs.segment.stored import StoredSegment
+from lance_cuvs.source import Source
+
+_PARTITIONS, _ROWS = 8, 16
+_MOST_EXCESS = 1.5
+"""Of a code's error over the right one's. A near tie that went the other way is close to 1."""
+
+
+def is_miscoded(segment: StoredSegment, source: Source, fragment_ids: set[int]) -> bool:
+    """Judged by the newest rows of a few partitions. The codes must stand for whole vectors."""
+    model, sizes = segment.model, segment.partition_sizes
+    filled, starts = np.flatnonzero(sizes), sizes.cumsum() - sizes
+    coder, decoder = model.quantizer.coder(model, np), model.quantizer.estimator(model)
+    for partition in filled[:: -(-len(filled) // _PARTITIONS) or 1]:
+        row_ids, codes = segment.rows(int(starts[partition]), sizes[partition, None])
+        newest = _newest_covered(row_ids, source, fragment_ids)
+        found, vectors = source.vectors_of(row_ids[newest])
+        valid = screen(vectors, model.metric) == RowStatus.VALID
+        if not valid.any():
+            continue
+        points = vectors[valid].astype(np.float64)
+        stored = codes[newest[row_ids[newest].searchsorted(found[valid])]]
+        right, _ = coder.encode(points, np.full(len(points), partition, np.uint32))
+        error, least = (np.square(decoder.rows(each) - points).sum(1) for each in (stored, right))
+        if (error > _MOST_EXCESS * least + 1e-3 * np.vecdot(points, points)).any():
+            return True
+    return False
+
+
+def _newest_covered(
+    row_ids: NDArray[np.uint64], source: Source, fragment_ids: set[int]
+) -> NDArray[np.intp]:
+    """Places in `row_ids`, by rising id."""
+    homes = source.addresses_of(row_ids) >> 32
+    covered = np.flatnonzero(np.isin(homes, np.array([*fragment_ids], np.uint64)))
+    return covered[np.argsort(row_ids[covered])[-_ROWS:]]
