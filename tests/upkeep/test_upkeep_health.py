@@ -121,6 +121,16 @@ def test_a_table_of_constant_size_is_rebuilt_once_it_has_turned_over(tmp_path):
     assert advice == ["none"] * 7 + ["rebuild"]
 
 
+@pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
+def test_the_new_rows_are_still_told_apart_after_lance_has_split_a_partition(tmp_path):
+    dataset = indexed(tmp_path)
+    for rows in (OLD[0] + 0.1 * LIKE[: 2 * len(OLD)], LIKE[:50]):
+        update(insert(dataset, rows))
+    dataset.optimize.optimize_indices()
+    assert max(audits.partitions(dataset, "vector_idx")) > 20
+    assert describe_index(dataset).new_rows == 2 * len(OLD) + 50
+
+
 def test_a_table_outgrows_its_partitions(tmp_path):
     dataset = indexed(tmp_path)
     assert describe_index(insert(dataset, LIKE[:2000])).advice == "update"

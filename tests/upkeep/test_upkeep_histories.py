@@ -1,6 +1,7 @@
 """After each step of a random history, each live row is found once, by its present vector."""
 
 import os
+import re
 from contextlib import suppress
 
 import lance
@@ -33,9 +34,10 @@ class Table:
         return lance.dataset(self.uri)
 
     def append(self):
-        ids = self.next_id + np.arange(self.rng.choice([1, 20, 150]))
+        """The largest make Lance split partitions."""
+        ids = self.next_id + np.arange(self.rng.choice([1, 20, 150, 1200], p=[0.3, 0.3, 0.3, 0.1]))
         self.next_id += len(ids)
-        self.dataset.insert(self._written(ids), max_rows_per_file=80)
+        self.dataset.insert(self._written(ids), max_rows_per_file=len(ids) // 2 + 5)
 
     def delete(self):
         self._delete(self._some_ids())
@@ -83,7 +85,11 @@ class Table:
         )
 
     def optimize_indices(self):
-        self.dataset.optimize.optimize_indices(num_indices_to_merge=self.rng.choice([None, 0]))
+        try:
+            self.dataset.optimize.optimize_indices(num_indices_to_merge=self.rng.choice([None, 0]))
+        except OSError as error:
+            # Lance 15 cannot split a partition, even its own, when every new row is null.
+            assert re.search(r"Not found: .*/ivf_\d+\.lance", str(error))
 
     def clean_up(self):
         audits.clean_up(self.dataset)

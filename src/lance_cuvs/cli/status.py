@@ -58,7 +58,7 @@ def status(
     trial = evaluation.plan_trial(index, **asked)
     with reporting(progress) as report_progress:
         scorer = Scorer(trial, request, Limits(), report_progress)
-    scores = evaluation.search_settings(index, scorer, target_recall)
+        scores = evaluation.search_settings(index, scorer, target_recall, report_progress)
     best = evaluation.cheapest(scores, target_recall)
     code = _code(description, best, trial.search.k, questions.filter) if best else {}
     document |= {

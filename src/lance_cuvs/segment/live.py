@@ -34,10 +34,10 @@ class LiveIndex:
     code_size: dict[str, int]
     """`num_bits` and `num_sub_vectors`, where the type has them."""
     segments: dict[str, LiveSegment]
-    """By UUID, oldest first."""
+    """By UUID, in the manifest's order."""
     target_partition_size: int | None
     hints: dict[str, str]
-    """Like the details above, those of the oldest segment."""
+    """Like the details above, those of the first segment."""
 
     @property
     def fragment_ids(self) -> set[int]:

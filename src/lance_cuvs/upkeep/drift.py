@@ -89,8 +89,7 @@ def _compared(old: Floats, new: Floats) -> Drift:
 
 def _read(index: OpenIndex, groups: list[NDArray[np.int64]]) -> list[_Sample]:
     """The valid rows at each group's positions, which count the table's rows from the oldest."""
-    source, (first, later) = index.source, index.fragments_by_age
-    fragment_ids = [*first, *later]
+    source, fragment_ids = index.source, index.fragments_by_age
     starts = np.cumsum([0, *(source.fragment_rows[each] for each in fragment_ids)])
     work = []
     for group, positions in enumerate(groups):

@@ -149,7 +149,9 @@ def plan_trial(
     return Trial(Search(source, metric, vectors, k, among), own_ids, source.snapshot, options)
 
 
-def search_settings(index: OpenIndex, scorer: Scorer, target: float) -> list[Score]:
+def search_settings(
+    index: OpenIndex, scorer: Scorer, target: float, progress: Progress
+) -> list[Score]:
     """Score enough settings to find about the cheapest that reaches `target`, if any does.
 
     Recall and time both rise with either setting. So the fewest probes are those that suffice
@@ -159,7 +161,8 @@ def search_settings(index: OpenIndex, scorer: Scorer, target: float) -> list[Sco
     steps = sorted({min(round(2 ** (step / 2)), most) for step in range(2 * most.bit_length() + 1)})
     factors = [None] if index.live.index_type == "IVF_FLAT" else list(_REFINE_FACTORS)
     scores: list[Score] = []
-    for nprobes in steps:
+    for done, nprobes in enumerate(steps):
+        progress("measure", done, len(steps))
         while factors:
             scores.append(scorer.score(Setting(nprobes, factors[-1])))
             if scores[-1].recall < target:
@@ -168,6 +171,7 @@ def search_settings(index: OpenIndex, scorer: Scorer, target: float) -> list[Sco
         best = cheapest(scores, target)
         if not factors or (best and scores[-1].milliseconds > best.milliseconds):
             break
+    progress("measure", len(steps), len(steps))
     return scores
 
 

@@ -146,29 +146,31 @@ class OpenIndex:
         return len(self.largest.partition_sizes)
 
     @cached_property
-    def fragments_by_age(self) -> tuple[list[int], list[int]]:
-        """Those of the segments that were built first, and the rest in the order that they came."""
-        segments = list(self.live.segments.values())
-        first: list[int] = []
-        later: list[int] = []
-        for each in segments:
-            (first if each.version == segments[0].version else later).extend(
-                sorted(each.fragment_ids)
-            )
-        return first, later + sorted(self.unindexed)
+    def fragments_by_age(self) -> list[int]:
+        """Oldest first. A compaction gives old rows new fragments, but in their old segment."""
+        segments = sorted(self.live.segments.values(), key=lambda each: each.version)
+        groups = [*(each.fragment_ids for each in segments), self.unindexed]
+        return [fragment_id for group in groups for fragment_id in sorted(group)]
 
     @cached_property
     def age(self) -> Age:
         """By now, with the unindexed rows."""
-        rows, (first, later) = self.source.num_rows, map(self.rows_of, self.fragments_by_age)
-        recorded = Age.from_hints(self.live.hints)
-        recorded = recorded or Age(self._rows_at_build(first), self.num_partitions)
-        added = max(recorded.added_rows + later, rows - recorded.trained_rows)
+        versions = [each.version for each in self.live.segments.values()]
+        if recorded := Age.from_hints(self.live.hints):
+            counted = self._rows_up_to(versions[0])
+        else:
+            counted = self._rows_up_to(min(versions))
+            recorded = Age(self._rows_at_build(min(versions), counted), self.num_partitions)
+        rows = self.source.num_rows
+        added = max(recorded.added_rows + rows - counted, rows - recorded.trained_rows)
         return recorded._replace(added_rows=min(added, rows))
 
-    def _rows_at_build(self, oldest_rows: int) -> int:
+    def _rows_up_to(self, version: int) -> int:
+        segments = self.live.segments.values()
+        return sum(self.segment_rows[each.uuid] for each in segments if each.version <= version)
+
+    def _rows_at_build(self, version: int, oldest_rows: int) -> int:
         """A segment keeps its version when Lance merges newer rows into it."""
-        version = next(iter(self.live.segments.values())).version
         if built := self.source.snapshot.reopened(version):
             with built.reading():
                 return int(built.dataset.count_rows())
