@@ -37,8 +37,7 @@ class Report:
     rows_rechecked: int = 0
     """Rows that were too close to call in reduced precision, and were settled in float64."""
     resumed_rows: int = 0
-    reused_rows: int = 0
-    """Of `rows_indexed`, those whose codes an update took from the segments that it replaces."""
+    """Rows whose codes came from an interrupted build, or from segments that an update replaces."""
     rows_read: dict[str, int] = field(default_factory=dict)
     """Rows by read path: `pages` or `scanner`."""
     partition_sizes: list[int] = field(default_factory=list, repr=False)

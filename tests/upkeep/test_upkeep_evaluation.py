@@ -11,7 +11,7 @@ from histories import vector_array
 from lance_cuvs import InvalidArgumentError, InvalidDataError, evaluate_index
 from samples import METRICS, blobs, digest_of
 
-VECTORS, QUERIES = np.split(blobs(1230, 16, count=100), [1200])
+VECTORS, QUERIES = np.split(blobs(1212, 16, count=100), [1200])
 
 
 def create(path, vectors=VECTORS, stable=False):

@@ -95,7 +95,7 @@ def test_folding_in_many_small_pieces_gives_what_encoding_does(
     insert(dataset, vectors[2900:])
 
     segment = update(dataset)
-    assert (rows_encoded(segment), segment.report.reused_rows) == (100, len(dataset) - 100)
+    assert (rows_encoded(segment), segment.report.resumed_rows) == (100, len(dataset) - 100)
     assert_holds_its_live_rows(dataset, segment.uuid, training, "vector")
 
 
@@ -209,7 +209,7 @@ def test_rows_without_a_vector_do_not_force_encoding(tmp_path):
     for rows in np.split(vectors[1000:], 2):
         insert(dataset, rows, np.arange(50) == 7)
         segment = update(dataset)
-    assert (rows_encoded(segment), segment.report.reused_rows) == (50, 48)
+    assert (rows_encoded(segment), segment.report.resumed_rows) == (50, 48)
 
 
 def test_the_largest_segments_model_replaces_a_stale_one(dataset):
@@ -292,7 +292,7 @@ def test_the_index_is_found_in_its_base_or_its_store(dataset, tmp_path, request,
     else:
         other = dataset.shallow_clone(tmp_path / "clone", dataset.version)
     append(other, 900)
-    assert update(other).report.reused_rows == audits.ROWS
+    assert update(other).report.resumed_rows == audits.ROWS
     assert_right(other)
     assert lance.dataset(dataset.uri).version == dataset.version
 
@@ -310,6 +310,7 @@ def test_an_update_does_not_undo_what_happened_to_the_index_meanwhile(dataset, c
         segment.commit_options(dataset)
 
 
+@pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
 @either_row_id
 def test_an_earlier_update_saves_encoding_its_rows_again(tmp_path, stable):
     dataset = create(tmp_path, stable)
@@ -317,7 +318,7 @@ def test_an_earlier_update_saves_encoding_its_rows_again(tmp_path, stable):
     earlier = lance_cuvs.update_segment(dataset, backend="cpu")
     audits.update_vectors(dataset)
     segment = update(dataset, earlier=earlier)
-    assert (rows_encoded(segment), segment.report.reused_rows) == (45, 45)
+    assert (rows_encoded(segment), segment.report.resumed_rows) == (45, 45)
     earlier.discard()
     assert_right(dataset)
 

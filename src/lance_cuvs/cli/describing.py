@@ -1,6 +1,7 @@
 """Models, artifacts and indexes, in words and as JSON."""
 
 import statistics
+from dataclasses import replace
 from typing import Any
 
 from lance_cuvs import storage
@@ -82,6 +83,10 @@ def index_result(outcome: Outcome, dry_run: bool) -> Result:
         what = "Nothing to do" if step.action == "none" else f"Would {step.action} {step.name}"
         return Result(document, [f"{what}: {with_flags(step.reason)}."])
     report, model, score = segment.report, segment.training, outcome.score
+    if step.action == "update":  # only what it encoded is news
+        report = replace(
+            report, rows_indexed=report.rows_indexed - report.resumed_rows, resumed_rows=0
+        )
     rows = {
         "Index": f"{step.name}, {model.index_type} on column {source.column.path}",
         "Dataset": f"{document['dataset_uri']}, version {source.version}",
@@ -132,9 +137,7 @@ def _model(model: IvfTrainingOutput) -> dict[str, Any]:
 
 def _rows(report: Report) -> str:
     reasons = ", ".join(f"{count:,} {why}" for why, count in report.left_out_reasons.items())
-    return counted(
-        report.rows_indexed - report.reused_rows, "row"
-    ) + f"; left out: {reasons}" * bool(reasons)
+    return counted(report.rows_indexed, "row") + f"; left out: {reasons}" * bool(reasons)
 
 
 def _run(report: Report) -> str:

@@ -92,7 +92,7 @@ def _with_kept(report: Report, kept: Sequence[KeptRun]) -> Report:
     reused = sum(run.rows for run in kept)
     sizes = sum((run.partition_sizes for run in kept), np.array(report.partition_sizes))
     rows = report.rows_indexed + reused
-    return replace(report, rows_indexed=rows, reused_rows=reused, partition_sizes=sizes.tolist())
+    return replace(report, rows_indexed=rows, resumed_rows=reused, partition_sizes=sizes.tolist())
 
 
 def from_artifact(
