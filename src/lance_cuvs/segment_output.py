@@ -125,10 +125,8 @@ class Segment:
     def _kept_for(self, source: Source, model: Model) -> list[KeptRun]:
         """What another segment, of that source and model, can take over from this one."""
         own, snapshot = self._written, source.snapshot
-        if (own.provenance.field_id, own.model.fingerprint()) != (
-            source.field_id,
-            model.fingerprint(),
-        ):
+        is_of_the_column = own.provenance.field_id == source.field_id
+        if not (is_of_the_column and own.model.fingerprint() == model.fingerprint()):
             return []
         current = own.usable_in(snapshot).intersection(source.fragment_rows)
         return [keep_current(own.stored_in(snapshot), source, current)] if current else []

@@ -182,6 +182,20 @@ def test_only_what_cannot_be_proved_current_is_encoded_again(
 
 
 @pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
+def test_a_fragment_under_an_overlay_is_encoded_again(dataset, monkeypatch):
+    monkeypatch.setenv("LANCE_ENABLE_UNSTABLE_DATA_OVERLAY_FILES", "1")
+    rows = {"_rowaddr": pa.array([5], pa.uint64()), "v": vector_array(audits.vectors(1, 8))}
+    with dataset.get_fragment(0).write_overlay(["v"]) as writer:
+        writer.write_batch(pa.table(rows))
+        operation = lance.LanceOperation.DataOverlay([writer.finish()])
+    dataset = lance.LanceDataset.commit(dataset.uri, operation, read_version=dataset.version)
+    append(dataset, 900)
+    segment = update(dataset)
+    assert rows_encoded(segment) == 900 + 100
+    assert_holds_its_live_rows(dataset, segment.uuid, audits.MODEL)
+
+
+@pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
 @pytest.mark.parametrize("fault", ["missing", "repeated"])
 def test_a_segment_that_lacks_or_repeats_a_row_is_not_trusted(tmp_path, monkeypatch, fault):
     dataset, whole = create(tmp_path), lance_cuvs.sorting.PartitionSort.whole

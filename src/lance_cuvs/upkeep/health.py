@@ -19,7 +19,7 @@ Advice = Literal["none", "update", "rebuild"]
 _MOST_TABLE_DRIFT = 0.025
 """The drift, up to 1, times the share of the rows that have it."""
 _MOST_QUIET_DRIFT = 0.25
-_MOST_GROWTH = 3
+_MOST_GROWTH = 4
 _MOST_TURNOVER = 0.9
 
 
