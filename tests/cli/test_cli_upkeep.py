@@ -268,6 +268,7 @@ def test_status_describes_and_prints_searches_that_reach_the_target(cli):
     assert "Advice      update, as 30 of the rows are unindexed" in cli("status d.lance").out
     line = "status d.lance --target-recall 0.9 --num-queries 30 --filter 'id >= 50'"
     document = cli(f"{line} --json").document
+    assert "lower after an update" in document["warnings"][0]
     enough = [each for each in document["curve"] if each["recall"] >= 0.9]
     assert document["setting"] == min(enough, key=lambda each: each["milliseconds"])
 

@@ -119,6 +119,7 @@ def test_a_table_of_constant_size_is_rebuilt_once_it_has_turned_over(tmp_path):
         update(insert(dataset, rows))
         advice.append(describe_index(dataset).advice)
     assert advice == ["none"] * 7 + ["rebuild"]
+    assert describe_index(dataset).drift is None
 
 
 @pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")

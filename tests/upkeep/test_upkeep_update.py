@@ -262,6 +262,20 @@ def test_new_rows_under_dot_get_right_codes_even_after_lances_upkeep(
         assert update(dataset) is None
 
 
+def test_a_few_wrong_codes_are_found_though_a_compaction_made_other_rows_the_newest(tmp_path):
+    vectors = blobs(1010, 16)
+    dataset = lance.dataset(write(tmp_path, vectors[:1000]))
+    training = model_near(vectors, "dot", partitions=1)
+    commit(dataset, lance_cuvs.build_segment(dataset, "vector", training=training, backend="cpu"))
+    insert(dataset, vectors[1000:])
+    audits.add_a_delta(dataset)
+    dataset.delete("_rowid < 200")
+    dataset.optimize.compact_files()
+    audits.optimize(dataset)
+    assert "wrong codes" in lance_cuvs.describe_index(dataset).reason
+    assert_holds_its_live_rows(dataset, update(dataset).uuid, training, "vector")
+
+
 def test_one_segment_can_be_asked_for(dataset):
     append(dataset)
     update(dataset)

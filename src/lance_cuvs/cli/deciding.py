@@ -56,7 +56,7 @@ def decide(wishes: Wishes, source: Source) -> Step:
         if indexes.by_name and not wishes.rebuild:
             raise InvalidArgumentError(
                 f"Column {source.column.path!r} already has the index {min(indexes.by_name)!r}; "
-                f"pass --rebuild to build {name!r} beside it, or leave out --name."
+                f"leave out --name to go on with it, or pass --rebuild to add {name!r} as well."
             )
         return Step("build", "there is no index", source, name, None)
     index = OpenIndex(source, indexes.by_name[name], wishes.max_segments)

@@ -12,6 +12,7 @@ from lance_cuvs.cli.options import (
     Column,
     Dataset,
     Encoding,
+    Group,
     Overwrite,
     RayAddress,
     Running,
@@ -20,7 +21,7 @@ from lance_cuvs.cli.options import (
     option,
 )
 from lance_cuvs.cli.ray_connection import connected
-from lance_cuvs.cli.terminal import Result, interruption, notice
+from lance_cuvs.cli.terminal import Result, flag, interruption, notice
 
 if TYPE_CHECKING:
     from lance_cuvs import Segment
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Mark:
+class Mark(Group):
     min_recall: Annotated[
         float | None, option("SHARE", "Measure first, and commit nothing below it.", parser=share)
     ] = None
@@ -175,8 +176,8 @@ def _gate(source: "Source", mark: Mark, questions: Questions, running: Running) 
 
     asked = questions.given()
     if mark.min_recall is None:
-        if mark.nprobes or mark.refine_factor or asked:
-            raise typer.BadParameter("the options of a search need it", param_hint="--min-recall")
+        if idle := {**mark.given(), **asked}:
+            raise typer.BadParameter("it needs --min-recall", param_hint=flag(min(idle)))
         return None
     check_trial(source, **asked)
     limits = running.memory_limit, running.host_memory_limit

@@ -1,5 +1,6 @@
 """The options with which commands measure recall."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -31,7 +32,9 @@ class Questions(Group):
 
 
 def share(text: str) -> float:
-    value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    value = 0.0
+    with suppress(ValueError):
+        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     if not 0 < value <= 1:
         raise typer.BadParameter(f"{text} is not a recall; write one such as 0.9 or 90%")
     return value

@@ -6,13 +6,14 @@ import typer
 
 from lance_cuvs.cli.measuring import Questions, share
 from lance_cuvs.cli.options import Backend, Column, Dataset, Progress, Store, option
-from lance_cuvs.cli.terminal import Result, facts
-from lance_cuvs.errors import ExistingIndexWarning, warn
+from lance_cuvs.cli.terminal import Result, facts, flag
+from lance_cuvs.errors import ExistingIndexWarning, QualityWarning, warn
 
 if TYPE_CHECKING:
     from lance_cuvs import IndexDescription
     from lance_cuvs.quality.measured import Score
 
+_MOST_UNINDEXED = 0.01
 _COMMANDS = {"update": "lance-cuvs index", "rebuild": "lance-cuvs index --rebuild"}
 _LANCES_CALLS = {"update": "optimize_indices()", "rebuild": "optimize_indices(retrain=True)"}
 
@@ -45,7 +46,7 @@ def status(
 
     asked, request = questions.given(), Request.parse(backend or "auto")
     if asked and target_recall is None:
-        raise typer.BadParameter("the options of a search need it", param_hint="--target-recall")
+        raise typer.BadParameter("it needs --target-recall", param_hint=flag(min(asked)))
     index = OpenIndex.open(dataset, column, name, store.options)
     source, description = index.source, health.describe(index)
     uri = storage.canonical(source.uri)
@@ -55,6 +56,11 @@ def status(
     if target_recall is None:
         return Result(document, lines)
 
+    if index.unindexed_rows > _MOST_UNINDEXED * source.num_rows:
+        warn(
+            QualityWarning,
+            "Unindexed rows are always found, so recall will be lower after an update.",
+        )
     trial = evaluation.plan_trial(index, **asked)
     with reporting(progress) as report_progress:
         scorer = Scorer(trial, request, Limits(), report_progress)
@@ -95,9 +101,8 @@ def _lines(index: "IndexDescription", uri: str) -> list[str]:
             f"{index.num_partitions:,}, with skew {index.skew:.2f}, at {index.growth:.1f} times "
             "their planned size"
         )
-        rows["Drift"] = (
-            f"{index.drift:.0%}, in {counted(index.new_rows or 0, 'row')} since training"
-        )
+        drift = "unknown" if index.drift is None else f"{index.drift:.0%}"
+        rows["Drift"] = f"{drift}, in {counted(index.new_rows or 0, 'row')} since training"
     remedy = (_COMMANDS if index.index_type in QUANTIZERS else _LANCES_CALLS).get(index.advice)
     advice = f"{index.advice}, as {index.reason}" + (f"; run `{remedy}`" if remedy else "")
     return facts({**rows, "Advice": advice})

@@ -48,7 +48,10 @@ class IndexDescription:
     new_rows: int | None = None
     """About how many rows came after the model was trained."""
     drift: float | None = None
-    """How much worse the model fits those rows than the older ones: 0.2 is 20% worse."""
+    """How much worse the model fits those rows than the older ones: 0.2 is 20% worse.
+
+    None where no older row is left.
+    """
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -78,7 +81,7 @@ def describe(index: OpenIndex) -> IndexDescription:
             "skew": _skew(index),
             "growth": growth(index),
             "new_rows": index.age.added_rows,
-            "drift": drift.value,
+            "drift": drift.value if index.age.added_rows < source.num_rows else None,
         }
     else:
         grounds = "the index is untrained, or in Lance's legacy format"

@@ -100,12 +100,12 @@ class OpenIndex:
 
     @property
     def reason_to_update(self) -> str | None:
+        if self.miscoded:
+            return "Lance's own upkeep has given some rows wrong codes"
         if self.unindexed_rows:
             return f"{self.unindexed_rows:,} of the rows are unindexed"
         if len(self.stored) > self.max_segments:
             return f"a search has to probe {len(self.stored):,} segments"
-        if self.miscoded:
-            return "Lance's own upkeep has given some rows wrong codes"
         return None
 
     @cached_property

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from lance_cuvs.backends.contract import RowStatus
 from lance_cuvs.backends.screening import screen
+from lance_cuvs.model import Floats
 from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.source import Source
 
@@ -16,19 +17,19 @@ _MOST_EXCESS = 1.5
 
 
 def is_miscoded(segment: StoredSegment, source: Source, fragment_ids: set[int]) -> bool:
-    """Judged by the newest rows of a few partitions. The codes must stand for whole vectors."""
+    """Judged by the likeliest rows of a few partitions. The codes must stand for whole vectors."""
     model, sizes = segment.model, segment.partition_sizes
     filled, starts = np.flatnonzero(sizes), sizes.cumsum() - sizes
     coder, decoder = model.quantizer.coder(model, np), model.quantizer.estimator(model)
     for partition in filled[:: -(-len(filled) // _PARTITIONS) or 1]:
         row_ids, codes = segment.rows(int(starts[partition]), sizes[partition, None])
-        newest = _newest_covered(row_ids, source, fragment_ids)
-        found, vectors = source.vectors_of(row_ids[newest])
+        suspects = _suspects(row_ids, decoder.rows(codes), source, fragment_ids)
+        found, vectors = source.vectors_of(row_ids[suspects])
         valid = screen(vectors, model.metric) == RowStatus.VALID
         if not valid.any():
             continue
         points = vectors[valid].astype(np.float64)
-        stored = codes[newest[row_ids[newest].searchsorted(found[valid])]]
+        stored = codes[suspects[row_ids[suspects].searchsorted(found[valid])]]
         right, _ = coder.encode(points, np.full(len(points), partition, np.uint32))
         error, least = (np.square(decoder.rows(each) - points).sum(1) for each in (stored, right))
         if (error > _MOST_EXCESS * least + 1e-3 * np.vecdot(points, points)).any():
@@ -36,10 +37,12 @@ def is_miscoded(segment: StoredSegment, source: Source, fragment_ids: set[int]) 
     return False
 
 
-def _newest_covered(
-    row_ids: NDArray[np.uint64], source: Source, fragment_ids: set[int]
+def _suspects(
+    row_ids: NDArray[np.uint64], decoded: Floats, source: Source, fragment_ids: set[int]
 ) -> NDArray[np.intp]:
-    """Places in `row_ids`, by rising id."""
+    """Places by rising id: the newest rows, and the longest, as a dot product picks long words."""
     homes = source.addresses_of(row_ids) >> 32
     covered = np.flatnonzero(np.isin(homes, np.array([*fragment_ids], np.uint64)))
-    return covered[np.argsort(row_ids[covered])[-_ROWS:]]
+    keys = row_ids, np.vecdot(decoded, decoded)
+    places = np.union1d(*(covered[np.argsort(key[covered])[-_ROWS:]] for key in keys))
+    return places[np.argsort(row_ids[places])]
