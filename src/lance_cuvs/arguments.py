@@ -50,6 +50,14 @@ def whole_number(name: str, value: object, *, least: int = 1, most: int | None =
     return int(value)
 
 
+def one_or_several(name: str, values: object, noun: str) -> list[object]:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        return [values]
+    if not (given := list(values)):
+        raise InvalidArgumentError(f"{name} is empty; pass at least one {noun}.")
+    return given
+
+
 def listed(ids: Iterable[int], most: int = 10) -> str:
     """Fragment ids for a message."""
     ids = sorted(ids)

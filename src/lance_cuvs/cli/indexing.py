@@ -95,19 +95,16 @@ def index(
     saved = None
     if model is not None:
         saved = lance_cuvs.IvfTrainingOutput.load(model, storage_options=store.options)
-    given, target = (
-        calls.parse_training(**training.given()),
-        parse_partition_size(target_partition_size),
-    )
+    target = parse_partition_size(target_partition_size)
     wishes = Wishes(
-        name,
-        rebuild,
-        rebuild_if_needed,
-        given,
-        target,
-        saved,
-        bool(encoding.fragment_ids),
-        max_segments,
+        name=name,
+        rebuild=rebuild,
+        rebuild_if_needed=rebuild_if_needed,
+        training=calls.parse_training(**training.given()),
+        target_partition_size=target,
+        model=saved,
+        in_parts=bool(encoding.fragment_ids),
+        max_segments=max_segments,
     )
     source = _source(dataset, column, name, store)
 

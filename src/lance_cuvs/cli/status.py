@@ -40,7 +40,6 @@ def status(
     from lance_cuvs.progress import reporting
     from lance_cuvs.quality.measured import Scorer
     from lance_cuvs.run.memory import Limits
-    from lance_cuvs.segment.live import ColumnIndexes
     from lance_cuvs.upkeep import evaluation, health
     from lance_cuvs.upkeep.index import OpenIndex
 
@@ -51,7 +50,7 @@ def status(
     source, description = index.source, health.describe(index)
     uri = storage.canonical(source.uri)
     document, lines = {"dataset_uri": uri, **description.to_dict()}, _lines(description, uri)
-    if len(ColumnIndexes(source.snapshot, source.field_id, source.column.path).by_name) > 1:
+    if index.has_rivals:
         warn(ExistingIndexWarning, "Searches use only the oldest of this column's vector indexes.")
     if target_recall is None:
         return Result(document, lines)

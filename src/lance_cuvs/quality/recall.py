@@ -5,7 +5,6 @@ Refining ranks more rows exactly, so it finds every true neighbour that is among
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import whole_number
+from lance_cuvs.arguments import one_or_several, whole_number
 from lance_cuvs.artifact import StoredArtifact
 from lance_cuvs.backends.contract import Progress
 from lance_cuvs.backends.cpu.threads import single_threaded_blas
 from lance_cuvs.backends.selector import Request
 from lance_cuvs.device import CPU
-from lance_cuvs.errors import InvalidArgumentError, InvalidDataError
+from lance_cuvs.errors import InvalidDataError
 from lance_cuvs.quality.exact import Search, require_room, search_exactly
 from lance_cuvs.quality.index_search import IndexSearch
 from lance_cuvs.quality.ranking import Entries
@@ -38,10 +37,7 @@ class Evaluation:
 
 
 def parse_nprobes(nprobes: Any, num_partitions: int) -> list[int]:
-    several = isinstance(nprobes, Iterable) and not isinstance(nprobes, str)
-    given = [*nprobes] if several else [nprobes]
-    if not given:
-        raise InvalidArgumentError("nprobes is empty; pass at least one number of partitions.")
+    given = one_or_several("nprobes", nprobes, "number of partitions")
     return sorted({min(whole_number("nprobes", each), num_partitions) for each in given})
 
 

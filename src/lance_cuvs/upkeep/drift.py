@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ from lance_cuvs.backends.cpu.threads import single_threaded_blas
 from lance_cuvs.backends.screening import as_points, screen, unit_rows
 from lance_cuvs.model import Floats
 from lance_cuvs.run.sampling import draw_positions
-from lance_cuvs.source import Picks, Source
+from lance_cuvs.source import Picks, Source, spans
 from lance_cuvs.threads import each_block, each_file
 from lance_cuvs.upkeep.index import OpenIndex
 
@@ -62,7 +63,7 @@ def measure_drift(index: OpenIndex, counts: set[int]) -> dict[int, Drift]:
     positions += [
         rows - each + draw_positions(rng, each, _NEW_ROWS, none) for each in sorted(counts)
     ]
-    old, rest, *groups = _read(index, positions)
+    old, rest, *groups = (_read(index, each) for each in positions)
     if len(old.points) < _FEWEST_ROWS:
         return dict.fromkeys(counts, _UNKNOWN)
 
@@ -87,21 +88,13 @@ def _compared(old: Floats, new: Floats) -> Drift:
     return Drift(value, least)
 
 
-def _read(index: OpenIndex, groups: list[NDArray[np.int64]]) -> list[_Sample]:
-    """The valid rows at each group's positions, which count the table's rows from the oldest."""
-    source, fragment_ids = index.source, index.fragments_by_age
-    starts = np.cumsum([0, *(source.fragment_rows[each] for each in fragment_ids)])
-    work = []
-    for group, positions in enumerate(groups):
-        places = starts.searchsorted(positions, "right") - 1
-        for at in np.unique(places):
-            work.append((group, Picks(fragment_ids[at], positions[places == at] - starts[at])))
-    taken = each_file(lambda each: _take(source, index.metric, each[1]), work)
+def _read(index: OpenIndex, positions: NDArray[np.int64]) -> _Sample:
+    """The valid rows at these positions, which count the table's rows from the oldest."""
+    source, rows = index.source, index.source.num_rows
+    by_age = {each: source.fragment_rows[each] for each in index.fragments_by_age}
+    picks = spans.group(positions, by_age, max_rows=rows, window=rows)
     empty = _Sample(np.empty((0, source.column.dimension)), np.empty(0, np.uint64))
-    return [
-        _joined([empty, *(part for (at, _), part in zip(work, taken, strict=True) if at == group)])
-        for group in range(len(groups))
-    ]
+    return _joined([empty, *each_file(partial(_take, source, index.metric), picks)])
 
 
 def _take(source: Source, metric: Metric, picks: Picks) -> _Sample:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lance_cuvs.arguments import MAX_PARTITIONS, Metric, whole_number
+from lance_cuvs.arguments import MAX_PARTITIONS, Metric, one_or_several, whole_number
 from lance_cuvs.backends.contract import Progress
 from lance_cuvs.backends.selector import DeviceList, Request
 from lance_cuvs.errors import InvalidArgumentError
@@ -26,7 +26,6 @@ from lance_cuvs.quality.queries import (
 )
 from lance_cuvs.run.memory import Limits, Size
 from lance_cuvs.run.vectors import REPORT_KEY
-from lance_cuvs.segment.live import ColumnIndexes
 from lance_cuvs.source import Dataset, Source
 from lance_cuvs.upkeep.index import OpenIndex
 
@@ -98,13 +97,10 @@ def evaluate_index(
 
 
 def parse_settings(name: str, values: Any, most: int | None = None) -> list[int | None]:
-    several = isinstance(values, Iterable) and not isinstance(values, str)
     given = {
-        each if each is None else whole_number(name, each, most=most)
-        for each in (values if several else [values])
+        None if each is None else whole_number(name, each, most=most)
+        for each in one_or_several(name, values, "value")
     }
-    if not given:
-        raise InvalidArgumentError(f"{name} is empty; pass at least one value.")
     return sorted(given, key=lambda each: each or 0)
 
 
@@ -138,7 +134,7 @@ def plan_trial(
         options = {"filter": filter, "prefilter": True}
         with source.snapshot.reading():
             among = np.sort(_passing(source, filter).to_table()["_rowid"].to_numpy())
-    if len(ColumnIndexes(source.snapshot, source.field_id, source.column.path).by_name) > 1:
+    if index.has_rivals:
         # Lance would take the oldest index. With the fragments named, it adds the unindexed.
         fragments = source.snapshot.dataset.get_fragments()
         options |= {"index_segments": [*index.stored], "fragments": fragments, "prefilter": True}

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from lance_cuvs.arguments import Metric
+from lance_cuvs.calls import fitted
 from lance_cuvs.errors import InvalidArgumentError, InvalidModelError
 from lance_cuvs.model import Model
 from lance_cuvs.quantizers import QUANTIZERS
 from lance_cuvs.report import Report
 from lance_cuvs.segment.age import Age
-from lance_cuvs.segment.live import LiveIndex, live_indexes
+from lance_cuvs.segment.live import ColumnIndexes, LiveIndex, live_indexes
 from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.source import Dataset, Snapshot, Source
 from lance_cuvs.source.column import find_field, path_of
@@ -99,6 +100,12 @@ class OpenIndex:
         return sum(self.source.fragment_rows[each] for each in fragment_ids)
 
     @property
+    def has_rivals(self) -> bool:
+        """Whether the column has other vector indexes. Searches use only the oldest."""
+        source = self.source
+        return len(ColumnIndexes(source.snapshot, source.field_id, source.column.path).by_name) > 1
+
+    @property
     def reason_to_update(self) -> str | None:
         if self.miscoded:
             return "Lance's own upkeep has given some rows wrong codes"
@@ -134,8 +141,7 @@ class OpenIndex:
                 f"The model of the index {self.name!r} is of no use to lance-cuvs: {error}. "
                 "Rebuild the index, or keep it up with Lance's optimize_indices."
             ) from None
-        column = self.source.column
-        return model.fitted_to(f"column {column.path!r}", column.dimension, column.dtype)
+        return fitted(model, self.source)
 
     @property
     def training(self) -> IvfTrainingOutput:
