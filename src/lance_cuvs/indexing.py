@@ -37,6 +37,7 @@ from lance_cuvs.segment.written import parse_partition_size
 from lance_cuvs.segment_output import Segment
 from lance_cuvs.source import Dataset, Source
 from lance_cuvs.training_output import IvfTrainingOutput
+from lance_cuvs.upkeep.drift import measure_drift
 from lance_cuvs.upkeep.index import OpenIndex
 
 
@@ -184,7 +185,7 @@ def _hints_kept(source: Source, live: LiveIndex | None, model: Model) -> dict[st
     index = OpenIndex(source.whole(), live)
     with suppress(StorageError):  # a rebuild is the remedy for a damaged index
         if index.largest.has_model(model):
-            return index.age.as_hints()
+            return measure_drift(index).hints
     return None
 
 

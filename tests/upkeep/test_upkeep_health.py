@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from functools import partial
 
 import lance
 import numpy as np
@@ -102,13 +103,77 @@ def test_drift_is_still_seen_after_folding_and_compacting(tmp_path, builder, cle
         audits.clean_up(dataset)
     said = describe_index(dataset)
     assert said.advice == "rebuild" and said.drift > 0.5
-    audits.commit(
-        dataset,
-        lance_cuvs.build_segment(
-            dataset, "vector", training=lance_cuvs.read_model(dataset), backend="cpu"
-        ),
-    )
+    encode_again(dataset)
     assert describe_index(dataset).drift == said.drift
+
+
+def move_old_rows(dataset):
+    """Compact only the first of the fragments, whose rows then seem to be the newest."""
+    dataset.delete("_rowid < 150")
+    dataset.optimize.compact_files(target_rows_per_fragment=500)
+    assert dataset.get_fragments()[-1].count_rows() == 850
+
+
+def encode_again(dataset):
+    training = lance_cuvs.read_model(dataset)
+    audits.commit(
+        dataset, lance_cuvs.build_segment(dataset, "vector", training=training, backend="cpu")
+    )
+
+
+@pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
+@pytest.mark.parametrize("moved_first", [False, True])
+@pytest.mark.parametrize("merge", [partial(update, max_segments=1), encode_again, audits.optimize])
+def test_drift_is_still_seen_once_old_rows_lie_after_the_new(tmp_path, merge, moved_first):
+    dataset = build(lance.dataset(write(tmp_path, OLD, max_rows_per_file=1000)))
+    update(insert(dataset, UNLIKE[:600]))
+    before = describe_index(dataset)
+    assert before.drift > 0.5 and before.segments == 2
+    for step in (move_old_rows, merge) if moved_first else (merge, move_old_rows):
+        step(dataset)
+    after = describe_index(dataset)
+    assert (after.advice, after.segments, after.new_rows) == ("rebuild", 1, 600)
+    assert after.drift == pytest.approx(before.drift, rel=0.1)
+
+
+@pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
+@pytest.mark.parametrize("unlike_nights", [(), (0, 1, 2), (7, 8, 9), range(10)], ids=str)
+def test_nights_of_rewriting_show_the_drift_of_all_their_rows_at_once(tmp_path, unlike_nights):
+    nightly, at_once = (
+        build(lance.dataset(write(tmp_path / name, OLD, max_rows_per_file=1000))) for name in "ab"
+    )
+    for night in range(10):
+        rows = (1.5 if night in unlike_nights else 1) * LIKE[100 * night :][:100]
+        insert(at_once, rows)
+        update(insert(nightly, rows), max_segments=1)
+        nightly.delete(f"_rowid % 100 = {night}")
+        nightly.optimize.compact_files(
+            materialize_deletions_threshold=0, target_rows_per_fragment=50
+        )
+    said, expected = describe_index(nightly), describe_index(at_once)
+    assert (said.advice == "rebuild") == (expected.advice == "rebuild") == bool(unlike_nights)
+    assert np.log1p(said.drift) == pytest.approx(np.log1p(expected.drift), abs=0.05)
+
+
+def test_folding_the_oldest_segment_makes_none_of_its_rows_new(tmp_path):
+    dataset = indexed(tmp_path, partitions=4)
+    audits.add_a_delta(insert(dataset, LIKE[:3000]))
+    dataset.delete("_rowid < 1660")
+    update(insert(dataset, LIKE[3000:3020]))
+    assert describe_index(dataset).new_rows == 3020
+
+
+def test_folding_the_small_parts_of_a_build_makes_none_of_their_rows_new(tmp_path):
+    dataset = lance.dataset(write(tmp_path, OLD, max_rows_per_file=100))
+    training = lance_cuvs.train_ivf(dataset, "vector", index_type="IVF_FLAT", backend="cpu")
+    parts = (
+        lance_cuvs.build_segment(
+            dataset, "vector", training=training, fragment_ids=ids, backend="cpu"
+        )
+        for ids in (range(18), [18], [19])
+    )
+    update(insert(audits.commit(dataset, *parts), LIKE[:20]))
+    assert describe_index(dataset).new_rows == 20
 
 
 @pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
@@ -149,12 +214,16 @@ def test_one_night_of_unlike_rows_warns_and_leaves_no_files_if_that_is_an_error(
     assert describe_index(dataset).advice == "update"
 
 
-def test_describing_reads_a_sample_of_fixed_size(tmp_path, monkeypatch):
-    dataset = insert(indexed(tmp_path, LIKE), OLD)
+@pytest.mark.parametrize(("folded", "most"), [(False, 1536), (True, 2048)])
+def test_describing_reads_a_sample_of_fixed_size(tmp_path, monkeypatch, folded, most):
+    dataset = insert(indexed(tmp_path, LIKE), OLD[:1000])
+    if folded:
+        update(dataset, max_segments=1)
+    insert(dataset, OLD[1000:])
     spans, taken, take = audits.spans_read(monkeypatch), [], Source.take
     monkeypatch.setattr(Source, "take", lambda *each: taken.append(each[1].rows) or take(*each))
     describe_index(dataset)
-    assert not spans and 1000 < sum(taken) <= 1536
+    assert not spans and 1000 < sum(taken) <= most
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from lance_cuvs.run.sampling import draw_positions
 from lance_cuvs.source import Picks, Source, spans
 from lance_cuvs.threads import each_block, each_file
 from lance_cuvs.upkeep.index import OpenIndex
+from lance_cuvs.upkeep.past_drift import PastDrift
 
 _TABLE_ROWS, _NEW_ROWS = 1024, 512
 _FEWEST_ROWS = 16
@@ -42,50 +43,79 @@ _UNKNOWN = Drift(0.0, 0.0)
 
 
 @dataclass(frozen=True)
+class Drifts:
+    added: Drift
+    """Of all the rows that came after training."""
+    latest: Drift
+    hints: dict[str, str]
+    """For a segment that goes on with this model."""
+
+
+@dataclass(frozen=True)
 class _Sample:
     points: NDArray[np.float64]
     row_ids: NDArray[np.uint64]
 
 
-def measure_drift(index: OpenIndex, counts: set[int]) -> dict[int, Drift]:
-    """Of the newest rows, for each count of them. Zero where there are too few rows to tell.
+def measure_drift(index: OpenIndex, latest_rows: int = 0) -> Drifts:
+    """Zero where there are too few rows to tell.
 
     A row's error is its squared distance from its centroid. Rows that lie closer together need a
     smaller one for the same recall, so errors are also compared as shares of the distance to the
     nearest of a sample of the table, and the worse of the two comparisons counts.
     """
     rows, added = index.source.num_rows, index.age.added_rows
+    past = PastDrift.from_hints(index.live.hints)
+    unknown = Drifts(_UNKNOWN, _UNKNOWN, index.age.as_hints() | past.as_hints())
     if min(added, rows - added) < _FEWEST_ROWS:
-        return dict.fromkeys(counts, _UNKNOWN)
+        return unknown
+    recent = max(added - past.rows, 0)
+    counts = sorted({added, recent, latest_rows} - {0})
     rng, none = np.random.default_rng(0), np.empty(0, np.int64)
     table = draw_positions(rng, rows, _TABLE_ROWS, none)
-    positions = np.split(table, [table.searchsorted(rows - added)])
-    positions += [
-        rows - each + draw_positions(rng, each, _NEW_ROWS, none) for each in sorted(counts)
-    ]
-    old, rest, *groups = (_read(index, each) for each in positions)
+    positions = np.split(table, table.searchsorted([rows - added, rows - (recent or added)]))
+    positions += [rows - each + draw_positions(rng, each, _NEW_ROWS, none) for each in counts]
+    old, between, rest, *groups = (_read(index, each) for each in positions)
     if len(old.points) < _FEWEST_ROWS:
-        return dict.fromkeys(counts, _UNKNOWN)
+        return unknown
 
-    measured = _joined([old, *groups])
-    errors, gaps = _distances(measured, _joined([old, rest]), index)
+    oldest, later, *after = _logs([old, between, *groups], _joined([old, between, rest]), index)
+    oldest += math.log1p(_OPTIMISM * index.num_partitions / max(index.age.trained_rows, 1))
+    newest = {
+        count: logs
+        for count, logs in zip(counts, after, strict=True)
+        if logs.shape[1] >= _FEWEST_ROWS
+    }
+    if recent in newest:
+        since, _ = _compared(np.hstack([oldest, later]), newest[recent])
+        past = past.with_rows(recent, since, older_rows=rows - recent)
+    overall = latest = _UNKNOWN
+    if added in newest:
+        excess, error = _compared(oldest, newest[added])
+        overall = _drift(np.maximum(excess, past.excess) if past.rows else excess, error)
+        # Only what is clearly worse, or the record would keep each night's worst luck.
+        past = past._replace(excess=np.where(excess - error > past.excess, excess, past.excess))
+    if latest_rows in newest:
+        latest = _drift(*_compared(oldest, newest[latest_rows]))
+    return Drifts(overall, latest, index.age.as_hints() | past.as_hints())
+
+
+def _logs(samples: list[_Sample], landmarks: _Sample, index: OpenIndex) -> list[Floats]:
+    """For each sample, the logarithms of its errors, as `(comparisons, rows)`."""
+    errors, gaps = _distances(_joined(samples), landmarks, index)
     floor = _FLOOR * float(np.median(errors) or errors.mean() or 1)
     logs = np.log([errors + floor, (errors + floor) / (gaps + floor)])
-    ends = np.cumsum([len(each.points) for each in (old, *groups)])
-    before, *after = np.split(logs, ends[:-1], axis=1)
-    optimism = math.log1p(_OPTIMISM * index.num_partitions / max(index.age.trained_rows, 1))
-    drifts = (_compared(before + optimism, each) for each in after)
-    return dict(zip(sorted(counts), drifts, strict=True))
+    return np.split(logs, np.cumsum([len(each.points) for each in samples[:-1]]), axis=1)
 
 
-def _compared(old: Floats, new: Floats) -> Drift:
-    """Both are `(comparisons, rows)` of logarithms."""
-    if new.shape[1] < _FEWEST_ROWS:
-        return _UNKNOWN
-    excess = new.mean(axis=1) - old.mean(axis=1)
-    error = np.sqrt(old.var(axis=1) / old.shape[1] + new.var(axis=1) / new.shape[1])
-    value, least = np.expm1(np.clip([excess.max(), (excess - 2 * error).max()], 0, 100)).tolist()
-    return Drift(value, least)
+def _compared(old: Floats, new: Floats) -> tuple[Floats, Floats]:
+    """For each comparison, the excess of the new logarithms and two standard errors of it."""
+    variance = old.var(axis=1) / old.shape[1] + new.var(axis=1) / new.shape[1]
+    return new.mean(axis=1) - old.mean(axis=1), 2 * np.sqrt(variance)
+
+
+def _drift(excess: Floats, error: Floats) -> Drift:
+    return Drift(*np.expm1(np.clip([excess.max(), (excess - error).max()], 0, 100)).tolist())
 
 
 def _read(index: OpenIndex, positions: NDArray[np.int64]) -> _Sample:

@@ -6,7 +6,10 @@ index usually has a large segment and a small one, and a third only while update
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
+
+from lance_cuvs.segment.live import LiveSegment
 
 _SECOND_RATIO = 32
 """The second segment is rewritten by an update at least a 32nd of its size."""
@@ -20,6 +23,12 @@ def segments_to_fold(rows: Mapping[str, int], worn: set[str], new_rows: int, mos
     while kept and (len(kept) >= most or _pays(len(kept), rows[kept[-1]], carried, new_rows)):
         carried += rows[kept.pop()]
     return rows.keys() - set(kept)
+
+
+def with_the_newer(folded: set[str], segments: Mapping[str, LiveSegment]) -> set[str]:
+    """The order of the segments tells the age of the rows, so none may overtake another."""
+    oldest = min((segments[uuid].version for uuid in folded), default=math.inf)
+    return {uuid for uuid, each in segments.items() if each.version >= oldest}
 
 
 def _pays(place: int, rows: int, carried: int, new_rows: int) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from lance_cuvs.errors import InvalidModelError
 from lance_cuvs.quantizers import QUANTIZERS
 from lance_cuvs.source import Dataset
-from lance_cuvs.upkeep.drift import Drift, measure_drift
+from lance_cuvs.upkeep.drift import Drift, Drifts, measure_drift
 from lance_cuvs.upkeep.index import OpenIndex
 
 Advice = Literal["none", "update", "rebuild"]
@@ -66,7 +66,7 @@ def describe_index(
 ) -> IndexDescription:
     """Say whether the live index needs an update or a rebuild. Arguments are as for `read_model`.
 
-    It reads the index's centroids and about 1,500 rows, however large the table is.
+    It reads the index's centroids and up to 2,048 rows, however large the table is.
     """
     return describe(OpenIndex.open(dataset, column, name, storage_options))
 
@@ -74,7 +74,7 @@ def describe_index(
 def describe(index: OpenIndex) -> IndexDescription:
     source, measures = index.source, dict[str, Any]()
     if index.largest.is_readable:
-        (drift,) = measure_drift(index, {index.age.added_rows}).values()
+        drift = measure_drift(index).added
         grounds = _grounds_to_rebuild(index, drift) or _unusable_model(index)
         measures = {
             "num_partitions": index.num_partitions,
@@ -103,11 +103,10 @@ def describe(index: OpenIndex) -> IndexDescription:
     )
 
 
-def concerns(index: OpenIndex) -> list[str]:
+def concerns(index: OpenIndex, drifts: Drifts) -> list[str]:
     """A warning for an update, if the model no longer serves the table or its new rows."""
-    drifts = measure_drift(index, {index.age.added_rows, index.unindexed_rows})
-    drift, latest = drifts[index.age.added_rows], drifts[index.unindexed_rows]
-    if grounds := _grounds_to_rebuild(index, drift):
+    latest = drifts.latest
+    if grounds := _grounds_to_rebuild(index, drifts.added):
         return [f"The index {index.name!r} needs a rebuild: {grounds}."]
     if latest.least > _MOST_QUIET_DRIFT:
         return [

@@ -20,7 +20,8 @@ from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.segment_output import Segment
 from lance_cuvs.source import Dataset, Source
 from lance_cuvs.upkeep import health
-from lance_cuvs.upkeep.folding import segments_to_fold
+from lance_cuvs.upkeep.drift import measure_drift
+from lance_cuvs.upkeep.folding import segments_to_fold, with_the_newer
 from lance_cuvs.upkeep.index import MAX_SEGMENTS, OpenIndex
 
 _MOST_DEAD = 0.2
@@ -74,16 +75,17 @@ def update_segment(
             return None
         model, snapshot = index.model, index.source.snapshot
         require_room(snapshot)
+        drifts = measure_drift(index, index.unindexed_rows)
         job = SegmentJob(
             snapshot,
             model,
             interleaved=True,
             target_partition_size=index.live.target_partition_size,
             limits=resources.limits,
-            hints=index.live.hints | index.age.as_hints(),
+            hints=index.live.hints | drifts.hints,
             is_update=True,
         )
-        concerns = health.concerns(index)
+        concerns = health.concerns(index, drifts)
         warn(QualityWarning, *concerns)  # before any file exists, as a warning may be an error
         source, kept = _contents(index, earlier)
         prepared = time.perf_counter() - started
@@ -100,6 +102,7 @@ def _contents(index: OpenIndex, earlier: Segment | None) -> tuple[Source, list[K
     folded = segments_to_fold(
         index.segment_rows, _worn(index), index.unindexed_rows, index.max_segments
     )
+    folded = with_the_newer(folded, index.live.segments)
     claims = {uuid: each.fragment_ids for uuid, each in index.live.segments.items()}
     source = index.source.only(index.unindexed.union(*(claims[uuid] for uuid in folded)))
     kept = earlier._kept_for(source, index.model) if earlier else []
