@@ -132,7 +132,8 @@ class Table:
 
     def assert_found(self):
         ids = sorted(each for each, vector in self.rows.items() if vector is not None)
-        query = self.rng.standard_normal(DIMENSION, np.float32)
+        # Lance clips a query to IVF_SQ's range.
+        query = self.rng.standard_normal(DIMENSION, np.float32).clip(-2.5, 2.5)
         nearest = {"column": "v", "q": query, "k": 5 * self.next_id, "nprobes": 10_000}
         found = self.dataset.to_table(columns=["id", "_distance"], nearest=nearest).sort_by("id")
         assert found["id"].to_pylist() == ids, self.steps
