@@ -93,8 +93,8 @@ def measure_drift(index: OpenIndex, latest_rows: int = 0) -> Drifts:
     if added in newest:
         excess, error = _compared(oldest, newest[added])
         overall = _drift(np.maximum(excess, past.excess) if past.rows else excess, error)
-        # Only what is clearly worse, or the record would keep each night's worst luck.
-        past = past._replace(excess=np.where(excess - error > past.excess, excess, past.excess))
+        # Less its uncertainty, or the record would keep the worst luck of any night.
+        past = past._replace(excess=np.maximum(excess - error, past.excess))
     if latest_rows in newest:
         latest = _drift(*_compared(oldest, newest[latest_rows]))
     return Drifts(overall, latest, index.age.as_hints() | past.as_hints())
