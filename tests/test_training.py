@@ -227,3 +227,29 @@ def test_barely_enough_rows_train(tmp_path, backend):
         tmp_path, blobs(1000, 768), num_partitions=64, num_sub_vectors=16, backend=backend
     )
     assert sum(training.report.partition_sizes) == 1000
+
+
+@pytest.mark.parametrize("sizing", [{}, {"target_partition_size": 100}])
+def test_the_number_of_partitions_follows_the_valid_rows(tmp_path, sizing):
+    nulls = np.arange(150_000) % 500 > 0
+    uri, stages = write(tmp_path, blobs(len(nulls), 8), nulls=nulls), []
+    segment = lance_cuvs.build_segment(
+        uri, "vector", backend="cpu", progress=lambda *call: stages.append(call), **sizing
+    )
+    assert segment.training.num_partitions == (3 if sizing else 1)
+    assert segment.report.rows_indexed == 300
+    sampled = [done for stage, done, _ in stages if stage == "sample"]
+    assert sampled == sorted(sampled)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_tight_clusters_far_apart_are_split_and_assigned_rightly(tmp_path, backend, metric):
+    vectors = blobs(1500, 16, count=5, spread=0.001)
+    training = train(
+        tmp_path, vectors, metric_type=metric, num_partitions=470, backend=backend, **QUICK
+    )
+    labels, codes, _ = encoded(vectors, training, backend)
+    assert len(set(labels)) == 470
+    exact_labels, exact_codes, _ = encoded(vectors, training, "cpu")
+    assert (labels != exact_labels).mean() < 0.002
+    assert metric == "dot" or (codes != exact_codes).mean() < 0.01

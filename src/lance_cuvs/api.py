@@ -51,7 +51,7 @@ def train_ivf(
         column: A column of float16, float32 or float64 vectors; `a.b` names a nested one.
         index_type: `IVF_PQ`, `IVF_RQ`, `IVF_SQ` or `IVF_FLAT`, in any letter case.
         metric_type: `L2` (or `euclidean`), `cosine` or `dot`, in any letter case.
-        num_partitions: By default one for each 4,096 rows, from 1 to 32,768.
+        num_partitions: By default one for each 4,096 valid rows, from 1 to 32,768.
         num_sub_vectors: For `IVF_PQ`. Must divide the dimension. By default the count nearest to
             one bit of code per component: `dimension / 8` at 8 bits.
         sample_rate: Valid rows in the sample for each partition, or for each PQ codeword.

@@ -20,7 +20,7 @@ from lance_cuvs.quantizers import QUANTIZERS, parse_index_type
 from lance_cuvs.run.build import Executor
 from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.memory import Limits, Size
-from lance_cuvs.run.plan import default_partitions
+from lance_cuvs.run.plan import ROWS_PER_PARTITION, default_partitions
 from lance_cuvs.run.shards import Resources
 from lance_cuvs.run.train import TrainingJob, train
 from lance_cuvs.source import Source
@@ -99,9 +99,11 @@ def train_on(
     filter_nan: bool,
     resources: Resources,
     progress: Progress,
+    **further: Any,
 ) -> IvfTrainingOutput:
-    """`options` are from `parse_training`, and have the `index_type`."""
+    """`options` are from `parse_training`, and have the `index_type`. `further` is of the job."""
     job, options = training_job(source, options, filter_nan)
+    job = replace(job, **further)
     model, report, concerns = train(job, resources.request, resources.limits, progress)
     warn(QualityWarning, *concerns)
     return IvfTrainingOutput.from_model(model, replace(report, options=options))
@@ -123,8 +125,9 @@ def training_job(
         source.column.dtype,
     )
     job = TrainingJob(
-        source, shape, options["sample_rate"], options["max_iters"], options["seed"], filter_nan
-    )
+        source, shape, options["sample_rate"], options["max_iters"], options["seed"], filter_nan,
+        partition_rows=None if options["num_partitions"] else ROWS_PER_PARTITION,
+    )  # fmt: skip
     return job, options
 
 

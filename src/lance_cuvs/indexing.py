@@ -136,9 +136,11 @@ def build_segment(
                 source = _version_to_finish(source, finished.version, indexes)
         stages = {}
         if training is None:
+            sized = {"partition_rows": target} if target and num_partitions is None else {}
             training = calls.train_on(
-                source.whole(), defaults() | options, filter_nan, resources, report_progress
-            )
+                source.whole(), defaults() | options, filter_nan, resources, report_progress,
+                **sized,
+            )  # fmt: skip
             stages["train"] = training.report.seconds["total"]
         model = calls.fitted(training.to_model(), source)
         if metric_type is None:

@@ -46,13 +46,13 @@ def training_memory(shape: ModelShape, rows: int, codebook_rows: int, threads: i
     sample = rows * (shape.row_bytes + 2) + Assigner.memory(rows, dimension)
     partitions = CentroidTable.memory(size, dimension) + _memory(1, rows, size, dimension)
     spaces = shape.sub_spaces
-    codebook = 8 * codebook_rows * (dimension + 1) + CodeTable.memory(spaces)
+    codebook = 8 * codebook_rows * (dimension + 7) + CodeTable.memory(spaces)
     codebook += (
         _memory(spaces.count, codebook_rows, spaces.size, spaces.width) if spaces.count else 0
     )
     model = 16 * (size + spaces.size) * dimension
-    poll = poll_bytes(shape, rows)
-    return Memory(host=model + 8 * rows + poll, device=sample + partitions + codebook + poll)
+    host = model + 8 * rows + poll_bytes(shape, rows)
+    return Memory(host=host, device=sample + partitions + codebook)
 
 
 def _memory(problems: int, points: int, size: int, width: int) -> int:
@@ -196,28 +196,36 @@ class DevicePartitions(_DeviceClusters):
         flags = self._workspace.fetch(self._rechecked.pointer, (self.num_points,), np.uint8)
         return int(np.count_nonzero(flags))
 
-    def rows(self, points: NDArray[np.int32]) -> NDArray[np.float64]:
-        found = self._gather(points, unit=self._gains is not None, residual=False)
-        return self._workspace.fetch(found.pointer, (found.count, found.dimension), np.float64)
+    def stored(self) -> NDArray[np.float64]:
+        return np.asarray(self.centroids()[0])
 
     def adopt(self, centroids: NDArray[np.float64]) -> None:
         rounded = centroids.astype(self._shape.dtype).astype(np.float64)
         self._workspace.upload(self._centroids.pointer, rounded)  # pageable, so copied at once
 
-    def codebook_clusters(self, points: NDArray[np.int32]) -> DeviceCodebook:
-        metric = self._shape.metric
-        rows = self._gather(points, unit=metric is Metric.COSINE, residual=metric is not Metric.DOT)
-        return DeviceCodebook(self._kernels, self._workspace, rows, self._shape.sub_spaces)
+    def quantized_squares(self, points: NDArray[np.int32]) -> NDArray[np.float64]:
+        out = DeviceArray.empty(self._workspace, len(points), np.float64)
+        self._launch(
+            "square_quantized", blocks_of(len(points), BLOCK_WARPS), **self._quantized(points),
+            num_chosen=len(points), out=out,
+        )  # fmt: skip
+        return self._workspace.fetch(out.pointer, (len(points),), np.float64)
 
-    def _gather(self, points: NDArray[np.int32], *, unit: bool, residual: bool) -> DeviceRows:
+    def codebook_clusters(self, points: NDArray[np.int32]) -> DeviceCodebook:
         count, dimension = len(points), self._shape.dimension
         out = DeviceArray.empty(self._workspace, count * dimension, np.float64)
-        self._launch(
-            "gather_quantized", count, **row_arguments(self._points),
-            gains=self._gains, labels=self._labels, centroids=self._centroids, unit=unit,
-            residual=residual, chosen=DeviceArray.of(self._workspace, points, np.int32), out=out,
-        )  # fmt: skip
-        return DeviceRows.packed(out.pointer, count, dimension, out.dtype)
+        self._launch("gather_quantized", count, **self._quantized(points), out=out)
+        rows = DeviceRows.packed(out.pointer, count, dimension, out.dtype)
+        return DeviceCodebook(self._kernels, self._workspace, rows, self._shape.sub_spaces)
+
+    def _quantized(self, points: NDArray[np.int32]) -> dict[str, Any]:
+        """The arguments by which a kernel finds what is quantized for these rows."""
+        metric = self._shape.metric
+        return row_arguments(self._points) | {
+            "gains": self._gains, "labels": self._labels, "centroids": self._centroids,
+            "unit": metric is Metric.COSINE, "residual": metric is not Metric.DOT,
+            "chosen": DeviceArray.of(self._workspace, points, np.int32),
+        }  # fmt: skip
 
 
 class DeviceCodebook(_DeviceClusters):

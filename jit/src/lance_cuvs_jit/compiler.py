@@ -53,6 +53,8 @@ _CODING_KERNELS = {
     "IVF_PQ": [
         KernelSpec("codes", "find_codes", CODE_THREADS),
         KernelSpec("codes", "tabulate_codes"),
+        KernelSpec("codes", "gather_quantized"),
+        KernelSpec("codes", "square_quantized"),
     ],
     "IVF_RQ": [KernelSpec("rabit", "code_rabit", 32)],
     "IVF_SQ": [KernelSpec("components", "code_scalar")],
@@ -66,7 +68,6 @@ def kernel_specs(tiling: NearestTiling, index_type: str) -> list[KernelSpec]:
         KernelSpec("nearest", "nearest", tiling.threads, tiling),
         *_CODING_KERNELS[index_type],
         KernelSpec("settle", "settle"),
-        KernelSpec("codes", "gather_quantized"),
         KernelSpec("means", "count_members"),
         KernelSpec("means", "find_means"),
         KernelSpec("means", "order_members"),

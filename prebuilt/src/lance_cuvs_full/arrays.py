@@ -7,7 +7,7 @@ everything far from the origin.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +27,7 @@ from lance_cuvs_full import kernels
 FARTHEST_CENTROID = 1e9
 FARTHEST_ROW = 1e16
 """Components are clamped here, where float32 squares still add up and every centroid ties."""
+_NO_CENTROIDS = {"labels": None, "columns": None, "size": 0}
 
 
 def view(pointer: int, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
@@ -86,13 +87,17 @@ class Framing:
         *,
         status: DeviceArray | None = None,
         spare_column: bool = False,
+        less: Mapping[str, Any] = _NO_CENTROIDS,
     ) -> Any:
-        """Write to `scratch`, and return that as an array. Bad rows become zeros."""
+        """Write to `scratch`, and return that as an array. Bad rows become zeros.
+
+        `less` is what `ExactAssigner.assign` returned, to frame residuals.
+        """
         pitch = rows.dimension + spare_column
         out = view(scratch, (rows.count, pitch), np.float32)
         kernels.run(
             "frame_rows", **row_arguments(rows),
             normalize=self.normalize, refuse_zero=self.refuse_zero, centre=self.centre,
-            scale=self.scale, clamp=self.clamp, out=out, pitch=pitch, status=status,
+            scale=self.scale, clamp=self.clamp, out=out, pitch=pitch, status=status, **less,
         )  # fmt: skip
         return out

@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.frame import Frame
-from lance_cuvs.backends.hubs import polled_rows
 from lance_cuvs.backends.kmeans import Placement, Step
 from lance_cuvs.backends.screening import unit_rows
 from lance_cuvs.cuda.launching import DeviceArray
 from lance_cuvs.cuda.workspace import Workspace
+from lance_cuvs.device import DeviceRows
 from lance_cuvs.model import ModelShape
 from lance_cuvs_full import kernels
 from lance_cuvs_full.arrays import allocated, refill
+from lance_cuvs_full.crowding import ExactAssigner, is_crowded
 from lance_cuvs_full.memory import transform_rows
 from lance_cuvs_full.native import Resources
 
@@ -57,6 +58,7 @@ class CuvsPartitions:
         self,
         workspace: Workspace,
         resources: Resources,
+        sample: DeviceRows,
         points: Any,
         frame: Frame,
         shape: ModelShape,
@@ -66,11 +68,19 @@ class CuvsPartitions:
         size, dimension = shape.num_partitions, shape.dimension
         self.labels = allocated(workspace, (len(points),), np.int32)
         self.on_device = allocated(workspace, (size, dimension), np.float32)
-        most_gathered = max(size, polled_rows(shape, len(points)))
-        self._members = allocated(workspace, (most_gathered, dimension), np.float32)
+        self._members = allocated(workspace, (size, dimension), np.float32)
+        self._sample, self._exact = sample, ExactAssigner(workspace, shape)
         self._sums = allocated(workspace, (size, dimension + 2), np.float64)
 
+    def stored(self) -> NDArray[np.float64]:
+        centroids = self._centroids / self._frame.scale + self._frame.centre
+        largest = float(np.finfo(self._shape.dtype).max)
+        return np.asarray(centroids.clip(-largest, largest).astype(self._shape.dtype), np.float64)
+
     def adopt(self, centroids: NDArray[np.float64]) -> None:
+        self.adopt_framed((centroids - self._frame.centre) * self._frame.scale)
+
+    def adopt_framed(self, centroids: NDArray[np.float64]) -> None:
         if self._shape.metric is Metric.DOT:  # among unit centroids, nearest is largest product
             centre, scale = self._frame.centre, self._frame.scale
             centroids = (unit_rows(centroids / scale + centre) - centre) * scale
@@ -78,12 +88,23 @@ class CuvsPartitions:
         refill(self._workspace, self.on_device, centroids)
 
     def seed(self, points: NDArray[np.int32]) -> None:
-        self.adopt(self.rows(points[0]))
+        self.adopt_framed(self._rows(points[0]))
 
     def centroids(self) -> NDArray[np.float64]:
         return self._centroids[None]
 
+    def is_crowded(self) -> bool:
+        return is_crowded(self._centroids)
+
     def assign(self) -> NDArray[np.int32]:
+        if self.is_crowded():
+            self._exact.use(self.stored())
+            self._exact.assign(self._sample, self.labels)
+        else:
+            self._predict()
+        return self._workspace.fetch(self.labels.data.ptr, self.labels.shape, np.int32)
+
+    def _predict(self) -> None:
         size, step = len(self._centroids), transform_rows(self._shape)
         parameters = kmeans.KMeansParams(n_clusters=size, hierarchical=True)
         for part in (slice(start, start + step) for start in range(0, self.num_points, step)):
@@ -92,7 +113,6 @@ class CuvsPartitions:
                 resources=self._resources,
             )  # fmt: skip
         self._resources.sync()
-        return self._workspace.fetch(self.labels.data.ptr, self.labels.shape, np.int32)
 
     def step(self) -> Step:
         self._host_labels = self.assign()
@@ -114,10 +134,10 @@ class CuvsPartitions:
         if (slots := np.flatnonzero(weights > 0)).size:
             firsts = (np.cumsum(self._counts) - self._counts)[donors[slots]]
             order = np.argsort(self._host_labels, kind="stable")
-            members = self.rows(order[firsts + placement.ranks[0, slots]])
+            members = self._rows(order[firsts + placement.ranks[0, slots]])
             centroids[slots] = members + (1 - weights[slots, None]) * (centroids[slots] - members)
-        self.adopt(centroids)
+        self.adopt_framed(centroids)
 
-    def rows(self, points: NDArray[Any]) -> NDArray[np.float64]:
+    def _rows(self, points: NDArray[Any]) -> NDArray[np.float64]:
         found = gather(self._workspace, self._points, points, self._members)
         return self._workspace.fetch(found.data.ptr, found.shape, np.float32).astype(np.float64)

@@ -2,7 +2,8 @@
 
 The transform finds the partitions too. But it always quantizes residuals, and for dot Lance decodes
 a PQ code as the vector itself. So for dot its index has one zero centroid, and the partitions come
-from k-means prediction, as they do where there are no codewords.
+from k-means prediction, as they do where there are no codewords. The index of a crowded model has
+one zero centroid too, and is given residuals.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from lance_cuvs.model import Model
 from lance_cuvs_full import native
 from lance_cuvs_full.arrays import FARTHEST_CENTROID, Framing, holding, reporting_failures, view
 from lance_cuvs_full.coder import ArrayCoder
+from lance_cuvs_full.crowding import ExactAssigner, is_crowded
 from lance_cuvs_full.memory import CALLS_AT_ONCE, result_bytes, transform_rows
 
 # With a scale this far below the frame's own, ordinary distances would underflow float32.
@@ -91,7 +93,10 @@ class CuvsModel:
         by_dot, has_codewords = model.metric is Metric.DOT, self.shape.sub_spaces.count > 0
         frame = Frame.around(centroids[None], by_dot)
         centroids = centroids * frame.gain - frame.centre
-        self._prediction = None
+        self._prediction = self._exact = None
+        if is_crowded(centroids):
+            self._exact = ExactAssigner(workspace, self.shape)
+            self._exact.use(model.centroids.astype(np.float64))
         if by_dot or not has_codewords:
             self._prediction = _Prediction(workspace, model.metric, frame, centroids)
         self._array_coder = None
@@ -99,7 +104,7 @@ class CuvsModel:
             self._array_coder = stack.enter_context(closing(ArrayCoder(model)))
             return
         codebook = model.codebook.astype(np.float64)
-        if by_dot:
+        if by_dot or self._exact:
             frame = Frame.around(codebook)
             centroids, codebook = centroids[:1] * 0, codebook - frame.centre[:, None]
         scale = _within_range(frame.scale, centroids, codebook)
@@ -128,18 +133,25 @@ class CuvsModel:
         labels = view(results[0].pointer, (rows.count,), np.uint32)
         codes = view(results[1].pointer, (rows.count, self.shape.code_bytes), np.uint8)
         if self._array_coder is None:
-            framed = self._framing.apply(rows, scratch, status=status)
+            found = labels
+            if self._exact and not self._prediction:
+                less = self._exact.assign(rows, labels)
+                framed = self._framing.apply(rows, scratch, status=status, less=less)
+                found = view(scratch + framed.nbytes, labels.shape, np.uint32)  # all zeros
+            else:
+                framed = self._framing.apply(rows, scratch, status=status)
             with self._resources() as resources:
                 for part in parts:
-                    native.transform(
-                        resources, self._index, framed[part], labels[part], codes[part]
-                    )
+                    native.transform(resources, self._index, framed[part], found[part], codes[part])
         if prediction := self._prediction:
             framed = prediction.framed(rows, scratch, status)
-            with self._resources() as resources:
-                for part in parts:
-                    prediction.assign(resources, framed[part], labels[part])
-                resources.sync()
+            if self._exact:
+                self._exact.assign(rows, labels)
+            else:
+                with self._resources() as resources:
+                    for part in parts:
+                        prediction.assign(resources, framed[part], labels[part])
+                    resources.sync()
         if self._array_coder:
             self._array_coder.encode(rows, labels, codes)
 

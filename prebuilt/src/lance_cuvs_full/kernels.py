@@ -34,6 +34,7 @@ extern "C" __global__ void frame_rows(
         long long count, const char* data, long long row_stride, long long stride,
         long long itemsize, long long dimension, long long normalize, long long refuse_zero,
         const double* centre, const double* scale, double clamp,
+        const int* labels, const double* columns, long long size,
         float* out, long long pitch, unsigned char* status) {{
     ROW_AND_LANE
     data += row * row_stride;
@@ -53,10 +54,60 @@ extern "C" __global__ void frame_rows(
     double gain = !normalize ? 1.0 : zero ? 0.0 : 1 / sqrt(squares);
     for (int j = lane; j < pitch; j += 32) {{
         double value = 1;  // a spare column picks up a bias
-        if (j < dimension)
-            value = (load(data + j * stride, itemsize) * gain - centre[j]) * scale[j];
+        if (j < dimension) {{
+            value = load(data + j * stride, itemsize) * gain;
+            if (labels) value -= columns[j * size + labels[row]];
+            value = (value - centre[j]) * scale[j];
+        }}
         out[row * pitch + j] = verdict ? 0.0 : fmin(fmax(value, -clamp), clamp);
     }}
+}}
+
+// Each row's best centroid in float64; a bad row's is the first. `columns` has one in each.
+extern "C" __global__ void nearest_exactly(
+        long long count, const char* data, long long row_stride, long long stride,
+        long long itemsize, long long dimension, long long normalize, long long by_dot,
+        const double* columns, long long size, int* labels) {{
+    ROW_AND_LANE
+    data += row * row_stride;
+    double squares = 0, least = 1.7e308;
+    for (int j = lane; j < dimension; j += 32) {{
+        double value = load(data + j * stride, itemsize);
+        squares += value * value;
+    }}
+    for (int hop = 1; hop < 32; hop *= 2) squares += __shfl_xor_sync(~0u, squares, hop);
+    double gain = normalize ? 1 / sqrt(squares) : 1.0;
+    int best = 0;
+    for (int label = lane; label < size; label += 32) {{
+        double cost = 0;
+        for (int j = 0; j < dimension; j++) {{
+            double value = load(data + j * stride, itemsize) * gain;
+            double centroid = columns[j * size + label];
+            cost += by_dot ? -value * centroid : (value - centroid) * (value - centroid);
+        }}
+        if (cost < least) least = cost, best = label;
+    }}
+    for (int hop = 1; hop < 32; hop *= 2) {{
+        double cost = __shfl_xor_sync(~0u, least, hop);
+        int label = __shfl_xor_sync(~0u, best, hop);
+        if (cost < least || (cost == least && label < best)) least = cost, best = label;
+    }}
+    if (lane == 0) labels[row] = best;
+}}
+
+// The chosen rows' squared distances from their centroids; without labels, from the first.
+extern "C" __global__ void square_offsets(
+        long long count, const float* points, long long dimension, const int* chosen,
+        const int* labels, const float* centroids, double* out) {{
+    ROW_AND_LANE
+    long long from = chosen[row], label = labels ? labels[from] : 0;
+    double squares = 0;
+    for (int j = lane; j < dimension; j += 32) {{
+        double offset = (double)points[from * dimension + j] - centroids[label * dimension + j];
+        squares += offset * offset;
+    }}
+    for (int hop = 1; hop < 32; hop *= 2) squares += __shfl_xor_sync(~0u, squares, hop);
+    if (lane == 0) out[row] = squares;
 }}
 
 // The chosen rows, each less its centroid if there are any.

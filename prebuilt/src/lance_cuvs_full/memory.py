@@ -62,7 +62,7 @@ def encoding_memory(shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
 def training_memory(shape: ModelShape, rows: int, codebook_rows: int, threads: int) -> Memory:
     # The sample as stored and as framed, cuVS's own copy, and its largest coarse cluster.
     sample = rows * (shape.row_bytes + 9 * shape.dimension + 32)
-    sample += codebook_rows * (12 * shape.dimension + result_bytes(shape))
+    sample += codebook_rows * (12 * shape.dimension + 48 + result_bytes(shape))
     scratch = min(rows * _scratch_per_row(shape), 2 * _SCRATCH_BYTES) + _LIBRARY_BYTES
-    model, poll = _model_bytes(shape), poll_bytes(shape, rows)
-    return Memory(2 * model + 16 * rows + 2 * poll, sample + scratch + 3 * model + poll)
+    model = _model_bytes(shape)
+    return Memory(2 * model + 16 * rows + poll_bytes(shape, rows), sample + scratch + 4 * model)

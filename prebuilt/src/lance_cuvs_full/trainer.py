@@ -13,16 +13,18 @@ from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Trained, TrainingOptions
+from lance_cuvs.backends.emphasis import codebook_points
 from lance_cuvs.backends.frame import Frame
-from lance_cuvs.backends.hubs import favour_hubs
+from lance_cuvs.backends.kmeans import repair
 from lance_cuvs.backends.screening import unit_rows
-from lance_cuvs.backends.training import fit_partitions
+from lance_cuvs.backends.training import fit_partitions, serve_hubs
+from lance_cuvs.cuda.launching import DeviceArray
 from lance_cuvs.cuda.sample import DeviceSample
 from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.device import DeviceRows
 from lance_cuvs.model import ModelShape
 from lance_cuvs.quantizers.base import SubSpaces
-from lance_cuvs_full import native
+from lance_cuvs_full import kernels, native
 from lance_cuvs_full.arrays import (
     FARTHEST_CENTROID,
     Framing,
@@ -71,9 +73,9 @@ class _Training:
     def run(self) -> Trained:
         shape, workspace, marks = self._shape, self._workspace, [time.perf_counter()]
         frame, points = self._in_frame(unit=shape.metric is not Metric.L2)
-        partitions = CuvsPartitions(workspace, self._resources, points, frame, shape)
+        partitions = CuvsPartitions(workspace, self._resources, self._sample, points, frame, shape)
         sizes = self._fit(partitions, points)
-        centroids = partitions.centroids()[0] / frame.scale + frame.centre
+        centroids = partitions.stored()
         marks.append(time.perf_counter())
 
         codewords = np.empty(shape.sub_spaces.shape)
@@ -87,12 +89,26 @@ class _Training:
         self, partitions: CuvsPartitions, frame: Frame, points: Any
     ) -> NDArray[np.float64]:
         shape, workspace = self._shape, self._workspace
-        rows = self._rng.choice(len(points), self._options.codebook_rows, replace=False)
+        less: tuple[Any, Any] = partitions.labels, partitions.on_device
+        if by_dot := shape.metric is Metric.DOT:  # codes are of the vectors, not of residuals
+            frame, points = self._in_frame(unit=False)
+            less = None, holding(workspace, -frame.centre * frame.scale)  # the origin
+
+        def squares_of(chosen: NDArray[np.int32]) -> NDArray[np.float64]:
+            out = DeviceArray.empty(workspace, len(chosen), np.float64)
+            kernels.run(
+                "square_offsets", count=len(chosen), points=points, dimension=shape.dimension,
+                chosen=DeviceArray.of(workspace, chosen, np.int32), labels=less[0],
+                centroids=less[1], out=out,
+            )  # fmt: skip
+            return workspace.fetch(out.pointer, (len(chosen),), np.float64)
+
+        most = self._options.codebook_rows
+        rows = codebook_points(shape, len(points), most, squares_of, self._rng)
+        rows = self._rng.permutation(rows)  # cuVS takes evenly spaced rows
         quantized = allocated(workspace, (len(rows), shape.dimension), np.float32)
-        if shape.metric is not Metric.DOT:
-            gather(workspace, points, rows, quantized, partitions.labels, partitions.on_device)
-            return self._codebook(quantized) / frame.scale
-        frame, points = self._in_frame(unit=False)  # codes are of the vectors, not of residuals
+        if not by_dot:
+            return self._codebook(gather(workspace, points, rows, quantized, *less)) / frame.scale
         codebook = self._codebook(gather(workspace, points, rows, quantized)) / frame.scale
         return codebook + frame.centre.reshape(shape.sub_spaces.count, 1, -1)
 
@@ -109,17 +125,21 @@ class _Training:
 
     def _fit(self, partitions: CuvsPartitions, points: Any) -> NDArray[np.int64]:
         """Return the sizes of the partitions."""
-        size, most = self._shape.num_partitions, self._options.max_iters
-        if 2 * points.size * size <= _OPERATIONS_FOR_THE_LOOP:
+        shape, options, size = self._shape, self._options, self._shape.num_partitions
+        if options.centroids is not None or 2 * points.size * size <= _OPERATIONS_FOR_THE_LOOP:
             step, self._iterations["train_ivf"] = fit_partitions(
-                partitions, self._shape, most, self._rng
+                partitions, shape, options, self._rng
             )
             return step.counts[0]
-        self._iterations["train_ivf"] = iterations = min(most, _BALANCED_ITERATIONS)
+        self._iterations["train_ivf"] = iterations = min(options.max_iters, _BALANCED_ITERATIONS)
         # This build's codebook is thrown away, so it is one sub-vector, trained on few rows.
-        partitions.adopt(self._build(points, size, SubSpaces(1, 256), iterations, 4)[0])
-        favour_hubs(partitions, self._shape, self._rng)
-        return np.bincount(partitions.assign(), minlength=size)
+        partitions.adopt_framed(self._build(points, size, SubSpaces(1, 256), iterations, 4)[0])
+        if partitions.is_crowded():
+            sizes = repair(partitions, partitions.step(), self._rng).counts[0]
+        else:
+            sizes = np.bincount(partitions.assign(), minlength=size)
+        served = serve_hubs(partitions, sizes, shape, options, self._rng)
+        return served.counts[0] if served else sizes
 
     def _codebook(self, points: Any) -> NDArray[np.float64]:
         """cuVS trains sub-vectors one after another, but assigns them all at once."""

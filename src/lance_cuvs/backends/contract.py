@@ -82,12 +82,16 @@ class Loader(Protocol):
 @dataclass(frozen=True)
 class TrainingOptions:
     codebook_rows: int
-    """How many of the sample's rows the codebook is trained on."""
+    """The most points that the codebook is trained on."""
     max_iters: int
     seed: int
     progress: Progress
+    polled: Floats
+    """A few of the sample's rows, in random order."""
     threads: int = 1
     """The most that a backend which computes on the host may use."""
+    centroids: Floats | None = None
+    """To use instead of training any."""
 
 
 @dataclass(frozen=True)

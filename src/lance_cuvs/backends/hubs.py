@@ -1,87 +1,244 @@
 """Makes searches probe the partitions that hold hubs.
 
-In many dimensions, a few vectors near the data's mean can be close neighbours of almost every
-query: among GPT-2's 50,257 tokens, fifty are half of all L2 neighbours. Their centroid is no nearer
-to a query than any other, so their partition is often missed. Moving that centroid towards the
-mean ranks it earlier for every query, and changes few assignments.
+A few rows can be close neighbours of almost every query: by distance those near the mean, and by
+dot product the long ones. Among GPT-2's 50,257 tokens, fifty are half of all L2 neighbours. K-means
+does not see this, so whether their partitions are probed early is luck. Where a poll of the sample
+finds hubs, the centroids climb the gradient of a smoothed
+
+    share of neighbours in probed partitions - share of rows in probed partitions.
+
+The second term keeps recall from being bought with larger partitions.
 """
 
 from __future__ import annotations
 
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.model import ModelShape
+from lance_cuvs.arrays import runs
+from lance_cuvs.backends.frame import Frame
+from lance_cuvs.backends.screening import unit_rows
+from lance_cuvs.model import Floats, ModelShape
 
-_VOTERS = 256
-_VOTES_OF_A_HUB = 12
-_FEWEST_CANDIDATES = 1024
-"""So that an ordinary vector gets a quarter of a vote at most."""
-_MOST_CANDIDATES = 8192
-_MOST_VALUES = 1 << 22
-_PULLS = (0.5, 0.25)
-"""Shares of the way to the mean. The first that keeps the hub in its partition is taken."""
+Singles = NDArray[np.float32]
 
-
-class Movable(Protocol):
-    num_points: int
-
-    def centroids(self) -> NDArray[np.float64]: ...
-
-    def rows(self, points: NDArray[np.int32]) -> NDArray[np.float64]:
-        """A copy of these points, in the coordinates of the centroids."""
-
-    def adopt(self, centroids: NDArray[np.float64]) -> None:
-        """Replace the centroids by these, `(clusters, width)`."""
+_FEWEST_POLLED, _MOST_POLLED, _MOST_VALUES = 1280, 8192, 1 << 22
+_FIRST_VOTERS, _VOTERS, _VOTES = 256, 2560, 4
+_HELD_OUT = 5
+"""One voter in this many only judges the steps."""
+_HUBNESS = 5.0
+"""Times the chance that two voters choose the same row. Ordinary embeddings have 1 to 3."""
+_MOST_MOVED, _MOST_PROBES = 64, 16
+_STEPS, _STRIDE, _MOMENTUM = 30, 0.8, 0.7
+_ASSIGNING, _PROBING = 0.15, 0.3
+"""How soft each choice is made. Like the stride, in standard deviations of a row's scores."""
+_CROWDED = 4.0
+"""Times the mean size: short of where `repair` would break the partition up."""
+_FARTHEST = 1e8
+_SCORES_PER_BLOCK = 1 << 19
 
 
 def polled_rows(shape: ModelShape, rows: int) -> int:
     """How many of a sample's rows are looked at; none where too few would fit."""
-    if shape.metric is Metric.DOT:  # its centroids have unit length, so cannot be moved inwards
-        return 0
-    count = min(rows, _VOTERS + min(_MOST_CANDIDATES, _MOST_VALUES // shape.dimension))
-    return count if count >= _VOTERS + _FEWEST_CANDIDATES else 0
+    count = min(rows, _MOST_POLLED, _MOST_VALUES // shape.dimension)
+    return count if count >= _FEWEST_POLLED and shape.num_partitions > 1 else 0
 
 
 def poll_bytes(shape: ModelShape, rows: int) -> int:
-    return 8 * polled_rows(shape, rows) * (shape.dimension + _VOTERS)
+    columns = min(shape.num_partitions, _MOST_MOVED + _MOST_PROBES)
+    count = polled_rows(shape, rows)
+    return count * (shape.row_bytes + 12 * shape.dimension + 32 * columns + 4 * _FIRST_VOTERS)
 
 
-def favour_hubs(partitions: Movable, shape: ModelShape, rng: np.random.Generator) -> bool:
-    """Return whether any centroid was moved."""
-    if not (count := polled_rows(shape, partitions.num_points)):
-        return False
-    rows = partitions.rows(rng.choice(partitions.num_points, count, False).astype(np.int32))
-    mean = rows.mean(axis=0)
-    rows -= mean
-    voters, candidates = rows[:_VOTERS], rows[_VOTERS:]
-    choices = _nearest(voters, candidates)
-    # A vote counts only from afar: the voter is no duplicate or close fellow of its choice.
-    chosen = candidates[choices]
-    afar = np.vecdot(voters - chosen, voters - chosen) > np.vecdot(chosen, chosen)
-    hubs = candidates[np.bincount(choices[afar], minlength=len(candidates)) >= _VOTES_OF_A_HUB]
-    if not len(hubs):
-        return False
-    centroids = partitions.centroids()[0].copy()
-    offsets, moved = centroids - mean, False
-    for home, hub in dict(zip(_nearest(hubs, offsets).tolist(), hubs, strict=True)).items():
-        start = offsets[home].copy()
-        for pull in _PULLS:
-            offsets[home] = (1 - pull) * start
-            if _nearest(hub[None], offsets)[0] == home:
-                centroids[home], moved = mean + offsets[home], True
-                break
-        else:
-            offsets[home] = start
-    if moved:
-        partitions.adopt(centroids)
-    return moved
+def favour_hubs(
+    fetch_centroids: Callable[[], NDArray[np.float64]], polled: Floats, metric: Metric
+) -> NDArray[np.float64] | None:
+    """Better centroids, or None. `polled` are valid rows of the column, in random order."""
+    if len(polled) < _FEWEST_POLLED:
+        return None
+    by_dot = metric is Metric.DOT
+    rows = unit_rows(polled) if metric is Metric.COSINE else polled
+    frame = Frame.around(rows[None], by_dot)
+    centre, scale = (0.0, frame.gain) if by_dot else (frame.centre[0], frame.scale[0])
+    rows = _narrowed(rows, centre, scale)
+    if not _has_hubs(rows, by_dot):
+        return None
+    choices = _best_others(rows, min(_VOTERS, len(rows)), _VOTES, by_dot)
+    if by_dot:  # a row's length decides neither its partition nor its probes
+        rows, scale = unit_rows(rows).astype(np.float32), 1.0
+    centroids = fetch_centroids().copy()
+    poll = _Poll(rows, choices, _narrowed(centroids, centre, scale), by_dot)
+    if (climbed := poll.climb()) is None:
+        return None
+    centroids[poll.moved] = climbed.astype(np.float64) / scale + centre
+    return centroids
 
 
-def _nearest(points: NDArray[np.float64], targets: NDArray[np.float64]) -> NDArray[np.intp]:
-    scores = points @ targets.T
-    scores -= np.vecdot(targets, targets) / 2
-    return scores.argmax(axis=1)
+def _narrowed(vectors: Floats, centre: Floats | float, scale: float) -> Singles:
+    with np.errstate(over="ignore"):
+        moved = np.subtract(vectors, centre, dtype=np.float64)
+        moved *= scale
+        return moved.clip(-_FARTHEST, _FARTHEST, out=moved).astype(np.float32)
+
+
+def _biases(targets: Singles, by_dot: bool) -> Singles:
+    return np.asarray(np.vecdot(targets, targets) * (0 if by_dot else -0.5))
+
+
+def _best_others(rows: Singles, voters: int, votes: int, by_dot: bool) -> NDArray[np.intp]:
+    """`(voters, votes)`: the neighbours of the first rows."""
+    choices, biases = np.empty((voters, votes), np.intp), _biases(rows, by_dot)
+    for block in runs(voters, _FIRST_VOTERS):
+        scores = rows[block] @ rows.T
+        scores += biases
+        places = np.arange(len(scores))
+        scores[places, places + block.start] = -np.inf
+        for vote in range(votes):
+            choices[block, vote] = scores.argmax(axis=1)
+            scores[places, choices[block, vote]] = -np.inf
+    return choices
+
+
+def _has_hubs(rows: Singles, by_dot: bool) -> bool:
+    votes = np.bincount(_best_others(rows, _FIRST_VOTERS, 1, by_dot)[:, 0])
+    return bool(votes @ (votes - 1) > _HUBNESS * _FIRST_VOTERS**2 / len(rows))
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    found: float
+    scanned: float
+    """The objective's two terms, unsmoothed, for the held-out voters."""
+    slopes: Singles
+    """`(points, moved)`: the smoothed objective's gradient by each score."""
+
+
+class _Poll:
+    """The points are the voters, and then the rows that they chose.
+
+    Only the partitions with the most votes move. A point's best scores among the others are kept,
+    so that a step costs the same however many partitions there are.
+    """
+
+    def __init__(
+        self, rows: Singles, choices: NDArray[np.intp], centroids: Singles, by_dot: bool
+    ) -> None:
+        self._voters, self._by_dot, self._count = len(choices), by_dot, len(centroids)
+        self._probes = min(max(self._count // 8, 1), _MOST_PROBES)
+        involved = np.union1d(np.arange(self._voters), choices)
+        self._points, self._choices = rows[involved], involved.searchsorted(choices)
+        self._judges = np.arange(self._voters) % _HELD_OUT == 0
+
+        blocks = list(runs(len(self._points), max(_SCORES_PER_BLOCK // self._count, 64)))
+        biases = _biases(centroids, by_dot)
+        homes = np.concatenate(
+            [(self._points[block] @ centroids.T + biases).argmax(axis=1) for block in blocks]
+        )
+        votes = np.bincount(homes[self._choices].ravel(), minlength=self._count)
+        self.moved = np.argsort(-votes, kind="stable")[:_MOST_MOVED]
+        self._start = centroids[self.moved]
+
+        kept = min(self._probes + 1, self._count)
+        self._spreads = np.empty((len(self._points), 1), np.float32)
+        self._fixed = np.empty((len(self._points), kept), np.float32)
+        fixed_homes = np.empty(len(self._points), np.intp)
+        for block in blocks:
+            scores = self._points[block] @ centroids.T + biases
+            low, high = np.quantile(scores[:, :256], [0.16, 0.84], axis=1)  # outliers aside
+            self._spreads[block, 0] = (high - low) / 2
+            scores[:, self.moved] = -(_FARTHEST**4)
+            self._fixed[block] = np.partition(scores, -kept, axis=1)[:, -kept:]
+            fixed_homes[block] = scores.argmax(axis=1)
+        self._spreads += 1e-3 * np.median(self._spreads) + 1e-20
+        self._fixed_scores = np.stack(
+            [
+                np.vecdot(self._points[: self._voters], centroids[each]) + biases[each]
+                for each in fixed_homes[self._choices].T
+            ],
+            axis=1,
+        )
+        """Each voter's, for the fixed partition that each of its choices would fall to."""
+
+    def climb(self) -> Singles | None:
+        """The best place for the moved centroids, unless that is where they were."""
+        centroids, best, velocity = self._start, None, np.zeros_like(self._start)
+        outcome = self._outcome(centroids)
+        found, record = outcome.found, outcome.found - outcome.scanned
+        typical: Floats = np.zeros(len(centroids), np.float32)
+        for stride in np.linspace(_STRIDE, 0, _STEPS, endpoint=False).tolist():
+            gradient = outcome.slopes.T @ self._points
+            if self._by_dot:
+                gradient -= centroids * np.vecdot(gradient, centroids)[:, None]
+            else:
+                gradient -= centroids * outcome.slopes.sum(axis=0)[:, None]
+            velocity = _MOMENTUM * velocity + (1 - _MOMENTUM) * gradient
+            effects = self._effects(gradient, centroids)
+            typical = np.maximum(0.9 * typical, (effects + effects.max()) / 2) + 1e-30
+            centroids = centroids + stride * velocity / typical[:, None]
+            if self._by_dot:
+                centroids = unit_rows(centroids).astype(np.float32)
+            outcome = self._outcome(centroids)
+            if outcome.found > found and outcome.found - outcome.scanned > record:
+                record, best = outcome.found - outcome.scanned, centroids
+        return best
+
+    def _effects(self, steps: Singles, centroids: Singles) -> Singles:
+        """How much each centroid's step would change its scores."""
+        changes = self._points[:_FIRST_VOTERS] @ steps.T
+        if not self._by_dot:
+            changes -= np.vecdot(steps, centroids)
+        return np.asarray(np.abs(changes / self._spreads[:_FIRST_VOTERS]).mean(axis=0))
+
+    def _outcome(self, centroids: Singles) -> _Outcome:
+        voters, choices, spreads = self._voters, self._choices, self._spreads
+        scores = self._points @ centroids.T + _biases(centroids, self._by_dot)
+        # One more column stands for all the fixed partitions.
+        options = np.hstack([scores, self._fixed.max(axis=1, keepdims=True)])
+        ranked = np.sort(np.hstack([scores[:voters], self._fixed[:voters]]), axis=1)
+        cut = (ranked[:, -self._probes, None] + ranked[:, -self._probes - 1, None]) / 2
+        leads, fixed_leads = scores[:voters] - cut, self._fixed_scores - cut
+        terms = self._terms(options.argmax(axis=1), leads > 0, fixed_leads > 0)
+
+        with np.errstate(over="ignore"):
+            shares = (options - options.max(axis=1, keepdims=True)) / (_ASSIGNING * spreads)
+        shares = np.exp(shares.clip(min=-30))
+        shares /= shares.sum(axis=1, keepdims=True)
+        probed, steepness = _soft_step(leads / (_PROBING * spreads[:voters]))
+        fixed_probed, _ = _soft_step(fixed_leads / (_PROBING * spreads[:voters]))
+        sizes, learners = shares[:voters, :-1].mean(axis=0), ~self._judges[:, None]
+
+        # What a probe of each partition is worth to a voter, beside the probe that it would oust.
+        gains = shares[choices, :-1].mean(axis=1) - sizes
+        gains -= (np.vecdot(steepness, gains) / steepness.sum(axis=1))[:, None]
+        # What a place in each partition is worth to a point.
+        values = np.zeros_like(shares)
+        for choice, fixed in zip(choices.T, fixed_probed.T, strict=True):
+            np.add.at(values, choice, np.column_stack([probed, fixed]) * learners / _VOTES)
+        crowding = np.maximum(sizes * self._count - _CROWDED, 0)
+        costs = np.r_[probed.mean(axis=0) + crowding, self._probes / self._count]
+        values[:voters] -= costs.astype(np.float32) * learners
+
+        slopes = (shares * (values - np.vecdot(shares, values)[:, None]))[:, :-1] / _ASSIGNING
+        slopes[:voters] += steepness * gains * learners / _PROBING
+        return _Outcome(*terms, slopes / spreads)
+
+    def _terms(
+        self, homes: NDArray[np.intp], probed: NDArray[np.bool_], fixed_probed: NDArray[np.bool_]
+    ) -> tuple[float, float]:
+        moved, wanted = len(self.moved), homes[self._choices]
+        found = np.take_along_axis(probed, wanted.clip(max=moved - 1), axis=1)
+        found = np.where(wanted < moved, found, fixed_probed)[self._judges]
+        sizes = np.bincount(homes[: self._voters], minlength=moved)[:moved] / self._voters
+        # Each of these probes takes the place of one of mean size.
+        scanned = probed.mean(axis=0) @ (sizes - 1 / self._count)
+        return float(found.mean()), float(scanned)
+
+
+def _soft_step(values: Singles) -> tuple[Singles, Singles]:
+    """From 0 to 1, and its slope. With long tails, a partition far behind is still drawn on."""
+    damping = 1 / (2 + np.abs(values).clip(max=_FARTHEST))
+    return (1 + values.clip(-_FARTHEST, _FARTHEST) * damping) / 2, damping * damping

@@ -100,7 +100,7 @@ def run_kmeans(
 ) -> tuple[Step, int]:
     """Fit the centroids. Return their own assignment and the number of iterations run.
 
-    `balanced` also splits oversized clusters, as partitions need; otherwise only the error counts.
+    `balanced` also splits oversized clusters, as partitions need; otherwise sizes may differ.
     """
     step = _grow(clusters, num_clusters, balanced, rng)
     iterations, settled, converged, last = 0, False, False, False
@@ -161,8 +161,11 @@ def _oversized(step: Step) -> NDArray[np.bool_]:
 def _loads(step: Step, balanced: bool, growing: bool) -> NDArray[np.float64]:
     """Each cluster's claim to more centroids; none where all its members are one vector."""
     spreads = step.spreads
-    if not balanced or not spreads.any():
+    if not spreads.any():
         return spreads
+    if not balanced:
+        # Summed distances: by their squares, a few outliers would take most of the codewords.
+        return np.sqrt(spreads * step.counts)
     counts = np.where(spreads > 0, step.counts, 0.0)
     if not growing:
         return counts

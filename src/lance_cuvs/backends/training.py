@@ -4,44 +4,77 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.backends.contract import Trained, TrainingOptions
-from lance_cuvs.backends.hubs import Movable, favour_hubs
+from lance_cuvs.backends.emphasis import codebook_points, evenly_drawn
+from lance_cuvs.backends.hubs import favour_hubs
 from lance_cuvs.backends.kmeans import Clusters, Step, repair, run_kmeans
 from lance_cuvs.model import ModelShape
 
 
-class Partitions(Clusters, Movable, Protocol):
+class Partitions(Clusters, Protocol):
     """Clusters of the sample: of unit rows for cosine and dot, with unit centroids for dot."""
+
+    def stored(self) -> NDArray[np.float64]:
+        """The centroids, `(clusters, width)`, as the model will have them."""
+
+    def adopt(self, centroids: NDArray[np.float64]) -> None:
+        """The inverse of `stored`."""
 
 
 class PartitionClusters(Partitions, Protocol):
     def rechecked(self) -> int:
         """How many rows the last step settled in float64."""
 
+    def quantized_squares(self, points: NDArray[np.int32]) -> NDArray[np.float64]:
+        """The squared length of what is quantized for these rows after the last step."""
+
     def codebook_clusters(self, points: NDArray[np.int32]) -> Clusters:
-        """One problem per sub-vector, over what is quantized for these rows after the last step."""
+        """One problem per sub-vector, over what is quantized for these rows."""
 
 
 def fit_partitions(
     partitions: Partitions,
     shape: ModelShape,
-    max_iters: int,
+    options: TrainingOptions,
     rng: np.random.Generator,
     on_iteration: Callable[[int], object] = lambda done: None,
 ) -> tuple[Step, int]:
     """Return the final centroids' own assignment, and the number of iterations run."""
+    if options.centroids is not None:
+        partitions.seed(evenly_drawn(partitions.num_points, shape.num_partitions, rng)[None])
+        partitions.adopt(options.centroids.astype(np.float64))
+        return partitions.step(), 0
     step, iterations = run_kmeans(
-        partitions, shape.num_partitions, balanced=True, max_iters=max_iters, rng=rng,
+        partitions, shape.num_partitions, balanced=True, max_iters=options.max_iters, rng=rng,
         on_iteration=on_iteration,
     )  # fmt: skip
-    if favour_hubs(partitions, shape, rng):
-        step = partitions.step()
-    return repair(partitions, step, rng), iterations
+    step = repair(partitions, step, rng)
+    return serve_hubs(partitions, step.counts[0], shape, options, rng) or step, iterations
+
+
+def serve_hubs(
+    partitions: Partitions,
+    sizes: NDArray[np.int64],
+    shape: ModelShape,
+    options: TrainingOptions,
+    rng: np.random.Generator,
+) -> Step | None:
+    """The new assignment, if there are hubs. They may not cost a partition all its rows."""
+    before = cache(lambda: partitions.stored().copy())
+    if (moved := favour_hubs(before, options.polled, shape.metric)) is None:
+        return None
+    partitions.adopt(moved)
+    step = repair(partitions, partitions.step(), rng)
+    if np.count_nonzero(step.counts) >= np.count_nonzero(sizes):
+        return step
+    partitions.adopt(before())
+    return partitions.step()
 
 
 def train_model(
@@ -60,12 +93,14 @@ def train_model(
         iterations[stage] = done
         marks.append(time.perf_counter())
 
-    step, done = fit_partitions(partitions, shape, most, rng, reporting("train_ivf"))
+    step, done = fit_partitions(partitions, shape, options, rng, reporting("train_ivf"))
     finish("train_ivf", done)
     codewords = np.empty(shape.sub_spaces.shape)
     if codewords.size:
-        points = np.sort(rng.choice(partitions.num_points, options.codebook_rows, replace=False))
-        codes = partitions.codebook_clusters(points.astype(np.int32))
+        points = codebook_points(
+            shape, partitions.num_points, options.codebook_rows, partitions.quantized_squares, rng
+        )
+        codes = partitions.codebook_clusters(points)
         _, done = run_kmeans(
             codes, shape.sub_spaces.size, balanced=False, max_iters=most, rng=rng,
             on_iteration=reporting("train_pq"),
@@ -73,5 +108,5 @@ def train_model(
         finish("train_pq", done)
         codewords = codes.centroids()
     seconds = dict(zip(iterations, np.diff(marks).tolist(), strict=True))
-    centroids, sizes = partitions.centroids()[0], step.counts[0]
+    centroids, sizes = partitions.stored(), step.counts[0]
     return Trained(centroids, codewords, sizes, iterations, seconds, partitions.rechecked())

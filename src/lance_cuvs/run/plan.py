@@ -6,9 +6,12 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from lance_cuvs.arguments import whole_number
 from lance_cuvs.backends.contract import Backend, Memory
+from lance_cuvs.backends.emphasis import MOST_REPEATS
+from lance_cuvs.backends.hubs import polled_rows
 from lance_cuvs.device import Device, usable_cores
 from lance_cuvs.model import ModelShape
 from lance_cuvs.run.memory import Budget
@@ -31,12 +34,12 @@ _FEWEST_BATCH_ROWS = 256
 _FEWEST_SHARD_ROWS, _FEWEST_SHARD_BYTES = 1 << 12, 4 << 20
 _MAX_SHARD_BYTES = 64 << 20
 _SCANNER_BYTES = 32 << 20  # a lane's 8 MiB range, as Lance reads, decodes and frees it
-_ROWS_PER_PARTITION = 4096
+ROWS_PER_PARTITION = 4096
 _MAX_DEFAULT_PARTITIONS = 1 << 15
 
 
 def default_partitions(num_vectors: int) -> int:
-    return min(max(num_vectors // _ROWS_PER_PARTITION, 1), _MAX_DEFAULT_PARTITIONS)
+    return min(max(num_vectors // ROWS_PER_PARTITION, 1), _MAX_DEFAULT_PARTITIONS)
 
 
 def core_seconds(shape: ModelShape, coding: bool = True) -> float:
@@ -176,21 +179,25 @@ def plan_training(
     batch_rows = min(max(batch_bytes // shape.row_bytes, 1), sample_rows)
     cores = usable_cores()
 
-    def plan(rows: int, width: int) -> TrainingPlan:
+    def plan(rows: int, width: int, repeats: int = 1) -> TrainingPlan:
         lanes, threads = min(width, _MAX_LANES), min(width, cores)
-        return TrainingPlan(rows, min(rows, codebook_rows), batch_rows, lanes, threads)
+        return TrainingPlan(rows, min(repeats * rows, codebook_rows), batch_rows, lanes, threads)
 
-    def need(rows: int, width: int) -> Memory:
-        tried = plan(rows, width)
+    def need(tried: TrainingPlan) -> Memory:
+        rows = tried.sample_rows
         training = backend.training_memory(shape, rows, tried.codebook_rows, tried.threads)
         loading = 48 * rows + tried.lanes * (batch_rows * shape.row_bytes + _SCANNER_BYTES)
-        return replace(training, host=training.host + loading)
+        polled = polled_rows(shape, rows) * shape.row_bytes
+        return replace(training, host=training.host + loading + polled)
+
+    def fits(rows: int, width: int = 1, repeats: int = 1) -> bool:
+        return budget.covers(need(plan(rows, width, repeats)))
 
     fewest = fewest_sample_rows(shape)
-    budget.require("Training", need(fewest, 1))
-    most = min(sample_rows, MAX_SAMPLE_ROWS)
-    rows = _largest(fewest, most, lambda rows: budget.covers(need(rows, 1)))
-    return plan(rows, _largest(1, max(cores, 4), lambda width: budget.covers(need(rows, width))))
+    budget.require("Training", need(plan(fewest, 1)))
+    rows = _largest(fewest, min(sample_rows, MAX_SAMPLE_ROWS), fits)
+    repeats = _largest(1, MOST_REPEATS, partial(fits, rows, 1))
+    return plan(rows, _largest(1, max(cores, 4), lambda width: fits(rows, width, repeats)), repeats)
 
 
 def _largest(low: int, high: int, fits: Callable[[int], bool]) -> int:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.backends.contract import Loader, Progress, Trainer
+from lance_cuvs.backends.hubs import polled_rows
 from lance_cuvs.backends.screening import screen
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Floats, ModelShape
@@ -51,6 +52,17 @@ class Sampler:
     filter_nan: bool
     _observed: dict[int, Floats] = field(default_factory=dict)
     """By offset in the sample."""
+
+    def __post_init__(self) -> None:
+        shape, wanted = self.shape, self.plan.sample_rows
+        count = polled_rows(shape, wanted)
+        self._polled_places = np.arange(count) * wanted // max(count, 1)
+        self._polled = np.empty((count, shape.dimension), shape.dtype)
+
+    def polled(self, stored: int, seed: int) -> Floats:
+        """After `fill`: evenly spaced rows of the sample, in random order."""
+        count = int(self._polled_places.searchsorted(stored))
+        return self._polled[np.random.default_rng([seed, 3]).permutation(count)]
 
     def observed(self) -> Floats:
         """After `fill`: what the quantizer made of evenly spaced rows of the sample."""
@@ -120,6 +132,8 @@ class Sampler:
         return tally
 
     def _observe(self, rows: Floats, offset: int) -> None:
+        polled = slice(*self._polled_places.searchsorted([offset, offset + len(rows)]))
+        self._polled[polled] = rows[self._polled_places[polled] - offset]
         quantizer = self.shape.quantizer
         if quantizer.observed_rows:
             stride = max(self.plan.sample_rows // quantizer.observed_rows, 1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from lance_cuvs.backends.contract import Progress, TrainingOptions
 from lance_cuvs.backends.selector import Request, choose
 from lance_cuvs.errors import InvalidDataError
-from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.quantizers.base import Learnt
 from lance_cuvs.report import DeviceReport, Report
 from lance_cuvs.run import quality
@@ -19,6 +19,7 @@ from lance_cuvs.source import Source
 
 _TYPICAL_ITERATIONS = 20
 _FEWEST_CODEBOOK_ROWS = 1 << 16
+_MOSTLY_VALID = 0.8
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,35 @@ class TrainingJob:
     max_iters: int
     seed: int
     filter_nan: bool
+    partition_rows: int | None = None
+    """What the number of partitions follows from, unless the caller chose it."""
+    centroids: Floats | None = None
+    """To use instead of training any."""
+
+
+class _FewerPartitions(Exception):
+    """The sample shows that many of the rows that were counted have no valid vector."""
 
 
 def train(
     job: TrainingJob, request: Request, limits: Limits, progress: Progress
 ) -> tuple[Model, Report, list[str]]:
     """Also returns what the caller should be warned of."""
+    try:
+        return _train(job, request, limits, progress)
+    except _FewerPartitions as fewer:
+        shape = replace(job.shape, num_partitions=fewer.args[0])
+
+    def after_sampling(stage: str, done: int, total: int) -> None:
+        if stage != "sample":  # which has been reported as done
+            progress(stage, done, total)
+
+    return _train(replace(job, shape=shape, partition_rows=None), request, limits, after_sampling)
+
+
+def _train(
+    job: TrainingJob, request: Request, limits: Limits, progress: Progress
+) -> tuple[Model, Report, list[str]]:
     source, shape, tally = job.source, job.shape, Tally()
     available = available_rows(job)
     wanted = max(job.sample_rate * fewest_sample_rows(shape), shape.quantizer.observed_rows)
@@ -52,10 +76,12 @@ def train(
             with tally.timing("sample"):
                 sampler = Sampler(source, plan, shape, job.filter_nan)
                 rows = sampler.fill(trainer, job.seed, tally, progress)
+            _follow_valid_rows(job, rows, tally)
             _require_rows(job, rows, tally)
             options = TrainingOptions(
-                min(rows, codebook_rows), job.max_iters, job.seed, progress, plan.threads
-            )
+                plan.codebook_rows, job.max_iters, job.seed, progress,
+                sampler.polled(rows, job.seed), plan.threads, job.centroids,
+            )  # fmt: skip
             trained = trainer.train(rows, options)
         learnt = Learnt(trained.centroids, trained.codewords, sampler.observed(), job.seed)
         centroids, codebook = shape.quantizer.trained(shape, learnt)
@@ -95,6 +121,14 @@ def available_rows(job: TrainingJob) -> int:
     available = job.source.num_vectors * (4 if job.source.column.multivector else 1)
     _require_rows(job, available, Tally())
     return available
+
+
+def _follow_valid_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
+    if job.partition_rows and rows and not job.source.column.multivector:
+        share = rows / (rows + tally.left_out.total())
+        count = max(int(share * job.source.num_vectors / job.partition_rows), 1)
+        if share < _MOSTLY_VALID and count < job.shape.num_partitions:
+            raise _FewerPartitions(count)
 
 
 def _require_rows(job: TrainingJob, rows: int, tally: Tally) -> None:

@@ -23,6 +23,7 @@ from lance_cuvs_jit.kernels.ptx import (
 from lance_cuvs_jit.kernels.settle import better_of_warp
 from lance_cuvs_jit.tiling import (
     BLOCK_THREADS,
+    BLOCK_WARPS,
     CODE_COMPONENTS,
     CODE_PITCH,
     CODE_ROWS,
@@ -75,6 +76,39 @@ def gather_quantized(
     )  # fmt: skip
     for j in range(cuda.threadIdx.x, dimension, BLOCK_THREADS):
         out[cuda.blockIdx.x * dimension + j] = quantized(rows, chosen[cuda.blockIdx.x], j)
+
+
+def square_quantized(
+    data: Address,
+    row_stride: Int,
+    stride: Int,
+    itemsize: Int,
+    count: Int,
+    dimension: Int,
+    gains: F64s,
+    labels: I32s,
+    centroids: F64s,
+    unit: Int,
+    residual: Int,
+    chosen: I32s,
+    num_chosen: Int,
+    out: F64s,
+) -> None:
+    """A warp per chosen row writes the squared length of what is quantized."""
+    rows = (
+        data, row_stride, stride, itemsize, count, dimension, gains, labels, centroids, unit,
+        residual,
+    )  # fmt: skip
+    place = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
+    if place >= num_chosen:
+        return
+    squares = 0.0
+    for j in range(cuda.threadIdx.x & 31, dimension, 32):
+        value = quantized(rows, chosen[place], j)
+        squares += value * value
+    squares = ptx.warp_sum(squares, 32)
+    if not cuda.threadIdx.x & 31:
+        out[place] = squares
 
 
 def tabulate_codes(

@@ -52,7 +52,7 @@ class CpuBackend:
         sample = rows * (shape.row_bytes + 24)
         residuals = 12 * codebook_rows * (shape.dimension + shape.sub_spaces.count)
         model = 5 * _float64_model_bytes(shape)
-        scratch = max(residuals, 2 * poll_bytes(shape, rows))
+        scratch = max(residuals, poll_bytes(shape, rows))
         return Memory(sample + scratch + model + threads * _thread_bytes(shape))
 
     def encoding_memory(self, shape: ModelShape, batch_rows: int, lanes: int) -> Memory:

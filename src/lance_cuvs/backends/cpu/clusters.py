@@ -127,8 +127,8 @@ class HostPartitions(_HostClusters):
 
         self._rechecked = sum(self._pool.map(assign, runs(self.num_points, self._task_rows)))
 
-    def rows(self, points: NDArray[np.int32]) -> NDArray[np.float64]:
-        return self._values(0, points)
+    def stored(self) -> NDArray[np.float64]:
+        return np.asarray(self._centroids[0])
 
     def adopt(self, centroids: NDArray[np.float64]) -> None:
         self._centroids = self._finished(centroids[None])
@@ -136,17 +136,24 @@ class HostPartitions(_HostClusters):
     def rechecked(self) -> int:
         return self._rechecked
 
+    def _quantized(self, rows: NDArray[np.int32]) -> NDArray[np.float64]:
+        if self._shape.metric is Metric.DOT:
+            return self._points[0, rows].astype(np.float64)
+        return np.asarray(self._values(0, rows) - self._centroids[0, self._labels[0, rows]])
+
+    def quantized_squares(self, points: NDArray[np.int32]) -> NDArray[np.float64]:
+        def measure(part: slice) -> NDArray[np.float64]:
+            values = self._quantized(points[part])
+            return np.asarray(np.vecdot(values, values))
+
+        return np.concatenate([*self._pool.map(measure, runs(len(points), self._task_rows))])
+
     def codebook_clusters(self, points: NDArray[np.int32]) -> HostCodebook:
-        shape, spaces = self._shape, self._shape.sub_spaces
+        spaces = self._shape.sub_spaces
         quantized = np.empty((spaces.count, len(points), spaces.width))
 
         def fill(part: slice) -> None:
-            rows = points[part]
-            if shape.metric is Metric.DOT:
-                values = self._points[0, rows]
-            else:
-                values = self._values(0, rows) - self._centroids[0, self._labels[0, rows]]
-            quantized[:, part] = sub_vectors(values, spaces.count)
+            quantized[:, part] = sub_vectors(self._quantized(points[part]), spaces.count)
 
         list(self._pool.map(fill, runs(len(points), self._task_rows)))
         return HostCodebook(quantized, self._pool)

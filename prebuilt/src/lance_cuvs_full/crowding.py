@@ -1,0 +1,56 @@
+"""Centroids that lie too close together for cuVS, as in tight clusters that are far apart.
+
+cuVS expands squared distances, at worst in TF32. It would share the rows among such centroids at
+random, and leave some empty. A slower search in float64 takes its place.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.cuda.launching import DeviceArray, row_arguments
+from lance_cuvs.cuda.workspace import Workspace
+from lance_cuvs.device import DeviceRows
+from lance_cuvs.model import ModelShape
+from lance_cuvs_full import kernels
+
+_PROBES = 32
+_CLOSEST = 2.0**-12
+"""A squared gap, over the squared distance from the frame's centre."""
+
+
+def is_crowded(framed: NDArray[np.float64]) -> bool:
+    """Whether a quarter of the centroids have another that close."""
+    step, squares = -(-len(framed) // _PROBES), np.vecdot(framed, framed)
+    gaps = squares[::step, None] + squares - 2 * framed[::step] @ framed.T
+    is_close = gaps < _CLOSEST * squares[::step, None]
+    return bool((is_close.sum(axis=1) > 1).mean() >= 0.25)  # each is close to itself
+
+
+class ExactAssigner:
+    def __init__(self, workspace: Workspace, shape: ModelShape) -> None:
+        self._workspace, self._metric = workspace, shape.metric
+        self._columns = DeviceArray.empty(
+            workspace, shape.num_partitions * shape.dimension, np.float64
+        )
+        self._size = 0
+
+    def use(self, centroids: NDArray[np.float64]) -> None:
+        """As the model stores them."""
+        columns = np.ascontiguousarray(centroids.T)
+        self._workspace.upload(self._columns.pointer, columns)
+        self._workspace.wait()
+        self._size = len(centroids)
+
+    def assign(self, rows: DeviceRows, labels: Any) -> dict[str, Any]:
+        """Fill `labels`, and return the arguments by which a kernel finds a row's centroid."""
+        found = {"labels": labels.view(np.int32), "columns": self._columns, "size": self._size}
+        kernels.run(
+            "nearest_exactly", **row_arguments(rows), **found,
+            normalize=self._metric is Metric.COSINE, by_dot=self._metric is Metric.DOT,
+        )  # fmt: skip
+        return found
