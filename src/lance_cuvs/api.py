@@ -43,6 +43,8 @@ def train_ivf(
     devices: DeviceList = None,
     memory_limit: Size = None,
     host_memory_limit: Size = None,
+    codes: str = "nearest",
+    queries: Any = None,
 ) -> IvfTrainingOutput:
     """Train IVF centroids, and what the index type codes rows with, on a sample of a column.
 
@@ -67,6 +69,9 @@ def train_ivf(
         devices: The ids or indices of the GPUs that may be used. Training takes the first.
         memory_limit: For the GPU, in bytes or as text such as `"2GiB"`.
         host_memory_limit: The same for the host.
+        codes: For `IVF_PQ`, `search` chooses each row's code to rank well, and not to be nearest.
+            Training measures the gain, and keeps the nearest codes where there is none.
+        queries: With `codes="search"`, 200 or more real queries, where they are unlike the rows.
     """
     options = calls.parse_training(
         index_type=index_type,
@@ -77,12 +82,16 @@ def train_ivf(
         sample_rate=sample_rate,
         max_iters=max_iters,
         seed=seed,
+        codes=codes,
     )
     filter_nan = flag("filter_nan", filter_nan)
     resources = calls.parse_resources(backend, devices, memory_limit, host_memory_limit)
     with reporting(progress) as report_progress:
         source = Source.open(dataset, column, storage_options=storage_options)
-        return calls.train_on(source, options, filter_nan, resources, report_progress)
+        options, vectors = calls.with_queries(options, queries, source)
+        return calls.train_on(
+            source, options, filter_nan, resources, report_progress, queries=vectors
+        )
 
 
 def train_ivf_pq(
@@ -103,6 +112,8 @@ def train_ivf_pq(
     devices: DeviceList = None,
     memory_limit: Size = None,
     host_memory_limit: Size = None,
+    codes: str = "nearest",
+    queries: Any = None,
 ) -> IvfPqTrainingOutput:
     """`train_ivf` for `IVF_PQ`."""
     training = train_ivf(
@@ -111,6 +122,7 @@ def train_ivf_pq(
         max_iters=max_iters, num_bits=num_bits, filter_nan=filter_nan,
         storage_options=storage_options, seed=seed, backend=backend, progress=progress,
         devices=devices, memory_limit=memory_limit, host_memory_limit=host_memory_limit,
+        codes=codes, queries=queries,
     )  # fmt: skip
     assert isinstance(training, IvfPqTrainingOutput)
     return training

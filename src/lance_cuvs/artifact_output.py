@@ -122,8 +122,9 @@ class IvfPqArtifactOutput:
             warn(ExistingIndexWarning, *indexes.rivalry(name))
             warn(ExistingIndexWarning, *indexes.change_of_metric(name, model.metric))
             job = segments.SegmentJob(
-                latest, model, self.fragment_ids is None, target, resources.limits
-            )
+                latest, model, self.fragment_ids is None, target, resources.limits,
+                codes=self.training.codes_asked,
+            )  # fmt: skip
             written, report = segments.from_artifact(job, stored, provenance, report_progress)
         total = report.seconds.get("total", 0) + time.perf_counter() - started
         report = replace(report, seconds=report.seconds | {"total": total})

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lance_cuvs.arguments import (
     MAX_PARTITIONS,
@@ -16,7 +20,11 @@ from lance_cuvs.backends.contract import Progress
 from lance_cuvs.backends.selector import DeviceList, Request
 from lance_cuvs.errors import InvalidArgumentError, QualityWarning, warn
 from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.quality.queries import parse_queries
 from lance_cuvs.quantizers import QUANTIZERS, parse_index_type
+from lance_cuvs.quantizers.pq import ProductQuantizer
+from lance_cuvs.quantizers.search import SearchQuantizer
+from lance_cuvs.quantizers.search.training import FEWEST_QUERIES
 from lance_cuvs.run.build import Executor
 from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.memory import Limits, Size
@@ -30,12 +38,15 @@ _TRAINING_PARSERS = {
     "index_type": lambda name, value: parse_index_type(value),
     "metric_type": lambda name, value: parse_metric(value).value,
     "num_partitions": lambda name, value: whole_number(name, value, most=MAX_PARTITIONS),
+    "codes": lambda name, value: one_of(name, value, list(ProductQuantizer.code_choices)),
     "seed": lambda name, value: whole_number(name, value, least=0),
 }
 
 
 def parse_training(**options: object) -> dict[str, Any]:
     """Check those of training's arguments that were given, and spell them as a report does."""
+    if "codes" in options:
+        options["codes"] = _TRAINING_PARSERS["codes"]("codes", options["codes"])
     if "index_type" in options:
         QUANTIZERS[parse_index_type(options["index_type"])].check_options(options)
     return {
@@ -109,6 +120,26 @@ def train_on(
     return IvfTrainingOutput.from_model(model, replace(report, options=options))
 
 
+def with_queries(
+    options: dict[str, Any], queries: Any, source: Source
+) -> tuple[dict[str, Any], NDArray[np.float64] | None]:
+    """The options with a digest of the queries, by which a model is told from another, and the
+    queries for its job. `options` have the metric."""
+    if queries is None:
+        return options, None
+    if options.get("codes") != "search":
+        raise InvalidArgumentError(
+            'queries are only for training search codes; pass codes="search", or leave them out.'
+        )
+    vectors = parse_queries(queries, source.column, Metric(options["metric_type"]))
+    if len(vectors) < FEWEST_QUERIES:
+        raise InvalidArgumentError(
+            f"{len(vectors):,} queries are too few to train search codes on; pass at least "
+            f"{FEWEST_QUERIES}, or leave them out to learn from the rows."
+        )
+    return options | {"queries": hashlib.sha256(vectors.data).hexdigest()[:16]}, vectors
+
+
 def training_job(
     source: Source, options: dict[str, Any], filter_nan: bool
 ) -> tuple[TrainingJob, dict[str, Any]]:
@@ -116,6 +147,10 @@ def training_job(
     options = training_defaults(options["index_type"]) | options
     kind = QUANTIZERS[options.pop("index_type")]  # a model knows its own, so reports leave it out
     kind.check_options(options)
+    if options.get("codes") == "search":
+        kind = SearchQuantizer
+    else:  # as in the reports of format 1
+        options.pop("codes", None)
     metric = Metric(options["metric_type"])
     _check_multivector_metric(source, metric)
     shape = ModelShape(

@@ -31,6 +31,7 @@ from lance_cuvs.run.build import BuildJob, build_artifact, worth_of
 from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.memory import Size
 from lance_cuvs.run.train import available_rows
+from lance_cuvs.segment.coding_hints import codes_asked
 from lance_cuvs.segment.files import require_room
 from lance_cuvs.segment.live import ColumnIndexes, LiveIndex
 from lance_cuvs.segment.written import parse_partition_size
@@ -58,6 +59,8 @@ def build_segment(
     sample_rate: int | None = None,
     max_iters: int | None = None,
     seed: int | None = None,
+    codes: str | None = None,
+    queries: Any = None,
     batch_size: int | None = None,
     filter_nan: bool = True,
     storage_options: dict[str, str] | None = None,
@@ -94,6 +97,7 @@ def build_segment(
             sets `num_partitions` unless that is given. By default the mean of this build.
         metric_type: By default that of the column's vector index. Without one, `L2`, or `cosine`
             for multivectors.
+        codes: By default as was asked for the column's vector index. Without one, `nearest`.
     """
     started = time.perf_counter()
     options = calls.parse_training(
@@ -106,10 +110,11 @@ def build_segment(
             sample_rate=sample_rate,
             max_iters=max_iters,
             seed=seed,
+            codes=codes,
         )
     )
     if training is not None:
-        _require_agreement(training, options)
+        calls.parse_model(training)
     target = parse_partition_size(target_partition_size)
     filter_nan, overwrite = flag("filter_nan", filter_nan), flag("overwrite", overwrite)
     resources = calls.parse_resources(backend, devices, memory_limit, host_memory_limit, batch_size)
@@ -129,6 +134,15 @@ def build_segment(
         name = indexes.name_for(name)
         warn(ExistingIndexWarning, *indexes.rivalry(name))
         defaults = partial(_defaults, source, indexes, name, options, target)
+        vectors = None
+        if queries is not None:
+            known = (
+                {"metric_type": training.metric_type, "codes": "search"} if training else defaults()
+            )
+            recorded, vectors = calls.with_queries(known | options, queries, source)
+            options["queries"] = recorded["queries"]
+        if training is not None:
+            _require_agreement(training, options)
         if artifact_uri is not None:
             root = reuse.checked_root(artifact_uri, source, storage_options)
             training = training or reuse.reusable_model(root, source, options, defaults, overwrite)
@@ -139,7 +153,7 @@ def build_segment(
             sized = {"partition_rows": target} if target and num_partitions is None else {}
             training = calls.train_on(
                 source.whole(), defaults() | options, filter_nan, resources, report_progress,
-                **sized,
+                queries=vectors, **sized,
             )  # fmt: skip
             stages["train"] = training.report.seconds["total"]
         model = calls.fitted(training.to_model(), source)
@@ -148,8 +162,9 @@ def build_segment(
 
         hints = None if "train" in stages else _hints_kept(source, indexes.by_name.get(name), model)
         job = segments.SegmentJob(
-            source.snapshot, model, source.fragment_ids is None, target, resources.limits, hints
-        )
+            source.snapshot, model, source.fragment_ids is None, target, resources.limits, hints,
+            codes=training.codes_asked,
+        )  # fmt: skip
         if artifact_uri is None:
             assert isinstance(runner, LocalExecutor)
             written, report = segments.from_source(
@@ -249,6 +264,8 @@ def _defaults(
     defaults = calls.training_defaults(index_type)
     if live and live.index_type == index_type:
         defaults |= {size: value for size, value in live.code_size.items() if size in defaults}
+        if (codes := codes_asked(live.hints)) != "nearest":
+            defaults["codes"] = codes
     if metric := Metric.COSINE if source.column.multivector else indexes.metric_for(name):
         defaults["metric_type"] = metric.value
     if target is not None:

@@ -10,7 +10,7 @@ from lance_cuvs.arguments import MAX_DIMENSION, whole_number
 from lance_cuvs.backends.contract import CacheInfo, KernelCache
 from lance_cuvs.backends.selector import flavour
 from lance_cuvs.errors import InvalidArgumentError
-from lance_cuvs.quantizers import QUANTIZERS, parse_index_type
+from lance_cuvs.quantizers import CODINGS, QUANTIZERS, parse_index_type
 
 _ARCHITECTURE = re.compile(r"(?:sm_?)?(\d{1,2})\.?(\d)a?", re.IGNORECASE)
 
@@ -34,12 +34,13 @@ def warm_cache(
     widths = [whole_number("dimensions", each, most=MAX_DIMENSION) for each in widths]
     types = QUANTIZERS if index_types is None else _listed("index_types", index_types)
     types = [*map(parse_index_type, types)]
+    codings = [each for each in CODINGS if each.partition(":")[0] in types]
     if architectures is None:
         capabilities = [device.compute_capability for device in flavour("jit").devices()]
     else:
         capabilities = [_capability(each) for each in _listed("architectures", architectures)]
     for capability in sorted(set(filter(None, capabilities))):
-        _cache().warm(capability, widths, types)
+        _cache().warm(capability, widths, codings)
     return cache_info()
 
 

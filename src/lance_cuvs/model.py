@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from lance_cuvs.errors import InvalidArgumentError, InvalidModelError
 
 if TYPE_CHECKING:
     from lance_cuvs.quantizers.base import Quantizer, SubSpaces
+    from lance_cuvs.quantizers.search.loss import SearchLoss
 
 Floats = NDArray[np.floating[Any]]
 
@@ -76,6 +77,8 @@ class Model:
     quantizer: Quantizer
     codebook: NDArray[Any]
     """What the quantizer has learnt or drawn, C-contiguous."""
+    loss: SearchLoss | None = None
+    """What search codes lessen. Only encoding needs it, and Lance knows nothing of it."""
 
     @cached_property
     def shape(self) -> ModelShape:
@@ -87,7 +90,19 @@ class Model:
         digest = hashlib.sha256((described + self.quantizer.label).encode())
         digest.update(self.centroids.data)
         digest.update(self.codebook.data)
+        if self.loss is not None:
+            digest.update(self.loss.plain_bytes())
         return digest.hexdigest()
+
+    def with_loss(self, loss: SearchLoss | None) -> Model:
+        """An IVF_PQ model with search codes; or with None, any model as Lance sees it."""
+        from lance_cuvs.quantizers.pq import ProductQuantizer
+        from lance_cuvs.quantizers.search import SearchQuantizer
+
+        if loss is self.loss:
+            return self
+        kind = ProductQuantizer if loss is None else SearchQuantizer
+        return replace(self, quantizer=kind(**asdict(self.quantizer)), loss=loss)
 
     def stored_as(self, dtype: DTypeLike) -> Model:
         """Round to the element type of a column, as Lance will store and search the model."""

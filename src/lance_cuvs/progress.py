@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress as Bar
 
 _SECONDS_BETWEEN_LINES = 5.0
-_ITERATED = ("train_ivf", "train_pq")
+_ITERATED = ("train_ivf", "train_pq", "train_search")
 """Their total is a ceiling, to which `done` jumps when k-means converges."""
 
 

@@ -18,10 +18,11 @@ from lance_cuvs.errors import InvalidModelError, QualityWarning
 from lance_cuvs.model import Floats, Model
 from lance_cuvs.quantizers import QUANTIZERS
 from lance_cuvs.quantizers.pq import ProductQuantizer
+from lance_cuvs.quantizers.search.loss import SearchLoss
 from lance_cuvs.report import Report
 
-FORMAT_VERSION = 2
-"""The newest that we read. A model is written in the lowest that holds its index type."""
+FORMAT_VERSION = 3
+"""The newest that we read. A model is written in the lowest that holds it."""
 _METADATA_KEY = b"lance_cuvs.model"
 
 
@@ -35,6 +36,7 @@ class IvfTrainingOutput:
     _codebook: pa.FixedSizeListArray
     report: Report = field(default_factory=lambda: Report(backend="external"))
     _index_type: str = ProductQuantizer.index_type  # which a pickle or a file may lack
+    _loss: SearchLoss | None = None
 
     @property
     def index_type(self) -> str:
@@ -55,6 +57,20 @@ class IvfTrainingOutput:
         return self._num_bits
 
     @property
+    def codes(self) -> str:
+        """`"search"`, or `"nearest"` if that was not asked for or gained nothing."""
+        return "nearest" if self._loss is None else "search"
+
+    @property
+    def codes_asked(self) -> str:
+        return str(self.report.options.get("codes", self.codes))
+
+    @property
+    def search_gain(self) -> float | None:
+        """The recall@10 that search codes gained on held-out queries. None for the nearest."""
+        return None if self._loss is None else self._loss.gain
+
+    @property
     def metric_type(self) -> str:
         """`"L2"`, `"Cosine"` or `"Dot"`."""
         return self._metric.value
@@ -65,6 +81,7 @@ class IvfTrainingOutput:
 
     def __repr__(self) -> str:
         names = ["metric_type", "num_partitions", *QUANTIZERS[self.index_type].defaults]
+        names += ["codes"] * (self._loss is not None)
         names = ["index_type"] * (type(self) is IvfTrainingOutput) + names
         shown = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         return f"{type(self).__name__}({shown})"
@@ -73,7 +90,9 @@ class IvfTrainingOutput:
     def from_model(cls, model: Model, report: Report) -> IvfTrainingOutput:
         quantizer, arrays = model.quantizer, (to_lists(model.centroids), to_lists(model.codebook))
         made = _class_for(quantizer.index_type, cls)
-        return made(model.metric, quantizer.num_bits, *arrays, report, quantizer.index_type)
+        return made(
+            model.metric, quantizer.num_bits, *arrays, report, quantizer.index_type, model.loss
+        )
 
     def to_model(self) -> Model:
         """A read-only NumPy view of the same memory."""
@@ -81,7 +100,8 @@ class IvfTrainingOutput:
         codebook = lists.flatten().to_numpy().reshape(len(lists), lists.type.list_size)
         kind = QUANTIZERS[self._index_type]
         quantizer = kind.restored(centroids.shape[1], self._num_bits, codebook)
-        return Model(self._metric, centroids, quantizer, codebook.reshape(quantizer.codebook_shape))
+        codebook = codebook.reshape(quantizer.codebook_shape)
+        return Model(self._metric, centroids, quantizer, codebook).with_loss(self._loss)
 
     def save(
         self, path: str | os.PathLike[str], *, storage_options: dict[str, str] | None = None
@@ -120,6 +140,8 @@ class IvfTrainingOutput:
             },
             metadata={_METADATA_KEY: json.dumps(description)},
         )
+        if self._loss is not None:
+            table = table.append_column("loss", pa.array([self._loss.to_bytes()]))
         sink = pa.BufferOutputStream()
         with pa.ipc.new_file(sink, table.schema) as writer:
             writer.write_table(table)
@@ -139,6 +161,10 @@ class IvfTrainingOutput:
             row = reader.get_batch(0)
             row.validate(full=True)
             index_type = description.get("index_type", ProductQuantizer.index_type)
+            loss = None
+            if "loss" in row.schema.names:
+                dimension = row["centroids"].type.value_type.list_size
+                loss = SearchLoss.from_bytes(row["loss"][0].as_py(), dimension)
             loaded = _class_for(index_type, cls)(
                 Metric(description["metric_type"]),
                 description["num_bits"],
@@ -146,6 +172,7 @@ class IvfTrainingOutput:
                 row["codebook"].values,
                 Report.from_dict(description["report"]),
                 index_type,
+                loss,
             )
             if loaded.to_model().fingerprint() != description["fingerprint"]:
                 raise ValueError("its values do not match their checksum")
@@ -155,6 +182,7 @@ class IvfTrainingOutput:
             pa.ArrowException,
             OSError,
             ArithmeticError,
+            AttributeError,
             LookupError,
             TypeError,
             ValueError,

@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("lance_cuvs_jit")
 
-from lance_cuvs.quantizers import QUANTIZERS
+from lance_cuvs.quantizers import CODINGS
 from lance_cuvs_jit.compiler import ARCHITECTURES, compile_all, kernel_specs
 from lance_cuvs_jit.tiling import families_for, nearest_tiling
 
@@ -16,7 +16,7 @@ EM_CUDA = 190
 def test_every_kernel_compiles_to_machine_code(capability):
     tilings = {nearest_tiling(families_for(capability)[0], width) for width in (1, 4096)}
     specs = list(
-        {spec for tiling in tilings for each in QUANTIZERS for spec in kernel_specs(tiling, each)}
+        {spec for tiling in tilings for each in CODINGS for spec in kernel_specs(tiling, each)}
     )
 
     for spec, binary in zip(specs, compile_all(specs, capability), strict=True):

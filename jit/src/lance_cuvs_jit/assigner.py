@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.frame import Frame
@@ -106,6 +107,16 @@ class Assigner:
             num_panels=blocks_of(table.dimension, PANEL_WIDTH), biases=biases,
             best_out=self._best, second_out=self._second, labels_out=self._shortlist,
         )  # fmt: skip
+
+    def fetch_shortlist(
+        self, workspace: Workspace
+    ) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
+        """Each row's best score in each group, and whose it is."""
+        shape = self._count, GROUPS
+        return (
+            workspace.fetch(self._best.pointer, shape, np.float32),
+            workspace.fetch(self._shortlist.pointer, shape, np.int32),
+        )
 
     def assign(self, table: CentroidTable, labels: DeviceArray, rechecked: DeviceArray) -> None:
         """Write each row's label, and whether float64 was needed."""

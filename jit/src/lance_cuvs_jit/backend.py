@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from lance_cuvs.backends.contract import Queries, Trained, TrainingOptions
 from lance_cuvs.backends.training import train_model
@@ -18,6 +19,7 @@ from lance_cuvs_jit.clusters import DevicePartitions, training_memory
 from lance_cuvs_jit.compiler import ARCHITECTURES, kernel_specs, tiling_for
 from lance_cuvs_jit.encoder import JitModel, encoding_memory
 from lance_cuvs_jit.launcher import capability_of, kernels_for
+from lance_cuvs_jit.sample import JitSample
 from lance_cuvs_jit.sieve import JitQueries
 from lance_cuvs_jit.toolchain import toolchain
 
@@ -43,7 +45,7 @@ class JitBackend:
 
     def startup_seconds(self, shape: ModelShape, device: Device) -> float:
         capability = capability_of(device)
-        specs = kernel_specs(tiling_for(capability, shape.dimension), shape.quantizer.index_type)
+        specs = kernel_specs(tiling_for(capability, shape.dimension), shape.quantizer.coding)
         compiled = cache.holds(specs, capability)
         return start_seconds(device) + (0.0 if compiled else max(6.0, 16.0 / usable_cores()))
 
@@ -70,4 +72,8 @@ class _Trainer(DeviceSample):
     def train(self, rows: int, options: TrainingOptions) -> Trained:
         kernels = kernels_for(self.device, self.shape.quantizer)
         partitions = DevicePartitions(kernels, self.workspace, self.rows.slice(0, rows), self.shape)
-        return train_model(partitions, self.shape, options)
+        trained = train_model(partitions, self.shape, options)
+        if self.shape.quantizer.codes != "search":
+            return trained
+        sample = JitSample(kernels, self.workspace, self.shape, partitions.quantized_arguments())
+        return replace(trained, sample=sample)

@@ -19,6 +19,7 @@ from lance_cuvs.model import MAX_MAGNITUDE, MIN_LENGTH
 from lance_cuvs.quantizers.rq.coding import CONFIDENCE, LARGEST_FACTOR
 from lance_cuvs.quantizers.rq.packing import BLOCK
 from lance_cuvs.quantizers.rq.rotation import ROUNDS
+from lance_cuvs.quantizers.search.loss import FARTHEST, SHORTEST, SWEEPS
 from lance_cuvs.quantizers.sq.bounds import TOP
 from lance_cuvs.storage import guarded
 from lance_cuvs_jit.compiler import (
@@ -51,13 +52,13 @@ def entries() -> list[Path]:
 class DiskCache:
     """What users can do with the cache."""
 
-    def warm(self, capability: Capability, dimensions: list[int], index_types: list[str]) -> None:
+    def warm(self, capability: Capability, dimensions: list[int], codings: list[str]) -> None:
         if capability < ARCHITECTURES[0]:
             raise InvalidArgumentError(
                 f"sm_{capability[0]}{capability[1]} is too old; the kernels need sm_75 or later."
             )
         tilings = dict.fromkeys(tiling_for(capability, dimension) for dimension in dimensions)
-        jobs = product(tilings, index_types)
+        jobs = product(tilings, codings)
         specs = list(dict.fromkeys(spec for job in jobs for spec in kernel_specs(*job)))
         # Unlike a job, this is pointless unless it can write, and load-only does not apply.
         with guarded(f"write the kernel cache in {directory()}", None):
@@ -121,6 +122,9 @@ def _source_digest() -> str:
         BLOCK,
         ROUNDS,
         TOP,
+        FARTHEST,
+        SHORTEST,
+        SWEEPS,
     )
     digest = hashlib.sha256(repr(constants).encode())
     for path in [

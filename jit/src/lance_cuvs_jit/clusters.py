@@ -21,6 +21,7 @@ from lance_cuvs.quantizers.base import SubSpaces
 from lance_cuvs_jit.assigner import Assigner, CentroidTable
 from lance_cuvs_jit.codewords import CodeTable
 from lance_cuvs_jit.launcher import Kernels
+from lance_cuvs_jit.sample import sample_memory
 from lance_cuvs_jit.tiling import BLOCK_THREADS, BLOCK_WARPS, blocks_of, padded
 
 _MAX_TALLIES = 1 << 24
@@ -52,7 +53,8 @@ def training_memory(shape: ModelShape, rows: int, codebook_rows: int, threads: i
     )
     model = 16 * (size + spaces.size) * dimension
     host = model + 8 * rows + poll_bytes(shape, rows)
-    return Memory(host=host, device=sample + partitions + codebook)
+    searching = sample_memory(shape, rows) if shape.quantizer.codes == "search" else 0
+    return Memory(host=host, device=sample + partitions + codebook + searching)
 
 
 def _memory(problems: int, points: int, size: int, width: int) -> int:
@@ -206,25 +208,29 @@ class DevicePartitions(_DeviceClusters):
     def quantized_squares(self, points: NDArray[np.int32]) -> NDArray[np.float64]:
         out = DeviceArray.empty(self._workspace, len(points), np.float64)
         self._launch(
-            "square_quantized", blocks_of(len(points), BLOCK_WARPS), **self._quantized(points),
-            num_chosen=len(points), out=out,
+            "square_quantized", blocks_of(len(points), BLOCK_WARPS), **self.quantized_arguments(),
+            chosen=DeviceArray.of(self._workspace, points, np.int32), num_chosen=len(points),
+            out=out,
         )  # fmt: skip
         return self._workspace.fetch(out.pointer, (len(points),), np.float64)
 
     def codebook_clusters(self, points: NDArray[np.int32]) -> DeviceCodebook:
         count, dimension = len(points), self._shape.dimension
         out = DeviceArray.empty(self._workspace, count * dimension, np.float64)
-        self._launch("gather_quantized", count, **self._quantized(points), out=out)
+        self._launch(
+            "gather_quantized", count, **self.quantized_arguments(),
+            chosen=DeviceArray.of(self._workspace, points, np.int32), scale=1.0, out=out,
+            out_itemsize=out.dtype.itemsize,
+        )  # fmt: skip
         rows = DeviceRows.packed(out.pointer, count, dimension, out.dtype)
         return DeviceCodebook(self._kernels, self._workspace, rows, self._shape.sub_spaces)
 
-    def _quantized(self, points: NDArray[np.int32]) -> dict[str, Any]:
-        """The arguments by which a kernel finds what is quantized for these rows."""
+    def quantized_arguments(self) -> dict[str, Any]:
+        """By which a kernel finds what is quantized for a row."""
         metric = self._shape.metric
         return row_arguments(self._points) | {
             "gains": self._gains, "labels": self._labels, "centroids": self._centroids,
             "unit": metric is Metric.COSINE, "residual": metric is not Metric.DOT,
-            "chosen": DeviceArray.of(self._workspace, points, np.int32),
         }  # fmt: skip
 
 

@@ -18,6 +18,7 @@ from lance_cuvs.quantizers.rq.coding import rotated_centroids, stretch_range
 from lance_cuvs.quantizers.rq.packing import BLOCK, bit_sources
 from lance_cuvs.quantizers.rq.rotation import ROUNDS, signs_of, window_of
 from lance_cuvs_jit.codewords import CodeTable
+from lance_cuvs_jit.descent import DescentTables
 from lance_cuvs_jit.launcher import Kernels
 from lance_cuvs_jit.tiling import BLOCK_WARPS, blocks_of, padded
 
@@ -33,6 +34,7 @@ class Batch:
     labels: DeviceArray
     rechecked: DeviceArray
     codes: DeviceArray
+    scratch: DeviceArray | None
 
     def arguments(self, metric: Metric) -> dict[str, Any]:
         """What every coder's kernel takes."""
@@ -67,6 +69,26 @@ class _ProductCoder:
             lane, **batch.arguments(metric),
             labels=batch.labels, centroids=batch.centroids, residual=metric is not Metric.DOT,
             code_bytes=self._shape.code_bytes, rechecked=batch.rechecked,
+        )  # fmt: skip
+
+
+class _SearchCoder:
+    def __init__(self, kernels: Kernels, workspace: Workspace, model: Model) -> None:
+        assert model.loss is not None
+        self._metric, self._tables = model.metric, DescentTables(kernels, workspace, model.shape)
+        self._tables.use(model, model.loss)
+
+    @staticmethod
+    def memory(shape: ModelShape) -> int:
+        return DescentTables.memory(shape)
+
+    def encode(self, lane: Workspace, batch: Batch) -> None:
+        rows = batch.arguments(self._metric)
+        del rows["status"]  # a bad row gets some code too
+        self._tables.encode(
+            lane, **rows, labels=batch.labels, centroids=batch.centroids,
+            residual=self._metric is not Metric.DOT, chosen=None, num_chosen=0,
+            scratch=batch.scratch,
         )  # fmt: skip
 
 
@@ -125,6 +147,7 @@ class _ScalarCoder(_FlatCoder):
 
 CODERS: dict[str, type[Coder]] = {
     "IVF_PQ": _ProductCoder,
+    "IVF_PQ:search": _SearchCoder,
     "IVF_RQ": _RabitCoder,
     "IVF_SQ": _ScalarCoder,
     "IVF_FLAT": _FlatCoder,

@@ -19,6 +19,7 @@ from lance_cuvs.errors import BackendUnavailableError
 from lance_cuvs_jit.tiling import (
     BLOCK_THREADS,
     CODE_THREADS,
+    DESCENT_THREADS,
     NearestTiling,
     families_for,
     nearest_tiling,
@@ -49,24 +50,26 @@ def tiling_for(capability: Capability, dimension: int) -> NearestTiling:
     return nearest_tiling(family, dimension)
 
 
+_PQ_KERNELS = [
+    KernelSpec("codes", "find_codes", CODE_THREADS),
+    KernelSpec("codes", "tabulate_codes"),
+    KernelSpec("codes", "gather_quantized"),
+    KernelSpec("codes", "square_quantized"),
+]
 _CODING_KERNELS = {
-    "IVF_PQ": [
-        KernelSpec("codes", "find_codes", CODE_THREADS),
-        KernelSpec("codes", "tabulate_codes"),
-        KernelSpec("codes", "gather_quantized"),
-        KernelSpec("codes", "square_quantized"),
-    ],
+    "IVF_PQ": _PQ_KERNELS,
+    "IVF_PQ:search": [KernelSpec("descent", "descend", DESCENT_THREADS), *_PQ_KERNELS],
     "IVF_RQ": [KernelSpec("rabit", "code_rabit", 32)],
     "IVF_SQ": [KernelSpec("components", "code_scalar")],
     "IVF_FLAT": [KernelSpec("components", "code_flat")],
 }
 
 
-def kernel_specs(tiling: NearestTiling, index_type: str) -> list[KernelSpec]:
+def kernel_specs(tiling: NearestTiling, coding: str) -> list[KernelSpec]:
     """Every kernel of a job, slowest to compile first. Sizes and float types are arguments."""
     return [
         KernelSpec("nearest", "nearest", tiling.threads, tiling),
-        *_CODING_KERNELS[index_type],
+        *_CODING_KERNELS[coding],
         KernelSpec("settle", "settle"),
         KernelSpec("means", "count_members"),
         KernelSpec("means", "find_means"),

@@ -10,12 +10,13 @@ import numpy as np
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Encoded, Memory
 from lance_cuvs.backends.frame import Frame
-from lance_cuvs.cuda.launching import Transfer
+from lance_cuvs.cuda.launching import DeviceArray, Transfer
 from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs_jit.assigner import Assigner, CentroidTable
 from lance_cuvs_jit.coders import CODERS, Batch
+from lance_cuvs_jit.descent import scratch_values
 from lance_cuvs_jit.launcher import kernels_for
 
 
@@ -24,11 +25,15 @@ def _result_bytes(shape: ModelShape) -> int:
     return 4 + 1 + 1 + shape.code_bytes
 
 
+def _scratch_values(shape: ModelShape, batch_rows: int) -> int:
+    return scratch_values(shape, batch_rows) if shape.quantizer.codes == "search" else 0
+
+
 def encoding_memory(shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
     model = CentroidTable.memory(shape.num_partitions, shape.dimension)
-    model += CODERS[shape.quantizer.index_type].memory(shape)
+    model += CODERS[shape.quantizer.coding].memory(shape)
     copied = batch_rows * (shape.row_bytes + _result_bytes(shape))
-    scratch = Assigner.memory(batch_rows, shape.dimension)
+    scratch = Assigner.memory(batch_rows, shape.dimension) + 4 * _scratch_values(shape, batch_rows)
     return Memory(host=model + lanes * copied, device=model + lanes * (copied + scratch))
 
 
@@ -44,7 +49,7 @@ class JitModel:
         workspace.upload(self.centroids.values.pointer, centroids)
         self.centroids.use_frame(Frame.around(centroids[None], by_dot))
         self.centroids.refresh(shape.num_partitions)
-        self.coder = CODERS[shape.quantizer.index_type](self.kernels, workspace, model)
+        self.coder = CODERS[shape.quantizer.coding](self.kernels, workspace, model)
         workspace.wait()  # the lanes' streams do not wait for this one
 
     @contextmanager
@@ -60,6 +65,8 @@ class _Encoder:
         self._uploaded = lane.allocate(self.buffer.nbytes)
         self._results = Transfer(lane, batch_rows * _result_bytes(shape), parts=4)
         self._assigner = Assigner(model.kernels, lane, batch_rows, shape.dimension)
+        values = _scratch_values(shape, batch_rows)
+        self._scratch = DeviceArray.empty(lane, values, np.float32) if values else None
 
     def encode(self, rows: int | DeviceRows) -> Encoded:
         model, lane, assigner = self._model, self._lane, self._assigner
@@ -77,9 +84,10 @@ class _Encoder:
         assigner.screen(rows, status, shape.metric)
         assigner.narrow(table)
         assigner.assign(table, labels, rechecked)
-        model.coder.encode(
-            lane, Batch(rows, status, assigner.gains, table.values, labels, rechecked, codes)
+        batch = Batch(
+            rows, status, assigner.gains, table.values, labels, rechecked, codes, self._scratch
         )
+        model.coder.encode(lane, batch)
         partition_ids, statuses, settled, coded = self._results.download(*results)
         lane.sleep_until_done()
         return Encoded(

@@ -56,7 +56,7 @@ _loaded: dict[tuple[int, KernelSpec], _Function] = {}
 
 def kernels_for(device: Device, quantizer: Quantizer) -> Kernels:
     tiling = tiling_for(capability_of(device), quantizer.dimension)
-    specs = kernel_specs(tiling, quantizer.index_type)
+    specs = kernel_specs(tiling, quantizer.coding)
     with _lock, using(device) as context:
         missing = [spec for spec in specs if (context, spec) not in _loaded]
         for spec, binary in zip(

@@ -30,6 +30,13 @@ CODE_COMPONENTS = 32
 """Sub-vectors up to this long stay in shared memory; longer ones are fetched in pieces."""
 CODE_PITCH = CODE_ROWS + 4
 
+DESCENT_THREADS = 32
+DESCENT_ROWS = 2 * DESCENT_THREADS
+BAND, BAND_STEP = 32, 8
+"""The most components in a band of sub-vectors, and how many errors are multiplied in at once."""
+DESCENT_STAGE_BYTES = 5120
+"""Half the table of a sub-vector with 8 components and 8 bits."""
+
 
 @dataclass(frozen=True)
 class NearestTiling:

@@ -54,6 +54,12 @@ class PrebuiltBackend:
         from lance_cuvs_full.kernels import MODULE
 
         installed().require_shape(shape)
+        if shape.quantizer.codes == "search":
+            raise BackendUnavailableError(
+                "unsupported_shape",
+                'cuVS finds only the nearest codewords; for codes="search" use lance-cuvs-jit, or '
+                'backend="cpu".',
+            )
         with using(device):
             try:
                 MODULE.compile()

@@ -11,7 +11,7 @@ from lance_cuvs.errors import InvalidArtifactError
 from lance_cuvs.report import Report
 from lance_cuvs.source import Provenance, Span
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The newest that we read. An artifact is written in the lowest that holds its index type."""
 
 

@@ -57,8 +57,8 @@ def reusable_model(
         obstacle = f"work for column {plan.origin.column!r} of {plan.origin.uri}"
     elif overwrite:
         # Only the interrupted run of this very call is kept: an option left out counts too.
-        recorded = {"index_type": model.index_type, **model.report.options}
-        return model if recorded == {**defaults(), **given} else None
+        recorded = {"index_type": model.index_type, "codes": "nearest", **model.report.options}
+        return model if recorded == {"codes": "nearest", **defaults(), **given} else None
     elif contradictions := differences(model, given):
         obstacle = f"a model trained with {contradictions}"
     else:
@@ -81,6 +81,7 @@ def finished_origin(root: Root) -> Origin | None:
 def differences(model: IvfTrainingOutput, given: Options) -> str:
     """The options that the model contradicts, in words. Warns of those that it does not record."""
     known = model.report.options | {name: getattr(model, name) for name in _SHAPE}
+    known["codes"] = model.codes if given.get("codes") == model.codes else model.codes_asked
     if unknown := [f"{name}={value}" for name, value in given.items() if name not in known]:
         warn(
             LanceCuvsWarning,

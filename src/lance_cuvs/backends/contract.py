@@ -6,7 +6,7 @@ context manager here is entered, used and left on one thread.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum
@@ -94,6 +94,32 @@ class TrainingOptions:
     """To use instead of training any."""
 
 
+SHORTLIST = 8
+
+
+class TrainedSample(Protocol):
+    """The sample in its final partitions, from which search codes are learnt."""
+
+    num_points: int
+
+    def labels(self, points: NDArray[np.int32]) -> NDArray[np.uint32]: ...
+
+    def quantized(self, points: NDArray[np.int32], scale: float) -> NDArray[np.float32]:
+        """What PQ codes of these rows, times `scale`."""
+
+    def codes(self, model: Model, points: NDArray[np.int32], scale: float) -> NDArray[np.uint8]:
+        """By a model with these partitions. Near ties may fall either way."""
+
+    def shortlists(
+        self, queries: NDArray[np.float64], chunks: list[NDArray[np.int32]]
+    ) -> Iterator[tuple[NDArray[np.float32], NDArray[np.intp]]]:
+        """For each chunk of points, `(queries, SHORTLIST)` scores and places in the chunk.
+
+        Each is about the best among the places with one remainder by `SHORTLIST`. A higher score
+        is a nearer row, whatever its chunk.
+        """
+
+
 @dataclass(frozen=True)
 class Trained:
     centroids: Floats
@@ -104,6 +130,8 @@ class Trained:
     iterations: dict[str, int]
     seconds: dict[str, float]
     rechecked: int = 0
+    sample: TrainedSample | None = None
+    """Needed for search codes. It lasts as long as the trainer."""
 
 
 class Trainer(Protocol):
@@ -153,7 +181,7 @@ class CacheInfo:
 
 class KernelCache(Protocol):
     def warm(
-        self, capability: tuple[int, int], dimensions: list[int], index_types: list[str]
+        self, capability: tuple[int, int], dimensions: list[int], codings: list[str]
     ) -> None: ...
 
     def info(self) -> CacheInfo: ...

@@ -10,6 +10,7 @@ from lance_cuvs.artifact.root import Root
 from lance_cuvs.calls import fitted
 from lance_cuvs.errors import InvalidArgumentError
 from lance_cuvs.run.plan import default_partitions
+from lance_cuvs.segment.coding_hints import codes_asked
 from lance_cuvs.segment.live import ColumnIndexes
 from lance_cuvs.source import Source
 from lance_cuvs.training_output import IvfTrainingOutput
@@ -100,6 +101,7 @@ def _require_agreement(wishes: Wishes, index: OpenIndex) -> None:
         "num_sub_vectors": None,
         "num_bits": None,
         **live.code_size,
+        "codes": codes_asked(live.hints),
         "target_partition_size": live.target_partition_size,
     }
     asked = {**wishes.training, "target_partition_size": wishes.target_partition_size}

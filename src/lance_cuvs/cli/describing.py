@@ -17,7 +17,10 @@ _DONE = {"build": "Built", "rebuild": "Rebuilt", "update": "Updated"}
 
 def model_line(model: IvfTrainingOutput) -> str:
     partitions = counted(model.num_partitions, "partition")
-    return f"{model.index_type}, {model.metric_type}, {partitions}, {model.to_model().quantizer}"
+    return (
+        f"{model.index_type}, {model.metric_type}, {partitions}, {model.to_model().quantizer}"
+        + (f" for {model.search_gain:.3f} more recall" if model.search_gain else "")
+    )
 
 
 def model_result(model: IvfTrainingOutput, uri: str) -> Result:
@@ -131,6 +134,8 @@ def _model(model: IvfTrainingOutput) -> dict[str, Any]:
         "num_partitions": model.num_partitions,
         "num_sub_vectors": model.num_sub_vectors,
         "num_bits": model.num_bits,
+        "codes": model.codes,
+        "search_gain": model.search_gain,
         "report": model.report.to_dict(),
     }
 

@@ -92,6 +92,10 @@ class Training(Group):
     num_bits: Annotated[
         int | None, option("N", "IVF_PQ: 8 or 4. [default: 8] IVF_RQ: 1 to 9. [default: 5]")
     ] = None
+    codes: Annotated[
+        str | None,
+        option("NAME", "IVF_PQ: nearest, or search for more recall. [default: nearest]", "--codes"),
+    ] = None
     sample_rate: Annotated[int | None, option("N", "Rows per centroid. [default: 256]")] = None
     max_iters: Annotated[int | None, option("N", "The most iterations. [default: 50]")] = None
     seed: Annotated[int | None, option("N", "For sampling and k-means. [default: 0]")] = None

@@ -11,6 +11,7 @@ QUANTIZERS: dict[str, type[Quantizer]] = {
     each.index_type: each
     for each in (ProductQuantizer, RabitQuantizer, ScalarQuantizer, FlatQuantizer)
 }
+CODINGS = [*QUANTIZERS, "IVF_PQ:search"]
 DEFAULT_INDEX_TYPE = ProductQuantizer.index_type
 
 

@@ -88,6 +88,9 @@ class Quantizer(ABC):
     defaults: ClassVar[Mapping[str, int | None]] = {}
     """The arguments that apply to this type. None follows from the dimension."""
     bit_choices: ClassVar[Sequence[int]] = ()
+    code_choices: ClassVar[Sequence[str]] = ("nearest",)
+    codes: ClassVar[str] = "nearest"
+    """How a row's code is chosen."""
     format_version: ClassVar[int] = 2
     """The lowest of our formats, for models and for artifacts, that holds this type."""
     shard_column: ClassVar[str] = "code"
@@ -114,6 +117,11 @@ class Quantizer(ABC):
                     f"{name}={options[name]} does not apply to {cls.index_type}, which {takes}; "
                     "leave it out, or choose another index_type."
                 )
+        if options.get("codes") not in (None, *cls.code_choices):
+            raise InvalidArgumentError(
+                f'codes="{options["codes"]}" does not apply to {cls.index_type}; leave it out, or '
+                'use index_type="IVF_PQ".'
+            )
         bits = options.get("num_bits")
         if "num_bits" in options and not (isinstance(bits, Integral) and bits in cls.bit_choices):
             first, *others = cls.bit_choices
@@ -147,6 +155,11 @@ class Quantizer(ABC):
     @abstractmethod
     def __str__(self) -> str:
         """The code size, in words."""
+
+    @property
+    def coding(self) -> str:
+        """Names the coder that a flavour needs: one of `CODINGS`."""
+        return self.index_type + ":search" * (self.codes == "search")
 
     @property
     def label(self) -> str:

@@ -19,7 +19,7 @@ from lance_cuvs.backends.cpu.ties import Targets
 from lance_cuvs.backends.frame import Frame
 from lance_cuvs.errors import InvalidArgumentError
 from lance_cuvs.model import Floats, Model, ModelShape
-from lance_cuvs.quantizers.base import Codes, Learnt, Quantizer, SubSpaces
+from lance_cuvs.quantizers.base import Coder, Codes, Judge, Learnt, Quantizer, SubSpaces
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class ProductQuantizer(Quantizer):
     index_type = "IVF_PQ"
     defaults: ClassVar = {"num_sub_vectors": None, "num_bits": 8}
     bit_choices = (8, 4)
+    code_choices = ("nearest", "search")
     group_rows = None
     interleaved_key = "transposed"
     format_version = 1
@@ -115,11 +116,11 @@ class ProductQuantizer(Quantizer):
     def lance_miscodes(cls, metric: Metric) -> bool:
         return metric is Metric.DOT  # it picks their codewords by dot product
 
-    def coder(self, model: Model, xp: ModuleType) -> _Coder:
+    def coder(self, model: Model, xp: ModuleType) -> Coder:
         assert xp is np, "both flavours have their own way to the nearest codeword"
         return _Coder(model)
 
-    def judge(self, model: Model) -> _Judge:
+    def judge(self, model: Model) -> Judge:
         return _Judge(model)
 
     def estimator(self, model: Model) -> _Estimator:
@@ -138,7 +139,12 @@ def _one_bit_each(dimension: int, num_bits: int) -> int:
     return min(reversed(choices), key=lambda count: abs(math.log(count * num_bits / dimension)))
 
 
-def _unpacked(codes: Codes, spaces: SubSpaces) -> NDArray[np.uint8]:
+def packed(words: NDArray[np.integer], spaces: SubSpaces) -> Codes:
+    """The inverse of `unpacked`."""
+    return (words if spaces.bits == 8 else words[:, 0::2] | words[:, 1::2] << 4).astype(np.uint8)
+
+
+def unpacked(codes: Codes, spaces: SubSpaces) -> NDArray[np.uint8]:
     """`(rows, sub-vectors)`."""
     if spaces.bits == 8:
         return codes
@@ -156,8 +162,7 @@ class _Coder:
         if self._model.metric is not Metric.DOT:
             points = points - self._model.centroids[partition_ids]
         words, settled = self._codewords.find(sub_vectors(points, spaces.count))
-        packed = words if spaces.bits == 8 else words[0::2] | words[1::2] << 4
-        return packed.T.astype(np.uint8), settled
+        return packed(words.T, spaces), settled
 
 
 class _Judge:
@@ -176,7 +181,7 @@ class _Judge:
             blur += np.abs(points - self._centre) + np.abs(centroids - self._centre)
             points = points - centroids
         parts, blurs = (sub_vectors(each, spaces.count) for each in (points, blur))
-        return self._codewords.beaten(parts, blurs, _unpacked(codes, spaces).T)
+        return self._codewords.beaten(parts, blurs, unpacked(codes, spaces).T)
 
 
 class _Estimator:
@@ -190,7 +195,7 @@ class _Estimator:
         self._first_words = np.arange(self._spaces.count) * self._spaces.size
 
     def rows(self, codes: Codes) -> Floats:
-        words = _unpacked(codes, self._spaces) + self._first_words
+        words = unpacked(codes, self._spaces) + self._first_words
         return self._words.take(words, axis=0).reshape(len(codes), -1)
 
     def queries(self, queries: NDArray[np.float64], partition: int) -> NDArray[np.float64]:

@@ -14,6 +14,7 @@ from lance_cuvs.backends.emphasis import MOST_REPEATS
 from lance_cuvs.backends.hubs import polled_rows
 from lance_cuvs.device import Device, usable_cores
 from lance_cuvs.model import ModelShape
+from lance_cuvs.quantizers.search import training as search
 from lance_cuvs.run.memory import Budget
 
 MAX_SHARD_ROWS = 1 << 20
@@ -188,7 +189,8 @@ def plan_training(
         training = backend.training_memory(shape, rows, tried.codebook_rows, tried.threads)
         loading = 48 * rows + tried.lanes * (batch_rows * shape.row_bytes + _SCANNER_BYTES)
         polled = polled_rows(shape, rows) * shape.row_bytes
-        return replace(training, host=training.host + loading + polled)
+        searching = search.host_bytes(shape, rows) if shape.quantizer.codes == "search" else 0
+        return replace(training, host=training.host + loading + polled + searching)
 
     def fits(rows: int, width: int = 1, repeats: int = 1) -> bool:
         return budget.covers(need(plan(rows, width, repeats)))

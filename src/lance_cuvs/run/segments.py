@@ -24,6 +24,7 @@ from lance_cuvs.run.memory import Budget, Limits
 from lance_cuvs.run.shards import EncodingJob, Shard
 from lance_cuvs.run.writing_plan import bytes_beside_writing, plan_writing
 from lance_cuvs.segment.age import Age
+from lance_cuvs.segment.coding_hints import coding_hints
 from lance_cuvs.segment.kept import KeptRun
 from lance_cuvs.segment.merge import Run
 from lance_cuvs.segment.writer import Contents, write_files
@@ -43,6 +44,8 @@ class SegmentJob:
     hints: dict[str, str] | None = None
     """For the manifest. By default they say that the model is as new as the source."""
     is_update: bool = False
+    codes: str = "nearest"
+    """As was asked for. An update's hints have it already."""
 
 
 def from_source(
@@ -123,6 +126,8 @@ def _write(
     )
     seconds = report.seconds | {"write": time.perf_counter() - started}
     hints = job.hints or Age(provenance.dataset_rows, shape.num_partitions).as_hints()
+    if not job.is_update:
+        hints = hints | coding_hints(job.codes, job.model)
     written = WrittenSegment(
         files, provenance, job.model, job.interleaved, target, hints, job.is_update
     )

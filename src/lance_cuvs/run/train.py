@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lance_cuvs.backends.contract import Progress, TrainingOptions
 from lance_cuvs.backends.selector import Request, choose
 from lance_cuvs.errors import InvalidDataError
 from lance_cuvs.model import Floats, Model, ModelShape
+from lance_cuvs.quantizers import QUANTIZERS
 from lance_cuvs.quantizers.base import Learnt
+from lance_cuvs.quantizers.search import training as search
 from lance_cuvs.report import DeviceReport, Report
 from lance_cuvs.run import quality
 from lance_cuvs.run.memory import Limits
@@ -34,6 +39,8 @@ class TrainingJob:
     """What the number of partitions follows from, unless the caller chose it."""
     centroids: Floats | None = None
     """To use instead of training any."""
+    queries: NDArray[np.float64] | None = None
+    """For search codes, as `parse_queries` gives them."""
 
 
 class _FewerPartitions(Exception):
@@ -68,7 +75,10 @@ def _train(
     with tally.timing("total"):
         with tally.timing("start"):
             work = wanted * min(job.max_iters, _TYPICAL_ITERATIONS)
-            choice = choose(request, shape, cpu_seconds(shape, work, coding=False))
+            seconds = cpu_seconds(shape, work, coding=False)
+            if shape.quantizer.codes == "search":
+                seconds += cpu_seconds(shape, search.TYPICAL_TRIALS * search.most_coded(wanted))
+            choice = choose(request, shape, seconds)
             backend, device = choice.backend, choice.devices[0]
             budget = limits.budget(device, may_grow=True)
             plan = plan_training(backend, shape, budget, wanted, codebook_rows)
@@ -83,9 +93,15 @@ def _train(
                 sampler.polled(rows, job.seed), plan.threads, job.centroids,
             )  # fmt: skip
             trained = trainer.train(rows, options)
-        learnt = Learnt(trained.centroids, trained.codewords, sampler.observed(), job.seed)
-        centroids, codebook = shape.quantizer.trained(shape, learnt)
-        model = Model(shape.metric, centroids, shape.quantizer, codebook).stored_as(shape.dtype)
+            learnt = Learnt(trained.centroids, trained.codewords, sampler.observed(), job.seed)
+            model, iterations, notes = _model(shape, learnt), dict(trained.iterations), []
+            if shape.quantizer.codes == "search":
+                assert trained.sample is not None
+                with tally.timing(search.STAGE):
+                    found = search.train_for_search(
+                        model, trained.sample, job.queries, job.seed, plan.threads, progress
+                    )
+                model, iterations[search.STAGE], notes = found.model, found.trials, [found.note]
 
     concerns = quality.left_out_concerns("the sampled rows", rows, tally.left_out)
     concerns += shape.quantizer.concerns(model, learnt.observed)
@@ -108,11 +124,19 @@ def _train(
         rows_read=dict(tally.rows_read),
         partition_sizes=trained.partition_sizes.tolist(),
         bytes_uploaded=uploaded,
-        iterations=trained.iterations,
+        iterations=iterations,
         seconds={**tally.seconds, **trained.seconds},
-        notes=[*backend.caveats, *concerns],
+        notes=[*backend.caveats, *notes, *concerns],
     )
     return model, report, concerns
+
+
+def _model(shape: ModelShape, learnt: Learnt) -> Model:
+    """With the nearest codes."""
+    quantizer = shape.quantizer
+    centroids, codebook = quantizer.trained(shape, learnt)
+    quantizer = QUANTIZERS[quantizer.index_type](**asdict(quantizer))
+    return Model(shape.metric, centroids, quantizer, codebook).stored_as(shape.dtype)
 
 
 def available_rows(job: TrainingJob) -> int:

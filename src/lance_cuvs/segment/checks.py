@@ -216,7 +216,7 @@ def _has_model(handle: Snapshot, live: LiveIndex, model: Model) -> bool:
 def _mixed_models(
     handle: Snapshot, segments: Sequence[WrittenSegment], extended: LiveIndex | None
 ) -> list[str]:
-    first, *others = (each.model for each in segments)
+    first, *others = (each.model.with_loss(None) for each in segments)
     if all(first.fingerprint() == other.fingerprint() for other in others) and (
         extended is None or _has_model(handle, extended, first)
     ):

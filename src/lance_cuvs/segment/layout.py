@@ -18,13 +18,14 @@ from lance_cuvs.segment.protobuf import double, integer, nested, packed, parsed,
 INDICES = "_indices"
 INDEX_FILE, AUXILIARY_FILE = "index.idx", "auxiliary.idx"
 VECTOR_DETAILS = "/lance.index.pb.VectorIndexDetails"
+LOSS_KEY = "lance_cuvs:search_loss"
 
 _METRIC_NUMBERS = {Metric.L2: 0, Metric.COSINE: 1, Metric.DOT: 2}
 _TENSOR_TYPES = {"float16": 1, "float32": 2, "float64": 3}
 
 
 def index_file(model: Model) -> bytes:
-    """It has the centroids, and no rows."""
+    """It has the centroids and any search loss, and no rows."""
     zeros = bytes(len(model.centroids))  # each partition's offset and length, as packed integers
     ivf = b"".join(
         [nested(2, zeros), nested(3, zeros), nested(4, _tensor(model.centroids)), double(5, 0.0)]
@@ -36,7 +37,11 @@ def index_file(model: Model) -> bytes:
         "lance:flat": _json([""] * len(model.centroids)),
     }
     marker = pa.field("__flat_marker", pa.uint64(), nullable=False)
-    return PlainFile([marker], []).tail(metadata, [ivf])
+    buffers = [ivf]
+    if model.loss is not None:
+        buffers.append(model.loss.to_bytes())
+        metadata[LOSS_KEY] = str(len(buffers))
+    return PlainFile([marker], []).tail(metadata, buffers)
 
 
 def auxiliary_file(shape: ModelShape, page_rows: Sequence[int]) -> PlainFile:

@@ -18,6 +18,7 @@ from lance_cuvs.arrays import to_bytes, unchunked
 from lance_cuvs.errors import InvalidModelError
 from lance_cuvs.model import Floats, Model
 from lance_cuvs.quantizers import QUANTIZERS
+from lance_cuvs.quantizers.search.loss import SearchLoss
 from lance_cuvs.segment import layout
 from lance_cuvs.segment.protobuf import parsed, unpacked
 from lance_cuvs.source import Snapshot
@@ -79,9 +80,29 @@ class StoredSegment:
             raise InvalidModelError(f"it has the unfamiliar columns {self._schema.names}")
         return model
 
+    @property
+    def has_loss(self) -> bool:
+        """Whether we wrote it, with search codes."""
+        return self._loss_buffer is not None
+
+    @cached_property
+    def loss(self) -> SearchLoss | None:
+        if self._loss_buffer is None:
+            return None
+        with self._reading():
+            stored = self._global_buffer(layout.INDEX_FILE, int(self._loss_buffer))
+            return SearchLoss.from_bytes(stored, self.centroids.shape[1])
+
+    @cached_property
+    def _loss_buffer(self) -> bytes | None:
+        with self._reading():
+            schema = self._open(layout.INDEX_FILE).metadata().schema
+        return dict[bytes, bytes](schema.metadata).get(layout.LOSS_KEY.encode())
+
     def has_model(self, model: Model) -> bool:
+        """As Lance sees it: codes chosen in any way can lie side by side."""
         try:
-            return self.model.fingerprint() == model.fingerprint()
+            return self.model.fingerprint() == model.with_loss(None).fingerprint()
         except InvalidModelError:
             return False
 

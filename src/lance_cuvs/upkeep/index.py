@@ -10,8 +10,10 @@ from lance_cuvs.calls import fitted
 from lance_cuvs.errors import InvalidArgumentError, InvalidModelError
 from lance_cuvs.model import Model
 from lance_cuvs.quantizers import QUANTIZERS
+from lance_cuvs.quantizers.search.loss import SearchLoss
 from lance_cuvs.report import Report
 from lance_cuvs.segment.age import Age
+from lance_cuvs.segment.coding_hints import codes_asked, summarised_loss
 from lance_cuvs.segment.live import ColumnIndexes, LiveIndex, live_indexes
 from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.source import Dataset, Snapshot, Source
@@ -121,11 +123,13 @@ class OpenIndex:
         kind = QUANTIZERS.get(self.live.index_type)
         if not (kind and kind.lance_miscodes(self.metric)):
             return set()
+        searched = codes_asked(self.live.hints) == "search"
         return {
             uuid
             for uuid, stored in self.stored.items()
             if stored.is_readable
-            and is_miscoded(stored, self.source, self.live.segments[uuid].fragment_ids)
+            and not stored.has_loss
+            and is_miscoded(stored, self.source, self.live.segments[uuid].fragment_ids, searched)
         }
 
     @property
@@ -141,7 +145,17 @@ class OpenIndex:
                 f"The model of the index {self.name!r} is of no use to lance-cuvs: {error}. "
                 "Rebuild the index, or keep it up with Lance's optimize_indices."
             ) from None
-        return fitted(model, self.source)
+        return fitted(model, self.source).with_loss(self._loss(model))
+
+    def _loss(self, model: Model) -> SearchLoss | None:
+        """From the largest segment that still has one, or else from the hints."""
+        if codes_asked(self.live.hints) != "search" or not model.shape.sub_spaces.count:
+            return None
+        for uuid in sorted(self.stored, key=lambda uuid: -self.segment_rows[uuid]):
+            stored = self.stored[uuid]
+            if stored.is_readable and stored.has_loss and stored.has_model(model):
+                return stored.loss
+        return summarised_loss(self.live.hints, model.shape.dimension)
 
     @property
     def training(self) -> IvfTrainingOutput:

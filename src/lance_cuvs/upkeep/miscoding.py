@@ -5,9 +5,11 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from lance_cuvs.arrays import sub_vectors
 from lance_cuvs.backends.contract import RowStatus
 from lance_cuvs.backends.screening import screen
-from lance_cuvs.model import Floats
+from lance_cuvs.model import Floats, Model
+from lance_cuvs.quantizers.pq import unpacked
 from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.source import Source
 
@@ -16,7 +18,9 @@ _MOST_EXCESS = 1.5
 """Of a code's error over the right one's. A near tie that went the other way is close to 1."""
 
 
-def is_miscoded(segment: StoredSegment, source: Source, fragment_ids: set[int]) -> bool:
+def is_miscoded(
+    segment: StoredSegment, source: Source, fragment_ids: set[int], has_search_codes: bool
+) -> bool:
     """Judged by the likeliest rows of a few partitions. The codes must stand for whole vectors."""
     model, sizes = segment.model, segment.partition_sizes
     filled, starts = np.flatnonzero(sizes), sizes.cumsum() - sizes
@@ -32,9 +36,19 @@ def is_miscoded(segment: StoredSegment, source: Source, fragment_ids: set[int]) 
         stored = codes[suspects[row_ids[suspects].searchsorted(found[valid])]]
         right, _ = coder.encode(points, np.full(len(points), partition, np.uint32))
         error, least = (np.square(decoder.rows(each) - points).sum(1) for each in (stored, right))
-        if (error > _MOST_EXCESS * least + 1e-3 * np.vecdot(points, points)).any():
+        wrong = error > _MOST_EXCESS * least + 1e-3 * np.vecdot(points, points)
+        if has_search_codes:  # which are not the nearest either
+            wrong &= _is_by_dot_product(points, stored, model)
+        if wrong.any():
             return True
     return False
+
+
+def _is_by_dot_product(points: Floats, codes: NDArray[np.uint8], model: Model) -> NDArray[np.bool_]:
+    """Whether nearly every codeword is the one that Lance would pick."""
+    spaces = model.shape.sub_spaces
+    products = sub_vectors(points, spaces.count) @ model.codebook.swapaxes(1, 2)
+    return np.asarray((unpacked(codes, spaces) == products.argmax(axis=2).T).mean(axis=1) > 0.7)
 
 
 def _suspects(

@@ -13,6 +13,7 @@ from lance_cuvs_jit.kernels.ptx import (
     F64s,
     I32s,
     Int,
+    Real,
     Registers,
     U8s,
     cuda,
@@ -67,15 +68,18 @@ def gather_quantized(
     unit: Int,
     residual: Int,
     chosen: I32s,
-    out: F64s,
+    scale: Real,
+    out: Address,
+    out_itemsize: Int,
 ) -> None:
-    """A block per chosen row writes the points that the codebook is trained on."""
+    """A block per chosen row writes what is quantized, times `scale`."""
     rows = (
         data, row_stride, stride, itemsize, count, dimension, gains, labels, centroids, unit,
         residual,
     )  # fmt: skip
     for j in range(cuda.threadIdx.x, dimension, BLOCK_THREADS):
-        out[cuda.blockIdx.x * dimension + j] = quantized(rows, chosen[cuda.blockIdx.x], j)
+        value = quantized(rows, chosen[cuda.blockIdx.x], j) * scale
+        ptx.store_float(out + (cuda.blockIdx.x * dimension + j) * out_itemsize, value, out_itemsize)
 
 
 def square_quantized(

@@ -163,11 +163,18 @@ store_float = _instruction(
 )
 """`(address, value, bytes per value)`."""
 
+load = _instruction("ld.global.nc.f32 $0, [$1];", "f", "l")
 load2 = _instruction("ld.global.nc.v2.f32 {$0,$1}, [$2];", "ff", "l")
 load4 = _instruction("ld.global.nc.v4.f32 {$0,$1,$2,$3}, [$4];", "ffff", "l")
+# For what the same kernel stores, which the read-only cache would not see.
+load_written = _instruction("ld.global.f32 $0, [$1];", "f", "l")
+load2_written = _instruction("ld.global.v2.f32 {$0,$1}, [$2];", "ff", "l")
+store = _instruction("st.global.f32 [$0], $1;", "", "lf")
+store2 = _instruction("st.global.v2.f32 [$0], {$1,$2};", "", "lff")
 load4_shared = _instruction("ld.shared.v4.f32 {$0,$1,$2,$3}, [$4];", "ffff", "r")
 load_shared = _instruction("ld.shared.f32 $0, [$1];", "f", "r")
 store_shared = _instruction("st.shared.f32 [$0], $1;", "", "rf")
+store4_shared = _instruction("st.shared.v4.f32 [$0], {$1,$2,$3,$4};", "", "rffff")
 atomic_add = _instruction("atom.global.add.s32 $0, [$1], $2;", "r", "lr")
 atomic_max = _instruction("{.reg .b32 t; mov.b32 t, $1; red.global.max.u32 [$0], t;}", "", "lf")
 """For floats that are not negative, whose bits sort as they do."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ from lance_cuvs.backends.contract import (
 )
 from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions
 from lance_cuvs.backends.cpu.nearest import Nearest, scratch_bytes
+from lance_cuvs.backends.cpu.sample import HostSample
 from lance_cuvs.backends.cpu.threads import single_threaded_blas
 from lance_cuvs.backends.hubs import poll_bytes
 from lance_cuvs.backends.screening import as_points, screen
@@ -83,7 +84,8 @@ def _float64_model_bytes(shape: ModelShape) -> int:
 
 
 def _thread_bytes(shape: ModelShape) -> int:
-    return 3 * 8 * VALUES_PER_TASK + max(
+    arrays = 8 if shape.quantizer.codes == "search" else 3
+    return arrays * 8 * VALUES_PER_TASK + max(
         scratch_bytes(1, shape.num_partitions),
         scratch_bytes(shape.sub_spaces.count, shape.sub_spaces.size),
     )
@@ -110,7 +112,9 @@ class _Trainer:
     def train(self, rows: int, options: TrainingOptions) -> Trained:
         with ThreadPoolExecutor(options.threads, "lance-cuvs-kmeans") as pool:
             partitions = HostPartitions(self.sample[:rows], self.shape, pool)
-            return train_model(partitions, self.shape, options)
+            trained = train_model(partitions, self.shape, options)
+        sample = HostSample(self.sample[:rows], partitions, self.shape, options.threads)
+        return replace(trained, sample=sample)
 
 
 @dataclass

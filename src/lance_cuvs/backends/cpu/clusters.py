@@ -136,14 +136,18 @@ class HostPartitions(_HostClusters):
     def rechecked(self) -> int:
         return self._rechecked
 
-    def _quantized(self, rows: NDArray[np.int32]) -> NDArray[np.float64]:
+    @property
+    def labels(self) -> NDArray[np.uint32]:
+        return np.asarray(self._labels[0])
+
+    def quantized(self, rows: NDArray[np.int32]) -> NDArray[np.float64]:
         if self._shape.metric is Metric.DOT:
             return self._points[0, rows].astype(np.float64)
         return np.asarray(self._values(0, rows) - self._centroids[0, self._labels[0, rows]])
 
     def quantized_squares(self, points: NDArray[np.int32]) -> NDArray[np.float64]:
         def measure(part: slice) -> NDArray[np.float64]:
-            values = self._quantized(points[part])
+            values = self.quantized(points[part])
             return np.asarray(np.vecdot(values, values))
 
         return np.concatenate([*self._pool.map(measure, runs(len(points), self._task_rows))])
@@ -153,7 +157,7 @@ class HostPartitions(_HostClusters):
         quantized = np.empty((spaces.count, len(points), spaces.width))
 
         def fill(part: slice) -> None:
-            quantized[:, part] = sub_vectors(self._quantized(points[part]), spaces.count)
+            quantized[:, part] = sub_vectors(self.quantized(points[part]), spaces.count)
 
         list(self._pool.map(fill, runs(len(points), self._task_rows)))
         return HostCodebook(quantized, self._pool)

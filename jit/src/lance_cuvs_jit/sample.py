@@ -1,0 +1,108 @@
+"""The training sample on the GPU, once it has its partitions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.backends.frame import Frame
+from lance_cuvs.cuda.launching import DeviceArray
+from lance_cuvs.cuda.workspace import Workspace
+from lance_cuvs.device import DeviceRows
+from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.quantizers.search.loss import SearchLoss
+from lance_cuvs.quantizers.search.pairs import chunk_rows
+from lance_cuvs.quantizers.search.training import MOST_QUERIES, most_coded
+from lance_cuvs_jit.assigner import Assigner, CentroidTable
+from lance_cuvs_jit.descent import DescentTables, scratch_values
+from lance_cuvs_jit.launcher import Kernels
+
+_LANDMARKS = 32
+
+
+def sample_memory(shape: ModelShape, rows: int) -> int:
+    coded, dimension = most_coded(rows), shape.dimension
+    coding = 4 * scratch_values(shape, coded) + coded * (shape.code_bytes + 4)
+    queries = MOST_QUERIES * (8 * dimension + 1) + Assigner.memory(MOST_QUERIES, dimension)
+    searching = queries + CentroidTable.memory(chunk_rows(rows), dimension) + 4 * chunk_rows(rows)
+    return coding + DescentTables.memory(shape) + searching
+
+
+class JitSample:
+    """`rows` are the arguments by which a kernel finds what is quantized."""
+
+    def __init__(
+        self, kernels: Kernels, workspace: Workspace, shape: ModelShape, rows: dict[str, Any]
+    ) -> None:
+        self._kernels, self._workspace, self._shape, self._rows = kernels, workspace, shape, rows
+        self.num_points = rows["count"]
+        empty, most = partial(DeviceArray.empty, workspace), most_coded(self.num_points)
+        self._chosen = empty(max(most, chunk_rows(self.num_points)), np.int32)
+        self._scratch = empty(scratch_values(shape, most), np.float32)
+        self._codes = empty(most * shape.code_bytes, np.uint8)
+        self._tables = DescentTables(kernels, workspace, shape)
+
+    @cached_property
+    def _labels(self) -> NDArray[np.uint32]:
+        return self._workspace.fetch(self._rows["labels"].pointer, (self.num_points,), np.uint32)
+
+    def labels(self, points: NDArray[np.int32]) -> NDArray[np.uint32]:
+        return self._labels[points]
+
+    def quantized(self, points: NDArray[np.int32], scale: float) -> NDArray[np.float32]:
+        self._gather(points, self._scratch, scale)
+        shape = len(points), self._shape.dimension
+        return self._workspace.fetch(self._scratch.pointer, shape, np.float32)
+
+    def codes(self, model: Model, points: NDArray[np.int32], scale: float) -> NDArray[np.uint8]:
+        self._tables.use(model, model.loss or SearchLoss.of_nearest(self._shape.dimension, scale))
+        self._tables.encode(
+            self._workspace, **self._rows, chosen=self._choose(points), num_chosen=len(points),
+            scratch=self._scratch, out=self._codes,
+        )  # fmt: skip
+        shape = len(points), self._shape.code_bytes
+        return self._workspace.fetch(self._codes.pointer, shape, np.uint8)
+
+    def shortlists(
+        self, queries: NDArray[np.float64], chunks: list[NDArray[np.int32]]
+    ) -> Iterator[tuple[NDArray[np.float32], NDArray[np.intp]]]:
+        """The nearest-centroid kernel, with the queries as rows and a chunk as the centroids."""
+        kernels, workspace, (count, dimension) = self._kernels, self._workspace, queries.shape
+        by_dot = self._shape.metric is Metric.DOT
+        table = CentroidTable(kernels, workspace, max(map(len, chunks)), dimension, by_dot)
+        landmarks = chunks[0][:: -(-len(chunks[0]) // _LANDMARKS)]
+        self._gather(landmarks, table.values, residual=False)
+        fetched = workspace.fetch(table.values.pointer, (1, len(landmarks), dimension), np.float64)
+        table.use_frame(Frame.around(fetched, by_dot))
+
+        held = DeviceArray.of(workspace, queries, np.float64)
+        assigner = Assigner(kernels, workspace, count, dimension)
+        rows = DeviceRows.packed(held.pointer, count, dimension, held.dtype)
+        assigner.screen(rows, DeviceArray.empty(workspace, count, np.uint8), self._shape.metric)
+        assigner.narrow(table)
+        for chunk in chunks:
+            self._gather(chunk, table.values, residual=False)
+            table.refresh(len(chunk))
+            assigner.shortlist(table, table.biases)
+            scores, places = assigner.fetch_shortlist(workspace)
+            # A query that float16 cannot hold may have any place.
+            yield scores, places.clip(0, len(chunk) - 1).astype(np.intp)
+
+    def _choose(self, points: NDArray[np.int32]) -> DeviceArray:
+        packed = np.ascontiguousarray(points, np.int32)
+        self._workspace.upload(self._chosen.pointer, packed)
+        self._workspace.wait()
+        return self._chosen
+
+    def _gather(
+        self, points: NDArray[np.int32], out: DeviceArray, scale: float = 1.0, **changes: Any
+    ) -> None:
+        self._kernels.launch(
+            self._workspace, "gather_quantized", len(points), **(self._rows | changes),
+            chosen=self._choose(points), scale=scale, out=out, out_itemsize=out.dtype.itemsize,
+        )  # fmt: skip

@@ -1,0 +1,87 @@
+"""The training sample on the host, once it has its partitions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.arrays import runs
+from lance_cuvs.backends.contract import SHORTLIST
+from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions
+from lance_cuvs.backends.cpu.nearest import Nearest
+from lance_cuvs.backends.frame import Frame
+from lance_cuvs.backends.screening import as_points
+from lance_cuvs.model import Floats, Model, ModelShape
+from lance_cuvs.quantizers.search.descent import Descent
+from lance_cuvs.threads import each_file
+
+_ROWS_PER_TASK = 1024
+
+
+class HostSample:
+    def __init__(
+        self, rows: Floats, partitions: HostPartitions, shape: ModelShape, threads: int
+    ) -> None:
+        self._rows, self._partitions, self._metric = rows, partitions, shape.metric
+        self._threads, self.num_points = threads, len(rows)
+        self._task_rows = min(max(VALUES_PER_TASK // shape.dimension, 1), _ROWS_PER_TASK)
+
+    def labels(self, points: NDArray[np.int32]) -> NDArray[np.uint32]:
+        return self._partitions.labels[points]
+
+    def quantized(self, points: NDArray[np.int32], scale: float) -> NDArray[np.float32]:
+        scaled = np.empty((len(points), self._rows.shape[1]), np.float32)
+
+        def fill(part: slice) -> None:
+            with np.errstate(over="ignore"):
+                scaled[part] = self._partitions.quantized(points[part]) * scale
+
+        self._in_tasks(fill, len(points), self._task_rows)
+        return scaled
+
+    def codes(self, model: Model, points: NDArray[np.int32], scale: float) -> NDArray[np.uint8]:
+        coder = Descent(model, np.float32) if model.loss else model.quantizer.coder(model, np)
+
+        def encode(part: slice) -> Any:
+            return coder.encode(self._points(points[part]), self.labels(points[part]))[0]
+
+        return np.concatenate(self._in_tasks(encode, len(points), self._task_rows))
+
+    def shortlists(
+        self, queries: NDArray[np.float64], chunks: list[NDArray[np.int32]]
+    ) -> Iterator[tuple[NDArray[np.float32], NDArray[np.intp]]]:
+        by_dot = self._metric is Metric.DOT
+        frame = Frame.around(self._points(chunks[0])[None], by_dot)
+        narrow = None
+        for chunk in chunks:
+            # Neighbours may lie side by side, so groups interleave. The last few rows have none.
+            order = np.arange(len(chunk) // SHORTLIST * SHORTLIST).reshape(-1, SHORTLIST).T.ravel()
+            nearest = Nearest(self._points(chunk[order])[None], by_dot, frame)
+            narrow = nearest.narrowed(queries[None])[0] if narrow is None else narrow
+            best, places = self._shortlist(nearest, narrow, len(order))
+            yield best, order[places]
+
+    def _shortlist(
+        self, nearest: Nearest, narrow: NDArray[np.float32], count: int
+    ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+        length = count // SHORTLIST
+
+        def search(part: slice) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+            scores = nearest.scores(0, narrow[part])
+            groups = scores.reshape(-1, SHORTLIST, length)
+            places = groups.argmax(axis=2) + length * np.arange(SHORTLIST)
+            return np.take_along_axis(scores, places, axis=1), places
+
+        found = self._in_tasks(search, len(narrow), max(VALUES_PER_TASK // count, 64))
+        best, places = (np.concatenate(each) for each in zip(*found, strict=True))
+        return best, places
+
+    def _points(self, points: NDArray[np.int32]) -> NDArray[np.float64]:
+        return as_points(self._rows[points], self._metric)
+
+    def _in_tasks(self, work: Callable[[slice], Any], count: int, length: int) -> list[Any]:
+        return each_file(work, runs(count, length), self._threads)

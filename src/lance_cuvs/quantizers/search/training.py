@@ -1,0 +1,202 @@
+"""From a trained IVF_PQ model to one whose codes are chosen for search, where that gains recall."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.backends.contract import Progress, TrainedSample
+from lance_cuvs.backends.cpu.threads import single_threaded_blas
+from lance_cuvs.backends.emphasis import evenly_drawn
+from lance_cuvs.backends.screening import unit_rows
+from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.quantizers.search.fitting import fit_loss
+from lance_cuvs.quantizers.search.loss import SearchLoss, clamped
+from lance_cuvs.quantizers.search.pairs import GROUPS, Pairs, neighbours
+from lance_cuvs.quantizers.search.trials import PLACES, Decoder, Ranks, Trials
+
+STAGE = "train_search"
+FEWEST_ROWS, FEWEST_QUERIES = 2000, 200
+MOST_QUERIES, _MOST_JUDGES, _NEIGHBOURS = 5120, 1024, 8
+TYPICAL_TRIALS = 8
+_TYPICAL_ROWS = 1024
+
+
+class _Choice(NamedTuple):
+    weight: float
+    stretch: float
+    """Of the codebook, for each unit of relative error.
+
+    K-means draws codewords inwards. Descent does better from wider ones, which it can offset
+    against each other.
+    """
+    power: int
+    """Of a row's length, to which its target is proportional."""
+
+
+_LADDERS: dict[str, list[float]] = {
+    "weight": [0.01, 0.03, 0.1, 0.3, 1.0],
+    "stretch": [0.0, 0.3, 0.6, 0.9],
+    "power": [0, 1, 2],
+}
+_MOST_TRIALS = 1 + sum(len(ladder) - 1 for ladder in _LADDERS.values())
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: Model
+    note: str
+    trials: int = 0
+
+
+def most_coded(sample_rows: int) -> int:
+    """The most rows that a backend is asked to fetch or to code at once."""
+    return min(sample_rows, _MOST_JUDGES * len(PLACES))
+
+
+def host_bytes(shape: ModelShape, sample_rows: int) -> int:
+    rows = most_coded(sample_rows) + min(sample_rows, MOST_QUERIES) * (_NEIGHBOURS + 6)
+    return 4 * shape.dimension * (rows + 6 * shape.dimension) + 32 * MOST_QUERIES * GROUPS
+
+
+def train_for_search(
+    model: Model,
+    sample: TrainedSample,
+    given: NDArray[np.float64] | None,
+    seed: int,
+    threads: int,
+    progress: Progress,
+) -> Outcome:
+    """`model` has the nearest codes. `given` are the caller's queries, as parsed."""
+    outcome = Outcome(
+        model, _declined(f"a sample of under {FEWEST_ROWS:,} rows cannot show a gain")
+    )
+    if sample.num_points >= FEWEST_ROWS:
+        with single_threaded_blas(), ThreadPoolExecutor(threads, "lance-cuvs-search") as pool:
+            rng = np.random.default_rng([seed, 4])
+            outcome = _train(model, sample, given, rng, pool, progress)
+    progress(STAGE, _MOST_TRIALS, _MOST_TRIALS)
+    return outcome
+
+
+def _declined(cause: str) -> str:
+    return f"The codes are the nearest, and not chosen for search, as {cause}."
+
+
+def _train(
+    model: Model,
+    sample: TrainedSample,
+    given: NDArray[np.float64] | None,
+    rng: np.random.Generator,
+    pool: Executor,
+    progress: Progress,
+) -> Outcome:
+    words = model.codebook.astype(np.float64)
+    scale = 1 / (float(np.median(np.vecdot(words, words), axis=1).sum()) ** 0.5 or 1)
+    queries, own = _queries(model, sample, given, scale, rng)
+    found, judges = neighbours(sample, queries, own, rng), min(len(queries) // 2, _MOST_JUDGES)
+
+    def pairs(some: slice, places: slice | NDArray[np.intp]) -> Pairs:
+        return Pairs(sample, model, scale, queries[some], found[some, places], pool)
+
+    loss = fit_loss(pairs(slice(judges, None), slice(_NEIGHBOURS)), scale, pool)
+    if loss is None:
+        return Outcome(model, _declined("the rows' neighbours are all copies of them"))
+    held_out = pairs(slice(judges), PLACES)
+    trials = Trials(sample, held_out, scale)
+    nearest = trials.words(model)
+    maker = _Maker(model, loss, held_out, nearest, trials.true_places()[: _TYPICAL_ROWS * 4 : 4])
+    tried: dict[_Choice, Ranks] = {}
+
+    def merit(choice: _Choice) -> float:
+        if choice not in tried:
+            candidate = maker.model(choice)
+            tried[choice] = trials.ranks(candidate, trials.words(candidate))
+            progress(STAGE, len(tried), _MOST_TRIALS)
+        return tried[choice].merit
+
+    best = _climb(_Choice(0.1, 0.6, 2 if model.metric is Metric.DOT else 1), merit)
+    if not (gain := tried[best].gain_over(trials.ranks(model, nearest))):
+        return Outcome(model, _declined("others gained no recall on held-out queries"), len(tried))
+    note = (
+        f"Codes chosen for search gained {gain:.3f} of recall@10 on {judges:,} held-out queries, "
+        f"at a weight of {best.weight:g}."
+    )
+    return Outcome(maker.model(best, gain), note, len(tried))
+
+
+def _queries(
+    model: Model,
+    sample: TrainedSample,
+    given: NDArray[np.float64] | None,
+    scale: float,
+    rng: np.random.Generator,
+) -> tuple[NDArray[np.float64], NDArray[np.int32] | None]:
+    """In random order, and the rows that they are. Under dot their lengths change no ranking."""
+    by_dot = model.metric is Metric.DOT
+    if given is not None:
+        queries, own = given[rng.permutation(len(given))[:MOST_QUERIES]], None
+    else:
+        own = rng.permutation(evenly_drawn(sample.num_points, MOST_QUERIES, rng))
+        queries = sample.quantized(own, scale).clip(-1e30, 1e30).astype(np.float64) / scale
+        if not by_dot:
+            queries += model.centroids[sample.labels(own)]
+    return (unit_rows(queries) if by_dot else queries), own
+
+
+def _climb(best: _Choice, merit: Callable[[_Choice], float]) -> _Choice:
+    """Along each ladder in turn, for as long as a step gains."""
+    for name, ladder in _LADDERS.items():
+        at, start = ladder.index(getattr(best, name)), best
+        for steps in (ladder[:at][::-1], ladder[at + 1 :]):
+            for value in steps:
+                step = best._replace(**{name: value})  # type: ignore[arg-type]
+                if merit(best) >= merit(step):
+                    break
+                best = step
+            if best != start:
+                break
+    return best
+
+
+class _Maker:
+    """A choice's model. Its target is the mean error of the nearest codes, so that rows which
+    Lance adds later rank fairly beside ours."""
+
+    def __init__(
+        self,
+        model: Model,
+        loss: SearchLoss,
+        pairs: Pairs,
+        nearest: NDArray[np.uint8],
+        typical: NDArray[np.intp],
+    ) -> None:
+        self._model, self._loss, self._words = model, loss, nearest[typical]
+        self._rows = rows = clamped(pairs.rows[typical])
+        centroids = model.centroids[pairs.labels[typical]].astype(np.float64)
+        self._lean = loss.lean_and_target(rows, centroids)[0].astype(np.float32)
+        self._lengths = np.sqrt(np.vecdot(rows, rows)) + 1e-3
+        codebook = model.codebook.astype(np.float64)
+        self._centre = np.median(codebook, axis=1, keepdims=True)
+        self._offsets = codebook - self._centre
+        errors = Decoder(codebook, loss.scale).decode(self._words) - rows
+        spread = rows - self._centre.ravel() * loss.scale
+        shares = np.vecdot(errors, errors) / (np.vecdot(spread, spread) + 1e-20)
+        self._relative_error = min(float(np.median(shares)), 0.5)
+
+    def model(self, choice: _Choice, gain: float = 0.0) -> Model:
+        model, largest = self._model, float(np.finfo(self._model.codebook.dtype).max)
+        codebook = self._centre + self._offsets * (1 + choice.stretch * self._relative_error)
+        codebook = codebook.clip(-largest, largest).astype(model.codebook.dtype)
+        errors = Decoder(codebook, self._loss.scale).decode(self._words) - self._rows
+        means = np.vecdot(errors, (model.metric is not Metric.DOT) * errors - 2 * self._lean)
+        targets = np.zeros(3)
+        targets[choice.power] = np.median(means / self._lengths**choice.power)
+        loss = replace(self._loss, weight=choice.weight, targets=targets, gain=gain)
+        return replace(model, codebook=codebook).with_loss(loss)
