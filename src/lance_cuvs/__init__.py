@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from lance_cuvs.report import Report
     from lance_cuvs.segment_output import Segment
     from lance_cuvs.training_output import IvfPqTrainingOutput, IvfTrainingOutput
+    from lance_cuvs.tuning.tune import tune
     from lance_cuvs.upkeep.evaluation import evaluate_index
     from lance_cuvs.upkeep.health import IndexDescription, describe_index
     from lance_cuvs.upkeep.index import read_model
@@ -80,6 +81,7 @@ __all__ = [
     "read_model",
     "train_ivf",
     "train_ivf_pq",
+    "tune",
     "update_segment",
     "warm_cache",
 ]
@@ -105,6 +107,7 @@ _HOMES = {
     "read_model": "upkeep.index",
     "train_ivf": "api",
     "train_ivf_pq": "api",
+    "tune": "tuning.tune",
     "update_segment": "upkeep.update",
     "warm_cache": "kernel_cache",
 }

@@ -97,6 +97,7 @@ def train_model(
     finish("train_ivf", done)
     codewords = np.empty(shape.sub_spaces.shape)
     if codewords.size:
+        rng = np.random.default_rng([options.seed, 5])  # the same if the centroids were given
         points = codebook_points(
             shape, partitions.num_points, options.codebook_rows, partitions.quantized_squares, rng
         )

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import lance_cuvs
-from lance_cuvs.cli import artifacts, building, indexing, machine, status
+from lance_cuvs.cli import artifacts, building, indexing, machine, status, tuning
 from lance_cuvs.cli.options import command
 from lance_cuvs.cli.terminal import Terminal
 
@@ -23,6 +23,7 @@ app = typer.Typer(
 for each in (
     indexing.index,
     status.status,
+    tuning.tune,
     machine.info,
     building.build,
     building.train,

@@ -1,9 +1,11 @@
 """`build`, and its two halves `train` and `encode`."""
 
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import lance_cuvs
+from lance_cuvs.cli.measuring import read_queries
 from lance_cuvs.cli.options import (
     Column,
     Dataset,
@@ -79,6 +81,9 @@ def train(
     column: Column = None,
     overwrite: Overwrite = False,
     training: Training,
+    queries: Annotated[
+        Path | None, option("FILE.npy", "For --codes search: real queries, one a row.", "--queries")
+    ] = None,
     running: Running,
     store: Store,
 ) -> Result:
@@ -90,6 +95,7 @@ def train(
     source = Source.open(dataset_uri, column, storage_options=store.options)
     destination.check_model_file(output, source, store.options, overwrite)
     shared = {**running.given(), "storage_options": store.options}
+    shared["queries"] = queries and read_queries(queries)
     with interruption(_STOPPED_TRAINING):
         model = train_ivf(dataset_uri, source.column.path, **training.given(), **shared)
     model.save(output, storage_options=store.options)

@@ -1,4 +1,4 @@
-"""The only code that commits an index: to the user's dataset, or first to a scratch clone of it."""
+"""The only code that commits an index to the user's dataset, or first to a scratch clone of it."""
 
 import os
 import tempfile

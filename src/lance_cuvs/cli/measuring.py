@@ -3,12 +3,15 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from lance_cuvs.cli.options import Group, option
 from lance_cuvs.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from lance_cuvs.quality.measured import Setting
 
 Queries = Annotated[
     Path | None, option("FILE.npy", "A query a row. [default: drawn from the dataset]", "--queries")
@@ -50,3 +53,24 @@ def read_queries(path: Path) -> Any:
         raise InvalidArgumentError(
             f"Could not read queries from {path} ({error}); save them with numpy.save."
         ) from error
+
+
+def search_code(
+    column: str, metric: str, setting: "Setting", k: int, filter: str | None = None
+) -> dict[str, str]:
+    """To paste, by library."""
+    settings, metric = setting.given(), metric.lower()
+    nearest = {"k": k, "metric": metric, **settings}
+    entries = ", ".join(f"{key!r}: {value!r}" for key, value in nearest.items())
+    calls = "".join(f".{key}({value})" for key, value in settings.items())
+    filtering = f", filter={filter!r}, prefilter=True" if filter else ""
+    where = f".where({filter!r}, prefilter=True)" if filter else ""
+    return {
+        "Lance": (
+            f"dataset.to_table(nearest={{'column': {column!r}, 'q': query, {entries}}}{filtering})"
+        ),
+        "LanceDB": (
+            f"table.search(query, vector_column_name={column!r}).distance_type({metric!r})"
+            f"{calls}{where}.limit({k}).to_arrow()"
+        ),
+    }

@@ -1,4 +1,4 @@
-"""The picture that `evaluate --plot` draws."""
+"""The pictures that `--plot` draws."""
 
 from pathlib import Path
 from typing import Any
@@ -49,5 +49,22 @@ class Plot:
         right.set_xlim(0, len(sizes))
         right.locator_params(integer=True)
         right.legend()
+        self._save()
+
+    def draw_tuning(self, timed: list[tuple[str, dict[str, Any]]], target: float) -> None:
+        axes = self._figure.subplots()
+        for name in dict(timed):
+            rows = [row for label, row in timed if label == name]
+            times, recalls = ([row[key] for row in rows] for key in ("milliseconds", "recall"))
+            axes.plot(
+                times, recalls, "o", label=f"{name}, {rows[0]['bytes_per_row']:,} bytes a row"
+            )
+        axes.axhline(target, color="grey", linestyle="--", label=f"target {target:g}")
+        axes.set(title="Recall against time", xlabel="milliseconds a query", ylabel="recall")
+        axes.set_xlim(left=0)
+        self._figure.legend(loc="outside right upper", frameon=False)
+        self._save()
+
+    def _save(self) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._figure.savefig(self._path)

@@ -4,14 +4,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lance_cuvs.cli.measuring import Questions, share
+from lance_cuvs.cli.measuring import Questions, search_code, share
 from lance_cuvs.cli.options import Backend, Column, Dataset, Progress, Store, option
 from lance_cuvs.cli.terminal import Result, facts, flag
 from lance_cuvs.errors import ExistingIndexWarning, QualityWarning, warn
 
 if TYPE_CHECKING:
     from lance_cuvs import IndexDescription
-    from lance_cuvs.quality.measured import Score
 
 _MOST_UNINDEXED = 0.01
 _COMMANDS = {"update": "lance-cuvs index", "rebuild": "lance-cuvs index --rebuild"}
@@ -65,7 +64,8 @@ def status(
         scorer = Scorer(trial, request, Limits(), report_progress)
         scores = evaluation.search_settings(index, scorer, target_recall, report_progress)
     best = evaluation.cheapest(scores, target_recall)
-    code = _code(description, best, trial.search.k, questions.filter) if best else {}
+    asking = trial.search.k, questions.filter
+    code = search_code(description.column, index.metric, best.setting, *asking) if best else {}
     document |= {
         "target_recall": target_recall,
         "curve": [each._asdict() for each in scores],
@@ -105,22 +105,3 @@ def _lines(index: "IndexDescription", uri: str) -> list[str]:
     remedy = (_COMMANDS if index.index_type in QUANTIZERS else _LANCES_CALLS).get(index.advice)
     advice = f"{index.advice}, as {index.reason}" + (f"; run `{remedy}`" if remedy else "")
     return facts({**rows, "Advice": advice})
-
-
-def _code(index: "IndexDescription", best: "Score", k: int, filter: str | None) -> dict[str, str]:
-    settings, metric = best.setting.given(), index.metric_type.lower()
-    nearest = {"k": k, "metric": metric, **settings}
-    entries = ", ".join(f"{key!r}: {value!r}" for key, value in nearest.items())
-    calls = "".join(f".{key}({value})" for key, value in settings.items())
-    filtering = f", filter={filter!r}, prefilter=True" if filter else ""
-    where = f".where({filter!r}, prefilter=True)" if filter else ""
-    return {
-        "Lance": (
-            f"dataset.to_table(nearest={{'column': {index.column!r}, 'q': query, {entries}}}"
-            f"{filtering})"
-        ),
-        "LanceDB": (
-            f"table.search(query, vector_column_name={index.column!r}).distance_type({metric!r})"
-            f"{calls}{where}.limit({k}).to_arrow()"
-        ),
-    }

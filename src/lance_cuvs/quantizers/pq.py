@@ -42,7 +42,7 @@ class ProductQuantizer(Quantizer):
     num_sub_vectors: int = 1
 
     def __post_init__(self) -> None:
-        usable = _sub_vector_choices(self.dimension, self.num_bits)
+        usable = sub_vector_choices(self.dimension, self.num_bits)
         if self.num_sub_vectors not in usable:
             even = " and be even for num_bits=4" if self.num_bits == 4 else ""
             remedy = f"one of {', '.join(map(str, usable))}" if usable else "num_bits=8"
@@ -127,7 +127,7 @@ class ProductQuantizer(Quantizer):
         return _Estimator(model)
 
 
-def _sub_vector_choices(dimension: int, num_bits: int) -> list[int]:
+def sub_vector_choices(dimension: int, num_bits: int) -> list[int]:
     """The values of `num_sub_vectors` that split a vector evenly and fill whole bytes."""
     step = 8 // num_bits
     return [count for count in range(step, dimension + 1, step) if dimension % count == 0]
@@ -135,7 +135,7 @@ def _sub_vector_choices(dimension: int, num_bits: int) -> list[int]:
 
 def _one_bit_each(dimension: int, num_bits: int) -> int:
     """The valid count nearest to one bit of code per component."""
-    choices = _sub_vector_choices(dimension, num_bits) or [1]
+    choices = sub_vector_choices(dimension, num_bits) or [1]
     return min(reversed(choices), key=lambda count: abs(math.log(count * num_bits / dimension)))
 
 

@@ -67,10 +67,7 @@ def _train(
     job: TrainingJob, request: Request, limits: Limits, progress: Progress
 ) -> tuple[Model, Report, list[str]]:
     source, shape, tally = job.source, job.shape, Tally()
-    available = available_rows(job)
-    wanted = max(job.sample_rate * fewest_sample_rows(shape), shape.quantizer.observed_rows)
-    wanted = min(wanted, available)
-    codewords = shape.sub_spaces.size
+    wanted, codewords = wanted_rows(job), shape.sub_spaces.size
     codebook_rows = max(job.sample_rate * codewords, _FEWEST_CODEBOOK_ROWS) if codewords else 0
     with tally.timing("total"):
         with tally.timing("start"):
@@ -137,6 +134,12 @@ def _model(shape: ModelShape, learnt: Learnt) -> Model:
     centroids, codebook = quantizer.trained(shape, learnt)
     quantizer = QUANTIZERS[quantizer.index_type](**asdict(quantizer))
     return Model(shape.metric, centroids, quantizer, codebook).stored_as(shape.dtype)
+
+
+def wanted_rows(job: TrainingJob) -> int:
+    """For the sample, if memory allows."""
+    wanted = job.sample_rate * fewest_sample_rows(job.shape)
+    return min(max(wanted, job.shape.quantizer.observed_rows), available_rows(job))
 
 
 def available_rows(job: TrainingJob) -> int:

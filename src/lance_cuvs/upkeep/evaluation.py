@@ -153,8 +153,7 @@ def search_settings(
     Recall and time both rise with either setting. So the fewest probes are those that suffice
     with the most refining, and each further step in probes is tried only with less refining.
     """
-    most = min(_most_nprobes(index), _MOST_NPROBES)
-    steps = sorted({min(round(2 ** (step / 2)), most) for step in range(2 * most.bit_length() + 1)})
+    steps = probe_steps(_most_nprobes(index))
     factors = [None] if index.live.index_type == "IVF_FLAT" else list(_REFINE_FACTORS)
     scores: list[Score] = []
     for done, nprobes in enumerate(steps):
@@ -169,6 +168,11 @@ def search_settings(
             break
     progress("measure", len(steps), len(steps))
     return scores
+
+
+def probe_steps(num_partitions: int) -> list[int]:
+    most = min(num_partitions, _MOST_NPROBES)
+    return sorted({min(round(2 ** (step / 2)), most) for step in range(2 * most.bit_length() + 1)})
 
 
 def cheapest(scores: list[Score], target: float) -> Score | None:

@@ -1,0 +1,1 @@
+"""`tune`: which index, searched how, reaches a recall soonest."""
