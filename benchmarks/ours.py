@@ -17,7 +17,9 @@ from lance_cuvs.source import Source, Span, split
 _SUMMED_OVER_THREADS = ("lanes_reading", "lanes_computing", "writing")
 
 
-def index(workload: Workload, out: str, *, backend: str, pages: bool = True) -> Outcome:
+def index(
+    workload: Workload, out: str, *, backend: str, pages: bool = True, codes: str = "nearest"
+) -> Outcome:
     """From the dataset to a committed index."""
     os.environ["LANCE_CUVS_READ_PAGES"] = str(int(pages))
     dataset = lance.dataset(workload.uri)
@@ -27,6 +29,7 @@ def index(workload: Workload, out: str, *, backend: str, pages: bool = True) -> 
         index_type=workload.index_type,
         metric_type=workload.metric,
         backend=backend,
+        codes=codes,
         **workload.sizes,
     )
     started = time.perf_counter()
@@ -65,6 +68,7 @@ def _stages(trained: lance_cuvs.Report, built: lance_cuvs.Report) -> dict[str, f
     stages = {
         "sample": trained.seconds["sample"],
         "train": trained.seconds["train_ivf"] + trained.seconds.get("train_pq", 0),
+        "loss": trained.seconds.get("train_search", 0),
         "encode": built.seconds["encode"],
     }
     # These add up threads, and show what the lanes and the shards wait for.

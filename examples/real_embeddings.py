@@ -8,7 +8,6 @@ import argparse
 import statistics
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import lance
 import numpy as np
@@ -41,15 +40,13 @@ def true_neighbours(vectors: np.ndarray, rows: np.ndarray, metric: str) -> np.nd
 def recall(
     uri: str, vectors: np.ndarray, rows: np.ndarray, truth: np.ndarray, nprobes: int
 ) -> float:
-    dataset = lance.dataset(uri)
-
-    def hits(row: int, wanted: np.ndarray) -> int:
-        nearest = {"column": "vector", "q": vectors[row], "k": 11, "nprobes": nprobes}
-        found = dataset.to_table(columns=["id", "_distance"], nearest=nearest)["id"].to_numpy()
-        return np.isin(found[found != row][:10], wanted).sum()
-
-    with ThreadPoolExecutor() as pool:
-        return sum(pool.map(hits, rows, truth)) / truth.size
+    nearest = {"column": "vector", "q": vectors[rows], "k": 11, "nprobes": nprobes}
+    found = lance.dataset(uri).to_table(columns=["id", "_distance"], nearest=nearest)
+    queries, ids, hits = found["query_index"].to_numpy(), found["id"].to_numpy(), 0
+    for query, row in enumerate(rows):
+        others = ids[(queries == query) & (ids != row)]
+        hits += np.isin(others[:10], truth[query]).sum()
+    return hits / truth.size
 
 
 def main() -> None:

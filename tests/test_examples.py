@@ -88,14 +88,14 @@ def test_the_embeddings_example_takes_a_file_and_matches_lance(tmp_path, backend
     np.save(tmp_path / "own.npy", blobs(3000, 32, count=200))
     printed = run(
         tmp_path, ROOT / "examples/real_embeddings.py", "--npy=own.npy", f"--backends={backend}",
-        "--num-partitions=16", "--num-sub-vectors=8", "--nprobes=4", "--queries=300",
+        "--num-partitions=16", "--num-sub-vectors=8", "--nprobes=4", "--queries=3000",
         "--lance-builds=1",
     )  # fmt: skip
     found = re.findall(r"^(\w+) (\w+): recall@10 ([\d.]+)", printed, re.M)
     recalls = {(metric, builder): float(recall) for metric, builder, recall in found}
     for metric in ("l2", "cosine", "dot"):
-        # Lance's build has no seed, and with this few queries varies by 0.01.
-        assert recalls[metric, backend] > recalls[metric, "lance"] - 0.05 > 0.3
+        # Lance's build has no seed, and varies by 0.005.
+        assert recalls[metric, backend] > recalls[metric, "lance"] - 0.02 > 0.3
 
 
 def test_the_example_leaves_two_segments_that_find_rows_of_every_fragment_once(tmp_path):

@@ -14,6 +14,7 @@ from histories import lance_rows, random_history, vector_array
 from lance_oracle import lance_codes, read_index
 from reference import arrays_of, assert_encoded, squared_error
 from samples import METRICS, blobs, digest_of, finalize, model_near, rows_of, write
+from searching import recall
 
 
 def build(uri, column="vector", *, backend, **options):
@@ -27,17 +28,6 @@ def build(uri, column="vector", *, backend, **options):
 def search(dataset, query, column="vector", **options):
     nearest = {"column": column, "q": query, "k": 10, **options}
     return dataset.to_table(columns=["_distance"], with_row_id=True, nearest=nearest)
-
-
-def recall(dataset, queries, metric):
-    hits = 0
-    for query in queries:
-        found, wanted = (
-            search(dataset, query, metric=metric, nprobes=1000, use_index=indexed)["_rowid"]
-            for indexed in (True, False)
-        )
-        hits += len(set(found.to_pylist()) & set(wanted.to_pylist()))
-    return hits / (10 * len(queries))
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -116,15 +106,16 @@ def test_dot_distances_track_the_raw_vectors(tmp_path, backend):
 
 
 def test_quality_is_no_worse_than_lances_own_build(tmp_path, backend):
-    vectors = blobs(5100, 40, count=60)
+    vectors = blobs(7000, 40, count=60)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     vectors, queries = vectors[:5000], vectors[5000:]
     uri, sizes = write(tmp_path / "source", vectors), {"num_partitions": 16, "num_sub_vectors": 10}
     artifact = build(uri, backend=backend, max_iters=50, **sizes)
-    ours = recall(finalize(uri, artifact), queries, "l2")
+    finalize(uri, artifact)
+    ours = recall(uri, queries)
 
     lance.dataset(uri).create_index("vector", "IVF_PQ", name="ours", replace=True, **sizes)
-    assert ours >= recall(lance.dataset(uri), queries, "l2") - 0.04  # 100 queries: sd 0.015
+    assert ours >= recall(uri, queries) - 0.02  # Lance's build has no seed, and varies by 0.005
     builder = lance.indices.IndicesBuilder(lance.dataset(uri), "vector")
     ivf = builder.train_ivf(16, sample_rate=256)
     codebook = builder.train_pq(ivf, 10, sample_rate=19).codebook.flatten().to_numpy()

@@ -229,6 +229,7 @@ def test_barely_enough_rows_train(tmp_path, backend):
     assert sum(training.report.partition_sizes) == 1000
 
 
+@pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
 @pytest.mark.parametrize("sizing", [{}, {"target_partition_size": 100}])
 def test_the_number_of_partitions_follows_the_valid_rows(tmp_path, sizing):
     nulls = np.arange(150_000) % 500 > 0

@@ -27,6 +27,7 @@ RENAMED = {"artifact_uri": "output", "training": "model"}
         ("build", lance_cuvs.build_ivf_pq_artifact, "training"),
         ("encode", lance_cuvs.build_ivf_pq_artifact, ""),
         ("index", lance_cuvs.build_segment, ""),
+        ("tune", lance_cuvs.tune, ""),
         ("verify", ARTIFACT.verify, "self"),
         ("evaluate", ARTIFACT.evaluate, "self"),
         ("cache warm", lance_cuvs.warm_cache, ""),

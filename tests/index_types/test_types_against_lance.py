@@ -53,14 +53,13 @@ def searched(dataset, queries, rows, metric):
         costs = np.square(queries).sum(1)[:, None] + np.square(rows).sum(1) - 2 * queries @ rows.T
     if metric == "cosine" and dataset.describe_indices()[0].index_type == "IVF_FLAT":
         costs /= 2
-    hits, errors = [], []
-    for query, true in zip(queries, costs, strict=True):
-        nearest = {"column": "vector", "q": query, "k": 100, "nprobes": 99}
-        found = dataset.to_table(["_distance"], with_row_id=True, nearest=nearest)
-        ids = found["_rowid"].to_numpy()
-        hits.append(np.isin(ids[:10], true.argsort()[:10]).mean())
-        errors.append(found["_distance"].to_numpy() - true[ids])
-    return np.mean(hits), np.sqrt(np.square(errors).mean())
+    nearest = {"column": "vector", "q": queries, "k": 100, "nprobes": 99}
+    found = dataset.to_table(["_distance"], with_row_id=True, nearest=nearest)
+    found = found.sort_by([("query_index", "ascending"), ("_distance", "ascending")])
+    ids, distances = (found[name].to_numpy().reshape(-1, 100) for name in ("_rowid", "_distance"))
+    hits = (ids[:, :10, None] == costs.argsort()[:, None, :10]).any(axis=2)
+    errors = distances - np.take_along_axis(costs, ids.astype(int), axis=1)
+    return hits.mean(), np.sqrt(np.square(errors).mean())
 
 
 @pytest.mark.parametrize(("index_type", "bits", "metric", "dtype", "dimension"), CASES)
@@ -69,7 +68,7 @@ def test_a_segment_is_as_lances_own(
 ):
     monkeypatch.setenv("LANCE_CUVS_SHARD_ROWS", "250")
     monkeypatch.setattr("lance_cuvs.run.writing_plan._PAGE_BYTES", 20_000)
-    queries, vectors = np.split(blobs(825, dimension, dtype), [25])
+    queries, vectors = np.split(blobs(1300, dimension, dtype), [500])
     dataset, points = lance.dataset(write(tmp_path, vectors)), points_of(vectors, metric)
     training = model_near(vectors, metric, 9, bits=bits, index_type=index_type)
     training = build_in_lance(dataset, training)
@@ -103,4 +102,4 @@ def test_a_segment_is_as_lances_own(
         np.testing.assert_allclose(our_codes.view(dtype), their_codes.view(dtype), slack, 1e-7)
     recall, error = searched(dataset, queries, points, metric)
     assert error <= 1.1 * their_error + 1e-6 + (index_type == "IVF_FLAT") * slack / 100
-    assert recall >= their_recall - 0.05  # 250 neighbours; the error above is the finer measure
+    assert recall >= their_recall - 0.015

@@ -13,7 +13,8 @@ EM_CUDA = 190
 
 
 @pytest.mark.parametrize("capability", ARCHITECTURES, ids=str)
-def test_every_kernel_compiles_to_machine_code(capability):
+def test_every_kernel_compiles_to_machine_code(monkeypatch, capability):
+    monkeypatch.setattr("lance_cuvs_jit.compiler._MAX_WORKERS", 1)  # each has to warm numba up
     tilings = {nearest_tiling(families_for(capability)[0], width) for width in (1, 4096)}
     specs = list(
         {spec for tiling in tilings for each in CODINGS for spec in kernel_specs(tiling, each)}

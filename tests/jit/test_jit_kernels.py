@@ -17,6 +17,7 @@ from conftest import with_gpu
 from lance_cuvs_jit.tiling import families_for
 from reference import assert_encoded
 from samples import blobs, encoded, model_near, write
+from searching import SIZES, assert_descended, flat_data, with_made_up_loss
 
 pytestmark = pytest.mark.gpu
 
@@ -89,3 +90,19 @@ assert driver.cuDevicePrimaryCtxReset(driver.cuDeviceGet(0)[1]) == (0,)
 print(lc.encode_vectors(vectors, training=model, backend="jit").equals(first))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
+
+
+@pytest.mark.parametrize(
+    ("metric", "dtype", "dimension", "sub_vectors", "bits"),
+    [("l2", "f4", 72, 9, 8), ("cosine", "f2", 42, 14, 4), ("dot", "f8", 64, 2, 8)],
+)
+def test_the_descent(metric, dtype, dimension, sub_vectors, bits):
+    vectors = blobs(67, dimension, dtype)
+    training = with_made_up_loss(vectors, metric, sub_vectors, bits)
+    assert_descended(vectors, training, *encoded(vectors, training, with_gpu("jit"))[:2])
+
+
+def test_training_search_codes_runs_its_kernels(tmp_path):
+    uri, jit = write(tmp_path, flat_data(2100)[0]), with_gpu("jit")
+    options = {**SIZES, "max_iters": 2, "codes": "search", "backend": jit}
+    assert lance_cuvs.train_ivf_pq(uri, "vector", **options).search_gain > 0.01

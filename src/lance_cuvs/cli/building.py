@@ -23,6 +23,9 @@ from lance_cuvs.cli.terminal import Result, interruption, notice
 
 _STOPPED_TRAINING = "Interrupted while training, so nothing was written. Repeat the command."
 _STOPPED_ENCODING = "Interrupted. Repeat the command to resume; finished work is kept."
+_Queries = Annotated[
+    Path | None, option("FILE.npy", "For --codes search: real queries, one a row.", "--queries")
+]
 
 
 def build(
@@ -32,6 +35,7 @@ def build(
     column: Column = None,
     overwrite: Overwrite = False,
     training: Training,
+    queries: _Queries = None,
     encoding: Encoding,
     ray_address: RayAddress = None,
     running: Running,
@@ -43,7 +47,7 @@ def build(
     """
     from lance_cuvs.api import train_ivf
     from lance_cuvs.artifact import reuse
-    from lance_cuvs.calls import parse_training, training_defaults
+    from lance_cuvs.calls import parse_training, training_defaults, with_queries
     from lance_cuvs.cli import describing
     from lance_cuvs.quantizers import DEFAULT_INDEX_TYPE
     from lance_cuvs.source import Source
@@ -54,11 +58,16 @@ def build(
     root = reuse.checked_root(output, source, store.options)
     given = parse_training(**training.given())
     defaults = partial(training_defaults, given.get("index_type", DEFAULT_INDEX_TYPE))
+    asked = queries and read_queries(queries)
+    if asked is not None:
+        given["queries"] = with_queries(defaults() | given, asked, source)[0]["queries"]
     model = reuse.reusable_model(root, source, given, defaults, overwrite)
     with connected(encoding.executor, ray_address, running):
         if model is None:
             with interruption(_STOPPED_TRAINING):
-                model = train_ivf(dataset_uri, source.column.path, **training.given(), **shared)
+                model = train_ivf(
+                    dataset_uri, source.column.path, queries=asked, **training.given(), **shared
+                )
         else:
             notice(f"Reusing the model in {root.shown}: {describing.model_line(model)}.")
         with interruption(_STOPPED_ENCODING):
@@ -81,9 +90,7 @@ def train(
     column: Column = None,
     overwrite: Overwrite = False,
     training: Training,
-    queries: Annotated[
-        Path | None, option("FILE.npy", "For --codes search: real queries, one a row.", "--queries")
-    ] = None,
+    queries: _Queries = None,
     running: Running,
     store: Store,
 ) -> Result:

@@ -1,7 +1,7 @@
 """`index`: build, update or rebuild, whichever the table needs, and commit."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
@@ -107,6 +107,11 @@ def index(
         max_segments=max_segments,
     )
     source = _source(dataset, column, name, store)
+    asked = questions.given()
+    trains_on_queries = wishes.training.get("codes") == "search" and saved is None
+    queries = asked.get("queries") if trains_on_queries else None
+    if queries is not None and mark.min_recall is None:
+        del asked["queries"]
 
     def make(step: "Step", earlier: "Segment | None") -> "Segment | None":
         snapshot, options = step.source.snapshot, training_options(wishes, step)
@@ -140,13 +145,14 @@ def index(
                 artifact_uri=artifact_uri,
                 overwrite=replaces,
                 target_partition_size=target,
+                queries=queries,
                 storage_options=store.options,
                 **options,
                 **encoding.given(),
                 **running.given(),
             )
 
-    keeper = Keeper(wishes, make, _gate(source, mark, questions, running))
+    keeper = Keeper(wishes, make, _gate(source, mark, asked, running))
     next_step = "Repeat the command to resume." if artifact_uri else "Repeat the command."
     with interruption(f"Interrupted; the dataset is as it was. {next_step}"):
         return describing.index_result(keeper.run(source), dry_run)
@@ -164,14 +170,13 @@ def _source(dataset: str, column: str | None, name: str | None, store: Store) ->
     return Source(snapshot, column, None)
 
 
-def _gate(source: "Source", mark: Mark, questions: Questions, running: Running) -> "Gate | None":
+def _gate(source: "Source", mark: Mark, asked: dict[str, Any], running: Running) -> "Gate | None":
     """Whatever would stop the measuring is refused now, and not after a build."""
     from lance_cuvs import calls
     from lance_cuvs.cli.keeping import Gate
     from lance_cuvs.quality.measured import Setting
     from lance_cuvs.upkeep.evaluation import check_trial
 
-    asked = questions.given()
     if mark.min_recall is None:
         if idle := {**mark.given(), **asked}:
             raise typer.BadParameter("it needs --min-recall", param_hint=flag(min(idle)))

@@ -20,7 +20,7 @@ _KEYWORDS = (
     "artifact_uri|backend|batch_size|column|dataset_uri|devices|filter|filter_nan|fragment_ids|"
     "host_memory_limit|index_type|k|max_iters|memory_limit|metric_type|name|nprobes|num_bits|"
     "num_partitions|num_queries|num_sub_vectors|overwrite|refine_factor|sample_rate|seed|"
-    "target_partition_size"
+    "target_partition_size|codes|max_bytes_per_row|max_rows|target_recall"
 )
 # The first branch steps over quoted names, which are the user's own text.
 _KEYWORD = re.compile(rf"(?<!\w)'[^']*'|(?<!\S)({_KEYWORDS})(=True|=|(?=[ ,;]|\.?$))")

@@ -76,7 +76,8 @@ def tune(
         for library, line in code.items():
             lines += ["", f"# Search it in {library}", line]
     else:
-        lines += ["", with_flags(tuned.shortfall(goal))]
+        outcome, _, remedy = tuned.shortfall(goal).partition("; ")
+        lines += ["", f"{outcome}; {with_flags(remedy)}"]
     document = {
         "dataset_uri": uri,
         "column": path,

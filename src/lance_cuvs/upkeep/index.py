@@ -123,13 +123,13 @@ class OpenIndex:
         kind = QUANTIZERS.get(self.live.index_type)
         if not (kind and kind.lance_miscodes(self.metric)):
             return set()
-        searched = codes_asked(self.live.hints) == "search"
+        loss = summarised_loss(self.live.hints, self.source.column.dimension)
         return {
             uuid
             for uuid, stored in self.stored.items()
             if stored.is_readable
             and not stored.has_loss
-            and is_miscoded(stored, self.source, self.live.segments[uuid].fragment_ids, searched)
+            and is_miscoded(stored, self.source, self.live.segments[uuid].fragment_ids, loss)
         }
 
     @property

@@ -5,26 +5,30 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import sub_vectors
 from lance_cuvs.backends.contract import RowStatus
 from lance_cuvs.backends.screening import screen
-from lance_cuvs.model import Floats, Model
-from lance_cuvs.quantizers.pq import unpacked
+from lance_cuvs.model import Floats
+from lance_cuvs.quantizers.search.loss import SearchLoss
 from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.source import Source
 
 _PARTITIONS, _ROWS = 8, 16
 _MOST_EXCESS = 1.5
 """Of a code's error over the right one's. A near tie that went the other way is close to 1."""
+_MOST_SEARCH_EXCESS = 3.0
+"""A summary of the loss gives other codes than the whole did."""
 
 
 def is_miscoded(
-    segment: StoredSegment, source: Source, fragment_ids: set[int], has_search_codes: bool
+    segment: StoredSegment, source: Source, fragment_ids: set[int], loss: SearchLoss | None
 ) -> bool:
     """Judged by the likeliest rows of a few partitions. The codes must stand for whole vectors."""
     model, sizes = segment.model, segment.partition_sizes
     filled, starts = np.flatnonzero(sizes), sizes.cumsum() - sizes
-    coder, decoder = model.quantizer.coder(model, np), model.quantizer.estimator(model)
+    models = [model] if loss is None else [model, model.with_loss(loss)]
+    coders = [each.quantizer.coder(each, np) for each in models]
+    decoder = model.quantizer.estimator(model)
+    excess = _MOST_EXCESS if loss is None else _MOST_SEARCH_EXCESS
     for partition in filled[:: -(-len(filled) // _PARTITIONS) or 1]:
         row_ids, codes = segment.rows(int(starts[partition]), sizes[partition, None])
         suspects = _suspects(row_ids, decoder.rows(codes), source, fragment_ids)
@@ -34,21 +38,12 @@ def is_miscoded(
             continue
         points = vectors[valid].astype(np.float64)
         stored = codes[suspects[row_ids[suspects].searchsorted(found[valid])]]
-        right, _ = coder.encode(points, np.full(len(points), partition, np.uint32))
-        error, least = (np.square(decoder.rows(each) - points).sum(1) for each in (stored, right))
-        wrong = error > _MOST_EXCESS * least + 1e-3 * np.vecdot(points, points)
-        if has_search_codes:  # which are not the nearest either
-            wrong &= _is_by_dot_product(points, stored, model)
-        if wrong.any():
+        labels = np.full(len(points), partition, np.uint32)
+        tried = [stored, *(coder.encode(points, labels)[0] for coder in coders)]
+        error, *right = (np.square(decoder.rows(each) - points).sum(1) for each in tried)
+        if (error > excess * np.max(right, axis=0) + 1e-3 * np.vecdot(points, points)).any():
             return True
     return False
-
-
-def _is_by_dot_product(points: Floats, codes: NDArray[np.uint8], model: Model) -> NDArray[np.bool_]:
-    """Whether nearly every codeword is the one that Lance would pick."""
-    spaces = model.shape.sub_spaces
-    products = sub_vectors(points, spaces.count) @ model.codebook.swapaxes(1, 2)
-    return np.asarray((unpacked(codes, spaces) == products.argmax(axis=2).T).mean(axis=1) > 0.7)
 
 
 def _suspects(
