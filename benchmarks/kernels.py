@@ -14,10 +14,9 @@ from cuda.bindings import driver
 
 import lance_cuvs
 from benchmarks import peers
-from benchmarks.workloads import WORKLOADS, Workload, draw, on_host
+from benchmarks.workloads import WORKLOADS, Workload, draw
 from lance_cuvs.arguments import parse_metric
 from lance_cuvs.backends.contract import TrainingOptions
-from lance_cuvs.backends.hubs import polled_rows
 from lance_cuvs.backends.training import train_model
 from lance_cuvs.cuda.arrays import borrow
 from lance_cuvs.cuda.driver import checked
@@ -52,7 +51,6 @@ def profile(workload: Workload) -> None:
     shape = ModelShape(
         parse_metric(workload.metric), workload.num_partitions, quantizer, sample.dtype
     )
-    polled = on_host(vectors[: polled_rows(shape, count)])
     times: dict[str, list[float]] = defaultdict(list)
     by_stage: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
 
@@ -65,7 +63,9 @@ def profile(workload: Workload) -> None:
         started = time.perf_counter()
         with open_workspace(device) as workspace:
             clusters = DevicePartitions(kernels_for(device, quantizer), workspace, sample, shape)
-            trained = train_model(clusters, shape, TrainingOptions(1 << 16, 50, 0, collect, polled))
+            trained = train_model(
+                clusters, shape, TrainingOptions(1 << 16, 50, 0, collect, lambda: None)
+            )
         by_stage["iterations"] = trained.iterations
         return time.perf_counter() - started
 

@@ -71,7 +71,7 @@ def losses(vectors, training, labels, words):
     n = np.linalg.norm(r, axis=1)
     decoded = model.codebook[np.arange(words.shape[1]), words].reshape(r.shape)
     e = loss.scale * decoded.astype(np.float64) - r
-    lean = (loss.slopes[0] + loss.slopes[1] / n)[:, None] * r
+    lean = (loss.slopes[0] + loss.slopes[1] / (n + 1e-6))[:, None] * r
     lean += loss.slopes[2] * centroids + loss.intercept
     mean = (not by_dot) * (e * e).sum(1) - 2 * (lean * e).sum(1)
     target = loss.targets[0] + loss.targets[1] * n + loss.targets[2] * n * n

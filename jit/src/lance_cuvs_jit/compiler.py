@@ -58,7 +58,11 @@ _PQ_KERNELS = [
 ]
 _CODING_KERNELS = {
     "IVF_PQ": _PQ_KERNELS,
-    "IVF_PQ:search": [KernelSpec("descent", "descend", DESCENT_THREADS), *_PQ_KERNELS],
+    "IVF_PQ:search": [
+        KernelSpec("descent", "descend", DESCENT_THREADS),
+        *_PQ_KERNELS,
+        KernelSpec("codes", "cost_pairs"),
+    ],
     "IVF_RQ": [KernelSpec("rabit", "code_rabit", 32)],
     "IVF_SQ": [KernelSpec("components", "code_scalar")],
     "IVF_FLAT": [KernelSpec("components", "code_flat")],

@@ -30,8 +30,8 @@ def scratch_values(shape: ModelShape, rows: int) -> int:
 
 
 def _scratch_components(shape: ModelShape) -> int:
-    """A row's errors, the pulls on a band, and a sub-vector's lean."""
-    return padded(shape.dimension, BAND_STEP) + BAND + shape.sub_spaces.width
+    """A row's errors, and the pulls on a band."""
+    return padded(shape.dimension, BAND_STEP) + BAND
 
 
 def _bands(shape: ModelShape) -> list[slice]:
@@ -97,9 +97,10 @@ class DescentTables:
 
     def encode(self, lane: Workspace, **rows: Any) -> None:
         shape, spaces = self._shape, self._shape.sub_spaces
+        shared = DESCENT_STAGE_BYTES + 4 * DESCENT_ROWS * (BAND + 3 * spaces.width)
         self._kernels.launch(
             lane, "descend", blocks_of(rows["num_chosen"] or rows["count"], DESCENT_ROWS),
-            shared=DESCENT_STAGE_BYTES + 8 * DESCENT_ROWS * spaces.width, **rows, **self._arrays,
+            shared=shared, **rows, **self._arrays,
             width=spaces.width, size=spaces.size, scale=self._scale, root=self._root,
             scratch_components=_scratch_components(shape), code_bytes=shape.code_bytes,
         )  # fmt: skip

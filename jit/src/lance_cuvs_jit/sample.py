@@ -10,24 +10,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
+from lance_cuvs.backends.contract import Pricer
 from lance_cuvs.backends.frame import Frame
 from lance_cuvs.cuda.launching import DeviceArray
 from lance_cuvs.cuda.workspace import Workspace
 from lance_cuvs.device import DeviceRows
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.quantizers.search.loss import SearchLoss
-from lance_cuvs.quantizers.search.pairs import chunk_rows
-from lance_cuvs.quantizers.search.training import MOST_QUERIES, most_coded
+from lance_cuvs.quantizers.search.neighbours import chunk_rows
+from lance_cuvs.quantizers.search.training import MOST_PAIRS, MOST_QUERIES, most_coded
 from lance_cuvs_jit.assigner import Assigner, CentroidTable
 from lance_cuvs_jit.descent import DescentTables, scratch_values
 from lance_cuvs_jit.launcher import Kernels
+from lance_cuvs_jit.tiling import BLOCK_WARPS, blocks_of
 
 _LANDMARKS = 32
 
 
 def sample_memory(shape: ModelShape, rows: int) -> int:
     coded, dimension = most_coded(rows), shape.dimension
-    coding = 4 * scratch_values(shape, coded) + coded * (shape.code_bytes + 4)
+    coding = 4 * scratch_values(shape, coded) + coded * shape.code_bytes + 20 * MOST_PAIRS
+    coding += 8 * (shape.sub_spaces.size + MOST_QUERIES) * dimension
     queries = MOST_QUERIES * (8 * dimension + 1) + Assigner.memory(MOST_QUERIES, dimension)
     searching = queries + CentroidTable.memory(chunk_rows(rows), dimension) + 4 * chunk_rows(rows)
     return coding + DescentTables.memory(shape) + searching
@@ -44,8 +47,6 @@ class JitSample:
         empty, most = partial(DeviceArray.empty, workspace), most_coded(self.num_points)
         self._chosen = empty(max(most, chunk_rows(self.num_points)), np.int32)
         self._scratch = empty(scratch_values(shape, most), np.float32)
-        self._codes = empty(most * shape.code_bytes, np.uint8)
-        self._tables = DescentTables(kernels, workspace, shape)
 
     @cached_property
     def _labels(self) -> NDArray[np.uint32]:
@@ -59,14 +60,40 @@ class JitSample:
         shape = len(points), self._shape.dimension
         return self._workspace.fetch(self._scratch.pointer, shape, np.float32)
 
-    def codes(self, model: Model, points: NDArray[np.int32], scale: float) -> NDArray[np.uint8]:
-        self._tables.use(model, model.loss or SearchLoss.of_nearest(self._shape.dimension, scale))
-        self._tables.encode(
-            self._workspace, **self._rows, chosen=self._choose(points), num_chosen=len(points),
-            scratch=self._scratch, out=self._codes,
+    def pricer(
+        self, queries: NDArray[np.float64], points: NDArray[np.int32], scale: float
+    ) -> Pricer:
+        workspace, shape, spaces = self._workspace, self._shape, self._shape.sub_spaces
+        distinct, places = np.unique(points, return_inverse=True)
+        hold, empty = partial(DeviceArray.of, workspace), partial(DeviceArray.empty, workspace)
+        tables, rows = DescentTables(self._kernels, workspace, shape), self._rows.copy()
+        rows["chosen"], codes = (
+            hold(distinct, np.int32),
+            empty(len(distinct) * shape.code_bytes, np.uint8),
+        )
+        codebook, costs = (
+            empty(spaces.size * shape.dimension, np.float64),
+            empty(points.size, np.float64),
+        )
+        cost_pairs = partial(
+            self._kernels.launch, workspace, "cost_pairs", blocks_of(points.size, BLOCK_WARPS),
+            **rows, places=hold(places, np.int32), num_pairs=points.size, per_query=points.shape[1],
+            queries=hold(queries, np.float64), codes=codes, code_bytes=shape.code_bytes,
+            codebook=codebook, num_codes=spaces.size, width=spaces.width, out=costs,
         )  # fmt: skip
-        shape = len(points), self._shape.code_bytes
-        return self._workspace.fetch(self._codes.pointer, shape, np.uint8)
+
+        def price(model: Model | None) -> NDArray[np.float64]:
+            if model is not None:
+                words = model.codebook.astype(np.float64)
+                workspace.upload(codebook.pointer, words)
+                tables.use(model, model.loss or SearchLoss.of_nearest(shape.dimension, scale))
+                tables.encode(
+                    workspace, **rows, num_chosen=len(distinct), scratch=self._scratch, out=codes
+                )
+            cost_pairs(decoding=model is not None)
+            return workspace.fetch(costs.pointer, points.shape, np.float64)
+
+        return price
 
     def shortlists(
         self, queries: NDArray[np.float64], chunks: list[NDArray[np.int32]]

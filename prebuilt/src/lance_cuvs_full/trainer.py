@@ -138,7 +138,7 @@ class _Training:
             sizes = repair(partitions, partitions.step(), self._rng).counts[0]
         else:
             sizes = np.bincount(partitions.assign(), minlength=size)
-        served = serve_hubs(partitions, sizes, shape, options, self._rng)
+        served = serve_hubs(partitions, sizes, options, self._rng)
         return served.counts[0] if served else sizes
 
     def _codebook(self, points: Any) -> NDArray[np.float64]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,9 @@ from numpy.typing import NDArray
 from lance_cuvs.arguments import Metric
 from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs.model import Floats, Model, ModelShape
+
+if TYPE_CHECKING:
+    from lance_cuvs.backends.hubs import Votes
 
 Progress = Callable[[str, int, int], object]
 """Called with `(stage, done, total)`."""
@@ -86,8 +89,8 @@ class TrainingOptions:
     max_iters: int
     seed: int
     progress: Progress
-    polled: Floats
-    """A few of the sample's rows, in random order."""
+    votes: Callable[[], Votes | None]
+    """Waits for the poll for hubs, which the host holds meanwhile."""
     threads: int = 1
     """The most that a backend which computes on the host may use."""
     centroids: Floats | None = None
@@ -95,6 +98,8 @@ class TrainingOptions:
 
 
 SHORTLIST = 8
+Pricer = Callable[[Model | None], Floats]
+"""Each pair's cost, times any factor: as Lance would find it by a model's codes, or else truly."""
 
 
 class TrainedSample(Protocol):
@@ -107,8 +112,10 @@ class TrainedSample(Protocol):
     def quantized(self, points: NDArray[np.int32], scale: float) -> NDArray[np.float32]:
         """What PQ codes of these rows, times `scale`."""
 
-    def codes(self, model: Model, points: NDArray[np.int32], scale: float) -> NDArray[np.uint8]:
-        """By a model with these partitions. Near ties may fall either way."""
+    def pricer(
+        self, queries: NDArray[np.float64], points: NDArray[np.int32], scale: float
+    ) -> Pricer:
+        """For `(queries, neighbours)` points. `scale` brings what is quantized to about 1."""
 
     def shortlists(
         self, queries: NDArray[np.float64], chunks: list[NDArray[np.int32]]

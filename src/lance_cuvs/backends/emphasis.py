@@ -17,7 +17,7 @@ from lance_cuvs.model import ModelShape
 
 MOST_REPEATS = 4
 """A small sample may yield this many times its own rows."""
-_CANDIDATES_PER_POINT = 4
+_CANDIDATES_PER_POINT = 2
 _FEWEST_ROWS_PER_CODEWORD = 8
 _LIGHTEST, _HEAVIEST = 1 / 16, 4.0
 _ALIKE = 1.35

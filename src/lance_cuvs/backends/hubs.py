@@ -12,7 +12,6 @@ The second term keeps recall from being bought with larger partitions.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +20,7 @@ from numpy.typing import NDArray
 from lance_cuvs.arguments import Metric
 from lance_cuvs.arrays import runs
 from lance_cuvs.backends.frame import Frame
-from lance_cuvs.backends.screening import unit_rows
+from lance_cuvs.backends.screening import as_points, unit_rows
 from lance_cuvs.model import Floats, ModelShape
 
 Singles = NDArray[np.float32]
@@ -51,30 +50,46 @@ def polled_rows(shape: ModelShape, rows: int) -> int:
 def poll_bytes(shape: ModelShape, rows: int) -> int:
     columns = min(shape.num_partitions, _MOST_MOVED + _MOST_PROBES)
     count = polled_rows(shape, rows)
-    return count * (shape.row_bytes + 12 * shape.dimension + 32 * columns + 4 * _FIRST_VOTERS)
+    return count * (12 * shape.dimension + 32 * columns + 4 * _FIRST_VOTERS)
 
 
-def favour_hubs(
-    fetch_centroids: Callable[[], NDArray[np.float64]], polled: Floats, metric: Metric
-) -> NDArray[np.float64] | None:
-    """Better centroids, or None. `polled` are valid rows of the column, in random order."""
+@dataclass(frozen=True)
+class Votes:
+    rows: Singles
+    """`(value - centre) * scale`; for dot of unit length, which changes no partition or probe."""
+    centre: Floats | float
+    scale: float
+    by_dot: bool
+    choices: NDArray[np.intp]
+    """`(voters, votes)`: the neighbours of the first rows."""
+
+
+def poll(polled: Floats, metric: Metric, seed: int) -> Votes | None:
+    """None unless there are hubs among these valid rows of the column."""
     if len(polled) < _FEWEST_POLLED:
         return None
-    by_dot = metric is Metric.DOT
-    rows = unit_rows(polled) if metric is Metric.COSINE else polled
-    frame = Frame.around(rows[None], by_dot)
-    centre, scale = (0.0, frame.gain) if by_dot else (frame.centre[0], frame.scale[0])
-    rows = _narrowed(rows, centre, scale)
+    by_dot, order = metric is Metric.DOT, np.random.default_rng([seed, 3]).permutation(len(polled))
+    frame = Frame.around(as_points(polled[order[:32]], metric)[None], by_dot)
+    centre, scale = (0.0, frame.gain) if by_dot else (frame.centre[0], float(frame.scale[0]))
+    rows = np.empty(polled.shape, np.float32)
+    for block in runs(len(rows), max(_SCORES_PER_BLOCK // 4 // rows.shape[1], 1)):
+        rows[block] = _narrowed(as_points(polled[order[block]], metric), centre, scale)
     if not _has_hubs(rows, by_dot):
         return None
     choices = _best_others(rows, min(_VOTERS, len(rows)), _VOTES, by_dot)
-    if by_dot:  # a row's length decides neither its partition nor its probes
+    if by_dot:
         rows, scale = unit_rows(rows).astype(np.float32), 1.0
-    centroids = fetch_centroids().copy()
-    poll = _Poll(rows, choices, _narrowed(centroids, centre, scale), by_dot)
-    if (climbed := poll.climb()) is None:
+    return Votes(rows, centre, scale, by_dot, choices)
+
+
+def favour_hubs(centroids: NDArray[np.float64], votes: Votes) -> NDArray[np.float64] | None:
+    """Better centroids, or None."""
+    narrow = _narrowed(centroids, votes.centre, votes.scale)
+    ascent = _Ascent(votes.rows, votes.choices, narrow, votes.by_dot)
+    if (climbed := ascent.climb()) is None:
         return None
-    centroids[poll.moved] = climbed.astype(np.float64) / scale + centre
+    centroids = centroids.copy()
+    centroids[ascent.moved] = climbed.astype(np.float64) / votes.scale + votes.centre
     return centroids
 
 
@@ -90,7 +105,6 @@ def _biases(targets: Singles, by_dot: bool) -> Singles:
 
 
 def _best_others(rows: Singles, voters: int, votes: int, by_dot: bool) -> NDArray[np.intp]:
-    """`(voters, votes)`: the neighbours of the first rows."""
     choices, biases = np.empty((voters, votes), np.intp), _biases(rows, by_dot)
     for block in runs(voters, _FIRST_VOTERS):
         scores = rows[block] @ rows.T
@@ -117,7 +131,7 @@ class _Outcome:
     """`(points, moved)`: the smoothed objective's gradient by each score."""
 
 
-class _Poll:
+class _Ascent:
     """The points are the voters, and then the rows that they chose.
 
     Only the partitions with the most votes move. A point's best scores among the others are kept,

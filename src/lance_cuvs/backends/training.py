@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from functools import cache
 from typing import Protocol
 
 import numpy as np
@@ -55,25 +54,26 @@ def fit_partitions(
         on_iteration=on_iteration,
     )  # fmt: skip
     step = repair(partitions, step, rng)
-    return serve_hubs(partitions, step.counts[0], shape, options, rng) or step, iterations
+    return serve_hubs(partitions, step.counts[0], options, rng) or step, iterations
 
 
 def serve_hubs(
     partitions: Partitions,
     sizes: NDArray[np.int64],
-    shape: ModelShape,
     options: TrainingOptions,
     rng: np.random.Generator,
 ) -> Step | None:
     """The new assignment, if there are hubs. They may not cost a partition all its rows."""
-    before = cache(lambda: partitions.stored().copy())
-    if (moved := favour_hubs(before, options.polled, shape.metric)) is None:
+    if (votes := options.votes()) is None:
+        return None
+    before = partitions.stored().copy()
+    if (moved := favour_hubs(before, votes)) is None:
         return None
     partitions.adopt(moved)
     step = repair(partitions, partitions.step(), rng)
     if np.count_nonzero(step.counts) >= np.count_nonzero(sizes):
         return step
-    partitions.adopt(before())
+    partitions.adopt(before)
     return partitions.step()
 
 

@@ -59,10 +59,9 @@ class Sampler:
         self._polled_places = np.arange(count) * wanted // max(count, 1)
         self._polled = np.empty((count, shape.dimension), shape.dtype)
 
-    def polled(self, stored: int, seed: int) -> Floats:
-        """After `fill`: evenly spaced rows of the sample, in random order."""
-        count = int(self._polled_places.searchsorted(stored))
-        return self._polled[np.random.default_rng([seed, 3]).permutation(count)]
+    def polled(self, stored: int) -> Floats:
+        """After `fill`: evenly spaced rows of the sample."""
+        return self._polled[: self._polled_places.searchsorted(stored)]
 
     def observed(self) -> Floats:
         """After `fill`: what the quantizer made of evenly spaced rows of the sample."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lance_cuvs.backends import hubs
 from lance_cuvs.backends.contract import Progress, TrainingOptions
 from lance_cuvs.backends.selector import Request, choose
 from lance_cuvs.errors import InvalidDataError
@@ -74,7 +76,9 @@ def _train(
             work = wanted * min(job.max_iters, _TYPICAL_ITERATIONS)
             seconds = cpu_seconds(shape, work, coding=False)
             if shape.quantizer.codes == "search":
-                seconds += cpu_seconds(shape, search.TYPICAL_TRIALS * search.most_coded(wanted))
+                seconds += cpu_seconds(
+                    shape, search.TYPICAL_TRIALS * min(wanted, search.MOST_PAIRS)
+                )
             choice = choose(request, shape, seconds)
             backend, device = choice.backend, choice.devices[0]
             budget = limits.budget(device, may_grow=True)
@@ -85,11 +89,14 @@ def _train(
                 rows = sampler.fill(trainer, job.seed, tally, progress)
             _follow_valid_rows(job, rows, tally)
             _require_rows(job, rows, tally)
-            options = TrainingOptions(
-                plan.codebook_rows, job.max_iters, job.seed, progress,
-                sampler.polled(rows, job.seed), plan.threads, job.centroids,
-            )  # fmt: skip
-            trained = trainer.train(rows, options)
+            with ThreadPoolExecutor(1, "lance-cuvs-poll") as pool:
+                polled = sampler.polled(rows if job.centroids is None else 0)
+                votes = pool.submit(hubs.poll, polled, shape.metric, job.seed).result
+                options = TrainingOptions(
+                    plan.codebook_rows, job.max_iters, job.seed, progress, votes, plan.threads,
+                    job.centroids,
+                )  # fmt: skip
+                trained = trainer.train(rows, options)
             learnt = Learnt(trained.centroids, trained.codewords, sampler.observed(), job.seed)
             model, iterations, notes = _model(shape, learnt), dict(trained.iterations), []
             if shape.quantizer.codes == "search":

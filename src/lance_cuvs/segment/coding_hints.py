@@ -10,6 +10,7 @@ import base64
 from collections.abc import Mapping
 from contextlib import suppress
 
+from lance_cuvs.backends.cpu.threads import single_threaded_blas
 from lance_cuvs.model import Model
 from lance_cuvs.quantizers.search.loss import SearchLoss
 
@@ -19,7 +20,8 @@ _CODES, _LOSS = "lance_cuvs.codes", "lance_cuvs.search_loss"
 def coding_hints(codes: str, model: Model) -> dict[str, str]:
     hints = {} if codes == "nearest" else {_CODES: codes}
     if model.loss is not None:
-        hints[_LOSS] = base64.b64encode(model.loss.summary()).decode()
+        with single_threaded_blas():  # waking and parking its threads takes longer than the work
+            hints[_LOSS] = base64.b64encode(model.loss.summary()).decode()
     return hints
 
 

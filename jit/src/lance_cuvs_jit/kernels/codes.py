@@ -115,6 +115,61 @@ def square_quantized(
         out[place] = squares
 
 
+def cost_pairs(
+    data: Address,
+    row_stride: Int,
+    stride: Int,
+    itemsize: Int,
+    count: Int,
+    dimension: Int,
+    gains: F64s,
+    labels: I32s,
+    centroids: F64s,
+    unit: Int,
+    residual: Int,
+    chosen: I32s,
+    places: I32s,
+    num_pairs: Int,
+    per_query: Int,
+    queries: F64s,
+    decoding: Int,
+    codes: U8s,
+    code_bytes: Int,
+    codebook: F64s,
+    num_codes: Int,
+    width: Int,
+    out: F64s,
+) -> None:
+    """A warp per pair writes a query's cost for a chosen row, or if `decoding` for its code."""
+    rows = (
+        data, row_stride, stride, itemsize, count, dimension, gains, labels, centroids, unit,
+        residual,
+    )  # fmt: skip
+    pair = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
+    if pair >= num_pairs:
+        return
+    place, query, cost = places[pair], ptx.quotient(pair, per_query), 0.0
+    for j in range(cuda.threadIdx.x & 31, dimension, 32):
+        if decoding:
+            part = ptx.quotient(j, width)
+            if num_codes == 256:
+                code = i32(codes[place * code_bytes + part])
+            else:
+                code = i32(codes[place * code_bytes + (part >> 1)] >> 4 * (part & 1) & 15)
+            value = codebook[(part * (num_codes - 1) + code) * width + j]
+        else:
+            value = quantized(rows, chosen[place], j)
+        asked = queries[query * dimension + j]
+        if residual:
+            offset = asked - centroids[labels[chosen[place]] * dimension + j] - value
+            cost += offset * offset
+        else:
+            cost -= asked * value
+    cost = ptx.warp_sum(cost, 32)
+    if not cuda.threadIdx.x & 31:
+        out[pair] = cost
+
+
 def tabulate_codes(
     codebook: F64s,
     num_codes: Int,

@@ -13,6 +13,7 @@ from lance_cuvs.quantizers.search.loss import FARTHEST, SHORTEST, SWEEPS
 from lance_cuvs_jit.kernels import ptx
 from lance_cuvs_jit.kernels.codes import Rows, quantized
 from lance_cuvs_jit.kernels.ptx import (
+    WARP,
     Address,
     F32Address,
     F64s,
@@ -39,9 +40,11 @@ _PITCH = 4 * DESCENT_ROWS
 _LINE = 4 * CODES_AT_ONCE
 _SUMS, _VALUES = 2 * BAND, 2 * BAND_STEP
 
-Loss = tuple[float, F64s, F64s, float, float, float]
-"""The scale, the codewords' centre, the lean's intercept and its slope by the centroid; then in
-float32 1 by distance or else 0, and the root of the weight."""
+Loss = tuple[float, F64s, F64s, float, float]
+"""The scale, the codewords' centre, the lean's intercept and its slope by the centroid, and 1 for
+residuals or else 0."""
+Row = tuple[int, int, float, int, float]
+"""Its address, item size and gain, where its centroid starts, and the slope of its lean."""
 
 
 @device
@@ -50,12 +53,19 @@ def _clamped(value: float) -> float:
 
 
 @device
-def _length(rows: Rows, row: int, scale: float) -> float:
+def _described(
+    rows: Rows, row: int, scale: float, slopes: F64s, targets: F64s
+) -> tuple[Row, float]:
+    """With its target."""
+    data, row_stride, _, itemsize, _, dimension, gains, labels, _, unit, _ = rows
     squares = 0.0
-    for j in range(rows[5]):
+    for j in range(dimension):
         value = quantized(rows, row, j)
         squares += value * value
-    return min(math.sqrt(squares) * scale, FARTHEST)
+    length = min(math.sqrt(squares) * scale, FARTHEST)
+    gain, slope = gains[row] if unit else 1.0, slopes[0] + slopes[1] / (length + SHORTEST)
+    target = f32(targets[0] + length * (targets[1] + length * targets[2]))
+    return (data + row * row_stride, itemsize, gain, labels[row] * dimension, slope), target
 
 
 @device
@@ -118,31 +128,33 @@ def _add_step(sums: Registers, values: Registers, shared: int) -> None:
 
 
 @device
-def _take_out(
-    rows: Rows, row: int, j: int, slope: float, loss: Loss, error: int, lean: int, term: int
-) -> tuple[float, float]:
-    """Make a component's codeword zero. Return its part of the mean error, before and after."""
-    scale, centre, intercept, centroid_slope, by_distance, root = loss
-    value, centroid = quantized(rows, row, j), rows[8][rows[7][row] * rows[5] + j]
-    leaning = _clamped(slope * (value * scale) + centroid_slope * centroid + intercept[j])
-    before, after = ptx.load_written(error), -_clamped((value - centre[j]) * scale)
-    ptx.store(error, after)
-    ptx.store(lean, leaning)
-    ptx.store_shared(term, f32(2) * root * (by_distance * after - leaning))
-    return _mean(before, leaning, by_distance), _mean(after, leaning, by_distance)
-
-
-@device
 def _mean(error: float, lean: float, by_distance: float) -> float:
+    """A component's part of the mean error."""
     return error * (by_distance * error - f32(2) * lean)
 
 
 @device
-def _put_in(word: int, error: int, lean: int, by_distance: float) -> float:
-    """Add a codeword's component. Return its part of the mean error."""
-    value = ptx.load_written(error) + ptx.load(word)
-    ptx.store(error, value)
-    return _mean(value, ptx.load_written(lean), by_distance)
+def _bare(row: Row, j: int, stride: int, centroids: F64s, loss: Loss) -> tuple[float, float]:
+    """A component's error if its codeword were zero, and its lean."""
+    data, itemsize, gain, centroid_offset, slope = row
+    scale, centre, intercept, centroid_slope, residual = loss
+    centroid = centroids[centroid_offset + j]
+    value = ptx.load_float(data + j * stride, itemsize) * gain - residual * centroid
+    lean = slope * (value * scale) + centroid_slope * centroid + intercept[j]
+    return _clamped((centre[j] - value) * scale), _clamped(lean)
+
+
+@device
+def _pull_within(line: int, count: int, errors: int, pull: int) -> tuple[float, float]:
+    """Add to the pull from outside the band that of its first `count` errors."""
+    factor = ptx.load(line + 4 * min(cuda.threadIdx.x, count - 1))
+    outer0, outer1 = ptx.load2_written(pull)
+    inner0 = inner1 = f32(0)
+    for k in range(i32(count)):
+        error0, error1 = ptx.load2_shared(errors + k * _PITCH)
+        each = cuda.shfl_sync(WARP, factor, k)
+        inner0, inner1 = inner0 + each * error0, inner1 + each * error1
+    return outer0 + inner0, outer1 + inner1
 
 
 @device
@@ -241,27 +253,27 @@ def descend(
         data, row_stride, stride, itemsize, count, dimension, gains, labels, centroids, unit,
         residual,
     )  # fmt: skip
-    by_distance = f32(residual)
-    loss = scale, centre, intercept, slopes[2], by_distance, f32(root)
+    by_distance, weight = f32(residual), f32(root)
+    loss = scale, centre, intercept, slopes[2], float(residual)
     total, lane = num_chosen if num_chosen else count, cuda.threadIdx.x
     place = cuda.blockIdx.x * DESCENT_ROWS + 2 * lane
     row0, row1 = min(place, total - 1), min(place + 1, total - 1)
     if num_chosen:
         row0, row1 = chosen[row0], chosen[row1]
-    length0, length1 = _length(rows, row0, scale), _length(rows, row1, scale)
-    slope0 = slopes[0] + slopes[1] / (length0 + SHORTEST)
-    slope1 = slopes[0] + slopes[1] / (length1 + SHORTEST)
-    target0 = f32(targets[0] + length0 * (targets[1] + length0 * targets[2]))
-    target1 = f32(targets[0] + length1 * (targets[1] + length1 * targets[2]))
+    one, target0 = _described(rows, row0, scale, slopes, targets)
+    other, target1 = _described(rows, row1, scale, slopes, targets)
 
-    padded = scratch_components - BAND - width
+    padded = scratch_components - BAND
     errors = scratch + cuda.blockIdx.x * scratch_components * _PITCH + 8 * lane
-    pulls, leans = errors + padded * _PITCH, errors + (padded + BAND) * _PITCH
+    pulls = errors + padded * _PITCH
     for j in range(padded):
         ptx.store2(errors + j * _PITCH, f32(0), f32(0))
+    # After the stage: the band's errors; then for each component of the sub-vector both rows'
+    # leans; and then their pulls and their terms of the mean.
     shared = ptx.shared_memory()
-    # For each component of a sub-vector: both rows' pulls, and both rows' terms of the mean.
-    terms = i32(shared + DESCENT_STAGE_BYTES + 16 * lane)
+    near = i32(shared + DESCENT_STAGE_BYTES + 8 * lane)
+    leans = i32(near + BAND * _PITCH)
+    terms = i32(leans + width * _PITCH + 8 * lane)
     sums, starts = cuda.local.array(_SUMS, np.float32), cuda.local.array(2, np.float32)
     span, parts = BAND // width * width, dimension // width
     mean0 = mean1 = f32(0)
@@ -276,38 +288,46 @@ def descend(
                 steps = ((padded if sweep else start) + BAND_STEP - 1) // BAND_STEP
                 _pull_band(sums, matrix, errors, steps, shared, pulls)
                 matrix += 4 * BAND * padded
-            bare0 = bare1 = f32(0)
-            for a in range(width):
-                error, lean = errors + (first + a) * _PITCH, leans + a * _PITCH
-                term = terms + 2 * a * _PITCH + 8
-                before, after = _take_out(rows, row0, first + a, slope0, loss, error, lean, term)
-                mean0, bare0 = mean0 - before, bare0 + after
-                before, after = _take_out(
-                    rows, row1, first + a, slope1, loss, error + 4, lean + 4, term + 4
-                )
-                mean1, bare1 = mean1 - before, bare1 + after
-            for a in range(width):
-                pull0, pull1 = ptx.load2_written(pulls + (first - start + a) * _PITCH)
-                entry = covariance + 4 * ((first + a) * dimension + start)
-                error = errors + start * _PITCH
-                for _ in range(i32((stop if sweep else first + width) - start)):
-                    factor, (error0, error1) = ptx.load(entry), ptx.load2_written(error)
-                    pull0, pull1 = pull0 + factor * error0, pull1 + factor * error1
-                    entry, error = entry + 4, error + _PITCH
-                ptx.store_shared(terms + 2 * a * _PITCH, pull0)
-                ptx.store_shared(terms + 2 * a * _PITCH + 4, pull1)
+                for k in range(BAND):
+                    error0, error1 = ptx.load2_written(errors + (start + k) * _PITCH)
+                    ptx.store2_shared(near + k * _PITCH, error0, error1)
+            own, bare0, bare1 = i32(near + (first - start) * _PITCH), f32(0), f32(0)
+            for a in range(i32(width)):
+                error0, lean0 = _bare(one, first + a, stride, centroids, loss)
+                error1, lean1 = _bare(other, first + a, stride, centroids, loss)
+                before0, before1 = ptx.load2_shared(own + a * _PITCH)
+                mean0 -= _mean(before0, lean0, by_distance)
+                mean1 -= _mean(before1, lean1, by_distance)
+                bare0 += _mean(error0, lean0, by_distance)
+                bare1 += _mean(error1, lean1, by_distance)
+                ptx.store2_shared(own + a * _PITCH, error0, error1)
+                ptx.store2_shared(leans + a * _PITCH, lean0, lean1)
+                term0 = f32(2) * weight * (by_distance * error0 - lean0)
+                term1 = f32(2) * weight * (by_distance * error1 - lean1)
+                ptx.store2_shared(terms + 2 * a * _PITCH + 8, term0, term1)
+            known = (stop if sweep else first + width) - start
+            for a in range(i32(width)):
+                line = covariance + 4 * ((first + a) * dimension + start)
+                pull = pulls + (first - start + a) * _PITCH
+                pull0, pull1 = _pull_within(line, known, near, pull)
+                ptx.store2_shared(terms + 2 * a * _PITCH, pull0, pull1)
 
             share = f32(1) if sweep else f32(part + 1) / f32(parts)
-            starts[0] = f32(root) * (mean0 + bare0 - share * target0)
-            starts[1] = f32(root) * (mean1 + bare1 - share * target1)
+            starts[0] = weight * (mean0 + bare0 - share * target0)
+            starts[1] = weight * (mean1 + bare1 - share * target1)
             words = table + part * size * (width + 2) * 4
             code0, code1 = _best_codes(sums, words, size, width, shared, terms, starts)
             word0 = words + (code0 >> 4) * (width + 2) * _LINE + 4 * (code0 & 15) + 2 * _LINE
             word1 = words + (code1 >> 4) * (width + 2) * _LINE + 4 * (code1 & 15) + 2 * _LINE
-            for a in range(width):
-                error, lean = errors + (first + a) * _PITCH, leans + a * _PITCH
-                mean0 += _put_in(word0 + a * _LINE, error, lean, by_distance)
-                mean1 += _put_in(word1 + a * _LINE, error + 4, lean + 4, by_distance)
+            for a in range(i32(width)):
+                error0, error1 = ptx.load2_shared(own + a * _PITCH)
+                error0 += ptx.load(word0 + a * _LINE)
+                error1 += ptx.load(word1 + a * _LINE)
+                lean0, lean1 = ptx.load2_shared(leans + a * _PITCH)
+                mean0 += _mean(error0, lean0, by_distance)
+                mean1 += _mean(error1, lean1, by_distance)
+                ptx.store2_shared(own + a * _PITCH, error0, error1)
+                ptx.store2(errors + (first + a) * _PITCH, error0, error1)
 
             byte = part
             if size == CODES_AT_ONCE:  # 4 bits; the odd sub-vector writes the byte again

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.arrays import runs
-from lance_cuvs.backends.contract import SHORTLIST
+from lance_cuvs.backends.contract import SHORTLIST, Pricer
 from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions
 from lance_cuvs.backends.cpu.nearest import Nearest
 from lance_cuvs.backends.frame import Frame
@@ -43,13 +43,48 @@ class HostSample:
         self._in_tasks(fill, len(points), self._task_rows)
         return scaled
 
-    def codes(self, model: Model, points: NDArray[np.int32], scale: float) -> NDArray[np.uint8]:
+    def pricer(
+        self, queries: NDArray[np.float64], points: NDArray[np.int32], scale: float
+    ) -> Pricer:
+        distinct, places = np.unique(points, return_inverse=True)
+        by_dot, labels = self._metric is Metric.DOT, self.labels(distinct)
+        centroids = self._partitions.stored()
+
+        def price(model: Model | None) -> Floats:
+            if model is None:
+                rows = self.quantized(distinct, scale)
+            else:
+                rows = self._decoded(model, distinct, scale)
+
+            def costs(some: slice) -> Floats:
+                asked, found = queries[some, None], rows[places[some]]
+                with np.errstate(over="ignore", invalid="ignore"):
+                    if by_dot:
+                        return np.asarray(-np.vecdot(asked, found))
+                    found -= (asked - centroids[labels[places[some]]]) * scale
+                    return np.asarray(np.vecdot(found, found))
+
+            length = max(self._task_rows // points.shape[1], 1)
+            return np.concatenate(self._in_tasks(costs, len(queries), length))
+
+        return price
+
+    def _decoded(
+        self, model: Model, points: NDArray[np.int32], scale: float
+    ) -> NDArray[np.float32]:
         coder = Descent(model, np.float32) if model.loss else model.quantizer.coder(model, np)
+        decoder, rows = (
+            model.quantizer.estimator(model),
+            np.empty((len(points), self._rows.shape[1]), np.float32),
+        )
 
-        def encode(part: slice) -> Any:
-            return coder.encode(self._points(points[part]), self.labels(points[part]))[0]
+        def fill(part: slice) -> None:
+            codes, _ = coder.encode(self._points(points[part]), self.labels(points[part]))
+            with np.errstate(over="ignore"):
+                rows[part] = decoder.rows(codes) * np.float64(scale)
 
-        return np.concatenate(self._in_tasks(encode, len(points), self._task_rows))
+        self._in_tasks(fill, len(points), self._task_rows)
+        return rows
 
     def shortlists(
         self, queries: NDArray[np.float64], chunks: list[NDArray[np.int32]]

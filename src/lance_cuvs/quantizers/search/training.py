@@ -11,21 +11,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
+from lance_cuvs.arrays import runs, sub_vectors
 from lance_cuvs.backends.contract import Progress, TrainedSample
+from lance_cuvs.backends.cpu.nearest import Nearest
 from lance_cuvs.backends.cpu.threads import single_threaded_blas
 from lance_cuvs.backends.emphasis import evenly_drawn
 from lance_cuvs.backends.screening import unit_rows
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.quantizers.search.fitting import fit_loss
 from lance_cuvs.quantizers.search.loss import SearchLoss, clamped
-from lance_cuvs.quantizers.search.pairs import GROUPS, Pairs, neighbours
-from lance_cuvs.quantizers.search.trials import PLACES, Decoder, Ranks, Trials
+from lance_cuvs.quantizers.search.neighbours import GROUPS, neighbours
+from lance_cuvs.quantizers.search.trials import PLACES, Ranks, Trials
 
 STAGE = "train_search"
 FEWEST_ROWS, FEWEST_QUERIES = 2000, 200
 MOST_QUERIES, _MOST_JUDGES, _NEIGHBOURS = 5120, 1024, 8
 TYPICAL_TRIALS = 8
-_TYPICAL_ROWS = 1024
+MOST_PAIRS = _MOST_JUDGES * len(PLACES)
+_TYPICAL_ROWS = 512
 
 
 class _Choice(NamedTuple):
@@ -57,11 +60,11 @@ class Outcome:
 
 def most_coded(sample_rows: int) -> int:
     """The most rows that a backend is asked to fetch or to code at once."""
-    return min(sample_rows, _MOST_JUDGES * len(PLACES))
+    return min(_NEIGHBOURS * sample_rows, MOST_PAIRS)
 
 
 def host_bytes(shape: ModelShape, sample_rows: int) -> int:
-    rows = most_coded(sample_rows) + min(sample_rows, MOST_QUERIES) * (_NEIGHBOURS + 6)
+    rows = most_coded(sample_rows) + 6 * min(sample_rows, MOST_QUERIES)
     return 4 * shape.dimension * (rows + 6 * shape.dimension) + 32 * MOST_QUERIES * GROUPS
 
 
@@ -102,27 +105,23 @@ def _train(
     queries, own = _queries(model, sample, given, scale, rng)
     found, judges = neighbours(sample, queries, own, rng), min(len(queries) // 2, _MOST_JUDGES)
 
-    def pairs(some: slice, places: slice | NDArray[np.intp]) -> Pairs:
-        return Pairs(sample, model, scale, queries[some], found[some, places], pool)
-
-    loss = fit_loss(pairs(slice(judges, None), slice(_NEIGHBOURS)), scale, pool)
+    fitted, typical = found[judges:, :_NEIGHBOURS], found[judges:, 0][:_TYPICAL_ROWS]
+    rows = sample.quantized(fitted.ravel(), scale).reshape(*fitted.shape, -1)
+    loss = fit_loss(model, scale, queries[judges:], rows, sample.labels(fitted), pool)
     if loss is None:
         return Outcome(model, _declined("the rows' neighbours are all copies of them"))
-    held_out = pairs(slice(judges), PLACES)
-    trials = Trials(sample, held_out, scale)
-    nearest = trials.words(model)
-    maker = _Maker(model, loss, held_out, nearest, trials.true_places()[: _TYPICAL_ROWS * 4 : 4])
+    maker = _Maker(model, loss, sample.quantized(typical, scale), sample.labels(typical), pool)
+    trials = Trials(sample.pricer(queries[:judges], found[:judges, PLACES], scale))
     tried: dict[_Choice, Ranks] = {}
 
     def merit(choice: _Choice) -> float:
         if choice not in tried:
-            candidate = maker.model(choice)
-            tried[choice] = trials.ranks(candidate, trials.words(candidate))
+            tried[choice] = trials.ranks(maker.model(choice))
             progress(STAGE, len(tried), _MOST_TRIALS)
         return tried[choice].merit
 
     best = _climb(_Choice(0.1, 0.6, 2 if model.metric is Metric.DOT else 1), merit)
-    if not (gain := tried[best].gain_over(trials.ranks(model, nearest))):
+    if not (gain := tried[best].gain_over(trials.ranks(model))):
         return Outcome(model, _declined("others gained no recall on held-out queries"), len(tried))
     note = (
         f"Codes chosen for search gained {gain:.3f} of recall@10 on {judges:,} held-out queries, "
@@ -141,7 +140,10 @@ def _queries(
     """In random order, and the rows that they are. Under dot their lengths change no ranking."""
     by_dot = model.metric is Metric.DOT
     if given is not None:
-        queries, own = given[rng.permutation(len(given))[:MOST_QUERIES]], None
+        queries, own = (
+            given[rng.permutation(len(given))[: min(MOST_QUERIES, sample.num_points)]],
+            None,
+        )
     else:
         own = rng.permutation(evenly_drawn(sample.num_points, MOST_QUERIES, rng))
         queries = sample.quantized(own, scale).clip(-1e30, 1e30).astype(np.float64) / scale
@@ -173,30 +175,40 @@ class _Maker:
         self,
         model: Model,
         loss: SearchLoss,
-        pairs: Pairs,
-        nearest: NDArray[np.uint8],
-        typical: NDArray[np.intp],
+        rows: NDArray[np.float32],
+        labels: NDArray[np.uint32],
+        pool: Executor,
     ) -> None:
-        self._model, self._loss, self._words = model, loss, nearest[typical]
-        self._rows = rows = clamped(pairs.rows[typical])
-        centroids = model.centroids[pairs.labels[typical]].astype(np.float64)
-        self._lean = loss.lean_and_target(rows, centroids)[0].astype(np.float32)
-        self._lengths = np.sqrt(np.vecdot(rows, rows)) + 1e-3
-        codebook = model.codebook.astype(np.float64)
-        self._centre = np.median(codebook, axis=1, keepdims=True)
+        """`rows` are typical neighbours, as they are quantized, and scaled."""
+        self._model, self._loss, rows = model, loss, clamped(rows).astype(np.float32)
+        codebook, count = model.codebook.astype(np.float64), len(model.codebook)
+        self._centre = np.sort(codebook, axis=1)[:, codebook.shape[1] // 2, None]
         self._offsets = codebook - self._centre
-        errors = Decoder(codebook, loss.scale).decode(self._words) - rows
-        spread = rows - self._centre.ravel() * loss.scale
-        shares = np.vecdot(errors, errors) / (np.vecdot(spread, spread) + 1e-20)
+        centred = clamped(rows - self._centre.ravel() * loss.scale)
+        words = clamped(self._offsets * loss.scale)
+        nearest, parts = Nearest(words), sub_vectors(centred, count)
+        found = pool.map(lambda some: nearest.find(parts[:, some])[0], runs(len(rows), 64))
+        decoded = words[np.arange(count), np.hstack([*found]).T].reshape(rows.shape)
+        errors = decoded - centred
+        shares = np.vecdot(errors, errors) / (np.vecdot(centred, centred) + 1e-20)
         self._relative_error = min(float(np.median(shares)), 0.5)
+        self._lengths = np.sqrt(np.vecdot(rows, rows)) + 1e-3
+
+        # Each row's mean error, as a polynomial in how much wider the codebook is.
+        lean, _ = loss.lean_and_target(rows, model.centroids[labels].astype(np.float64))
+        square = model.metric is not Metric.DOT
+        self._means = (
+            square * np.vecdot(decoded, decoded),
+            2 * np.vecdot(decoded, square * errors - lean),
+            np.vecdot(errors, square * errors - 2 * lean),
+        )
 
     def model(self, choice: _Choice, gain: float = 0.0) -> Model:
-        model, largest = self._model, float(np.finfo(self._model.codebook.dtype).max)
-        codebook = self._centre + self._offsets * (1 + choice.stretch * self._relative_error)
-        codebook = codebook.clip(-largest, largest).astype(model.codebook.dtype)
-        errors = Decoder(codebook, self._loss.scale).decode(self._words) - self._rows
-        means = np.vecdot(errors, (model.metric is not Metric.DOT) * errors - 2 * self._lean)
+        model, wider = self._model, choice.stretch * self._relative_error
+        largest = float(np.finfo(model.codebook.dtype).max)
+        codebook = (self._centre + self._offsets * (1 + wider)).clip(-largest, largest)
+        means = (self._means[0] * wider + self._means[1]) * wider + self._means[2]
         targets = np.zeros(3)
         targets[choice.power] = np.median(means / self._lengths**choice.power)
         loss = replace(self._loss, weight=choice.weight, targets=targets, gain=gain)
-        return replace(model, codebook=codebook).with_loss(loss)
+        return replace(model, codebook=codebook.astype(model.codebook.dtype)).with_loss(loss)

@@ -5,18 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from lance_cuvs.backends.contract import TrainedSample
+from lance_cuvs.backends.contract import Pricer
 from lance_cuvs.model import Floats, Model
-from lance_cuvs.quantizers.pq import unpacked
-from lance_cuvs.quantizers.search.loss import clamped
-from lance_cuvs.quantizers.search.pairs import GROUPS, Pairs, Singles
+from lance_cuvs.quantizers.search.neighbours import GROUPS
 
 _K, _REFINED, _CLOSE = 10, 50, 24
 PLACES = np.r_[:_CLOSE, np.geomspace(_CLOSE, 0.8 * GROUPS, 24).round().astype(int)]
 """In a query's list of neighbours: all the first, and then fewer and fewer."""
-_STANDS_FOR = np.gradient(PLACES) * GROUPS / (GROUPS - PLACES)
+_STANDS_FOR = (np.gradient(PLACES) * GROUPS / (GROUPS - PLACES)).astype(np.float32)
 _STANDS_FOR[:_CLOSE] = 1
 
 
@@ -24,7 +21,7 @@ _STANDS_FOR[:_CLOSE] = 1
 class Ranks:
     """`(queries, 10)`: how many rows the codes put before each true neighbour."""
 
-    before: NDArray[np.float64]
+    before: Floats
 
     @property
     def merit(self) -> float:
@@ -44,52 +41,15 @@ class Ranks:
 
 
 class Trials:
-    """`pairs` has each query's `PLACES`."""
+    """`price` is for each query's `PLACES`."""
 
-    def __init__(self, sample: TrainedSample, pairs: Pairs, scale: float) -> None:
-        self._sample, self._pairs, self._scale = sample, pairs, scale
-        exact = np.concatenate(
-            [*pairs.each_block(lambda some: self._costs(some, pairs.rows[pairs.places[some]]))]
-        )
-        self._truth = np.argsort(exact[:, :_CLOSE], axis=1, kind="stable")[:, :_K]
+    def __init__(self, price: Pricer) -> None:
+        self._price = price
+        self._truth = np.argsort(price(None)[:, :_CLOSE], axis=1, kind="stable")[:, :_K]
 
-    def true_places(self) -> NDArray[np.intp]:
-        """Of the true neighbours, in `pairs.points`."""
-        return np.take_along_axis(self._pairs.places, self._truth, axis=1).ravel()
-
-    def words(self, model: Model) -> NDArray[np.uint8]:
-        """`(points, sub-vectors)`."""
-        codes = self._sample.codes(model, self._pairs.points, self._scale)
-        return unpacked(codes, model.shape.sub_spaces)
-
-    def ranks(self, model: Model, words: NDArray[np.uint8]) -> Ranks:
-        table, places = Decoder(model.codebook, self._scale), self._pairs.places
-
-        def ranked(queries: slice) -> NDArray[np.float64]:
-            costs = self._costs(queries, table.decode(words[places[queries]]))
-            wanted = np.take_along_axis(costs, self._truth[queries], axis=1)[..., None]
-            # Rows with equal codes come in no order. One of them is the neighbour itself.
-            shares = (costs[:, None] < wanted) + (costs[:, None] == wanted) / 2
-            return np.asarray(shares @ _STANDS_FOR - 0.5)
-
-        return Ranks(np.concatenate([*self._pairs.each_block(ranked)]))
-
-    def _costs(self, queries: slice, rows: Singles) -> Singles:
-        """Overwrites `rows`."""
-        own = self._pairs.queries_for(queries)
-        with np.errstate(over="ignore", invalid="ignore"):
-            if self._pairs.by_dot:
-                return np.asarray(-np.vecdot(own, rows))
-            rows -= own
-            return np.asarray(np.vecdot(rows, rows))
-
-
-class Decoder:
-    def __init__(self, codebook: Floats, scale: float) -> None:
-        count, size, width = codebook.shape
-        scaled = clamped(codebook.astype(np.float64) * scale)
-        self._words = scaled.astype(np.float32).reshape(-1, width)
-        self._firsts = np.arange(count) * size
-
-    def decode(self, words: NDArray[np.uint8]) -> Singles:
-        return self._words.take(words + self._firsts, axis=0).reshape(*words.shape[:-1], -1)
+    def ranks(self, model: Model) -> Ranks:
+        costs = self._price(model)
+        wanted = np.take_along_axis(costs, self._truth, axis=1)[..., None]
+        # Rows with equal codes come in no order. One of them is the neighbour itself.
+        halves = (costs[:, None] < wanted).view(np.uint8) + (costs[:, None] <= wanted)
+        return Ranks(halves.astype(np.float32) @ _STANDS_FOR / 2 - 0.5)
