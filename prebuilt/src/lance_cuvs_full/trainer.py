@@ -15,7 +15,7 @@ from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Trained, TrainingOptions
 from lance_cuvs.backends.emphasis import codebook_points
 from lance_cuvs.backends.frame import Frame
-from lance_cuvs.backends.kmeans import repair
+from lance_cuvs.backends.kmeans import OVERSHOOT, repair
 from lance_cuvs.backends.screening import unit_rows
 from lance_cuvs.backends.training import fit_partitions, serve_hubs
 from lance_cuvs.cuda.launching import DeviceArray
@@ -160,10 +160,12 @@ class _Training:
             workspace, (*codebook.shape[:2], shape.sub_spaces.width + 2), np.float64
         )
         with native.precomputed_index(self._resources, shape.sub_spaces.bits, *parts) as index:
-            for _ in range(passes):
+            for left in reversed(range(passes)):
                 native.transform(self._resources, index, points, zeros, codes)
                 sums = member_sums(workspace, points, codes, shape.sub_spaces.bits, None, scratch)
-                np.divide(sums[..., :-2], sums[..., -2:-1], codebook, where=sums[..., -2:-1] > 0)
+                members, means = sums[..., -2:-1], codebook.copy()
+                np.divide(sums[..., :-2], members, means, where=members > 0)
+                codebook = means + OVERSHOOT * (left > 1) * (means - codebook)
                 refill(workspace, parts[0], codebook.swapaxes(1, 2))  # the index only borrows it
         return codebook
 

@@ -20,7 +20,7 @@ _FEWEST_CODEWORD_SEEDS = 16
 _FEWEST_PARTITION_SEEDS = 128
 """Growing 128 partitions from fewer cost 0.04 of recall, for a given nprobes, on GPT-2's tokens."""
 _TOLERANCE = 5e-4
-_OVERSHOOT = 0.8
+OVERSHOOT = 0.8
 """Going this much past the mean reaches a given error in half the iterations; 1 oscillates."""
 _DRIFTING = 0.05
 """A cluster that gains less than this share of its spread is drifting, not jumping into place."""
@@ -205,7 +205,7 @@ def _next_placement(
 
 def _overshooting(placement: Placement, step: Step) -> Placement:
     drifting = (placement.weights == 0) & (step.gains < _DRIFTING * step.spreads)
-    return replace(placement, weights=np.where(drifting, -_OVERSHOOT, placement.weights))
+    return replace(placement, weights=np.where(drifting, -OVERSHOOT, placement.weights))
 
 
 def _share_out(
