@@ -8,7 +8,6 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -141,12 +140,9 @@ class Workload:
     def recall(self, **settings: int) -> float:
         """Recall@10 of the dataset's present index."""
         dataset, truth = lance.dataset(self.uri), np.load(f"{self.uri}.npz")["truth"]
-
-        def hits(query: np.ndarray, wanted: np.ndarray) -> int:
-            return np.isin(_search(dataset, query, **settings)["_rowid"].to_numpy(), wanted).sum()
-
-        with ThreadPoolExecutor(8) as pool:
-            return float(sum(pool.map(hits, self.queries(), truth)) / truth.size)
+        found = _search(dataset, self.queries(), **settings)
+        wanted = truth[found["query_index"].to_numpy()]
+        return float((wanted == found["_rowid"].to_numpy()[:, None]).sum() / truth.size)
 
     def first_query_ms(self) -> float:
         """The median, on a dataset that was just opened."""

@@ -62,6 +62,13 @@ def test_the_manual_finalizes_what_the_command_built(folder):
     assert indexed_rows(folder) == 9000
 
 
+@pytest.mark.parametrize("page", ["tuning", "search-codes"])
+def test_the_pages_on_recall_build_an_index(tmp_path, page):
+    write(tmp_path / "vectors.lance", blobs(2100, 8))
+    run(tmp_path, "-c", "".join(python_in(f"docs/{page}.md")))
+    assert indexed_rows(tmp_path) == 2100
+
+
 def test_the_upkeep_page_updates_the_index(folder):
     append = "dataset.insert(dataset.head(500))\n"
     program = "".join([python_in("README.md")[0], append, *python_in("docs/upkeep.md")])

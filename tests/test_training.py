@@ -254,3 +254,12 @@ def test_tight_clusters_far_apart_are_split_and_assigned_rightly(tmp_path, backe
     exact_labels, exact_codes, _ = encoded(vectors, training, "cpu")
     assert (labels != exact_labels).mean() < 0.002
     assert metric == "dot" or (codes != exact_codes).mean() < 0.01
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::lance_cuvs.QualityWarning")
+def test_hubs_among_rows_that_score_alike_overflow_nothing(tmp_path):
+    vectors = np.eye(48, dtype=np.float32)[np.random.default_rng(0).integers(48, size=3000)]
+    training = train(
+        tmp_path, vectors, metric_type="dot", num_partitions=100, backend="cpu", **QUICK
+    )
+    assert len(set(encoded(vectors, training, "cpu")[0])) == 48

@@ -38,7 +38,7 @@ _TRAINING_PARSERS = {
     "index_type": lambda name, value: parse_index_type(value),
     "metric_type": lambda name, value: parse_metric(value).value,
     "num_partitions": lambda name, value: whole_number(name, value, most=MAX_PARTITIONS),
-    "codes": lambda name, value: one_of(name, value, list(ProductQuantizer.code_choices)),
+    "codes": lambda name, value: value,  # which the check of the type has needed already
     "seed": lambda name, value: whole_number(name, value, least=0),
 }
 
@@ -46,7 +46,7 @@ _TRAINING_PARSERS = {
 def parse_training(**options: object) -> dict[str, Any]:
     """Check those of training's arguments that were given, and spell them as a report does."""
     if "codes" in options:
-        options["codes"] = _TRAINING_PARSERS["codes"]("codes", options["codes"])
+        options["codes"] = one_of("codes", options["codes"], ProductQuantizer.code_choices)
     if "index_type" in options:
         QUANTIZERS[parse_index_type(options["index_type"])].check_options(options)
     return {

@@ -225,7 +225,6 @@ def check_build(
 
 
 def _require_agreement(training: IvfTrainingOutput, options: dict[str, Any]) -> None:
-    calls.parse_model(training)
     if contradictions := reuse.differences(training, options):
         raise InvalidArgumentError(
             f"The given model was trained with {contradictions}; leave out either the model or "

@@ -28,7 +28,7 @@ _METADATA_KEY = b"lance_cuvs.model"
 
 @dataclass(frozen=True, eq=False, repr=False)
 class IvfTrainingOutput:
-    """IVF centroids, and what an index type needs to code rows. Holds Arrow data, and pickles."""
+    """IVF centroids, and what an index type needs to code rows. Holds nothing on a GPU; pickles."""
 
     _metric: Metric
     _num_bits: int | None
@@ -63,6 +63,7 @@ class IvfTrainingOutput:
 
     @property
     def codes_asked(self) -> str:
+        """What a rebuild will ask for again."""
         return str(self.report.options.get("codes", self.codes))
 
     @property

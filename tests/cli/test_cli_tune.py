@@ -47,6 +47,7 @@ def test_the_same_command_with_search_codes_is_right_every_night(cli):
     assert "has --codes search (not nearest)" in cli("index s.lance --codes nearest", status=1).err
 
     np.save("q.npy", queries)
-    for line in ("train s.lance -o m", "build s.lance -o work", "index s.lance --rebuild"):
-        trained = cli(f"{line} --codes search --queries q.npy --num-bits 4 --max-iters 2 --json")
+    asking = "s.lance --codes search -o"
+    for line in (f"train {asking} m", f"build {asking} work", "index s.lance --rebuild"):
+        trained = cli(f"{line} --queries q.npy --num-bits 4 --max-iters 2 --json")
         assert "queries" in trained.document["model"]["report"]["options"]

@@ -52,11 +52,16 @@ def test_rows_that_lance_adds_rank_fairly_beside_ours(tmp_path):
     assert recall(uri, QUERIES) > recall(usual, QUERIES) - 0.02
 
 
-def test_lances_wrong_codes_for_dot_are_still_found(tmp_path):
-    uri = write(tmp_path, ROWS[:4000])
-    built(uri, metric_type="dot", codes="search")
+@pytest.mark.parametrize(
+    "rows",
+    [ROWS, np.random.default_rng(0).standard_normal((5000, 32), np.float32)],
+    ids=["flat", "round"],
+)
+def test_lances_wrong_codes_for_dot_are_still_found(tmp_path, rows):
+    uri = write(tmp_path, rows[:4000])
+    assert built(uri, metric_type="dot", codes="search").codes == "search"
     fresh = recall(uri, QUERIES, "dot")
-    dataset = lance.dataset(write(uri, ROWS[4000:], mode="append"))
+    dataset = lance.dataset(write(uri, rows[4000:], mode="append"))
     dataset.optimize.optimize_indices(num_indices_to_merge=1)
     assert "wrong codes" in lance_cuvs.describe_index(uri).reason
     dataset = lance.dataset(uri)
@@ -68,6 +73,7 @@ def test_lances_wrong_codes_for_dot_are_still_found(tmp_path):
 def test_a_rebuild_keeps_the_codes_that_were_asked_for(tmp_path):
     uri = write(tmp_path, ROWS[:1000])
     assert built(uri, codes="search").codes == "nearest"  # too few rows, so far
+    built(uri, training=lance_cuvs.read_model(uri), **dict.fromkeys(SIZES))
     write(uri, ROWS[1000:3000], mode="append")
     assert built(uri).codes == "search"
     assert built(uri, codes="nearest").codes == built(uri).codes == "nearest"

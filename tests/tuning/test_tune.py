@@ -95,3 +95,14 @@ def test_duplicates_and_a_tiny_table_do_not_hide_an_exact_index(tmp_path):
 def test_bad_arguments_are_refused(tmp_path, options):
     with pytest.raises(InvalidArgumentError, match=next(iter(options))):
         tune(write(tmp_path, blobs(50, 8)), **options)
+
+
+@pytest.mark.parametrize("metric", ["l2", "dot"])
+def test_copies_of_a_drawn_query_are_no_free_hits(tmp_path, metric):
+    rng = np.random.default_rng(0)
+    distinct, fresh = np.split(rng.standard_normal((1700, 16), np.float32), [700])
+    uri = write(
+        tmp_path, distinct.repeat(6, 0) + 1e-3 * rng.standard_normal((4200, 16), np.float32)
+    )
+    row = tune(uri, target_recall=0.7, metric_type=metric, max_bytes_per_row=10).to_pylist()[0]
+    assert measured(uri, row, fresh, metric, "cpu") == pytest.approx(row["recall"], abs=0.04)

@@ -53,6 +53,7 @@ def encoding_memory(shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
     scratch = min(batch_rows, transform_rows(shape)) * _scratch_per_row(shape) + _LIBRARY_BYTES
     model, calls = _model_bytes(shape), min(lanes, CALLS_AT_ONCE)
     on_device = calls * (model + scratch) + lanes * (copied + framed)
+    on_device += 8 * shape.num_partitions * shape.dimension  # if they are crowded
     if not shape.sub_spaces.count:
         values = min(batch_rows, coding_rows(shape)) * _coded_width(shape)
         on_device += values * _CODING_BYTES_PER_VALUE + 16 * shape.quantizer.coder_values

@@ -167,7 +167,7 @@ class _Ascent:
             scores[:, self.moved] = -(_FARTHEST**4)
             self._fixed[block] = np.partition(scores, -kept, axis=1)[:, -kept:]
             fixed_homes[block] = scores.argmax(axis=1)
-        self._spreads += 1e-3 * np.median(self._spreads) + 1e-20
+        self._spreads += 1e-3 * np.median(self._spreads) + 1e-6
         self._fixed_scores = np.stack(
             [
                 np.vecdot(self._points[: self._voters], centroids[each]) + biases[each]

@@ -25,7 +25,7 @@ from lance_cuvs.cli.terminal import Result, flag, interruption, notice
 
 if TYPE_CHECKING:
     from lance_cuvs import Segment
-    from lance_cuvs.cli.deciding import Step
+    from lance_cuvs.cli.deciding import Step, Wishes
     from lance_cuvs.cli.keeping import Gate
     from lance_cuvs.source import Source
 
@@ -108,8 +108,7 @@ def index(
     )
     source = _source(dataset, column, name, store)
     asked = questions.given()
-    trains_on_queries = wishes.training.get("codes") == "search" and saved is None
-    queries = asked.get("queries") if trains_on_queries else None
+    queries = _training_queries(wishes, source, asked.get("queries"), mark)
     if queries is not None and mark.min_recall is None:
         del asked["queries"]
 
@@ -168,6 +167,23 @@ def _source(dataset: str, column: str | None, name: str | None, store: Store) ->
     if column is None and len(indexed) == 1:
         (column,) = indexed
     return Source(snapshot, column, None)
+
+
+def _training_queries(wishes: "Wishes", source: "Source", queries: Any, mark: Mark) -> Any:
+    """Those that search codes are to learn from. A few are only for `--min-recall`."""
+    from lance_cuvs.quantizers.search.training import FEWEST_QUERIES
+    from lance_cuvs.segment.coding_hints import codes_asked
+    from lance_cuvs.segment.live import ColumnIndexes
+
+    if queries is None or wishes.model:
+        return None
+    if mark.min_recall is not None and queries.size < FEWEST_QUERIES * source.column.dimension:
+        return None
+    indexes = ColumnIndexes(source.snapshot, source.field_id, source.column.path)
+    live = indexes.by_name.get(indexes.name_for(wishes.name))
+    keeps_type = live and wishes.training.get("index_type") in (None, live.index_type)
+    codes = wishes.training.get("codes", codes_asked(live.hints if live and keeps_type else {}))
+    return queries if codes == "search" else None
 
 
 def _gate(source: "Source", mark: Mark, asked: dict[str, Any], running: Running) -> "Gate | None":

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs import calls
+from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Progress
 from lance_cuvs.errors import InvalidDataError
 from lance_cuvs.model import Floats, Model
@@ -23,7 +24,6 @@ from lance_cuvs.progress import silent
 from lance_cuvs.quality.exact import Search, search_exactly
 from lance_cuvs.quality.measured import Setting
 from lance_cuvs.quality.ranking import Entries
-from lance_cuvs.quality.recall import without_own
 from lance_cuvs.run.sampling import draw_positions
 from lance_cuvs.run.shards import Resources
 from lance_cuvs.run.train import train
@@ -34,6 +34,8 @@ MOST_QUERIES = 1000
 _FEWEST_QUERIES = 300
 _NEIGHBOURHOOD = 25
 """Times `k`: past the most that refining looks at."""
+_CLOSE, _COPY = 5, 0.01
+"""A row is a query's copy within this share of the cost of its neighbour number `5 * k`."""
 _FEWEST_TIMED_PARTITIONS = 4
 _TIE = 1e-12
 
@@ -55,11 +57,14 @@ class Bench:
         even_rows = max(max_rows - count * depth, max_rows // 2)
         self.is_sampled = source.num_rows > even_rows + count * depth
         if not self.is_sampled:
-            depth, count, even_rows = search.k + 1, len(search.queries), source.num_rows
-        self.queries, self._own_ids = search.queries[:count], own_ids
+            depth, count, even_rows = _CLOSE * search.k, len(search.queries), source.num_rows
+        self.queries = search.queries[:count]
         wider = replace(search, queries=self.queries, k=min(depth + 1, source.num_rows))
-        nearest, self.report = search_exactly(wider, resources.request, resources.limits, progress)
-        near = without_own(nearest, own_ids, depth)
+        near, _ = search_exactly(wider, resources.request, resources.limits, progress)
+        self._unfair = near.at(np.zeros(len(near.queries), bool))
+        if own_ids is not None:
+            self._unfair = _own_rows(near, replace(wider, k=search.k), own_ids[:count])
+        near = near.at(~_is_among(near, self._unfair))
         self._truth = _beyond_doubt(near, search.k)
 
         rng = np.random.default_rng(0)
@@ -98,9 +103,11 @@ class Bench:
         """
         deepest = self._k * (REFINE_FACTORS[-1] or 1)
         # Rows that are only in another query's neighbourhood take up places.
-        asked = deepest * (2 if self.is_sampled else 1) + 1
+        asked = deepest * (2 if self.is_sampled else 1)
+        asked += int(np.bincount(self._unfair.queries).max(initial=0))
         queries, row_ids = self._table.search(self.queries, asked, nprobes)
-        found = without_own(Entries(queries, np.zeros(len(queries)), row_ids), self._own_ids, asked)
+        found = Entries(queries, np.zeros(len(queries)), row_ids)
+        found = found.at(~_is_among(found, self._unfair))
         weights = np.ones(len(found.queries))
         if self.is_sampled:
             is_even = np.isin(found.row_ids, self._timed.row_ids)
@@ -133,6 +140,16 @@ class Bench:
         return longest + max(longest - least, 0) * (nprobes - most) / max(most - 1, 1)
 
 
+def _own_rows(near: Entries, search: Search, own_ids: NDArray[np.uint64]) -> Entries:
+    """The row that each query was drawn from, and its copies, which any index would find."""
+    own_costs = -np.vecdot(search.queries, search.queries) * (search.metric is Metric.DOT)
+    gaps = np.abs(near.costs - own_costs[near.queries])
+    scales, close = np.zeros(len(own_ids)), near.places() <= _CLOSE * search.k
+    np.maximum.at(scales, near.queries[close], gaps[close])
+    own = Entries(np.arange(len(own_ids)), own_costs, own_ids)
+    return Entries.joined([own, near.at(gaps <= _COPY * scales[near.queries])])
+
+
 def _beyond_doubt(near: Entries, k: int) -> Entries:
     """Each query's `k` nearest, less any that tie with the next, which would serve as well."""
     places, nexts = near.places(), np.full(near.queries.max(initial=0) + 1, np.inf)
@@ -141,7 +158,7 @@ def _beyond_doubt(near: Entries, k: int) -> Entries:
     truth = near.at((places < k) & (near.costs < nexts[near.queries]))
     if not len(truth.row_ids):
         raise InvalidDataError(
-            f"No query has {k:,} nearest rows that can be told from the next, so recall means "
+            f"No query has neighbours that can be told from those past k={k}, so recall means "
             "nothing here; add rows, remove duplicate vectors, or raise k."
         )
     return truth

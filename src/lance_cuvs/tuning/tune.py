@@ -77,7 +77,7 @@ def tune(
         queries: By default 1,000 rows, none of which counts as its own neighbour.
         max_bytes_per_row: Try only indexes up to this size.
         max_rows: A larger table is tuned on about this many rows. By default 1,310,720 on a GPU
-            and 262,144 on the CPU, within 2 GiB.
+            and 262,144 on the CPU, within 2 GiB. Up to `7,500 * k` more may be needed.
 
     Returns:
         A row for each candidate that reaches the target, cheapest query first: `index_type`,

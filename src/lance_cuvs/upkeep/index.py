@@ -159,7 +159,9 @@ class OpenIndex:
 
     @property
     def training(self) -> IvfTrainingOutput:
-        return IvfTrainingOutput.from_model(self.model, Report(backend="external"))
+        codes = codes_asked(self.live.hints)
+        options = {} if codes == "nearest" else {"codes": codes}
+        return IvfTrainingOutput.from_model(self.model, Report("external", options=options))
 
     @property
     def num_partitions(self) -> int:

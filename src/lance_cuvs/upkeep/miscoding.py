@@ -5,9 +5,11 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from lance_cuvs.arrays import sub_vectors
 from lance_cuvs.backends.contract import RowStatus
 from lance_cuvs.backends.screening import screen
-from lance_cuvs.model import Floats
+from lance_cuvs.model import Floats, Model
+from lance_cuvs.quantizers.pq import unpacked
 from lance_cuvs.quantizers.search.loss import SearchLoss
 from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.source import Source
@@ -15,8 +17,6 @@ from lance_cuvs.source import Source
 _PARTITIONS, _ROWS = 8, 16
 _MOST_EXCESS = 1.5
 """Of a code's error over the right one's. A near tie that went the other way is close to 1."""
-_MOST_SEARCH_EXCESS = 3.0
-"""A summary of the loss gives other codes than the whole did."""
 
 
 def is_miscoded(
@@ -28,7 +28,6 @@ def is_miscoded(
     models = [model] if loss is None else [model, model.with_loss(loss)]
     coders = [each.quantizer.coder(each, np) for each in models]
     decoder = model.quantizer.estimator(model)
-    excess = _MOST_EXCESS if loss is None else _MOST_SEARCH_EXCESS
     for partition in filled[:: -(-len(filled) // _PARTITIONS) or 1]:
         row_ids, codes = segment.rows(int(starts[partition]), sizes[partition, None])
         suspects = _suspects(row_ids, decoder.rows(codes), source, fragment_ids)
@@ -41,9 +40,19 @@ def is_miscoded(
         labels = np.full(len(points), partition, np.uint32)
         tried = [stored, *(coder.encode(points, labels)[0] for coder in coders)]
         error, *right = (np.square(decoder.rows(each) - points).sum(1) for each in tried)
-        if (error > excess * np.max(right, axis=0) + 1e-3 * np.vecdot(points, points)).any():
+        wrong = error > _MOST_EXCESS * np.max(right, axis=0) + 1e-3 * np.vecdot(points, points)
+        if loss is not None:  # whose summary gives other codes than the whole loss did
+            wrong &= _is_by_dot_product(points, stored, model)
+        if wrong.any():
             return True
     return False
+
+
+def _is_by_dot_product(points: Floats, codes: NDArray[np.uint8], model: Model) -> NDArray[np.bool_]:
+    """Whether nearly every codeword is the one that Lance would pick."""
+    spaces = model.shape.sub_spaces
+    products = sub_vectors(points, spaces.count) @ model.codebook.swapaxes(1, 2)
+    return np.asarray(np.mean(unpacked(codes, spaces) == products.argmax(axis=2).T, axis=1) > 0.9)
 
 
 def _suspects(
