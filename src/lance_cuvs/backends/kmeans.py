@@ -16,9 +16,6 @@ from numpy.typing import NDArray
 
 _GROWTH = 4
 _STEPS_PER_LEVEL = 3
-_FEWEST_CODEWORD_SEEDS = 16
-_FEWEST_PARTITION_SEEDS = 128
-"""Growing 128 partitions from fewer cost 0.04 of recall, for a given nprobes, on GPT-2's tokens."""
 _TOLERANCE = 5e-4
 OVERSHOOT = 0.8
 """Going this much past the mean reaches a given error in half the iterations; 1 oscillates."""
@@ -94,6 +91,7 @@ def run_kmeans(
     num_clusters: int,
     *,
     balanced: bool,
+    fewest_seeds: int,
     max_iters: int,
     rng: np.random.Generator,
     on_iteration: Callable[[int], object],
@@ -102,7 +100,7 @@ def run_kmeans(
 
     `balanced` also splits oversized clusters, as partitions need; otherwise sizes may differ.
     """
-    step = _grow(clusters, num_clusters, balanced, rng)
+    step = _grow(clusters, num_clusters, fewest_seeds, balanced, rng)
     iterations, settled, converged, last = 0, False, False, False
     while not last:
         last = iterations + 1 == max_iters or (
@@ -126,14 +124,20 @@ def repair(clusters: Clusters, step: Step, rng: np.random.Generator) -> Step:
     return _fill_empty(clusters, _break_up(clusters, step, rng), rng)
 
 
-def _grow(clusters: Clusters, num_clusters: int, balanced: bool, rng: np.random.Generator) -> Step:
+def _grow(
+    clusters: Clusters,
+    num_clusters: int,
+    fewest_seeds: int,
+    balanced: bool,
+    rng: np.random.Generator,
+) -> Step:
     """Start from random points and split level by level, for the cost of about one iteration.
 
     Seeding by distance (k-means++) would spend the centroids on outliers, and leave a dense core
     in one huge partition.
     """
     levels = [num_clusters]
-    while levels[0] // _GROWTH >= (_FEWEST_PARTITION_SEEDS if balanced else _FEWEST_CODEWORD_SEEDS):
+    while levels[0] // _GROWTH >= fewest_seeds:
         levels.insert(0, levels[0] // _GROWTH)
     seeds = [
         rng.choice(clusters.num_points, levels[0], replace=False)

@@ -15,6 +15,12 @@ from lance_cuvs.backends.hubs import favour_hubs
 from lance_cuvs.backends.kmeans import Clusters, Step, repair, run_kmeans
 from lance_cuvs.model import ModelShape
 
+_FEWEST_CODEWORD_SEEDS = 16
+_FEWEST_PARTITION_SEEDS = 128
+"""Growing from fewer evens out the dense core around hubs, and so costs recall for an nprobes."""
+_FEW_PARTITIONS, _THEIR_FEWEST_SEEDS = 64, 4
+"""Among so few, the luck of random seeds does not average out. Without hubs they are grown too."""
+
 
 class Partitions(Clusters, Protocol):
     """Clusters of the sample: of unit rows for cosine and dot, with unit centroids for dot."""
@@ -49,8 +55,10 @@ def fit_partitions(
         partitions.seed(evenly_drawn(partitions.num_points, shape.num_partitions, rng)[None])
         partitions.adopt(options.centroids.astype(np.float64))
         return partitions.step(), 0
+    is_grown = shape.num_partitions < _FEW_PARTITIONS and options.votes() is None
     step, iterations = run_kmeans(
         partitions, shape.num_partitions, balanced=True, max_iters=options.max_iters, rng=rng,
+        fewest_seeds=_THEIR_FEWEST_SEEDS if is_grown else _FEWEST_PARTITION_SEEDS,
         on_iteration=on_iteration,
     )  # fmt: skip
     step = repair(partitions, step, rng)
@@ -104,7 +112,7 @@ def train_model(
         codes = partitions.codebook_clusters(points)
         _, done = run_kmeans(
             codes, shape.sub_spaces.size, balanced=False, max_iters=most, rng=rng,
-            on_iteration=reporting("train_pq"),
+            fewest_seeds=_FEWEST_CODEWORD_SEEDS, on_iteration=reporting("train_pq"),
         )  # fmt: skip
         finish("train_pq", done)
         codewords = codes.centroids()
