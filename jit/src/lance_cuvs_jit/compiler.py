@@ -53,15 +53,15 @@ def tiling_for(capability: Capability, dimension: int) -> NearestTiling:
 _PQ_KERNELS = [
     KernelSpec("codes", "find_codes", CODE_THREADS),
     KernelSpec("codes", "tabulate_codes"),
-    KernelSpec("codes", "gather_quantized"),
-    KernelSpec("codes", "square_quantized"),
+    KernelSpec("sample", "gather_quantized"),
+    KernelSpec("sample", "square_quantized"),
 ]
 _CODING_KERNELS = {
     "IVF_PQ": _PQ_KERNELS,
     "IVF_PQ:search": [
         KernelSpec("descent", "descend", DESCENT_THREADS),
         *_PQ_KERNELS,
-        KernelSpec("codes", "cost_pairs"),
+        KernelSpec("sample", "cost_pairs"),
     ],
     "IVF_RQ": [KernelSpec("rabit", "code_rabit", 32)],
     "IVF_SQ": [KernelSpec("components", "code_scalar")],

@@ -11,15 +11,16 @@ from numpy.typing import NDArray
 
 from lance_cuvs.backends.contract import Trained, TrainingOptions
 from lance_cuvs.backends.emphasis import codebook_points, evenly_drawn
-from lance_cuvs.backends.hubs import favour_hubs
 from lance_cuvs.backends.kmeans import Clusters, Step, repair, run_kmeans
+from lance_cuvs.backends.probing import favour_hubs
 from lance_cuvs.model import ModelShape
 
 _FEWEST_CODEWORD_SEEDS = 16
 _FEWEST_PARTITION_SEEDS = 128
 """Growing from fewer evens out the dense core around hubs, and so costs recall for an nprobes."""
-_FEW_PARTITIONS, _THEIR_FEWEST_SEEDS = 64, 4
-"""Among so few, the luck of random seeds does not average out. Without hubs they are grown too."""
+_FEW_PARTITIONS, _THEIR_FEWEST_SEEDS = 32, 4
+"""Searches probe most of so few, so their error counts, and with it the luck of random seeds.
+Without hubs they are grown too."""
 
 
 class Partitions(Clusters, Protocol):

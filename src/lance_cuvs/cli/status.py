@@ -78,7 +78,7 @@ def status(
     if best:
         lines += ["", f"The cheapest search that reaches {target_recall:g} is {figures}."]
     else:
-        remedy = "Rebuild with a larger code, or another --index-type."
+        remedy = "`lance-cuvs tune` finds a larger code, or another --index-type, that does."
         lines += ["", f"No search reaches {target_recall:g}. The best is {figures}. {remedy}"]
     for library, line in code.items():
         lines += ["", f"# {library}", line]

@@ -91,7 +91,8 @@ def _train(
             _require_rows(job, rows, tally)
             with ThreadPoolExecutor(1, "lance-cuvs-poll") as pool:
                 polled = sampler.polled(rows if job.centroids is None else 0)
-                votes = pool.submit(hubs.poll, polled, shape.metric, job.seed).result
+                asked = polled, source.num_vectors, shape.metric, job.seed
+                votes = pool.submit(hubs.poll, *asked).result
                 options = TrainingOptions(
                     plan.codebook_rows, job.max_iters, job.seed, progress, votes, plan.threads,
                     job.centroids,

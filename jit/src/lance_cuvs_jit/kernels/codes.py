@@ -13,7 +13,6 @@ from lance_cuvs_jit.kernels.ptx import (
     F64s,
     I32s,
     Int,
-    Real,
     Registers,
     U8s,
     cuda,
@@ -23,8 +22,6 @@ from lance_cuvs_jit.kernels.ptx import (
 )
 from lance_cuvs_jit.kernels.settle import better_of_warp
 from lance_cuvs_jit.tiling import (
-    BLOCK_THREADS,
-    BLOCK_WARPS,
     CODE_COMPONENTS,
     CODE_PITCH,
     CODE_ROWS,
@@ -53,121 +50,6 @@ def quantized(rows: Rows, row: int, j: int) -> float:
     if residual:
         value -= centroids[labels[row] * dimension + j]
     return value
-
-
-def gather_quantized(
-    data: Address,
-    row_stride: Int,
-    stride: Int,
-    itemsize: Int,
-    count: Int,
-    dimension: Int,
-    gains: F64s,
-    labels: I32s,
-    centroids: F64s,
-    unit: Int,
-    residual: Int,
-    chosen: I32s,
-    scale: Real,
-    out: Address,
-    out_itemsize: Int,
-) -> None:
-    """A block per chosen row writes what is quantized, times `scale`."""
-    rows = (
-        data, row_stride, stride, itemsize, count, dimension, gains, labels, centroids, unit,
-        residual,
-    )  # fmt: skip
-    for j in range(cuda.threadIdx.x, dimension, BLOCK_THREADS):
-        value = quantized(rows, chosen[cuda.blockIdx.x], j) * scale
-        ptx.store_float(out + (cuda.blockIdx.x * dimension + j) * out_itemsize, value, out_itemsize)
-
-
-def square_quantized(
-    data: Address,
-    row_stride: Int,
-    stride: Int,
-    itemsize: Int,
-    count: Int,
-    dimension: Int,
-    gains: F64s,
-    labels: I32s,
-    centroids: F64s,
-    unit: Int,
-    residual: Int,
-    chosen: I32s,
-    num_chosen: Int,
-    out: F64s,
-) -> None:
-    """A warp per chosen row writes the squared length of what is quantized."""
-    rows = (
-        data, row_stride, stride, itemsize, count, dimension, gains, labels, centroids, unit,
-        residual,
-    )  # fmt: skip
-    place = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
-    if place >= num_chosen:
-        return
-    squares = 0.0
-    for j in range(cuda.threadIdx.x & 31, dimension, 32):
-        value = quantized(rows, chosen[place], j)
-        squares += value * value
-    squares = ptx.warp_sum(squares, 32)
-    if not cuda.threadIdx.x & 31:
-        out[place] = squares
-
-
-def cost_pairs(
-    data: Address,
-    row_stride: Int,
-    stride: Int,
-    itemsize: Int,
-    count: Int,
-    dimension: Int,
-    gains: F64s,
-    labels: I32s,
-    centroids: F64s,
-    unit: Int,
-    residual: Int,
-    chosen: I32s,
-    places: I32s,
-    num_pairs: Int,
-    per_query: Int,
-    queries: F64s,
-    decoding: Int,
-    codes: U8s,
-    code_bytes: Int,
-    codebook: F64s,
-    num_codes: Int,
-    width: Int,
-    out: F64s,
-) -> None:
-    """A warp per pair writes a query's cost for a chosen row, or if `decoding` for its code."""
-    rows = (
-        data, row_stride, stride, itemsize, count, dimension, gains, labels, centroids, unit,
-        residual,
-    )  # fmt: skip
-    pair = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
-    if pair >= num_pairs:
-        return
-    place, query, cost = places[pair], ptx.quotient(pair, per_query), 0.0
-    for j in range(cuda.threadIdx.x & 31, dimension, 32):
-        if decoding:
-            part = ptx.quotient(j, width)
-            if num_codes == 256:
-                code = i32(codes[place * code_bytes + part])
-            else:
-                code = i32(codes[place * code_bytes + (part >> 1)] >> 4 * (part & 1) & 15)
-            value = codebook[(part * (num_codes - 1) + code) * width + j]
-        else:
-            value = quantized(rows, chosen[place], j)
-        asked = queries[query * dimension + j]
-        if residual:
-            offset = asked - centroids[labels[chosen[place]] * dimension + j] - value
-            cost += offset * offset
-        else:
-            cost -= asked * value
-    cost = ptx.warp_sum(cost, 32)
-    if not cuda.threadIdx.x & 31:
-        out[pair] = cost
 
 
 def tabulate_codes(
