@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 from benchmarks.distributions import SETS
-from benchmarks.recall import Case, shortfalls
+from benchmarks.recall import Case, shortfalls, true_neighbours
+
+import lance_cuvs
+from samples import encoded, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
 
@@ -25,3 +28,20 @@ def test_a_shortfall_is_against_lance_or_the_same_backends_nearest_codes():
         "jit": [0.5, 0.88],
     }
     assert shortfalls(recalls) == ["cpu-search is 0.020 below cpu", "jit is 0.020 below lance"]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_short_rows_that_everything_finds_are_probed(tmp_path, exact_backend, seed):
+    rng = np.random.default_rng(seed)
+    vectors = rng.standard_normal((6500, 128)) * rng.uniform(0.7, 1, (6500, 1))
+    vectors[rng.random(6500) < 0.01] *= 0.3
+    queries, rows = np.split(vectors.astype(np.float32), [500])
+    training = lance_cuvs.train_ivf(
+        write(tmp_path, rows), "vector", index_type="IVF_FLAT", num_partitions=32, seed=seed,
+        backend=exact_backend,
+    )  # fmt: skip
+    homes, centroids = encoded(rows, training, "cpu")[0], training.to_model().centroids
+    probed = np.argsort(np.vecdot(centroids, centroids) - 2 * queries @ centroids.T)[:, :4]
+    wanted = homes[true_neighbours(queries, rows, "l2")]
+    assert (wanted[:, :, None] == probed[:, None]).any(axis=2).mean() > 0.7  # k-means alone: 0.3
+    assert np.bincount(homes).max() < 6 * len(rows) / 32

@@ -30,12 +30,12 @@ from lance_cuvs.backends.hubs import (
 from lance_cuvs.backends.screening import unit_rows
 from lance_cuvs.model import Floats
 
-_LEAST_THIN_GAIN = 0.02
-"""The best of many steps gains about half of this by chance."""
+_LEAST_THIN_GAIN = 0.1
+"""A thin poll's neighbours are not the table's: a gain of 0.02 for them has lost 0.04."""
 _STEPS, _STRIDE, _MOMENTUM = 30, 0.8, 0.7
 _ASSIGNING, _PROBING = 0.15, 0.3
 """How soft each choice is made. Like the stride, in standard deviations of a row's scores."""
-_CROWDED = 4.0
+_CROWDED, _OVERSIZED = 3.5, 4.5
 """Times the mean size: short of where `repair` would break the partition up."""
 _GAUGING_POINTS = 256
 
@@ -51,11 +51,29 @@ def favour_hubs(centroids: NDArray[np.float64], votes: Votes) -> NDArray[np.floa
     return centroids
 
 
+def share_found(centroids: NDArray[np.float64], votes: Votes) -> float:
+    """Of the held-out voters' neighbours, in the partitions that those would probe."""
+    narrow = narrowed(centroids, votes.centre, votes.scale)
+    biases, found = biases_of(narrow, votes.by_dot), []
+    judges, probes = np.arange(0, len(votes.choices), HELD_OUT), _probes_among(len(narrow))
+    for block in runs(len(judges), max(SCORES_PER_BLOCK // len(narrow), 16)):
+        scores = votes.rows[judges[block]] @ narrow.T + biases
+        for choices in votes.choices[judges[block]].T:
+            homes = (votes.rows[choices] @ narrow.T + biases).argmax(axis=1, keepdims=True)
+            found.append((scores > np.take_along_axis(scores, homes, 1)).sum(axis=1) < probes)
+    return float(np.concatenate(found).mean())
+
+
+def _probes_among(num_partitions: int) -> int:
+    return min(max(num_partitions // 8, 1), MOST_PROBES)
+
+
 @dataclass(frozen=True)
 class _Outcome:
     found: float
     scanned: float
     """The objective's two terms, unsmoothed, for the held-out voters."""
+    is_oversized: bool
     slopes: Singles
     """`(points, moved)`: the smoothed objective's gradient by each score."""
 
@@ -71,7 +89,7 @@ class _Ascent:
         self, rows: Singles, choices: NDArray[np.intp], centroids: Singles, by_dot: bool
     ) -> None:
         self._voters, self._by_dot, self._count = len(choices), by_dot, len(centroids)
-        self._probes = min(max(self._count // 8, 1), MOST_PROBES)
+        self._probes = _probes_among(self._count)
         involved = np.union1d(np.arange(self._voters), choices)
         self._points, self._choices = rows[involved], involved.searchsorted(choices)
         self._judges = np.arange(self._voters) % HELD_OUT == 0
@@ -125,7 +143,8 @@ class _Ascent:
             if self._by_dot:
                 centroids = unit_rows(centroids).astype(np.float32)
             outcome = self._outcome(centroids)
-            if outcome.found > found and outcome.found - outcome.scanned > record:
+            is_better = outcome.found > found and outcome.found - outcome.scanned > record
+            if is_better and not outcome.is_oversized:
                 record, best = outcome.found - outcome.scanned, centroids
         return best
 
@@ -172,14 +191,16 @@ class _Ascent:
 
     def _terms(
         self, homes: NDArray[np.intp], probed: NDArray[np.bool_], fixed_probed: NDArray[np.bool_]
-    ) -> tuple[float, float]:
+    ) -> tuple[float, float, bool]:
         moved, wanted = len(self.moved), homes[self._choices]
         found = np.take_along_axis(probed, wanted.clip(max=moved - 1), axis=1)
         found = np.where(wanted < moved, found, fixed_probed)[self._judges]
         sizes = np.bincount(homes[: self._voters], minlength=moved)[:moved] / self._voters
         # Each of these probes takes the place of one of mean size.
         scanned = probed.mean(axis=0) @ (sizes - 1 / self._count)
-        return float(found.mean()), float(scanned)
+        chance = 2 * np.sqrt(sizes.max() / self._voters)
+        is_oversized = (sizes.max() - chance) * self._count > _OVERSIZED
+        return float(found.mean()), float(scanned), bool(is_oversized)
 
 
 def _soft_step(values: Singles) -> tuple[Singles, Singles]:

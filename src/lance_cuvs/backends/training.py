@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lance_cuvs.backends.contract import Trained, TrainingOptions
 from lance_cuvs.backends.emphasis import codebook_points, evenly_drawn
 from lance_cuvs.backends.kmeans import Clusters, Step, repair, run_kmeans
-from lance_cuvs.backends.probing import favour_hubs
+from lance_cuvs.backends.probing import favour_hubs, share_found
 from lance_cuvs.model import ModelShape
 
 _FEWEST_CODEWORD_SEEDS = 16
@@ -72,7 +72,7 @@ def serve_hubs(
     options: TrainingOptions,
     rng: np.random.Generator,
 ) -> Step | None:
-    """The new assignment, if there are hubs. They may not cost a partition all its rows."""
+    """The new assignment, if there are hubs. It is undone if repairing it takes the gain away."""
     if (votes := options.votes()) is None:
         return None
     before = partitions.stored().copy()
@@ -80,7 +80,8 @@ def serve_hubs(
         return None
     partitions.adopt(moved)
     step = repair(partitions, partitions.step(), rng)
-    if np.count_nonzero(step.counts) >= np.count_nonzero(sizes):
+    is_filled = np.count_nonzero(step.counts) >= np.count_nonzero(sizes)
+    if is_filled and share_found(partitions.stored(), votes) > share_found(before, votes):
         return step
     partitions.adopt(before)
     return partitions.step()
