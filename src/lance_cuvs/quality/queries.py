@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -80,16 +81,24 @@ def draw_rows(
     taken, found = np.empty(0, np.int64), 0
     while found < count and len(taken) < min(most_reads, source.num_rows):
         positions = draw_positions(rng, source.num_rows, max(count, len(taken)), taken)
-        for picks in source.pick(positions, len(buffer)):
-            for batch in source.take(picks, buffer):
-                rows = buffer[: len(batch.row_ids)]
-                valid = screen(rows, metric) == RowStatus.VALID
-                vectors.append(rows[valid])
-                row_ids.append(batch.row_ids[valid])
-                found += len(row_ids[-1])
+        for ids, rows in valid_rows_at(source, metric, positions, buffer):
+            vectors.append(rows)
+            row_ids.append(ids)
+            found += len(ids)
         taken = np.sort(np.concatenate([taken, positions]))
     kept = np.sort(rng.permutation(found)[:count])
     return np.concatenate(vectors)[kept], np.concatenate(row_ids)[kept]
+
+
+def valid_rows_at(
+    source: Source, metric: Metric, positions: NDArray[np.int64], buffer: Floats
+) -> Iterator[tuple[NDArray[np.uint64], Floats]]:
+    """Their ids and copies of their vectors, a `buffer` at a time."""
+    for picks in source.pick(positions, len(buffer)):
+        for batch in source.take(picks, buffer):
+            rows = buffer[: len(batch.row_ids)]
+            valid = screen(rows, metric) == RowStatus.VALID
+            yield batch.row_ids[valid], rows[valid]
 
 
 def _as_compared(rows: Floats, metric: Metric) -> NDArray[np.float64]:

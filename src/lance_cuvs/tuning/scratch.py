@@ -16,12 +16,11 @@ from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.arrays import runs, to_lists
-from lance_cuvs.backends.contract import RowStatus
-from lance_cuvs.backends.screening import screen
 from lance_cuvs.errors import LanceCuvsError
 from lance_cuvs.model import Floats, Model
 from lance_cuvs.progress import silent
 from lance_cuvs.quality.measured import Setting
+from lance_cuvs.quality.queries import valid_rows_at
 from lance_cuvs.run import segments
 from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.shards import Resources
@@ -42,11 +41,7 @@ def rows_at(source: Source, metric: Metric, positions: NDArray[np.int64]) -> Ite
     """The valid ones."""
     column = source.column
     buffer = np.empty((max(_BATCH_BYTES // column.vector_bytes, 1), column.dimension), column.dtype)
-    for picks in source.pick(positions, len(buffer)):
-        for batch in source.take(picks, buffer):
-            rows = buffer[: len(batch.row_ids)]
-            valid = screen(rows, metric) == RowStatus.VALID
-            yield batch.row_ids[valid], rows[valid]
+    return valid_rows_at(source, metric, positions, buffer)
 
 
 def rows_with(source: Source, row_ids: NDArray[np.uint64]) -> Iterator[Rows]:

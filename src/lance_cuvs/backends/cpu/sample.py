@@ -73,10 +73,8 @@ class HostSample:
         self, model: Model, points: NDArray[np.int32], scale: float
     ) -> NDArray[np.float32]:
         coder = Descent(model, np.float32) if model.loss else model.quantizer.coder(model, np)
-        decoder, rows = (
-            model.quantizer.estimator(model),
-            np.empty((len(points), self._rows.shape[1]), np.float32),
-        )
+        decoder = model.quantizer.estimator(model)
+        rows = np.empty((len(points), self._rows.shape[1]), np.float32)
 
         def fill(part: slice) -> None:
             codes, _ = coder.encode(self._points(points[part]), self.labels(points[part]))

@@ -140,10 +140,8 @@ def _queries(
     """In random order, and the rows that they are. Under dot their lengths change no ranking."""
     by_dot = model.metric is Metric.DOT
     if given is not None:
-        queries, own = (
-            given[rng.permutation(len(given))[: min(MOST_QUERIES, sample.num_points)]],
-            None,
-        )
+        count = min(MOST_QUERIES, sample.num_points)
+        queries, own = given[rng.permutation(len(given))[:count]], None
     else:
         own = rng.permutation(evenly_drawn(sample.num_points, MOST_QUERIES, rng))
         queries = sample.quantized(own, scale).clip(-1e30, 1e30).astype(np.float64) / scale
