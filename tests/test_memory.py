@@ -14,8 +14,9 @@ from lance_cuvs.device import CPU
 from lance_cuvs.model import ModelShape
 from lance_cuvs.quantizers.pq import ProductQuantizer
 from lance_cuvs.quantizers.rq import RabitQuantizer
-from lance_cuvs.run.memory import DEFAULTS, Budget, free_host_memory, parse_size
-from lance_cuvs.run.plan import plan_encoding, plan_training
+from lance_cuvs.run.memory import DEFAULTS, Budget, parse_size
+from lance_cuvs.run.plan import plan_encoding
+from lance_cuvs.run.training_plan import plan_training
 from reference import assert_encoded
 from samples import blobs, model_near, rows_of, write
 
@@ -38,23 +39,6 @@ def test_sizes_are_read_as_people_type_them(size, count):
 def test_other_sizes_are_refused(size):
     with pytest.raises(lance_cuvs.InvalidArgumentError, match="memory_limit"):
         parse_size("memory_limit", size)
-
-
-@pytest.mark.parametrize(
-    ("membership", "limit_file"),
-    [("0::/pod/app", "pod/memory.max"), ("4:memory:/pod", "memory/memory.limit_in_bytes")],
-)
-def test_a_containers_limit_bounds_free_memory(tmp_path, membership, limit_file):
-    for name, text in {
-        "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n",
-        "proc/self/status": "RssAnon:\t1000 kB\n",
-        "proc/self/cgroup": membership,
-        "sys/fs/cgroup/pod/app/memory.max": "max\n",
-        f"sys/fs/cgroup/{limit_file}": f"{3000 << 10}\n",
-    }.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert free_host_memory(tmp_path) == 2000 << 10
 
 
 @pytest.mark.parametrize("name", ["cpu", *FLAVOURS])
@@ -89,16 +73,6 @@ def test_a_gpu_gives_up_lanes_only_if_the_codes_then_stay_in_memory(monkeypatch,
     )  # fmt: skip
     assert small == huge and small.spare_host_bytes < 2 << 30 <= large.spare_host_bytes
     assert (large.batch_rows, small.lanes) == (small.batch_rows, 16) and 8 < large.lanes < 16
-
-
-def test_an_oversized_sample_is_reduced_with_a_warning(tmp_path, backend):
-    uri = write(tmp_path / "source", blobs(60_000, 256))
-    limit = {"host_memory_limit" if backend == "cpu" else "memory_limit": "150MiB"}
-    with pytest.warns(lance_cuvs.QualityWarning, match=f"reduced from 60,000.*{next(iter(limit))}"):
-        training = lance_cuvs.train_ivf_pq(
-            uri, "vector", num_sub_vectors=2, max_iters=1, backend=backend, **limit
-        )
-    assert 256 <= training.report.rows_indexed < 60_000
 
 
 def test_a_limit_is_met_or_the_need_is_stated(tmp_path, backend, index_type):

@@ -28,6 +28,7 @@ outputs:
       host: ["python ${{ python_min }}.*", hatchling, pip]
       run:
         - python >=${{ python_min }}
+        - llvmlite >=0.45
         - numpy >=2
         - pyarrow >=16
         - pylance >=15,<16

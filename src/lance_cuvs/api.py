@@ -53,7 +53,8 @@ def train_ivf(
         column: A column of float16, float32 or float64 vectors; `a.b` names a nested one.
         index_type: `IVF_PQ`, `IVF_RQ`, `IVF_SQ` or `IVF_FLAT`, in any letter case.
         metric_type: `L2` (or `euclidean`), `cosine` or `dot`, in any letter case.
-        num_partitions: By default one for each 4,096 valid rows, from 1 to 32,768.
+        num_partitions: By default one for each 4,096 valid rows, but at most twice the
+            square root of the rows.
         num_sub_vectors: For `IVF_PQ`. Must divide the dimension. By default the count nearest to
             one bit of code per component: `dimension / 8` at 8 bits.
         sample_rate: Valid rows in the sample for each partition, or for each PQ codeword.
@@ -63,10 +64,11 @@ def train_ivf(
         filter_nan: Leave out null and non-finite rows, and zero rows under cosine. If false, such
             a row in the sample is an error.
         storage_options: For an object store, as Lance spells them.
-        seed: The same seed, data and backend give the same model, except on `prebuilt`.
+        seed: The same seed, data and backend give the same model, except on `prebuilt`, or
+            where the sample is streamed with other limits.
         backend: `auto`, `gpu`, `jit`, `prebuilt` or `cpu`. Only `auto` ever falls back.
         progress: Called with `(stage, done, total)`; or True, to show it on standard error.
-        devices: The ids or indices of the GPUs that may be used. Training takes the first.
+        devices: The ids or indices of the GPUs that may be used.
         memory_limit: For the GPU, in bytes or as text such as `"2GiB"`.
         host_memory_limit: The same for the host.
         codes: For `IVF_PQ`, `search` chooses each row's code to rank well, and not to be nearest.

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
+
+from lance_cuvs.control_groups import cpu_quota
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,13 @@ class Device:
 CPU = Device(id="cpu", index=None, name="CPU")
 
 
+_cpu_quota = cache(cpu_quota)
+
+
 def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Threads beyond a container's quota would only have it throttled."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return math.ceil(min(cores or 1, _cpu_quota()))
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,7 @@ def build_segment(
             sized = {"partition_rows": target} if target and num_partitions is None else {}
             training = calls.train_on(
                 source.whole(), defaults() | options, filter_nan, resources, report_progress,
-                queries=vectors, **sized,
+                queries=vectors, may_spread=shard_strategy.strip().lower() != "single", **sized,
             )  # fmt: skip
             stages["train"] = training.report.seconds["total"]
         model = calls.fitted(training.to_model(), source)
@@ -183,7 +183,9 @@ def build_segment(
             )
             stored = build_artifact(encoding, runner, report_progress)
             provenance = stored.inventory.provenance if stored.inventory else source.provenance
-            written, report = segments.from_artifact(job, stored, provenance, report_progress)
+            written, report = segments.from_artifact(
+                job, stored, provenance, report_progress, runner.workers
+            )
     stages["total"] = time.perf_counter() - started
     return Segment(
         name,

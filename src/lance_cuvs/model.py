@@ -63,6 +63,11 @@ class ModelShape:
     def code_bytes(self) -> int:
         return sum(value_bytes(field.type) for field in self.fields)
 
+    @property
+    def encoded_bytes(self) -> int:
+        """A row in a shard: its id, its partition and its code."""
+        return 8 + 4 + self.code_bytes
+
     def split(self, codes: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
         """A view of each field's bytes in `(rows, code bytes)`."""
         ends = np.cumsum([value_bytes(field.type) for field in self.fields])

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
+
+_MOST_LISTED = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,15 @@ class Report:
     seconds: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def has_many_partitions(self) -> bool:
+        """Then files keep the sizes as an array, and not in their JSON."""
+        return len(self.partition_sizes) > _MOST_LISTED
+
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        # `asdict` would take a second to copy a million sizes.
+        plain = asdict(replace(self, partition_sizes=[]))
+        return plain | {"partition_sizes": list(self.partition_sizes)}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict())

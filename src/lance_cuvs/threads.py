@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
 
+from lance_cuvs.device import usable_cores
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -18,7 +20,7 @@ _REQUESTS_IN_FLIGHT = 16
 @cache
 def _block_pool(process_id: int) -> ThreadPoolExecutor:
     # One for each process, because a forked child inherits a pool without its threads.
-    return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "lance-cuvs-block")
+    return ThreadPoolExecutor(min(usable_cores(), 16), "lance-cuvs-block")
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -125,14 +125,15 @@ class IvfTrainingOutput:
     def to_bytes(self) -> bytes:
         """An Arrow IPC file of one row, described by JSON in its schema's metadata."""
         model = self.to_model()
-        version = model.quantizer.format_version
+        version, report = model.quantizer.format_version, self.report
+        listed = replace(report, partition_sizes=[]) if report.has_many_partitions else report
         description = {
             "format_version": version,
             **({"index_type": self.index_type} if version > 1 else {}),
             "metric_type": self.metric_type,
             "num_bits": self.num_bits,
             "fingerprint": model.fingerprint(),
-            "report": self.report.to_dict(),
+            "report": listed.to_dict(),
         }
         table = pa.table(
             {
@@ -143,6 +144,8 @@ class IvfTrainingOutput:
         )
         if self._loss is not None:
             table = table.append_column("loss", pa.array([self._loss.to_bytes()]))
+        if report.has_many_partitions:
+            table = table.append_column("partition_sizes", pa.array([report.partition_sizes]))
         sink = pa.BufferOutputStream()
         with pa.ipc.new_file(sink, table.schema) as writer:
             writer.write_table(table)
@@ -166,12 +169,16 @@ class IvfTrainingOutput:
             if "loss" in row.schema.names:
                 dimension = row["centroids"].type.value_type.list_size
                 loss = SearchLoss.from_bytes(row["loss"][0].as_py(), dimension)
+            report = Report.from_dict(description["report"])
+            if "partition_sizes" in row.schema.names:
+                sizes = row["partition_sizes"].values.to_numpy().tolist()
+                report = replace(report, partition_sizes=sizes)
             loaded = _class_for(index_type, cls)(
                 Metric(description["metric_type"]),
                 description["num_bits"],
                 row["centroids"].values,
                 row["codebook"].values,
-                Report.from_dict(description["report"]),
+                report,
                 index_type,
                 loss,
             )

@@ -183,3 +183,9 @@ def test_the_first_format_still_loads_and_finalizes(tmp_path):
     assert stored.row_ids.tolist() == list(range(300))
     np.testing.assert_array_equal(stored.partition_ids[row_ids], partition_ids)
     np.testing.assert_array_equal(stored.codes[row_ids], codes)
+
+
+def test_the_fourth_format_still_loads():
+    artifact = StoredArtifact.load(Path(__file__).parent / "formats/4")
+    artifact.check_files()
+    assert artifact.report.partition_sizes == np.bincount(made_up.expected()[1]).tolist()

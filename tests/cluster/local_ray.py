@@ -3,9 +3,10 @@
 import importlib
 import os
 import secrets
+import signal
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import lance
@@ -16,6 +17,7 @@ import pytest
 import lance_cuvs
 
 SHARD_ROWS = 100
+WAIT = "LANCE_CUVS_RAY_WAIT_SECONDS"
 ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # On every system, this is what keeps Ray from trading 127.0.0.1 for an outside address.
@@ -54,6 +56,42 @@ def local_ray(num_gpus=0, **environment):
             yield ray
         finally:
             ray.shutdown()
+
+
+@contextmanager
+def another_node(ray):
+    """One more CPU for the cluster of `local_ray`, on its settings. Gives what kills the node."""
+    head = ray._private.worker.global_worker.node
+    parameters = ray._private.parameter.RayParams(
+        gcs_address=head.gcs_address,
+        num_cpus=1,
+        num_gpus=0,
+        resources={"TPU": 0},
+        include_dashboard=False,
+        include_log_monitor=False,
+        object_store_memory=100 << 20,
+        node_ip_address="127.0.0.1",
+        temp_dir=head.get_temp_dir_path(),
+        node_manager_port=0,
+        dashboard_agent_listen_port=0,
+        min_worker_port=0,
+        max_worker_port=0,
+    )
+    node = ray._private.node.Node(parameters, head=False)
+
+    def kill():
+        workers = worker_pids(ray, node.node_id)
+        node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
+        # They outlive their node by up to a second, which is enough to finish a small build.
+        for pid in workers:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    try:
+        ray._private.services.wait_for_node(node.gcs_address, node.plasma_store_socket_name, 60)
+        yield kill
+    finally:
+        kill()
 
 
 @dataclass
@@ -97,9 +135,9 @@ def rows_of(*artifacts, storage_options=None):
     return pa.concat_tables(each.to_table() for each in datasets).sort_by("row_id")
 
 
-def worker_pids(ray):
-    actors = ray._private.state.actors().values()
-    return [each["Pid"] for each in actors if each["State"] == "ALIVE"]
+def worker_pids(ray, node_id=None):
+    alive = [each for each in ray._private.state.actors().values() if each["State"] == "ALIVE"]
+    return [each["Pid"] for each in alive if node_id in (None, each["Address"]["NodeID"])]
 
 
 def becomes_idle(ray):
@@ -115,3 +153,24 @@ def once(action):
     """A `progress` that acts after the first shard, when most are still to come."""
     pending = [action]
     return lambda stage, done, total: pending and pending.pop()()
+
+
+def give_every_worker_shards(monkeypatch):
+    """However slowly one starts."""
+    monkeypatch.setattr("lance_cuvs.run.cluster._GATHER_SECONDS", 60)
+
+
+def merge_on_workers(monkeypatch):
+    """However few the rows, and in several windows."""
+    for name, value in {
+        "_SPREADING_SECONDS": 0,
+        "_PAGE_BYTES": 2000,
+        "_WINDOW_BYTES": 30_000,
+    }.items():
+        monkeypatch.setattr(f"lance_cuvs.run.writing_plan.{name}", value)
+
+
+def stored_rows(dataset, segment, storage_options=None):
+    """A segment's row ids and codes in the order of its file, as Lance reads them."""
+    path = f"{dataset.uri}/_indices/{segment.uuid}/auxiliary.idx"
+    return lance.file.LanceFileReader(path, storage_options).read_all().to_table()

@@ -9,14 +9,23 @@ from pathlib import Path
 
 import lance
 import pytest
-from local_ray import becomes_idle, local_ray, made_up_job, once, rows_of, worker_pids
+from local_ray import (
+    WAIT,
+    becomes_idle,
+    give_every_worker_shards,
+    local_ray,
+    made_up_job,
+    merge_on_workers,
+    once,
+    rows_of,
+    stored_rows,
+    worker_pids,
+)
 
 import lance_cuvs
 from audits import commit
-from lance_oracle import read_index
 from s3_server import ACCESS_KEY, SECRET_KEY
 
-WAIT = "LANCE_CUVS_RAY_WAIT_SECONDS"
 WORKERS_KEYS = {"AWS_ACCESS_KEY_ID": "dummy-other-id", "AWS_SECRET_ACCESS_KEY": "dummy-other-key"}
 KILLED_DRIVER = """
 import os, pickle, signal, sys, ray
@@ -40,7 +49,8 @@ def job(ray, tmp_path_factory):
     return made_up_job(tmp_path_factory.mktemp("ray"))
 
 
-def test_cpu_workers_give_the_rows_progress_and_report_of_one_build(job, tmp_path):
+def test_cpu_workers_give_the_rows_progress_and_report_of_one_build(job, tmp_path, monkeypatch):
+    give_every_worker_shards(monkeypatch)
     seen = []
     with pytest.warns(lance_cuvs.FallbackWarning, match="cluster has no GPU") as caught:
         artifact = job.build(tmp_path, backend="auto", progress=lambda *call: seen.append(call))
@@ -76,6 +86,7 @@ def test_the_shards_of_a_silent_worker_go_to_the_other(ray, job, tmp_path, monke
         frozen.append(worker_pids(ray)[0])
         os.kill(frozen[0], signal.SIGSTOP)
 
+    give_every_worker_shards(monkeypatch)
     frozen = []
     try:
         artifact = job.build(tmp_path, progress=once(freeze))
@@ -123,33 +134,18 @@ def test_artifacts_of_fragments_add_up_to_one_build(job, tmp_path):
     assert rows_of(*parts).equals(job.expected)
 
 
-def test_a_segment_is_built_from_and_to_s3_and_committed(job, s3):
-    remote = {"storage_options": s3.options}
-    dataset = lance.dataset(copy_to(s3, job, "ray/indexed"), **remote)
-    segment = lance_cuvs.build_segment(
-        dataset, "vector", training=job.training, artifact_uri=s3.uri("ray/shards"),
-        executor="ray", backend="cpu", **remote,
-    )  # fmt: skip
-    dataset.commit_existing_index_segments(**segment.commit_options(dataset))
-
-    assert [device.id for device in segment.report.devices] == ["cpu-0", "cpu-1"]
-    artifact = lance_cuvs.IvfPqArtifactOutput.load(s3.uri("ray/shards"), **remote)
-    assert rows_of(artifact, **remote).equals(job.expected)
-    nearest = {"column": "vector", "q": [1.0] * 32, "k": 2 * job.total, "nprobes": 8}
-    found = dataset.to_table(["_distance"], nearest=nearest, with_row_id=True, fast_search=True)
-    assert sorted(found["_rowid"].to_pylist()) == job.expected["row_id"].to_pylist()
-
-
-@pytest.mark.parametrize("index_type", ["IVF_RQ", "IVF_SQ", "IVF_FLAT"])
-def test_workers_share_the_model_of_any_type(job, tmp_path, index_type):
+@pytest.mark.parametrize("index_type", ["IVF_PQ", "IVF_SQ", "IVF_FLAT"])
+def test_workers_share_the_model_of_any_type_and_merge(job, tmp_path, monkeypatch, index_type):
+    merge_on_workers(monkeypatch)
     dataset = lance.write_dataset(lance.dataset(job.uri).to_table(), tmp_path / "source")
     options = {"index_type": index_type, "max_iters": 2, "backend": "cpu"}
     built = []
     for place in ({}, {"executor": "ray", "artifact_uri": tmp_path / "shards"}):
         segment = lance_cuvs.build_segment(dataset, "vector", **options, **place)
-        built.append(read_index(commit(dataset, segment), segment.name))
+        built.append(stored_rows(commit(dataset, segment), segment))
     assert segment.report.devices[0].id == "cpu-0"
-    assert built[0].row_ids.tolist() == built[1].row_ids.tolist()
+    assert "Ray's workers merged the shards." in segment.report.notes
+    assert built[0] == built[1]
     lance_cuvs.IvfPqArtifactOutput.load(tmp_path / "shards").verify()
 
 

@@ -49,6 +49,30 @@ def test_each_family_is_exact(family, metric, dtype, dimension, partitions, sub_
 
 
 @pytest.mark.parametrize(
+    ("metric", "dtype", "dimension", "partitions"),
+    [("l2", "f4", 70, 2300), ("cosine", "f2", 200, 300), ("dot", "f8", 7, 37)],
+)
+def test_close_calls_within_one_group_are_exact(family, metric, dtype, dimension, partitions):
+    rng = np.random.default_rng(0)
+    # Far closer than float16 can tell, and each clump lies in one or two groups of the shortlist.
+    clumps = rng.standard_normal((12, dimension))
+    centroids = clumps[np.arange(partitions) % 12] + 0.003 * rng.normal(
+        size=(partitions, dimension)
+    )
+    vectors = centroids[rng.integers(partitions, size=150)] + 0.003 * rng.normal(
+        size=(150, dimension)
+    )
+    training = lance_cuvs.IvfPqTrainingOutput.from_arrays(
+        centroids.astype(dtype), rng.normal(size=(1, 256, dimension)).astype(dtype),
+        metric_type=metric, num_bits=8,
+    )  # fmt: skip
+    vectors = vectors.astype(dtype)
+    assert_encoded(vectors, training, *encoded(vectors, training, "jit")[:2])
+    table = lance_cuvs.encode_vectors(vectors, training=training, backend="jit")
+    assert json.loads(table.schema.metadata[b"lance_cuvs.report"])["rows_rechecked"] > 50
+
+
+@pytest.mark.parametrize(
     ("metric", "dtype", "dimension", "rq_bits"),
     [("l2", "f4", 128, 1), ("cosine", "f2", 72, 4), ("dot", "f8", 8, 9)],
 )

@@ -202,12 +202,25 @@ def test_codes_past_the_limit_go_through_a_temporary_folder(
 
     roomy, wanted = built(None)
     assert not seen and not any("temporary" in note for note in roomy.report.notes)
-    tight, found = built("33MiB" if backend == "cpu" else "6MiB")
+    tight, found = built("28MiB" if backend == "cpu" else "6MiB")
     assert seen and any("temporary" in note for note in tight.report.notes)
     assert not list(scratch.iterdir())
     np.testing.assert_array_equal(found.row_ids, wanted.row_ids)
     differing = (found.partition_ids != wanted.partition_ids) | (found.codes != wanted.codes).any(1)
     assert differing.mean() <= (0.01 if backend == "prebuilt" else 0)
+
+
+@pytest.mark.parametrize(("share", "spilled"), [(0.75, "1,000"), (0.49, "4,000")])
+def test_codes_stay_in_memory_only_if_most_of_them_fit(tmp_path, monkeypatch, share, spilled):
+    vectors = blobs(4000, 16)
+    uri, training = write(tmp_path, vectors), model_near(vectors, sub_vectors=4)
+    room = int(share * len(vectors) * (12 + 4))
+    monkeypatch.setenv("LANCE_CUVS_SHARD_ROWS", "500")
+    monkeypatch.setattr("lance_cuvs.run.segments.bytes_beside_writing", lambda *_: room)
+    segment = lance_cuvs.build_segment(uri, "vector", training=training, backend="cpu")
+    assert f"The codes of {spilled} rows went through a temporary folder." in segment.report.notes
+    found = read_index(commit(lance.dataset(uri), segment), "vector_idx")
+    assert_encoded(vectors, training, found.partition_ids, found.codes)
 
 
 @pytest.mark.parametrize(

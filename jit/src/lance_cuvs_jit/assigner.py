@@ -6,23 +6,30 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from lance_cuvs.arguments import Metric
+from lance_cuvs.arrays import runs
 from lance_cuvs.backends.frame import Frame
 from lance_cuvs.cuda.launching import DeviceArray, row_arguments
 from lance_cuvs.cuda.workspace import Workspace
 from lance_cuvs.device import DeviceRows
+from lance_cuvs.model import Floats
 from lance_cuvs_jit.launcher import Kernels
 from lance_cuvs_jit.tiling import (
     BLOCK_THREADS,
     BLOCK_WARPS,
     GROUPS,
     PANEL_WIDTH,
+    RESCAN_ROWS,
     blocks_of,
     padded,
     panel_bytes,
 )
+
+VALUES_PER_UPLOAD = 1 << 18
+_RESCAN_BLOCKS = 128
+"""For each group: enough to fill a large GPU."""
 
 
 class CentroidTable:
@@ -44,6 +51,13 @@ class CentroidTable:
         return (
             8 * (capacity + 1) * dimension + panel_bytes(capacity, dimension) + 8 * padded(capacity)
         )
+
+    def upload(self, centroids: Floats, rounded_to: DTypeLike = np.float64) -> None:
+        """In pieces, as a float64 copy of a million centroids would fill gigabytes."""
+        for part in runs(len(centroids), max(VALUES_PER_UPLOAD // self.dimension, 1)):
+            values = np.ascontiguousarray(centroids[part].astype(rounded_to), np.float64)
+            place = self.values.pointer + 8 * part.start * self.dimension
+            self._workspace.upload(place, values)  # pageable, so copied at once
 
     def use_frame(self, frame: Frame) -> None:
         self.centre = DeviceArray.of(self._workspace, frame.centre, np.float64)
@@ -71,13 +85,15 @@ class Assigner:
         empty, slots = partial(DeviceArray.empty, workspace), padded(capacity)
         self._panels = empty(panel_bytes(capacity, dimension) // 4, np.int32)
         self.gains = empty(slots, np.float64)
-        self._lengths, self._losses = (empty(slots, np.float32) for _ in range(2))
+        self._lengths, self._losses, self._floors = (empty(slots, np.float32) for _ in range(3))
         self._best, self._second = (empty(GROUPS * slots, np.float32) for _ in range(2))
-        self._shortlist = empty(GROUPS * slots, np.int32)
+        self._shortlist, self._crowds = (empty(GROUPS * slots, np.int32) for _ in range(2))
+        self._close_groups, self._crowd_sizes = empty(slots, np.uint8), empty(GROUPS, np.int32)
+        workspace.zero(self._crowd_sizes.pointer, self._crowd_sizes.nbytes)
 
     @staticmethod
     def memory(capacity: int, dimension: int) -> int:
-        return panel_bytes(capacity, dimension) + (16 + 12 * GROUPS) * padded(capacity)
+        return panel_bytes(capacity, dimension) + (21 + 16 * GROUPS) * padded(capacity)
 
     def screen(self, rows: DeviceRows, status: DeviceArray, metric: Metric) -> None:
         self._count, self._status = rows.count, status
@@ -121,12 +137,39 @@ class Assigner:
     def assign(self, table: CentroidTable, labels: DeviceArray, rechecked: DeviceArray) -> None:
         """Write each row's label, and whether float64 was needed."""
         self.shortlist(table, table.biases)
+        count, slots = self._count, padded(self._count)
+        rows = {name: value for name, value in self._screened.items() if name != "status"}
+        listed: dict[str, Any] = {
+            "by_dot": table.by_dot,
+            "shortlist": self._shortlist,
+            "crowd_sizes": self._crowd_sizes,
+        }
+        crowds: dict[str, Any] = {
+            "crowds": self._crowds,
+            "floors": self._floors,
+            "padded_rows": slots,
+        }
+        results: dict[str, Any] = {
+            "close_groups": self._close_groups,
+            "labels": labels,
+            "rechecked": rechecked,
+        }
         self._launch(
-            "settle", blocks_of(self._count * GROUPS, BLOCK_THREADS), **self._screened,
-            lengths=self._lengths, losses=self._losses, centroids=table.values,
-            num_centroids=table.count, by_dot=table.by_dot, centroid_lengths=table.lengths,
-            limits=table.limits, best=self._best, second=self._second, shortlist=self._shortlist,
-            labels=labels, rechecked=rechecked,
+            "find_close", blocks_of(count * GROUPS, BLOCK_THREADS), **listed, **crowds, **results,
+            count=count, dimension=table.dimension, status=self._status, lengths=self._lengths,
+            losses=self._losses, num_centroids=table.count, centroid_lengths=table.lengths,
+            limits=table.limits, best=self._best, second=self._second,
+        )  # fmt: skip
+        self._launch(
+            "rescan", GROUPS * min(blocks_of(count, RESCAN_ROWS), _RESCAN_BLOCKS), **rows, **listed,
+            **crowds, row_panels=self._panels, centroid_panels=table.panels,
+            padded_centroids=padded(table.count), num_centroids=table.count,
+            num_panels=blocks_of(table.dimension, PANEL_WIDTH), biases=table.biases,
+            centroids=table.values,
+        )  # fmt: skip
+        self._launch(
+            "settle", blocks_of(count, BLOCK_THREADS), **rows, **listed, **results,
+            centroids=table.values,
         )  # fmt: skip
 
     def mark_within(

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lance_cuvs.backends.contract import Queries, Trained, TrainingOptions
+from lance_cuvs.backends.groups import Grouping, Groups
 from lance_cuvs.backends.training import train_model
 from lance_cuvs.cuda.driver import gpus
+from lance_cuvs.cuda.launching import DeviceArray, row_arguments
 from lance_cuvs.cuda.sample import DeviceSample
 from lance_cuvs.cuda.workspace import open_workspace, start_seconds
-from lance_cuvs.device import Device, usable_cores
+from lance_cuvs.device import Device, DeviceRows, usable_cores
 from lance_cuvs.errors import BackendUnavailableError
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs_jit import cache
-from lance_cuvs_jit.clusters import DevicePartitions, training_memory
+from lance_cuvs_jit.clusters import GROUP_LANES, GROUP_SIZE, DevicePartitions, training_memory
 from lance_cuvs_jit.compiler import ARCHITECTURES, kernel_specs, tiling_for
 from lance_cuvs_jit.encoder import JitModel, encoding_memory
-from lance_cuvs_jit.launcher import capability_of, kernels_for
+from lance_cuvs_jit.launcher import Kernels, capability_of, kernels_for
 from lance_cuvs_jit.sample import JitSample
 from lance_cuvs_jit.sieve import JitQueries
 from lance_cuvs_jit.toolchain import toolchain
@@ -27,6 +33,7 @@ from lance_cuvs_jit.toolchain import toolchain
 class JitBackend:
     name = "jit"
     preference = 10
+    group_size = GROUP_SIZE
     kernel_cache = cache.DiskCache()
     caveats: tuple[str, ...] = ()
     training_memory = staticmethod(training_memory)
@@ -69,11 +76,38 @@ class JitBackend:
 
 
 class _Trainer(DeviceSample):
+    @cached_property
+    def _kernels(self) -> Kernels:
+        return kernels_for(self.device, self.shape.quantizer)
+
+    @contextmanager
+    def partitions(self, rows: int, size: int, threads: int) -> Iterator[DevicePartitions]:
+        with open_workspace(self.device) as workspace:
+            shape = replace(self.shape, num_partitions=size)
+            yield DevicePartitions(self._kernels, workspace, self.rows.slice(0, rows), shape)
+
     def train(self, rows: int, options: TrainingOptions) -> Trained:
-        kernels = kernels_for(self.device, self.shape.quantizer)
-        partitions = DevicePartitions(kernels, self.workspace, self.rows.slice(0, rows), self.shape)
-        trained = train_model(partitions, self.shape, options)
-        if self.shape.quantizer.codes != "search":
+        kernels, shape = self._kernels, self.shape
+        partitions = DevicePartitions(kernels, self.workspace, self.rows.slice(0, rows), shape)
+        grouping = Grouping.of(shape.num_partitions, rows, GROUP_SIZE)
+        lane = nullcontext(self._group)
+        groups = Groups(grouping, GROUP_LANES, lambda: lane) if grouping else None
+        trained = train_model(partitions, shape, options, groups)
+        if shape.quantizer.codes != "search":
             return trained
-        sample = JitSample(kernels, self.workspace, self.shape, partitions.quantized_arguments())
+        sample = JitSample(kernels, self.workspace, shape, partitions.quantized_arguments())
         return replace(trained, sample=sample)
+
+    @contextmanager
+    def _group(self, points: NDArray[np.int32], size: int) -> Iterator[DevicePartitions]:
+        count, shape = len(points), replace(self.shape, num_partitions=size)
+        with open_workspace(self.device) as lane:
+            out = DeviceArray.empty(lane, count * shape.dimension, shape.dtype)
+            self._kernels.launch(
+                lane, "gather_quantized", count, **row_arguments(self.rows), gains=None,
+                labels=None, centroids=None, unit=False, residual=False, scale=1.0,
+                chosen=DeviceArray.of(lane, points, np.int32), out=out,
+                out_itemsize=shape.dtype.itemsize,
+            )  # fmt: skip
+            rows = DeviceRows.packed(out.pointer, count, shape.dimension, shape.dtype)
+            yield DevicePartitions(self._kernels, lane, rows, shape)

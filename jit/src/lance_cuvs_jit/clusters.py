@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Memory
 from lance_cuvs.backends.frame import Frame
+from lance_cuvs.backends.groups import Grouping, most_centroids
 from lance_cuvs.backends.hubs import poll_bytes
 from lance_cuvs.backends.kmeans import Placement, Step
 from lance_cuvs.cuda.launching import DeviceArray, Transfer, row_arguments
@@ -19,11 +20,13 @@ from lance_cuvs.device import DeviceRows
 from lance_cuvs.model import ModelShape
 from lance_cuvs.quantizers.base import SubSpaces
 from lance_cuvs_jit.assigner import Assigner, CentroidTable
-from lance_cuvs_jit.codewords import CodeTable
+from lance_cuvs_jit.codewords import CodeTable, staged_values
 from lance_cuvs_jit.launcher import Kernels
 from lance_cuvs_jit.sample import sample_memory
 from lance_cuvs_jit.tiling import BLOCK_THREADS, BLOCK_WARPS, blocks_of, padded
 
+GROUP_SIZE, GROUP_LANES = 2048, 3
+"""A step of such a group takes the GPU about as long as the host, so a few groups overlap."""
 _MAX_TALLIES = 1 << 24
 
 
@@ -43,18 +46,28 @@ def _result_bytes(width: int) -> int:
 
 
 def training_memory(shape: ModelShape, rows: int, codebook_rows: int, threads: int) -> Memory:
-    dimension, size = shape.dimension, shape.num_partitions
-    sample = rows * (shape.row_bytes + 2) + Assigner.memory(rows, dimension)
-    partitions = CentroidTable.memory(size, dimension) + _memory(1, rows, size, dimension)
-    spaces = shape.sub_spaces
-    codebook = 8 * codebook_rows * (dimension + 7) + CodeTable.memory(spaces)
+    dimension, size, spaces = shape.dimension, shape.num_partitions, shape.sub_spaces
+    codebook = 8 * codebook_rows * (dimension + 7) + 4 * staged_values(spaces, codebook_rows)
+    codebook += CodeTable.memory(spaces)
     codebook += (
         _memory(spaces.count, codebook_rows, spaces.size, spaces.width) if spaces.count else 0
     )
-    model = 16 * (size + spaces.size) * dimension
-    host = model + 8 * rows + poll_bytes(shape, rows)
     searching = sample_memory(shape, rows) if shape.quantizer.codes == "search" else 0
-    return Memory(host=host, device=sample + partitions + codebook + searching)
+    grouped = 0
+    if grouping := Grouping.of(size, rows, GROUP_SIZE):
+        most = most_centroids(size, GROUP_SIZE)
+        grouped = GROUP_LANES * _partitions_memory(shape, grouping.most_rows, most)
+    host = 16 * (size + spaces.size) * dimension + 8 * rows + poll_bytes(shape, rows)
+    return Memory(host, _partitions_memory(shape, rows, size) + max(grouped, codebook + searching))
+
+
+def _partitions_memory(shape: ModelShape, rows: int, size: int) -> int:
+    sample = rows * (shape.row_bytes + 6) + Assigner.memory(rows, shape.dimension)
+    return (
+        sample
+        + CentroidTable.memory(size, shape.dimension)
+        + _memory(1, rows, size, shape.dimension)
+    )
 
 
 def _memory(problems: int, points: int, size: int, width: int) -> int:
@@ -202,8 +215,11 @@ class DevicePartitions(_DeviceClusters):
         return np.asarray(self.centroids()[0])
 
     def adopt(self, centroids: NDArray[np.float64]) -> None:
-        rounded = centroids.astype(self._shape.dtype).astype(np.float64)
-        self._workspace.upload(self._centroids.pointer, rounded)  # pageable, so copied at once
+        self._table.upload(centroids, self._shape.dtype)
+        self._size = len(centroids)
+
+    def assignment(self) -> NDArray[np.int32]:
+        return self._workspace.fetch(self._labels.pointer, (self.num_points,), np.int32)
 
     def quantized_squares(self, points: NDArray[np.int32]) -> NDArray[np.float64]:
         out = DeviceArray.empty(self._workspace, len(points), np.float64)
@@ -241,6 +257,7 @@ class DeviceCodebook(_DeviceClusters):
         super().__init__(kernels, workspace, points, spaces.count, spaces.size)
         self._table = CodeTable(kernels, workspace, spaces)
         self._centroids = self._table.values
+        self._staged = DeviceArray.empty(workspace, staged_values(spaces, points.count), np.float32)
         self._none_repeated = np.zeros((spaces.count, spaces.size), bool)
 
     def _seeded(self, seeds: NDArray[np.float64]) -> None:
@@ -248,4 +265,4 @@ class DeviceCodebook(_DeviceClusters):
 
     def _assign(self) -> None:
         self._table.refresh(self._size)
-        self._table.assign(self._points, self._labels)
+        self._table.assign(self._points, self._labels, self._staged)

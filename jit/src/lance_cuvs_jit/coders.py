@@ -68,7 +68,7 @@ class _ProductCoder:
         self._table.encode(
             lane, **batch.arguments(metric),
             labels=batch.labels, centroids=batch.centroids, residual=metric is not Metric.DOT,
-            code_bytes=self._shape.code_bytes, rechecked=batch.rechecked,
+            code_bytes=self._shape.code_bytes, rechecked=batch.rechecked, staged=batch.scratch,
         )  # fmt: skip
 
 
@@ -137,6 +137,11 @@ class _FlatCoder:
         self._kernels.launch(lane, self._kernel, blocks, **arguments, **self._arguments)
 
 
+class _NoCoder(_FlatCoder):
+    def encode(self, lane: Workspace, batch: Batch) -> None:
+        """Only the partitions were asked for."""
+
+
 class _ScalarCoder(_FlatCoder):
     _kernel = "code_scalar"
 
@@ -151,4 +156,5 @@ CODERS: dict[str, type[Coder]] = {
     "IVF_RQ": _RabitCoder,
     "IVF_SQ": _ScalarCoder,
     "IVF_FLAT": _FlatCoder,
+    "none": _NoCoder,
 }

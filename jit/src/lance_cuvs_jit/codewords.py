@@ -16,6 +16,11 @@ from lance_cuvs_jit.launcher import Kernels
 from lance_cuvs_jit.tiling import CODE_COMPONENTS, CODE_PITCH, CODE_ROWS, blocks_of
 
 
+def staged_values(spaces: SubSpaces, rows: int) -> int:
+    """The float32 scratch for sub-vectors that are too long to stay in shared memory."""
+    return rows * spaces.count * spaces.width * (spaces.width > CODE_COMPONENTS)
+
+
 class CodeTable:
     """A float64 codebook in `values`, and its float32 copy in a frame."""
 
@@ -46,13 +51,13 @@ class CodeTable:
             **self._tabulated, repeated=self._repeated,
         )  # fmt: skip
 
-    def assign(self, points: DeviceRows, labels: DeviceArray) -> None:
+    def assign(self, points: DeviceRows, labels: DeviceArray, staged: DeviceArray) -> None:
         """For training: write `(sub-vectors, points)` labels, leaving near ties be."""
         self._find(
             self._workspace, **row_arguments(points),
             gains=None, labels=None, centroids=None, unit=False, residual=False, training=True,
             assignments=labels, code_bytes=self._spaces.count, per_byte=1, status=None,
-            rechecked=None, out=None,
+            rechecked=None, out=None, staged=staged,
         )  # fmt: skip
 
     def encode(self, lane: Workspace, **batch: Any) -> None:

@@ -53,7 +53,6 @@ def tiling_for(capability: Capability, dimension: int) -> NearestTiling:
 _PQ_KERNELS = [
     KernelSpec("codes", "find_codes", CODE_THREADS),
     KernelSpec("codes", "tabulate_codes"),
-    KernelSpec("sample", "gather_quantized"),
     KernelSpec("sample", "square_quantized"),
 ]
 _CODING_KERNELS = {
@@ -66,6 +65,7 @@ _CODING_KERNELS = {
     "IVF_RQ": [KernelSpec("rabit", "code_rabit", 32)],
     "IVF_SQ": [KernelSpec("components", "code_scalar")],
     "IVF_FLAT": [KernelSpec("components", "code_flat")],
+    "none": [],
 }
 
 
@@ -74,7 +74,9 @@ def kernel_specs(tiling: NearestTiling, coding: str) -> list[KernelSpec]:
     return [
         KernelSpec("nearest", "nearest", tiling.threads, tiling),
         *_CODING_KERNELS[coding],
+        KernelSpec("rescan", "rescan"),
         KernelSpec("settle", "settle"),
+        KernelSpec("settle", "find_close"),
         KernelSpec("means", "count_members"),
         KernelSpec("means", "find_means"),
         KernelSpec("means", "order_members"),
@@ -83,6 +85,7 @@ def kernel_specs(tiling: NearestTiling, coding: str) -> list[KernelSpec]:
         KernelSpec("narrow", "narrow_centroids"),
         KernelSpec("narrow", "narrow_rows"),
         KernelSpec("narrow", "screen_rows"),
+        KernelSpec("sample", "gather_quantized"),
         KernelSpec("settle", "mark_within"),
     ]
 

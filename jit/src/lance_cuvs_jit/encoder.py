@@ -1,4 +1,4 @@
-"""Encoding: upload, five kernels, one download and one wait for each batch."""
+"""Encoding: upload, seven kernels, one download and one wait for each batch."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from lance_cuvs.cuda.launching import DeviceArray, Transfer
 from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs.model import Model, ModelShape
-from lance_cuvs_jit.assigner import Assigner, CentroidTable
+from lance_cuvs_jit.assigner import VALUES_PER_UPLOAD, Assigner, CentroidTable
 from lance_cuvs_jit.coders import CODERS, Batch
+from lance_cuvs_jit.codewords import staged_values
 from lance_cuvs_jit.descent import scratch_values
 from lance_cuvs_jit.launcher import kernels_for
 
@@ -26,15 +27,18 @@ def _result_bytes(shape: ModelShape) -> int:
 
 
 def _scratch_values(shape: ModelShape, batch_rows: int) -> int:
-    return scratch_values(shape, batch_rows) if shape.quantizer.codes == "search" else 0
+    if shape.quantizer.codes == "search":
+        return scratch_values(shape, batch_rows)
+    return staged_values(shape.sub_spaces, batch_rows)
 
 
 def encoding_memory(shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
     model = CentroidTable.memory(shape.num_partitions, shape.dimension)
-    model += CODERS[shape.quantizer.coding].memory(shape)
+    coder = CODERS[shape.quantizer.coding].memory(shape)
     copied = batch_rows * (shape.row_bytes + _result_bytes(shape))
     scratch = Assigner.memory(batch_rows, shape.dimension) + 4 * _scratch_values(shape, batch_rows)
-    return Memory(host=model + lanes * copied, device=model + lanes * (copied + scratch))
+    host = 8 * VALUES_PER_UPLOAD + 2 * coder + lanes * copied
+    return Memory(host, device=model + coder + lanes * (copied + scratch))
 
 
 class JitModel:
@@ -42,12 +46,11 @@ class JitModel:
         self.shape = shape = model.shape
         self.device, self.kernels = device, kernels_for(device, shape.quantizer)
         by_dot = shape.metric is Metric.DOT
-        centroids = model.centroids.astype(np.float64)
         self.centroids = CentroidTable(
             self.kernels, workspace, shape.num_partitions, shape.dimension, by_dot
         )
-        workspace.upload(self.centroids.values.pointer, centroids)
-        self.centroids.use_frame(Frame.around(centroids[None], by_dot))
+        self.centroids.upload(model.centroids)
+        self.centroids.use_frame(Frame.around(model.centroids[None], by_dot))
         self.centroids.refresh(shape.num_partitions)
         self.coder = CODERS[shape.quantizer.coding](self.kernels, workspace, model)
         workspace.wait()  # the lanes' streams do not wait for this one

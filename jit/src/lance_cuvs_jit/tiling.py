@@ -20,6 +20,8 @@ PADDING_BIAS = -3e38
 GROUPS = 8
 """A row's shortlist has the best and second score among the centroids of each `index % 8`."""
 
+RESCAN_ROWS = 16
+
 BLOCK_THREADS = 256
 BLOCK_WARPS = BLOCK_THREADS // 32
 

@@ -8,7 +8,13 @@ from importlib import import_module
 
 from cuda import pathfinder
 
-from lance_cuvs.backends.contract import KernelCache, LoadedModel, LoadedQueries, Queries, Trainer
+from lance_cuvs.backends.contract import (
+    DeviceTrainer,
+    KernelCache,
+    LoadedModel,
+    LoadedQueries,
+    Queries,
+)
 from lance_cuvs.backends.selector import import_failure
 from lance_cuvs.cuda.driver import gpus
 from lance_cuvs.cuda.workspace import open_workspace, start_seconds, using
@@ -22,6 +28,7 @@ from lance_cuvs_full.versions import installed
 class PrebuiltBackend:
     name = "prebuilt"
     preference = 20
+    group_size = 1024  # only for a streamed sample: cuVS has two levels of its own
     kernel_cache: KernelCache | None = None
     caveats: tuple[str, ...] = (
         "cuVS has no seed, so training may not repeat exactly.",
@@ -70,7 +77,7 @@ class PrebuiltBackend:
                 ) from error
 
     @contextmanager
-    def trainer(self, shape: ModelShape, capacity: int, device: Device) -> Iterator[Trainer]:
+    def trainer(self, shape: ModelShape, capacity: int, device: Device) -> Iterator[DeviceTrainer]:
         from lance_cuvs_full.trainer import CuvsTrainer
 
         with open_workspace(device) as workspace:

@@ -102,6 +102,9 @@ class CuvsPartitions:
             self._exact.assign(self._sample, self.labels)
         else:
             self._predict()
+        return self.assignment()
+
+    def assignment(self) -> NDArray[np.int32]:
         return self._workspace.fetch(self.labels.data.ptr, self.labels.shape, np.int32)
 
     def _predict(self) -> None:

@@ -152,7 +152,7 @@ class CuvsModel:
                     for part in parts:
                         prediction.assign(resources, framed[part], labels[part])
                     resources.sync()
-        if self._array_coder:
+        if self._array_coder and self.shape.code_bytes:
             self._array_coder.encode(rows, labels, codes)
 
     @contextmanager

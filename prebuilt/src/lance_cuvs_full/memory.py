@@ -51,7 +51,7 @@ def encoding_memory(shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
     copied = batch_rows * (shape.row_bytes + result_bytes(shape))
     framed = 4 * batch_rows * (shape.dimension + 1)
     scratch = min(batch_rows, transform_rows(shape)) * _scratch_per_row(shape) + _LIBRARY_BYTES
-    model, calls = _model_bytes(shape), min(lanes, CALLS_AT_ONCE)
+    model, calls = _model_bytes(shape), min(lanes or CALLS_AT_ONCE, CALLS_AT_ONCE)
     on_device = calls * (model + scratch) + lanes * (copied + framed)
     on_device += 8 * shape.num_partitions * shape.dimension  # if they are crowded
     if not shape.sub_spaces.count:

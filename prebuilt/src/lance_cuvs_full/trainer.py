@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import cupy
@@ -45,6 +48,15 @@ _OPERATIONS_FOR_THE_LOOP = 2.5e11
 
 
 class CuvsTrainer(DeviceSample):
+    @contextmanager
+    def partitions(self, rows: int, size: int, threads: int) -> Iterator[CuvsPartitions]:
+        sample, shape = self.rows.slice(0, rows), replace(self.shape, num_partitions=size)
+        with open_workspace(self.device) as workspace, reporting_failures("training"):
+            room = workspace.allocate(4 * rows * shape.dimension)
+            frame, points = _in_frame(workspace, sample, room, unit=shape.metric is not Metric.L2)
+            resources = native.resources_on(workspace)
+            yield CuvsPartitions(workspace, resources, sample, points, frame, shape)
+
     def train(self, rows: int, options: TrainingOptions) -> Trained:
         def run() -> Trained:
             with open_workspace(self.device) as workspace, reporting_failures("training"):
@@ -56,6 +68,17 @@ class CuvsTrainer(DeviceSample):
         for stage in trained.iterations:
             options.progress(stage, options.max_iters, options.max_iters)
         return trained
+
+
+def _in_frame(workspace: Workspace, sample: DeviceRows, room: int, unit: bool) -> tuple[Frame, Any]:
+    picks = np.linspace(0, sample.count - 1, _LANDMARKS).astype(int).tolist()
+    starts = [sample.slice(row, row + 1).pointer for row in picks]
+    rows = np.stack([workspace.fetch(at, (sample.dimension,), sample.dtype) for at in starts])
+    frame = Frame.around((unit_rows(rows) if unit else rows)[None])
+    framing = Framing.of(
+        workspace, frame.centre, frame.scale, normalize=unit, clamp=FARTHEST_CENTROID
+    )
+    return frame, framing.apply(sample, room)
 
 
 class _Training:
@@ -72,7 +95,9 @@ class _Training:
 
     def run(self) -> Trained:
         shape, workspace, marks = self._shape, self._workspace, [time.perf_counter()]
-        frame, points = self._in_frame(unit=shape.metric is not Metric.L2)
+        frame, points = _in_frame(
+            workspace, self._sample, self._framed, unit=shape.metric is not Metric.L2
+        )
         partitions = CuvsPartitions(workspace, self._resources, self._sample, points, frame, shape)
         sizes = self._fit(partitions, points)
         centroids = partitions.stored()
@@ -91,7 +116,7 @@ class _Training:
         shape, workspace = self._shape, self._workspace
         less: tuple[Any, Any] = partitions.labels, partitions.on_device
         if by_dot := shape.metric is Metric.DOT:  # codes are of the vectors, not of residuals
-            frame, points = self._in_frame(unit=False)
+            frame, points = _in_frame(workspace, self._sample, self._framed, unit=False)
             less = None, holding(workspace, -frame.centre * frame.scale)  # the origin
 
         def squares_of(chosen: NDArray[np.int32]) -> NDArray[np.float64]:
@@ -111,17 +136,6 @@ class _Training:
             return self._codebook(gather(workspace, points, rows, quantized, *less)) / frame.scale
         codebook = self._codebook(gather(workspace, points, rows, quantized)) / frame.scale
         return codebook + frame.centre.reshape(shape.sub_spaces.count, 1, -1)
-
-    def _in_frame(self, unit: bool) -> tuple[Frame, Any]:
-        sample, workspace = self._sample, self._workspace
-        picks = np.linspace(0, sample.count - 1, _LANDMARKS).astype(int).tolist()
-        starts = [sample.slice(row, row + 1).pointer for row in picks]
-        rows = np.stack([workspace.fetch(at, (sample.dimension,), sample.dtype) for at in starts])
-        frame = Frame.around((unit_rows(rows) if unit else rows)[None])
-        framing = Framing.of(
-            workspace, frame.centre, frame.scale, normalize=unit, clamp=FARTHEST_CENTROID
-        )
-        return frame, framing.apply(sample, self._framed)
 
     def _fit(self, partitions: CuvsPartitions, points: Any) -> NDArray[np.int64]:
         """Return the sizes of the partitions."""

@@ -15,8 +15,26 @@ from lance_cuvs import storage
 from lance_cuvs.artifact import checksums, journal, shards
 from lance_cuvs.artifact.locks import locked
 from lance_cuvs.artifact.overlap import refuse_overlap
-from lance_cuvs.artifact.records import Inventory, Manifest, Origin, Plan, Receipt, encode
-from lance_cuvs.artifact.root import DATA, MANIFEST, MODEL, OWN, PLAN, RECEIPTS, VERSION_FILE, Root
+from lance_cuvs.artifact.records import (
+    Inventory,
+    Manifest,
+    Origin,
+    Plan,
+    Receipt,
+    StoredFile,
+    encode,
+)
+from lance_cuvs.artifact.root import (
+    DATA,
+    MANIFEST,
+    MODEL,
+    OWN,
+    PLAN,
+    RECEIPTS,
+    SIZES,
+    VERSION_FILE,
+    Root,
+)
 from lance_cuvs.artifact.stored import StoredArtifact
 from lance_cuvs.errors import ArtifactConflictError, InvalidArtifactError
 from lance_cuvs.report import Report
@@ -115,7 +133,8 @@ class Build:
             version_file = shards.lance_version(receipts, self._shape)
             version = checksums.of_bytes(VERSION_FILE, version_file)
             plan, report = replace(self._plan, inventory=None), _redacted(report, root.options)
-            manifest = Manifest(plan, receipts, version, report, self.inventory)
+            sizes_file = self._write_sizes(report) if report.has_many_partitions else None
+            manifest = Manifest(plan, receipts, version, report, self.inventory, sizes_file)
             artifact = StoredArtifact(root, manifest, self._training)
             root.write(MANIFEST, encode(manifest, self._format))
             present = root.own_files()
@@ -124,7 +143,7 @@ class Build:
                     f"{root.shown} lacks {min(absent)}, which was written for it; check that every "
                     "worker sees the same storage there, and repeat the call to resume."
                 )
-            self._sync_soon(MANIFEST, OWN, *([DATA] if manifest.files[2:] else []))
+            self._sync_soon(MANIFEST, OWN, *([DATA] if manifest.has_data else []))
             for sync in self._syncs:
                 sync.result()
             self._confirm_writable()
@@ -238,6 +257,12 @@ class Build:
         # The model has the same values, but its file may be damaged or hold another report.
         self._begin(plan.build_id, plan.shard_rows)
         self._sync_soon(*kept)
+
+    def _write_sizes(self, report: Report) -> StoredFile:
+        sizes = np.array(report.partition_sizes, "<i8").tobytes()
+        self._root.write(SIZES, sizes)
+        self._sync_soon(SIZES)
+        return checksums.of_bytes(SIZES, sizes)
 
     def _all_receipts(self, num_shards: int) -> list[Receipt]:
         if odd := set(range(num_shards)) ^ self._recorded.keys():

@@ -11,8 +11,9 @@ from lance_cuvs.errors import InvalidArtifactError
 from lance_cuvs.report import Report
 from lance_cuvs.source import Provenance, Span
 
-FORMAT_VERSION = 3
-"""The newest that we read. An artifact is written in the lowest that holds its index type."""
+FORMAT_VERSION = 4
+"""The newest that we read. An artifact is written in the lowest that holds it."""
+_WITH_SIZES_FILE = 4
 
 
 class NewerFormatError(InvalidArtifactError):
@@ -105,12 +106,18 @@ class Manifest:
     version_file: StoredFile
     report: Report
     inventory: Inventory | None = None
+    sizes_file: StoredFile | None = None
+    """Has the report's partition sizes, if they are too many to list."""
+
+    @property
+    def has_data(self) -> bool:
+        return any(shard.file for shard in self.shards)
 
     @property
     def files(self) -> list[StoredFile]:
         """Every file but the manifest itself, the one that commits the rest coming last."""
         data = [shard.file for shard in self.shards if shard.file]
-        return [self.plan.model_file, *data, self.version_file]
+        return [self.plan.model_file, *filter(None, [self.sizes_file]), *data, self.version_file]
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Manifest:
@@ -119,6 +126,7 @@ class Manifest:
             [Receipt.from_dict(shard) for shard in stored["shards"]],
             StoredFile(**stored["version_file"]),
             Report.from_dict(stored["report"]),
+            sizes_file=StoredFile(**stored["sizes_file"]) if "sizes_file" in stored else None,
         )
 
 
@@ -126,6 +134,9 @@ Document = TypeVar("Document", Plan, Receipt, Manifest)
 
 
 def encode(document: Plan | Receipt | Manifest, format_version: int = 1) -> bytes:
+    if isinstance(document, Manifest) and document.sizes_file:
+        unlisted = replace(document.report, partition_sizes=[])
+        document, format_version = replace(document, report=unlisted), _WITH_SIZES_FILE
     envelope = f'"format_version":{format_version},{_sealed(document)}'
     # Beside the content, where a reader that does not know it passes over it.
     if inventory := getattr(document, "inventory", None):
@@ -175,7 +186,10 @@ def _compact(content: Any) -> str:
 def _plain(value: Any) -> Any:
     # `asdict` would deep-copy every receipt and partition size. The rest are NumPy scalars.
     if is_dataclass(value):
-        return {name: each for name, each in vars(value).items() if name != "inventory"}
+        absent = (
+            {"inventory"} if getattr(value, "sizes_file", None) else {"inventory", "sizes_file"}
+        )
+        return {name: each for name, each in vars(value).items() if name not in absent}
     return value.item()
 
 

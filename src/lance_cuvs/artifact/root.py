@@ -19,6 +19,7 @@ from lance_cuvs.threads import each_file
 OWN = "_lance_cuvs"
 MODEL = f"{OWN}/model.arrow"
 MANIFEST = f"{OWN}/manifest.json"
+SIZES = f"{OWN}/partition_sizes.bin"
 PLAN = f"{OWN}/plan.json"
 RECEIPTS = f"{OWN}/receipts"
 STAGING = f"{OWN}/staging"
@@ -30,7 +31,7 @@ VERSION_FILE = f"{VERSIONS}/{2**64 - 2}.manifest"
 """Lance's name for version 1. Its appearance is the commit, for Lance and for us."""
 
 _WORK = re.compile(
-    rf"{re.escape(MODEL)}|{re.escape(MANIFEST)}|{re.escape(PLAN)}"
+    rf"{re.escape(MODEL)}|{re.escape(MANIFEST)}|{re.escape(PLAN)}|{re.escape(SIZES)}"
     rf"|{RECEIPTS}/[0-9a-f]{{16}}(-\d+)?\.jsonl|{STAGING}/\.tmp\w+"
     rf"|{DATA}/cuvs-[0-9a-f]{{16}}-\d+-[0-9a-f]{{16}}\.lance"
 )

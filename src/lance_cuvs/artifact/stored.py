@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -51,6 +52,9 @@ class StoredArtifact:
             manifest = root.read(Manifest, MANIFEST)
             _check_version(root, manifest)
             model = _read_checked(root, manifest.plan.model_file)
+            if manifest.sizes_file:
+                sizes = np.frombuffer(_read_checked(root, manifest.sizes_file), "<i8").tolist()
+                manifest = replace(manifest, report=replace(manifest.report, partition_sizes=sizes))
         return cls(root, manifest, IvfTrainingOutput.from_bytes(model, f"{root.shown}/{MODEL}"))
 
     def index_options(self) -> dict[str, Any]:
@@ -161,7 +165,7 @@ class StoredArtifact:
         format_version = self.training.to_model().quantizer.format_version
         target.write(MANIFEST, encode(self.manifest, format_version))
         each_file(fetch, contents)
-        target.sync(MANIFEST, OWN, *([DATA] if contents[1:] else []))
+        target.sync(MANIFEST, OWN, *([DATA] if self.manifest.has_data else []))
         target.commit(version_file)
         target.remove_empty_directories()
 

@@ -21,6 +21,7 @@ from lance_cuvs.model import Floats, Model, ModelShape
 
 if TYPE_CHECKING:
     from lance_cuvs.backends.hubs import Votes
+    from lance_cuvs.backends.kmeans import Partitions
 
 Progress = Callable[[str, int, int], object]
 """Called with `(stage, done, total)`."""
@@ -148,6 +149,11 @@ class Trainer(Protocol):
         """Train on the first `rows` rows that were stored."""
 
 
+class DeviceTrainer(Trainer, Protocol):
+    def partitions(self, rows: int, size: int, threads: int) -> AbstractContextManager[Partitions]:
+        """Up to `size` clusters of the first `rows` rows. Afterwards others may be stored."""
+
+
 class Sieve(Protocol):
     """One lane's first pass of an exact search."""
 
@@ -201,6 +207,8 @@ class Backend(Protocol):
     kernel_cache: KernelCache | None
     preference: int
     """`auto` tries flavours in rising order of this; the faster has the lower number."""
+    group_size: int
+    """The centroids in a group, when there are so many that they are trained in two levels."""
     caveats: tuple[str, ...]
     """Promises of the contract that this backend cannot keep, for the report."""
 
@@ -219,11 +227,11 @@ class Backend(Protocol):
         """The peak for a sample of `rows`, loaders aside."""
 
     def encoding_memory(self, shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
-        """The peak for a loaded model and its encoders."""
+        """The peak for a loaded model and its encoders. With no lanes, the most for the model."""
 
     def trainer(
         self, shape: ModelShape, capacity: int, device: Device
-    ) -> AbstractContextManager[Trainer]: ...
+    ) -> AbstractContextManager[DeviceTrainer]: ...
 
     def load(self, model: Model, device: Device) -> AbstractContextManager[LoadedModel]: ...
 

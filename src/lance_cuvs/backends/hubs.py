@@ -32,9 +32,12 @@ SCORES_PER_BLOCK = 1 << 19
 
 
 def polled_rows(shape: ModelShape, rows: int) -> int:
-    """How many of a sample's rows are looked at; none where too few would fit."""
+    """How many of a sample's rows are looked at; none where too few would fit.
+
+    Nor with more partitions than could be polled, for which the climb would outlast training.
+    """
     count = min(rows, _MOST_POLLED, _MOST_VALUES // shape.dimension)
-    return count if count >= _FEWEST_POLLED and shape.num_partitions > 1 else 0
+    return count if count >= _FEWEST_POLLED and 1 < shape.num_partitions <= _MOST_POLLED else 0
 
 
 def poll_bytes(shape: ModelShape, rows: int) -> int:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,8 @@ _PIECE = 3.0
 """Times the mean: what an oversized cluster is split into."""
 _MAX_BREAK_UPS = 24
 _MAX_REPAIRS = 64
+_SCORES_FOR_REPAIR = 5e12
+"""Some seconds of a GPU. Each repair assigns every point again, so a large problem gets few."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,19 @@ class Clusters(Protocol):
         """`(problems, clusters, width)`."""
 
 
+class Partitions(Clusters, Protocol):
+    """Clusters of the sample: of unit rows for cosine and dot, with unit centroids for dot."""
+
+    def stored(self) -> NDArray[np.float64]:
+        """The centroids, `(clusters, width)`, as the model will have them."""
+
+    def adopt(self, centroids: NDArray[np.float64]) -> None:
+        """The inverse of `stored`, for any number of centroids. Only after `seed`."""
+
+    def assignment(self) -> NDArray[np.integer]:
+        """Each point's cluster in the last step."""
+
+
 def run_kmeans(
     clusters: Clusters,
     num_clusters: int,
@@ -101,7 +116,24 @@ def run_kmeans(
     `balanced` also splits oversized clusters, as partitions need; otherwise sizes may differ.
     """
     step = _grow(clusters, num_clusters, fewest_seeds, balanced, rng)
-    iterations, settled, converged, last = 0, False, False, False
+    return iterate(
+        clusters, step, balanced=balanced, max_iters=max_iters, rng=rng, on_iteration=on_iteration
+    )
+
+
+def iterate(
+    clusters: Clusters,
+    step: Step,
+    *,
+    balanced: bool,
+    max_iters: int,
+    rng: np.random.Generator,
+    on_iteration: Callable[[int], object],
+    tolerance: float = _TOLERANCE,
+) -> tuple[Step, int]:
+    """The rest of `run_kmeans`, from the assignment to a full set of centroids."""
+    num_clusters = step.counts.shape[1]
+    iterations, settled, converged, last = 0, False, False, max_iters == 0
     while not last:
         last = iterations + 1 == max_iters or (
             converged and not (balanced and _oversized(step).any())
@@ -109,19 +141,46 @@ def run_kmeans(
         # Most clusters that start oversized shrink unaided, and splitting them would cost recall.
         # A split needs some iterations to settle, so the last ones only fill empty clusters.
         settled = settled or converged or 2 * iterations >= max_iters
-        rebalance = balanced and settled and iterations < max_iters - _STEPS_PER_LEVEL
-        placement = _next_placement(step, num_clusters, rng, balanced, rebalance)
+        splits = balanced and settled and iterations < max_iters - _STEPS_PER_LEVEL
+        placement = _next_placement(step, num_clusters, rng, balanced, splits)
         clusters.place(placement if last else _overshooting(placement, step))
         previous, step = step, clusters.step()
         iterations += 1
         on_iteration(iterations)
-        converged = _converged(previous, step)
+        converged = _gain(previous, step) < tolerance
     return step, iterations
 
 
 def repair(clusters: Clusters, step: Step, rng: np.random.Generator) -> Step:
     """The last word on partitions: leave none oversized or empty, where the points allow."""
-    return _fill_empty(clusters, _break_up(clusters, step, rng), rng)
+    steps = max(int(_SCORES_FOR_REPAIR / (clusters.num_points * step.counts.size)), 2)
+    step = _break_up(clusters, step, rng, min(steps, _MAX_BREAK_UPS))
+    return _fill_empty(clusters, step, rng, min(steps, _MAX_REPAIRS))
+
+
+def even_out(clusters: Clusters, step: Step, most: int, rng: np.random.Generator) -> Step:
+    """Iterate only while a partition is oversized, which `repair` alone may fail to mend."""
+    if not _oversized(step).any():
+        return step
+    return iterate(
+        clusters, step, balanced=True, max_iters=most, rng=rng, on_iteration=lambda done: None,
+        tolerance=np.inf,
+    )[0]  # fmt: skip
+
+
+def claims_to_grow(step: Step) -> NDArray[np.float64]:
+    """Each partition's claim on the centroids of a finer level."""
+    return np.asarray(_loads(step, balanced=True, growing=True)[0])
+
+
+def share_centroids(
+    loads: NDArray[np.floating[Any]], most: NDArray[np.int64], total: int
+) -> NDArray[np.int64]:
+    """In proportion to the loads, but from 1 to `most`. What none can take is left over."""
+    sizes = np.minimum(most, 1)
+    while (more := _share_out(loads * (sizes < most), most - sizes + 1, total - sizes.sum())).size:
+        sizes += np.bincount(more, minlength=len(sizes))
+    return sizes
 
 
 def _grow(
@@ -152,10 +211,10 @@ def _grow(
     return step
 
 
-def _converged(previous: Step, step: Step) -> bool:
+def _gain(previous: Step, step: Step) -> float:
     before, after = previous.errors.sum(axis=1), step.errors.sum(axis=1)
     change = np.abs(before - after) / np.where(after > 0, after, np.inf)
-    return bool(change.mean() < _TOLERANCE)
+    return float(change.mean())
 
 
 def _oversized(step: Step) -> NDArray[np.bool_]:
@@ -225,13 +284,13 @@ def _share_out(
     return donors[np.argsort(-loads[donors] / pieces, kind="stable")[:spare]]
 
 
-def _break_up(clusters: Clusters, step: Step, rng: np.random.Generator) -> Step:
+def _break_up(clusters: Clusters, step: Step, rng: np.random.Generator, steps: int) -> Step:
     """Put the smallest clusters right on members of any that is still oversized.
 
     Where density varies enormously, iterating draws centroids out of the densest part, and a
     split near the mean leaves that part whole. So this comes last, and stops as soon as it can.
     """
-    for _ in range(_MAX_BREAK_UPS):
+    for _ in range(steps):
         if not _oversized(step).any():
             break
         split = _next_placement(step, step.counts.shape[1], rng, balanced=True, rebalance=True)
@@ -240,9 +299,9 @@ def _break_up(clusters: Clusters, step: Step, rng: np.random.Generator) -> Step:
     return step
 
 
-def _fill_empty(clusters: Clusters, step: Step, rng: np.random.Generator) -> Step:
+def _fill_empty(clusters: Clusters, step: Step, rng: np.random.Generator, steps: int) -> Step:
     """Put empty clusters right on members of others: no rounding can then keep them empty."""
-    for _ in range(_MAX_REPAIRS):
+    for _ in range(steps):
         if step.counts.all() or not step.spreads.any():
             break
         split = _next_placement(step, step.counts.shape[1], rng, balanced=True, rebalance=False)

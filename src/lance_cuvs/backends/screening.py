@@ -47,6 +47,12 @@ def unit_rows(rows: Floats) -> NDArray[np.float64]:
     return unit
 
 
+def unit_gains(rows: Floats) -> NDArray[np.float64]:
+    """What scales each of them to length 1, or else zero."""
+    lengths = np.sqrt(np.einsum("...w,...w->...", rows, rows, dtype=np.float64))
+    return np.asarray(1 / np.where(lengths < MIN_LENGTH, np.inf, lengths))
+
+
 def as_points(rows: Floats, metric: Metric) -> NDArray[np.float64]:
     """Valid rows as they are compared and coded."""
     return unit_rows(rows) if metric is Metric.COSINE else rows.astype(np.float64)

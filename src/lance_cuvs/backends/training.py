@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.backends.contract import Trained, TrainingOptions
-from lance_cuvs.backends.emphasis import codebook_points, evenly_drawn
-from lance_cuvs.backends.kmeans import Clusters, Step, repair, run_kmeans
+from lance_cuvs.backends.emphasis import codebook_points
+from lance_cuvs.backends.groups import Groups, run_two_levels, start_from
+from lance_cuvs.backends.kmeans import Clusters, Partitions, Step, repair, run_kmeans
 from lance_cuvs.backends.probing import favour_hubs, share_found
 from lance_cuvs.model import ModelShape
 
@@ -21,16 +22,6 @@ _FEWEST_PARTITION_SEEDS = 128
 _FEW_PARTITIONS, _THEIR_FEWEST_SEEDS = 32, 4
 """Searches probe most of so few, so their error counts, and with it the luck of random seeds.
 Without hubs they are grown too."""
-
-
-class Partitions(Clusters, Protocol):
-    """Clusters of the sample: of unit rows for cosine and dot, with unit centroids for dot."""
-
-    def stored(self) -> NDArray[np.float64]:
-        """The centroids, `(clusters, width)`, as the model will have them."""
-
-    def adopt(self, centroids: NDArray[np.float64]) -> None:
-        """The inverse of `stored`."""
 
 
 class PartitionClusters(Partitions, Protocol):
@@ -49,19 +40,22 @@ def fit_partitions(
     shape: ModelShape,
     options: TrainingOptions,
     rng: np.random.Generator,
+    groups: Groups | None = None,
     on_iteration: Callable[[int], object] = lambda done: None,
 ) -> tuple[Step, int]:
     """Return the final centroids' own assignment, and the number of iterations run."""
+    size, most = shape.num_partitions, options.max_iters
     if options.centroids is not None:
-        partitions.seed(evenly_drawn(partitions.num_points, shape.num_partitions, rng)[None])
-        partitions.adopt(options.centroids.astype(np.float64))
+        start_from(partitions, options.centroids.astype(np.float64, copy=False), size, rng)
         return partitions.step(), 0
-    is_grown = shape.num_partitions < _FEW_PARTITIONS and options.votes() is None
-    step, iterations = run_kmeans(
-        partitions, shape.num_partitions, balanced=True, max_iters=options.max_iters, rng=rng,
-        fewest_seeds=_THEIR_FEWEST_SEEDS if is_grown else _FEWEST_PARTITION_SEEDS,
-        on_iteration=on_iteration,
-    )  # fmt: skip
+    if groups is not None:
+        step, iterations = run_two_levels(partitions, groups, size, most, rng, on_iteration)
+    else:
+        is_grown = size < _FEW_PARTITIONS and options.votes() is None
+        step, iterations = run_kmeans(
+            partitions, size, balanced=True, max_iters=most, rng=rng, on_iteration=on_iteration,
+            fewest_seeds=_THEIR_FEWEST_SEEDS if is_grown else _FEWEST_PARTITION_SEEDS,
+        )  # fmt: skip
     step = repair(partitions, step, rng)
     return serve_hubs(partitions, step.counts[0], options, rng) or step, iterations
 
@@ -88,7 +82,10 @@ def serve_hubs(
 
 
 def train_model(
-    partitions: PartitionClusters, shape: ModelShape, options: TrainingOptions
+    partitions: PartitionClusters,
+    shape: ModelShape,
+    options: TrainingOptions,
+    groups: Groups | None = None,
 ) -> Trained:
     rng, most = np.random.default_rng(options.seed), options.max_iters
     iterations: dict[str, int] = {}
@@ -103,7 +100,7 @@ def train_model(
         iterations[stage] = done
         marks.append(time.perf_counter())
 
-    step, done = fit_partitions(partitions, shape, options, rng, reporting("train_ivf"))
+    step, done = fit_partitions(partitions, shape, options, rng, groups, reporting("train_ivf"))
     finish("train_ivf", done)
     codewords = np.empty(shape.sub_spaces.shape)
     if codewords.size:

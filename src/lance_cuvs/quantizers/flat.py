@@ -55,6 +55,18 @@ class FlatQuantizer(Quantizer):
         return _Vectors(model)
 
 
+@dataclass(frozen=True)
+class NoCodes(FlatQuantizer):
+    """For encoders that are asked only for partitions."""
+
+    @property
+    def coding(self) -> str:
+        return "none"
+
+    def fields(self, element: pa.DataType) -> list[pa.Field]:
+        return []
+
+
 def rounding_error(points: NDArray[np.float64], shape: ModelShape) -> NDArray[np.float64]:
     """How far each component may be from the point, once it is in the column's element type."""
     if shape.metric is not Metric.COSINE:

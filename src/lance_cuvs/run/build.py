@@ -31,11 +31,16 @@ from lance_cuvs.run.ledger import Ledger
 from lance_cuvs.run.plan import shard_rows_for
 from lance_cuvs.run.shards import EncodingJob, Shard
 from lance_cuvs.run.tally import Tally
+from lance_cuvs.segment.pages import Workers
 from lance_cuvs.source import Source
 from lance_cuvs.training_output import IvfTrainingOutput
 
 
 class Executor(Protocol):
+    @property
+    def workers(self) -> Workers | None:
+        """Other processes, which could merge the shards."""
+
     def start(self, source: Source, shape: ModelShape, shard_rows: int) -> int:
         """Fail now if the job cannot run. Return `shard_rows`, or fewer to fit in memory."""
 

@@ -7,8 +7,11 @@ import pickle
 import time
 import warnings
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from lance_cuvs.backends.selector import Request
 from lance_cuvs.device import CPU
@@ -18,6 +21,7 @@ from lance_cuvs.report import DeviceReport, Report
 from lance_cuvs.run.ledger import Ledger
 from lance_cuvs.run.plan import SHARDS_IN_FLIGHT
 from lance_cuvs.run.shards import EncodingJob, Resources, Shard
+from lance_cuvs.segment.pages import Calls
 from lance_cuvs.source import Source
 
 try:
@@ -59,6 +63,7 @@ class RayExecutor:
         slots = _cpu_slots(nodes) if resources.request.backend == "cpu" else [Slot(gpus=1)] * gpus
         self._resources = resources
         self._slots = slots[:1] if shard_strategy == "single" else slots
+        self.workers = RayWorkers(resources, self._slots, max(map(slots[0].count_on, nodes)))
 
     def start(self, source: Source, shape: ModelShape, shard_rows: int) -> int:
         # An actor of its own: `run` may never follow, and must then leave no GPU reserved.
@@ -101,6 +106,35 @@ class RayExecutor:
             passed_over=self._passed_over,
             notes=list(dict.fromkeys(notes)),
         )
+
+
+@dataclass(frozen=True)
+class RayWorkers:
+    resources: Resources
+    slots: list[Slot]
+    workers_per_node: int
+
+    @contextmanager
+    def holding(self, subject: object) -> Iterator[Calls]:
+        # In a list, because Ray would fetch a bare reference for every call.
+        pickled = [ray.put(pickle.dumps(subject))]
+        with ActorPool(self.resources, self.slots, lambda where: None) as pool:
+            yield partial(_call_each, pool, pickled)
+
+
+def _call_each(
+    pool: ActorPool, subject: list[ray.ObjectRef], method: str, calls: Sequence[tuple[Any, ...]]
+) -> Iterator[tuple[int, Any]]:
+    """One call at a time for each member, which bounds the results that wait for the driver."""
+    waiting, given = deque(range(len(calls))), dict[Member, int]()
+    while waiting or given:
+        waiting.extendleft([given.pop(member) for member in [*given] if member.failure])
+        for member in pool.working:
+            if waiting and member.placed and member not in given:
+                given[member] = waiting.popleft()
+                pool.call(member, "apply", subject, method, calls[given[member]])
+        if answer := pool.answer():
+            yield given.pop(answer[0]), answer[1]
 
 
 def _encode(pool: ActorPool, job: JobHandle, shards: Sequence[Shard], ledger: Ledger) -> None:

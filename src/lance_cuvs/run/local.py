@@ -24,6 +24,8 @@ _DEVICE_FAULTS = (DeviceError, BackendUnavailableError, MemoryLimitError)
 
 
 class LocalExecutor:
+    workers = None
+
     def __init__(self, resources: Resources, shard_strategy: str) -> None:
         self._resources, self._shard_strategy = resources, shard_strategy
         self.spare_host_bytes = 0

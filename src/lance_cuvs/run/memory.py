@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 
+from lance_cuvs import control_groups
 from lance_cuvs.backends.contract import Memory
 from lance_cuvs.device import Device
 from lance_cuvs.errors import InvalidArgumentError, MemoryLimitError
 
 DEFAULTS = Memory(host=4 << 30, device=8 << 30)
+_NONE = Memory()
 _SHARE_OF_FREE = 0.85
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgt])(i?b?)|b?)\s*", re.IGNORECASE)
 
@@ -58,8 +60,11 @@ class Limits:
         host = parse_size("host_memory_limit", host_memory_limit)
         return cls(host, parse_size("memory_limit", memory_limit))
 
-    def budget(self, device: Device, *, sharing: int = 1, may_grow: bool = False) -> Budget:
-        """For one of `sharing` devices. With `may_grow`, only free memory bounds the defaults."""
+    def budget(
+        self, device: Device, *, model: Memory = _NONE, sharing: int = 1, may_grow: bool = False
+    ) -> Budget:
+        """For one of `sharing` devices. The defaults are beside what the `model` takes, and with
+        `may_grow` only free memory bounds them."""
         free_on_device = 0
         if device.index is not None:
             from lance_cuvs.cuda.workspace import free_memory
@@ -69,8 +74,9 @@ class Limits:
         def allowed(limit: int | None, default: int, free: float) -> int:
             return int(min(limit or (math.inf if may_grow else default), _SHARE_OF_FREE * free))
 
-        host = allowed(self.host, DEFAULTS.host, free_host_memory()) // sharing
-        return Budget(Memory(host, allowed(self.device, DEFAULTS.device, free_on_device)))
+        host = allowed(self.host, DEFAULTS.host + sharing * model.host, free_host_memory())
+        on_device = allowed(self.device, DEFAULTS.device + model.device, free_on_device)
+        return Budget(Memory(host // sharing, on_device))
 
 
 @dataclass(frozen=True)
@@ -100,25 +106,9 @@ class Budget:
 def free_host_memory(root: Path = Path("/")) -> float:
     """What Linux could give us, within the limits of our control groups."""
     available = _kibibytes(root / "proc/meminfo", "MemAvailable")
-    free = [2 * DEFAULTS.host if available is None else available]
     ours = _kibibytes(root / "proc/self/status", "RssAnon") or 0
-    for path in _limit_files(root):
-        with suppress(OSError, ValueError):  # absent, or "max"
-            free.append(max(int(path.read_text()) - ours, 0))
-    return min(free)
-
-
-def _limit_files(root: Path) -> list[Path]:
-    files = []
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if controllers in ("", "memory"):
-                group = Path(name.lstrip("/"))
-                file = "memory.limit_in_bytes" if controllers else "memory.max"
-                mount = root / "sys/fs/cgroup" / controllers
-                files += [mount / each / file for each in (group, *group.parents)]
-    return files
+    allowed = control_groups.free_memory(ours, root)
+    return min(2 * DEFAULTS.host if available is None else available, allowed)
 
 
 def _kibibytes(path: Path, name: str) -> int | None:

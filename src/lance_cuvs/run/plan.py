@@ -1,20 +1,15 @@
-"""Sizes of samples, batches and shards within a budget. Nothing here allocates or reads."""
+"""Sizes of batches and shards within a budget. Nothing here allocates or reads."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 from lance_cuvs.arguments import whole_number
 from lance_cuvs.backends.contract import Backend, Memory
-from lance_cuvs.backends.emphasis import MOST_REPEATS
-from lance_cuvs.backends.hubs import polled_rows
 from lance_cuvs.device import Device, usable_cores
 from lance_cuvs.model import ModelShape
-from lance_cuvs.quantizers.search import training as search
 from lance_cuvs.run.memory import Budget
 
 MAX_SHARD_ROWS = 1 << 20
@@ -23,28 +18,26 @@ SHARDS_IN_FLIGHT = 2
 _GPU_SHARDS_IN_FLIGHT = 4
 _SLOW_SHARD_ROWS, _SLOW_SHARD_BYTES = 1 << 16, 16 << 20
 """From either size on, a GPU fills a shard sooner than the host sorts and stores the one before."""
-MAX_SAMPLE_ROWS = (1 << 31) - 1024
 
-_MAX_LANES = 16
+MAX_LANES = 16
 _FEWEST_GPU_BATCH_BYTES, _MOST_GPU_BATCH_BYTES = 16 << 20, 64 << 20
 _PINNED_BYTES_PER_BATCH = 320 << 10
-_SAMPLE_BATCH_BYTES = 16 << 20
 _MAX_BATCH_ROWS = 1 << 22
 _CPU_BATCH_SECONDS = 0.1  # keeps Ctrl-C and progress prompt
 _FEWEST_BATCH_ROWS = 256
 _FEWEST_SHARD_ROWS, _FEWEST_SHARD_BYTES = 1 << 12, 4 << 20
 _MAX_SHARD_BYTES = 64 << 20
-_SCANNER_BYTES = 32 << 20  # a lane's 8 MiB range, as Lance reads, decodes and frees it
+SCANNER_BYTES = 32 << 20  # a lane's 8 MiB range, as Lance reads, decodes and frees it
 ROWS_PER_PARTITION = 4096
-_MAX_DEFAULT_PARTITIONS = 1 << 15
 
 
 def default_partitions(num_vectors: int) -> int:
-    return min(max(num_vectors // ROWS_PER_PARTITION, 1), _MAX_DEFAULT_PARTITIONS)
+    """Lance compares each query with every centroid, so a large table wants larger partitions."""
+    return max(min(num_vectors // ROWS_PER_PARTITION, math.isqrt(4 * num_vectors)), 1)
 
 
 def core_seconds(shape: ModelShape, coding: bool = True) -> float:
-    """What one row costs one core of the `cpu` backend, in encoding or else in an iteration."""
+    """About the most that one row costs one core of `cpu`, in encoding or else in an iteration."""
     scores = shape.num_partitions + shape.sub_spaces.count * shape.sub_spaces.size
     finding = 1e-9 * (shape.dimension * (shape.num_partitions / 40 + 10) + scores)
     return finding + coding * shape.quantizer.coding_seconds
@@ -81,7 +74,7 @@ def shard_rows_for(shape: ModelShape, num_rows: int, num_vectors: int) -> int:
         return whole_number("LANCE_CUVS_SHARD_ROWS", count, most=MAX_SHARD_ROWS)
     wanted = max(-(-num_vectors // 16), 8 * _FEWEST_SHARD_ROWS)
     vectors = min(1 << (wanted - 1).bit_length(), MAX_SHARD_ROWS)
-    vectors = min(vectors, _MAX_SHARD_BYTES // (12 + shape.code_bytes))
+    vectors = min(vectors, _MAX_SHARD_BYTES // shape.encoded_bytes)
     return max(vectors * num_rows // max(num_vectors, num_rows, 1), 1)
 
 
@@ -97,6 +90,7 @@ def plan_encoding(
     vectors_per_row: float = 1.0,
     fixed_shards: bool = False,
     held_bytes: int = 0,
+    most_gpu_lanes: int = MAX_LANES,
 ) -> EncodingPlan:
     """Shrink batches, then shards and lanes, until they fit. No shards are `shard_rows=0`.
 
@@ -109,7 +103,7 @@ def plan_encoding(
     else:
         batch_bytes = _gpu_batch_bytes(num_vectors * shape.row_bytes)
         batch_rows = batch_size or max(batch_bytes // shape.row_bytes, _FEWEST_BATCH_ROWS)
-        lanes = min(max(usable_cores(), 4), _MAX_LANES)
+        lanes = min(max(usable_cores(), 4), most_gpu_lanes)
     batch_rows = max(min(batch_rows, num_vectors, _MAX_BATCH_ROWS), 1)
     plan = EncodingPlan(batch_rows, max(min(lanes, -(-num_vectors // batch_rows)), 1), shard_rows)
     is_slow = shard_rows >= _SLOW_SHARD_ROWS or shard_rows * shape.code_bytes >= _SLOW_SHARD_BYTES
@@ -123,7 +117,7 @@ def plan_encoding(
         # A shard is held as encoded, perhaps compacted, and sorted.
         rows = plan.shards_in_flight * plan.shard_rows * vectors_per_row
         shards = 3 * rows * (16 + shape.code_bytes)
-        scanner = min(4 * plan.batch_rows * shape.row_bytes, _SCANNER_BYTES)
+        scanner = min(4 * plan.batch_rows * shape.row_bytes, SCANNER_BYTES)
         return replace(encoders, host=encoders.host + int(shards) + plan.lanes * scanner)
 
     def spare(plan: EncodingPlan) -> int:
@@ -132,7 +126,7 @@ def plan_encoding(
     if device.index is not None:
         narrower = (replace(plan, lanes=lanes) for lanes in range(plan.lanes, plan.lanes // 2, -1))
         plan = next((each for each in narrower if spare(each) >= held_bytes), plan)
-    fewest_shard_rows = min(_FEWEST_SHARD_ROWS, max(_FEWEST_SHARD_BYTES // shape.code_bytes, 1))
+    fewest_shard_rows = min(_FEWEST_SHARD_ROWS, -(-_FEWEST_SHARD_BYTES // (shape.code_bytes or 1)))
     floors = [
         ("batch_rows", max(_FEWEST_GPU_BATCH_BYTES // shape.row_bytes, _FEWEST_BATCH_ROWS)),
         ("shards_in_flight", SHARDS_IN_FLIGHT),
@@ -157,53 +151,3 @@ def _gpu_batch_bytes(source_bytes: int) -> int:
     """
     best = math.isqrt(source_bytes * _PINNED_BYTES_PER_BATCH)
     return min(max(best, _FEWEST_GPU_BATCH_BYTES), _MOST_GPU_BATCH_BYTES)
-
-
-@dataclass(frozen=True)
-class TrainingPlan:
-    sample_rows: int
-    codebook_rows: int
-    batch_rows: int
-    lanes: int
-    threads: int
-
-
-def fewest_sample_rows(shape: ModelShape) -> int:
-    return max(shape.num_partitions, shape.sub_spaces.size)
-
-
-def plan_training(
-    backend: Backend, shape: ModelShape, budget: Budget, sample_rows: int, codebook_rows: int
-) -> TrainingPlan:
-    """Shrink the lanes and threads, and only then the sample, until they fit."""
-    batch_bytes = min(_SAMPLE_BATCH_BYTES, budget.allowed.host // 64)
-    batch_rows = min(max(batch_bytes // shape.row_bytes, 1), sample_rows)
-    cores = usable_cores()
-
-    def plan(rows: int, width: int, repeats: int = 1) -> TrainingPlan:
-        lanes, threads = min(width, _MAX_LANES), min(width, cores)
-        return TrainingPlan(rows, min(repeats * rows, codebook_rows), batch_rows, lanes, threads)
-
-    def need(tried: TrainingPlan) -> Memory:
-        rows = tried.sample_rows
-        training = backend.training_memory(shape, rows, tried.codebook_rows, tried.threads)
-        loading = 48 * rows + tried.lanes * (batch_rows * shape.row_bytes + _SCANNER_BYTES)
-        polled = polled_rows(shape, rows) * shape.row_bytes
-        searching = search.host_bytes(shape, rows) if shape.quantizer.codes == "search" else 0
-        return replace(training, host=training.host + loading + polled + searching)
-
-    def fits(rows: int, width: int = 1, repeats: int = 1) -> bool:
-        return budget.covers(need(plan(rows, width, repeats)))
-
-    fewest = fewest_sample_rows(shape)
-    budget.require("Training", need(plan(fewest, 1)))
-    rows = _largest(fewest, min(sample_rows, MAX_SAMPLE_ROWS), fits)
-    repeats = _largest(1, MOST_REPEATS, partial(fits, rows, 1))
-    return plan(rows, _largest(1, max(cores, 4), lambda width: fits(rows, width, repeats)), repeats)
-
-
-def _largest(low: int, high: int, fits: Callable[[int], bool]) -> int:
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle - 1)
-    return low

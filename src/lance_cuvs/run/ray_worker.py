@@ -33,6 +33,11 @@ class Slot:
     gpus: int = 0
     cpus: int = 0
 
+    def count_on(self, node: dict[str, float]) -> int:
+        """How many fit on a node with these resources."""
+        kind, each = ("GPU", self.gpus) if self.gpus else ("CPU", self.cpus)
+        return int(node.get(kind, 0) // each)
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -60,6 +65,7 @@ class ShardActor:
         with warnings.catch_warnings(action="ignore"):  # Ray warns of its own deprecated call
             self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
         self._where: Report | None = None
+        self._subject: object = None
         # A thread of its own holds the encoder open, until the driver ends the process.
         self._holder = Lanes(1, self._opened).__enter__()
 
@@ -76,6 +82,11 @@ class ShardActor:
 
     def encode(self, job: JobHandle, shard: Shard) -> Reply:
         return self._reply(lambda: self._encoder(job).encode(shard, lambda rows: None))
+
+    def apply(self, subject: list[ray.ObjectRef], method: str, arguments: tuple[Any, ...]) -> Reply:
+        """Call a method of the pickled object, which is the same for the actor's life."""
+        self._subject = self._subject or pickle.loads(ray.get(subject[0]))
+        return self._reply(partial(getattr(self._subject, method), *arguments))
 
     def _reply(self, work: Callable[[], object]) -> Reply:
         try:
@@ -128,6 +139,5 @@ class ShardActor:
         """How many actors like this one the node can hold, and the cores that leaves to each."""
         here = ray.get_runtime_context().get_node_id()
         node = next(each["Resources"] for each in ray.nodes() if each["NodeID"] == here)
-        if self._slot.gpus:
-            return int(node["GPU"]), int(node.get("CPU", 0) // node["GPU"])
-        return int(node["CPU"] // self._slot.cpus), self._slot.cpus
+        cores = int(node.get("CPU", 0) // node["GPU"]) if self._slot.gpus else self._slot.cpus
+        return self._slot.count_on(node), cores

@@ -17,8 +17,8 @@ from lance_cuvs.backends.hubs import polled_rows
 from lance_cuvs.backends.screening import screen
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Floats, ModelShape
-from lance_cuvs.run.plan import TrainingPlan
 from lance_cuvs.run.tally import Tally
+from lance_cuvs.run.training_plan import TrainingPlan
 from lance_cuvs.source import Picks, Source
 
 

@@ -12,7 +12,6 @@ import pyarrow as pa
 
 from lance_cuvs.artifact import StoredArtifact
 from lance_cuvs.backends.contract import Memory, Progress
-from lance_cuvs.device import CPU
 from lance_cuvs.errors import QualityWarning, warn
 from lance_cuvs.model import Model
 from lance_cuvs.report import Report
@@ -22,11 +21,18 @@ from lance_cuvs.run.ledger import Ledger
 from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.memory import Budget, Limits
 from lance_cuvs.run.shards import EncodingJob, Shard
-from lance_cuvs.run.writing_plan import bytes_beside_writing, plan_writing
+from lance_cuvs.run.writing_plan import (
+    bytes_beside_writing,
+    for_workers,
+    is_worth_spreading,
+    plan_writing,
+    writing_budget,
+)
 from lance_cuvs.segment.age import Age
 from lance_cuvs.segment.coding_hints import coding_hints
 from lance_cuvs.segment.kept import KeptRun
 from lance_cuvs.segment.merge import Run
+from lance_cuvs.segment.pages import Workers
 from lance_cuvs.segment.writer import Contents, write_files
 from lance_cuvs.segment.written import WrittenSegment, default_partition_size
 from lance_cuvs.source import Provenance, Snapshot, Source
@@ -63,19 +69,22 @@ def from_source(
     Those of the source's fragments that `kept` has are not read.
     """
     shape, started, provenance = job.model.shape, time.perf_counter(), source.provenance
-    budget = job.limits.budget(CPU)
+    budget = writing_budget(shape, job.limits)
     if reused := set().union(*(run.fragment_ids for run in kept)):
         source = source.only(provenance.fragment_ids - reused)
         if not source.num_rows:
             report = Report("cpu", partition_sizes=[0] * shape.num_partitions)
             return _write(job, provenance, kept, _with_kept(report, kept), budget, progress)
-    executor = executor.leaving_room(source.num_vectors * (12 + shape.code_bytes))
+    encoded_bytes = source.num_vectors * shape.encoded_bytes
+    executor = executor.leaving_room(encoded_bytes)
     shard_rows = build.start(source, shape, executor)
     shards = [Shard(*each) for each in enumerate(source.shards(shard_rows))]
     ledger = Ledger(None, source.num_rows, shape.num_partitions, progress)
     ledger.tally.seconds["start"] = time.perf_counter() - started
     vectors = source.num_vectors + sum(run.rows for run in kept)
     room = min(executor.spare_host_bytes, bytes_beside_writing(shape, vectors, budget))
+    if 2 * room < encoded_bytes:
+        room = 0  # holding the lesser part would save little, and shrink the merge's windows
     with HeldShards(shape, room) as held:
         encoding = EncodingJob(source, job.model, held, filter_nan)
         report, concerns = build.encode(encoding, executor, shards, ledger)
@@ -99,10 +108,15 @@ def _with_kept(report: Report, kept: Sequence[KeptRun]) -> Report:
 
 
 def from_artifact(
-    job: SegmentJob, stored: StoredArtifact, provenance: Provenance, progress: Progress
+    job: SegmentJob,
+    stored: StoredArtifact,
+    provenance: Provenance,
+    progress: Progress,
+    workers: Workers | None = None,
 ) -> tuple[WrittenSegment, Report]:
     stored.check_counts(provenance.source_rows)
-    return _write(job, provenance, stored.runs(), stored.report, job.limits.budget(CPU), progress)
+    budget = writing_budget(job.model.shape, job.limits)
+    return _write(job, provenance, stored.runs(), stored.report, budget, progress, workers)
 
 
 def _write(
@@ -112,18 +126,25 @@ def _write(
     report: Report,
     budget: Budget,
     progress: Progress,
+    workers: Workers | None = None,
 ) -> tuple[WrittenSegment, Report]:
     """Merge the runs that `report` counted."""
     shape, started = job.model.shape, time.perf_counter()
     sizes = np.array(report.partition_sizes, np.int64)
     plan = plan_writing(shape, sizes, budget)
+    if workers and is_worth_spreading(shape, report.rows_indexed, len(runs), plan):
+        plan = for_workers(plan, workers.workers_per_node)
+        report = replace(report, notes=[*report.notes, "Ray's workers merged the shards."])
+    else:
+        workers = None
     target = job.target_partition_size or default_partition_size(
         report, provenance.source_rows, provenance.dataset_rows, shape.num_partitions
     )
     contents = Contents(job.model, runs, sizes, job.interleaved)
     files = write_files(
-        job.snapshot, contents, plan, lambda rows: progress("write", rows, report.rows_indexed)
-    )
+        job.snapshot, contents, plan, lambda rows: progress("write", rows, report.rows_indexed),
+        workers,
+    )  # fmt: skip
     seconds = report.seconds | {"write": time.perf_counter() - started}
     hints = job.hints or Age(provenance.dataset_rows, shape.num_partitions).as_hints()
     if not job.is_update:

@@ -80,11 +80,12 @@ class Resources:
         """Ready one of the chosen devices, which share the host's memory, and plan its lanes."""
         backend, device = choice.backend, choice.devices[slot]
         backend.prepare(shape, device)
+        model = backend.encoding_memory(shape, batch_rows=0, lanes=0)
         plan = plan_encoding(
             backend,
             shape,
             device,
-            self.limits.budget(device, sharing=len(choice.devices)),
+            self.limits.budget(device, model=model, sharing=len(choice.devices)),
             num_vectors=source.num_vectors,
             batch_size=self.batch_size,
             shard_rows=shard_rows,

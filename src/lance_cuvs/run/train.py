@@ -16,12 +16,14 @@ from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.quantizers import QUANTIZERS
 from lance_cuvs.quantizers.base import Learnt
 from lance_cuvs.quantizers.search import training as search
-from lance_cuvs.report import DeviceReport, Report
+from lance_cuvs.report import Report
 from lance_cuvs.run import quality
 from lance_cuvs.run.memory import Limits
-from lance_cuvs.run.plan import cpu_seconds, fewest_sample_rows, plan_training
+from lance_cuvs.run.plan import cpu_seconds
+from lance_cuvs.run.sample_place import SamplePlace
 from lance_cuvs.run.sampling import Sampler
 from lance_cuvs.run.tally import Tally
+from lance_cuvs.run.training_plan import fewest_sample_rows
 from lance_cuvs.source import Source
 
 _TYPICAL_ITERATIONS = 20
@@ -43,6 +45,8 @@ class TrainingJob:
     """To use instead of training any."""
     queries: NDArray[np.float64] | None = None
     """For search codes, as `parse_queries` gives them."""
+    may_spread: bool = True
+    """Over several GPUs."""
 
 
 class _FewerPartitions(Exception):
@@ -80,10 +84,10 @@ def _train(
                     shape, search.TYPICAL_TRIALS * min(wanted, search.MOST_PAIRS)
                 )
             choice = choose(request, shape, seconds)
-            backend, device = choice.backend, choice.devices[0]
-            budget = limits.budget(device, may_grow=True)
-            plan = plan_training(backend, shape, budget, wanted, codebook_rows)
-        with backend.trainer(shape, plan.sample_rows, device) as trainer:
+            choice = choice if job.may_spread else replace(choice, devices=choice.devices[:1])
+            place = SamplePlace(choice, shape, limits, wanted, codebook_rows)
+            plan = place.plan
+        with place.trainer() as trainer:
             with tally.timing("sample"):
                 sampler = Sampler(source, plan, shape, job.filter_nan)
                 rows = sampler.fill(trainer, job.seed, tally, progress)
@@ -112,26 +116,20 @@ def _train(
     concerns += shape.quantizer.concerns(model, learnt.observed)
     concerns += quality.emptiness_concerns(trained.partition_sizes)
     concerns += quality.balance_concerns(trained.partition_sizes, "look for duplicate vectors")
-    if rows == plan.sample_rows < wanted:
-        setting = "host_memory_limit" if device.index is None else "memory_limit"
-        concerns.append(
-            f"The training sample was reduced from {wanted:,} to {rows:,} rows to fit in memory; "
-            f"raise {setting} for a better model."
-        )
-    uploaded = 0 if device.index is None else rows * shape.row_bytes
-    used = DeviceReport(device.id, device.name, rows, uploaded, tally.seconds["total"])
+    concerns += place.concerns(rows)
+    used = place.reports(rows, tally.seconds["total"])
     report = replace(
-        choice.report([used]),
+        choice.report(used),
         rows_indexed=rows,
         rows_left_out=tally.left_out.total(),
         left_out_reasons=dict(tally.left_out),
         rows_rechecked=trained.rechecked,
         rows_read=dict(tally.rows_read),
         partition_sizes=trained.partition_sizes.tolist(),
-        bytes_uploaded=uploaded,
+        bytes_uploaded=sum(each.bytes_uploaded for each in used),
         iterations=iterations,
         seconds={**tally.seconds, **trained.seconds},
-        notes=[*backend.caveats, *notes, *concerns],
+        notes=[*choice.backend.caveats, *place.notes(), *notes, *concerns],
     )
     return model, report, concerns
 

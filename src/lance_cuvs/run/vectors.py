@@ -48,8 +48,9 @@ def encode_in_memory(vectors: Any, model: Model, request: Request) -> pa.Table:
             request = replace(request, allowlists={"devices": [given.device.id.lower()]})
         choice = choose(request, shape, cpu_seconds(shape, given.count))
         device = choice.devices[0]
+        loaded_bytes = choice.backend.encoding_memory(shape, batch_rows=0, lanes=0)
         plan = plan_encoding(
-            choice.backend, shape, device, Limits().budget(device),
+            choice.backend, shape, device, Limits().budget(device, model=loaded_bytes),
             num_vectors=given.count, batch_size=None, shard_rows=0,
         )  # fmt: skip
         rows = given.rows

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.backends.contract import Memory
-from lance_cuvs.device import usable_cores
+from lance_cuvs.device import CPU, usable_cores
 from lance_cuvs.model import ModelShape
-from lance_cuvs.run.memory import Budget
-from lance_cuvs.segment.writer import WritingPlan
+from lance_cuvs.run.memory import Budget, Limits
+from lance_cuvs.segment.pages import WritingPlan
 
 _PAGE_BYTES = 8 << 20  # at 1 MiB, waiting for the GIL made writing two to three times slower
 _WINDOW_BYTES = 1 << 30
@@ -17,6 +17,13 @@ _READER_BYTES = 32 << 20  # checking a shard takes its partition ids, and blocks
 _THREAD_BYTES = 16 << 20  # what Arrow's allocator keeps for a thread, however small its pages
 _MAX_THREADS = 16
 _LIKELY_SKEW = 8
+_READ_SECONDS, _MERGED_BYTES_PER_SECOND = 5e-4, 5e8
+_SPREADING_SECONDS = 15.0
+"""Starting the workers again takes a few."""
+
+
+def writing_budget(shape: ModelShape, limits: Limits) -> Budget:
+    return limits.budget(CPU, model=Memory(host=_model_bytes(shape)))
 
 
 def plan_writing(shape: ModelShape, sizes: NDArray[np.int64], budget: Budget) -> WritingPlan:
@@ -33,9 +40,27 @@ def plan_writing(shape: ModelShape, sizes: NDArray[np.int64], budget: Budget) ->
     threads = max(min(usable_cores(), _MAX_THREADS, share // _THREAD_BYTES), 1)
     page_rows = max(min(_PAGE_BYTES // (8 + shape.code_bytes), share // (threads * row_bytes)), 1)
     threads = max(min(threads, share // (max(page_rows, largest) * row_bytes)), 1)
-    read_row_bytes = 3 * (12 + shape.code_bytes)  # in two windows, and as Lance reads it
+    read_row_bytes = 3 * shape.encoded_bytes  # in two windows, and as Lance reads it
     readers = max(min(share // _READER_BYTES, _MAX_THREADS), 1)
     return WritingPlan(page_rows, min(share, _WINDOW_BYTES) // read_row_bytes, threads, readers)
+
+
+def is_worth_spreading(shape: ModelShape, rows: int, runs: int, plan: WritingPlan) -> bool:
+    """Every window reads every run, so the reads grow with the square of the rows."""
+    reads = runs * rows / max(plan.window_rows, 1)
+    seconds = reads * _READ_SECONDS + rows * shape.encoded_bytes / _MERGED_BYTES_PER_SECOND
+    return seconds > _SPREADING_SECONDS
+
+
+def for_workers(plan: WritingPlan, per_node: int) -> WritingPlan:
+    """A worker holds one window where the plan has two, but shares its host."""
+    threads, readers = (-(-2 * count // per_node) for count in (plan.threads, plan.readers))
+    return WritingPlan(
+        plan.page_rows,
+        2 * plan.window_rows // max(per_node, 2),
+        min(threads, plan.threads),
+        min(readers, plan.readers),
+    )
 
 
 def bytes_beside_writing(shape: ModelShape, num_vectors: int, budget: Budget) -> int:

@@ -84,6 +84,13 @@ class Window:
         return row_ids.reshape(-1, 8), codes.reshape(-1, self._code_bytes)
 
 
+Room = tuple[NDArray[np.uint64], NDArray[np.uint8]]
+
+
+def room_for(rows: int, code_bytes: int) -> Room:
+    return np.empty(rows, np.uint64), np.empty((rows, code_bytes), np.uint8)
+
+
 class Merge:
     """Reads a window of pages at a time, so that memory does not grow with the rows."""
 
@@ -95,7 +102,7 @@ class Merge:
         window_rows: int,
         group_rows: int | None = None,
     ) -> None:
-        self._runs, self._num_partitions = runs, len(sizes)
+        self._runs = runs
         self._parts = Parts.of(sizes, page_rows, group_rows)
         self.pages = [
             Page(number, first, self._parts.sizes[first:last])
@@ -105,39 +112,42 @@ class Merge:
         ]
         self.page_rows = [int(page.sizes.sum()) for page in self.pages]
         cuts = cut_into_groups(np.array(self.page_rows, np.int64), window_rows)
-        self._windows = [self.pages[first:last] for first, last in pairwise(cuts)]
+        self.window_pages = [self.pages[first:last] for first, last in pairwise(cuts)]
+        # Where each window begins: in which partition, and after how many of its rows.
+        parts = np.array([pages[0].first_part for pages in self.window_pages], np.intp)
+        self._firsts = np.append(self._parts.partitions[parts], len(sizes))
+        self._skipped = np.append(self._parts.starts[parts], 0)
+
+    @property
+    def num_runs(self) -> int:
+        return len(self._runs)
 
     def windows(self, code_bytes: int, readers: int) -> Iterator[Window]:
         """Each is valid until the one after the next is asked for, which takes its memory."""
-        bounds = self._located(readers)
+        ranges = self.ranges(self.locate(slice(None), readers))
+        most = int(np.diff(ranges).sum(axis=1).max(initial=0))
+        rooms = [room_for(most, code_bytes) for _ in range(2)]
+        for number, ends in enumerate(ranges):
+            yield self.window(number, ends, rooms[number % 2], readers)
+
+    def locate(self, runs: slice, readers: int) -> NDArray[np.int64]:
+        """Check these runs, and find in each the partitions at which windows begin."""
+        edges = np.stack([self._firsts, self._firsts + 1], axis=1).ravel().astype(np.uint32)
+        found = each_file(lambda run: run.locate(edges), self._runs[runs], readers)
+        return np.array(found, np.int64).reshape(len(found), len(self._firsts), 2)
+
+    def ranges(self, located: NDArray[np.int64]) -> NDArray[np.int64]:
+        """From that for every run, `(windows, runs, 2)`: each one's first row, and its end."""
+        starts, stops = located.transpose(2, 0, 1)
+        bounds = starts + _shares(stops - starts, 0, self._skipped)
         if bounds[:, -1].sum() != sum(self.page_rows):
             raise _miscounted()
-        most = int(np.diff(bounds).sum(axis=0).max(initial=0))
-        rooms = [
-            (np.empty(most, np.uint64), np.empty((most, code_bytes), np.uint8)) for _ in range(2)
-        ]
-        for at, pages in enumerate(self._windows):
-            ends = zip(self._runs, bounds[:, at : at + 2].tolist(), strict=True)
-            ranges = [(run, start, stop) for run, (start, stop) in ends if start < stop]
-            yield self._read(pages, ranges, *rooms[at % 2], readers)
+        return np.stack([bounds[:, :-1].T, bounds[:, 1:].T], axis=2)
 
-    def _located(self, readers: int) -> NDArray[np.int64]:
-        """`(runs, windows + 1)`: the row of each run at which each window begins."""
-        firsts = np.array([window[0].first_part for window in self._windows], np.intp)
-        partitions = np.append(self._parts.partitions[firsts], self._num_partitions)
-        edges = np.stack([partitions, partitions + 1], axis=1).ravel().astype(np.uint32)
-        found = np.array(each_file(lambda run: run.locate(edges), self._runs, readers), np.int64)
-        starts, stops = found.reshape(len(self._runs), len(partitions), 2).transpose(2, 0, 1)
-        return starts + _shares(stops - starts, 0, np.append(self._parts.starts[firsts], 0))
-
-    def _read(
-        self,
-        pages: list[Page],
-        ranges: list[tuple[Run, int, int]],
-        row_ids: NDArray[np.uint64],
-        codes: NDArray[np.uint8],
-        readers: int,
-    ) -> Window:
+    def window(self, number: int, ends: NDArray[np.int64], room: Room, readers: int) -> Window:
+        pages, (row_ids, codes) = self.window_pages[number], room
+        every = zip(self._runs, ends.tolist(), strict=True)
+        ranges = [(run, start, stop) for run, (start, stop) in every if start < stop]
         parts = slice(pages[0].first_part, pages[-1].first_part + len(pages[-1].sizes))
         partitions, starts, sizes = (each[parts] for each in self._parts)
         edges = np.arange(partitions[0], partitions[-1] + 2, dtype=np.uint32)

@@ -6,10 +6,9 @@ import os
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +19,8 @@ from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Model
 from lance_cuvs.segment import layout
 from lance_cuvs.segment.files import Extent, SegmentFiles
-from lance_cuvs.segment.merge import Merge, Page, Run, Window
+from lance_cuvs.segment.merge import Run
+from lance_cuvs.segment.pages import PageMaker, PageSource, Workers, WritingPlan
 from lance_cuvs.source import Snapshot
 
 
@@ -33,16 +33,12 @@ class Contents:
     """As Lance searches codes. It loads them faster so, but cannot merge them before a commit."""
 
 
-@dataclass(frozen=True)
-class WritingPlan:
-    page_rows: int
-    window_rows: int
-    threads: int
-    readers: int
-
-
 def write_files(
-    snapshot: Snapshot, contents: Contents, plan: WritingPlan, on_rows: Callable[[int], object]
+    snapshot: Snapshot,
+    contents: Contents,
+    plan: WritingPlan,
+    on_rows: Callable[[int], object],
+    workers: Workers | None = None,
 ) -> SegmentFiles:
     """Fill a new folder in the dataset, or leave nothing. `on_rows` gets the rows so far."""
     files = SegmentFiles()
@@ -50,7 +46,7 @@ def write_files(
         with snapshot.guarded(f"write a segment in {storage.shown(snapshot.uri)}"):
             folder = files.folder(snapshot)
             with folder.staged(layout.AUXILIARY_FILE) as path, open(path, "wb") as file:
-                extents = _write_codes(file.fileno(), contents, plan, on_rows)
+                extents = _write_codes(file.fileno(), contents, plan, on_rows, workers)
             files.extents[layout.AUXILIARY_FILE] = extents
             with folder.staged(layout.INDEX_FILE) as path, open(path, "wb") as file:
                 extent = _write(file.fileno(), 0, layout.index_file(contents.model))
@@ -63,38 +59,36 @@ def write_files(
 
 
 def _write_codes(
-    descriptor: int, contents: Contents, plan: WritingPlan, on_rows: Callable[[int], object]
+    descriptor: int,
+    contents: Contents,
+    plan: WritingPlan,
+    on_rows: Callable[[int], object],
+    workers: Workers | None,
 ) -> list[Extent]:
     model, sizes, interleaved = contents.model, contents.partition_sizes, contents.interleaved
-    merge = Merge(
-        contents.runs, sizes, plan.page_rows, plan.window_rows, model.quantizer.group_rows
-    )
-    file = layout.auxiliary_file(model.shape, merge.page_rows)
+    maker = PageMaker(contents.runs, sizes, model.shape, interleaved, plan)
+    extents, rows = list[Extent](), 0
 
-    rows_so_far, extents = [*accumulate(merge.page_rows)], list[Extent]()
+    def write_page(number: int, make: PageSource, _: None) -> Extent:
+        return _write(descriptor, maker.file.page_offset(number), make().data)
 
-    def write_page(window: Window, page: Page, _: None) -> Extent:
-        (row_ids, codes), (whole, columns) = window.merged(page), file.empty_page(page.number)
-        for column, values in zip(columns, [row_ids, *model.shape.split(codes)], strict=True):
-            column[...] = values
-        if interleaved:
-            model.quantizer.interleave(columns[1], page.sizes)
-        return _write(descriptor, file.page_offset(page.number), whole.data)
-
-    def finish(outcomes: list[Future[Extent]]) -> None:
-        for outcome in outcomes:
+    def finish(outcomes: dict[int, Future[Extent]]) -> None:
+        nonlocal rows
+        for number, outcome in outcomes.items():
             extents.append(outcome.result())
-            on_rows(rows_so_far[len(extents) - 1])
+            rows += maker.merge.page_rows[number]
+            on_rows(rows)
 
-    with Lanes(plan.threads, nullcontext) as lanes:
-        begun: list[Future[Extent]] = []
-        for window in merge.windows(model.shape.code_bytes, plan.readers):
-            queued = [lanes.submit(partial(write_page, window, page)) for page in window.pages]
+    windows = maker.on_workers(workers) if workers else maker.here()
+    with closing(windows), Lanes(plan.threads, nullcontext) as lanes:
+        begun: dict[int, Future[Extent]] = {}
+        for pages in windows:
+            queued = {at: lanes.submit(partial(write_page, at, make)) for at, make in pages.items()}
             finish(begun)  # the next window is read while this one is written
             begun = queued
         finish(begun)
-    tail = layout.auxiliary_tail(file, model, sizes.tolist(), interleaved)
-    return [*extents, _write(descriptor, file.tail_offset, tail)]
+    tail = layout.auxiliary_tail(maker.file, model, sizes.tolist(), interleaved)
+    return [*sorted(extents), _write(descriptor, maker.file.tail_offset, tail)]
 
 
 def _write(descriptor: int, offset: int, content: bytes | memoryview) -> Extent:

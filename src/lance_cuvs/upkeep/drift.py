@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lance_cuvs.arguments import Metric
 from lance_cuvs.arrays import runs
 from lance_cuvs.backends.contract import RowStatus
-from lance_cuvs.backends.cpu.nearest import Nearest
+from lance_cuvs.backends.cpu.nearest import Scores
 from lance_cuvs.backends.cpu.threads import single_threaded_blas
 from lance_cuvs.backends.screening import as_points, screen, unit_rows
 from lance_cuvs.model import Floats
@@ -146,15 +146,15 @@ def _joined(parts: list[_Sample]) -> _Sample:
 def _distances(measured: _Sample, landmarks: _Sample, index: OpenIndex) -> Floats:
     """Two for each point, squared: to its centroid, and to the nearest landmark but itself."""
     centroids, by_dot = index.largest.centroids, index.metric is Metric.DOT
-    to_centroids, to_landmarks = Nearest(centroids[None], by_dot), Nearest(landmarks.points[None])
+    to_centroids, to_landmarks = Scores(centroids, by_dot), Scores(landmarks.points)
 
     def measure(block: slice) -> Floats:
         points = measured.points[block]
-        own = centroids[to_centroids.guess(0, to_centroids.narrowed(points[None])[0])]
+        own = centroids[to_centroids.of(to_centroids.narrowed(points)).argmax(axis=1)]
         if by_dot:  # a centroid is only a direction
             own = unit_rows(own)
             own *= np.maximum(np.vecdot(points, own), 0)[:, None]
-        scores = to_landmarks.scores(0, to_landmarks.narrowed(points[None])[0])
+        scores = to_landmarks.of(to_landmarks.narrowed(points))
         scores[measured.row_ids[block, None] == landmarks.row_ids] = -np.inf
         others = landmarks.points[scores.argmax(axis=1)]
         return np.asarray(np.square([points - own, points - others]).sum(axis=2))

@@ -80,17 +80,33 @@ def tabulate_codes(
 
 @device
 def _stage(
-    rows: Rows, first_row: int, first: int, count: int, centre: F64s, scale: float, shared: int
+    rows: Rows,
+    first_row: int,
+    first: int,
+    count: int,
+    centre: F64s,
+    scale: float,
+    shared: int,
+    staged: F32s,
+    keeps: bool,
+    is_kept: bool,
 ) -> None:
-    """Fill `shared[j][row]` with `count` components of the block's rows, in the frame."""
+    """Fill `shared[j][row]` with `count` components of the block's rows, in the frame.
+
+    Those that are needed again are kept in `staged`, as most GPUs are slow at float64.
+    """
     cuda.syncthreads()  # the last piece is no longer being read
     for j in range(cuda.threadIdx.x & 7, count, 8):
         for i in range(CODE_ROWS * 8 // CODE_THREADS):
             slot = (cuda.threadIdx.x >> 3) + i * (CODE_THREADS // 8)
-            value = quantized(rows, min(first_row + slot, rows[4] - 1), first + j)
-            ptx.store_shared(
-                shared + (j * CODE_PITCH + slot) * 4, (value - centre[first + j]) * scale
-            )
+            row = min(first_row + slot, rows[4] - 1)
+            if is_kept:
+                value = staged[row * rows[5] + first + j]
+            else:
+                value = f32((quantized(rows, row, first + j) - centre[first + j]) * scale)
+                if keeps:
+                    staged[row * rows[5] + first + j] = value
+            ptx.store_shared(shared + (j * CODE_PITCH + slot) * 4, value)
     cuda.syncthreads()
 
 
@@ -170,6 +186,7 @@ def find_codes(
     scales: F64s,
     table: F32Address,
     padded: Int,
+    staged: F32s,
     training: Int,
     assignments: I32s,
     codebook: F64s,
@@ -208,8 +225,9 @@ def find_codes(
                 piece = min(width - start, CODE_COMPONENTS)
                 if first_code == 0 or width > CODE_COMPONENTS:
                     _stage(
-                        rows, first_row, part * width + start, piece, centre, scales[part], shared
-                    )
+                        rows, first_row, part * width + start, piece, centre, scales[part], shared,
+                        staged, width > CODE_COMPONENTS, first_code > 0,
+                    )  # fmt: skip
                 at = i32(shared + thread * 16)
                 for _ in range(i32(piece)):
                     values[0], values[1], values[2], values[3] = ptx.load4_shared(at)

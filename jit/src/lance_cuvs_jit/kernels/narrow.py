@@ -41,14 +41,15 @@ def _narrow(
     index: int,
     padded: int,
     dimension: int,
-) -> tuple[float, float, float]:
+) -> tuple[float, float, float, float]:
     """One warp writes one vector, zero from `width` on.
 
-    Returns, in the frame, its squared length, its product with the centre and what was lost.
+    Returns a lane's share, in the frame, of its squared length and its product with the centre;
+    then in float32, of the squares of its length and of what was lost.
     """
     lane = cuda.threadIdx.x & 31
     word = index * 32 + (((lane >> 2) ^ (index & 7)) << 2) + (lane & 3)
-    squares, lean, lost = 0.0, 0.0, f32(0)
+    squares, lean, rough, lost = 0.0, 0.0, f32(0), f32(0)
     for first in range(0, dimension, PANEL_WIDTH):
         j = first + 2 * lane
         a, b = 0.0, 0.0
@@ -59,6 +60,7 @@ def _narrow(
             b = (ptx.load_float(source + (j + 1) * stride, itemsize) * gain - centre[j + 1]) * scale
             lean += b * centre[j + 1]
         squares += a * a + b * b
+        rough += f32(a) * f32(a) + f32(b) * f32(b)
         pair, kept_a, kept_b = ptx.to_halves(
             min(max(f32(a), -_LARGEST_HALF), _LARGEST_HALF),
             min(max(f32(b), -_LARGEST_HALF), _LARGEST_HALF),
@@ -66,11 +68,7 @@ def _narrow(
         lost += (f32(a) - kept_a) * (f32(a) - kept_a) + (f32(b) - kept_b) * (f32(b) - kept_b)
         panels[word] = pair
         word += padded * 32
-    return (
-        ptx.warp_sum(squares, 32),
-        ptx.warp_sum(lean, 32) * scale,
-        math.sqrt(ptx.warp_sum(lost, 32)),
-    )
+    return squares, lean, rough, lost
 
 
 def screen_rows(
@@ -89,23 +87,29 @@ def screen_rows(
     row = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
     if row >= count:
         return
-    squares, poison = 0.0, 0.0
-    for j in range(cuda.threadIdx.x & 31, dimension, 32):
-        value = ptx.load_float(data + row * row_stride + j * stride, itemsize)
-        squares += value * value
-        poison += value * 0.0  # NaN exactly when the value is not finite
-    squares = ptx.warp_sum(squares, 32)
-    is_zero = squares < MIN_LENGTH * MIN_LENGTH
-    verdict = 0
-    if cuda.any_sync(WARP, poison != poison):
+    source, lane = data + row * row_stride, cuda.threadIdx.x & 31
+    verdict, gain, is_finite = 0, 1.0, True
+    if itemsize < 8 and not normalize:  # none can be too large, and most GPUs are slow at float64
+        for j in range(lane, dimension, 32):
+            is_finite &= abs(ptx.load_single(source + j * stride, itemsize)) < f32(math.inf)
+    else:
+        squares = 0.0
+        for j in range(lane, dimension, 32):
+            value = ptx.load_float(source + j * stride, itemsize)
+            squares += value * value
+        squares = ptx.warp_sum(squares, 32)
+        if not squares <= MAX_MAGNITUDE * MAX_MAGNITUDE:
+            verdict = _TOO_LARGE
+            for j in range(lane, dimension, 32):
+                is_finite &= abs(ptx.load_float(source + j * stride, itemsize)) < math.inf
+        elif squares < MIN_LENGTH * MIN_LENGTH:
+            verdict, gain = _ZERO_NORM if refuse_zero else 0, 0.0 if normalize else 1.0
+        elif normalize:
+            gain = 1 / math.sqrt(squares)
+    if cuda.any_sync(WARP, not is_finite):
         verdict = _NON_FINITE
-    elif squares > MAX_MAGNITUDE * MAX_MAGNITUDE:
-        verdict = _TOO_LARGE
-    elif is_zero and refuse_zero:
-        verdict = _ZERO_NORM
-    if cuda.threadIdx.x & 31 == 0:
-        status[row] = verdict
-        gains[row] = 1.0 if not normalize else 0.0 if is_zero else 1 / math.sqrt(squares)
+    if lane == 0:
+        status[row], gains[row] = verdict, gain
 
 
 def narrow_rows(
@@ -130,9 +134,10 @@ def narrow_rows(
     if row < count and status[row] == 0:
         width, gain = dimension, gains[row]
     source = data + row * row_stride
-    squares, _, lost = _narrow(
+    _, _, squares, lost = _narrow(
         source, stride, itemsize, width, gain, centre, scale, panels, row, padded, dimension
     )
+    squares, lost = ptx.warp_sum(squares, 32), math.sqrt(ptx.warp_sum(lost, 32))
     if cuda.threadIdx.x & 31 == 0:
         lengths[row] = math.sqrt(squares)
         losses[row] = lost
@@ -156,9 +161,11 @@ def narrow_centroids(
     index = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
     width = dimension if index < count else 0
     source = centroids + index * dimension * 8
-    squares, lean, lost = _narrow(
+    squares, lean, _, lost = _narrow(
         source, 8, 8, width, gain, centre, scale, panels, index, padded, dimension
     )
+    squares, lean = ptx.warp_sum(squares, 32), ptx.warp_sum(lean, 32) * scale
+    lost = math.sqrt(ptx.warp_sum(lost, 32))
     if cuda.threadIdx.x & 31 == 0:
         bias = lean if by_dot else -squares / 2
         kept = f32(min(max(bias, -_LARGEST_BIAS), _LARGEST_BIAS))

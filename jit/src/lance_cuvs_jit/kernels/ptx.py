@@ -153,6 +153,14 @@ load_float = _instruction(
 )
 """`(address, bytes per value)` to float64."""
 
+load_single = _instruction(
+    """{.reg .pred p2; .reg .b16 h; setp.eq.s32 p2, $2, 2; mov.b16 h, 0; mov.f32 $0, 0f00000000;
+    @p2 ld.global.nc.b16 h, [$1]; @!p2 ld.global.nc.f32 $0, [$1]; @p2 cvt.f32.f16 $0, h;}""",
+    "f",
+    "lr",
+)
+"""The same to float32, for values of 2 or 4 bytes."""
+
 store_float = _instruction(
     """{.reg .pred p2, p4, p8; .reg .b16 h; .reg .f32 f;
     setp.eq.s32 p2, $2, 2; setp.eq.s32 p4, $2, 4; setp.eq.s32 p8, $2, 8;
@@ -166,6 +174,7 @@ store_float = _instruction(
 load = _instruction("ld.global.nc.f32 $0, [$1];", "f", "l")
 load2 = _instruction("ld.global.nc.v2.f32 {$0,$1}, [$2];", "ff", "l")
 load4 = _instruction("ld.global.nc.v4.f32 {$0,$1,$2,$3}, [$4];", "ffff", "l")
+load4_words = _instruction("ld.global.nc.v4.b32 {$0,$1,$2,$3}, [$4];", "rrrr", "l")
 # For what the same kernel stores, which the read-only cache would not see.
 load2_written = _instruction("ld.global.v2.f32 {$0,$1}, [$2];", "ff", "l")
 store2 = _instruction("st.global.v2.f32 [$0], {$1,$2};", "", "lff")

@@ -8,6 +8,7 @@ from lance_cuvs_jit.kernels.ptx import (
     Address,
     F32s,
     F64s,
+    I32Address,
     I32s,
     Int,
     Real,
@@ -81,18 +82,12 @@ def _try_four(
     return better_of_warp(cost, label, 8)
 
 
-def settle(
-    data: Address,
-    row_stride: Int,
-    stride: Int,
-    itemsize: Int,
+def find_close(
     count: Int,
     dimension: Int,
     status: U8s,
-    gains: F64s,
     lengths: F32s,
     losses: F32s,
-    centroids: F64s,
     num_centroids: Int,
     by_dot: Int,
     centroid_lengths: F32s,
@@ -100,10 +95,19 @@ def settle(
     best: F32s,
     second: F32s,
     shortlist: I32s,
+    floors: F32s,
+    close_groups: U8s,
+    crowds: I32s,
+    crowd_sizes: I32Address,
+    padded_rows: Int,
     labels: I32s,
     rechecked: U8s,
 ) -> None:
-    """A thread per shortlist entry, padding included; a warp settles its four rows together."""
+    """A thread per shortlist entry, padding included, labels the rows whose lead is safe.
+
+    The others get a floor, which the true winner's score reaches, and a bit for each group that
+    does. They join a group's crowd if its second score does too.
+    """
     slot = cuda.blockIdx.x * BLOCK_THREADS + cuda.threadIdx.x
     row, lane = slot >> 3, cuda.threadIdx.x & 31
     top, leader = best[slot], shortlist[slot]
@@ -125,32 +129,56 @@ def settle(
     crowded = close and not second[slot] < floor
     close_lanes, crowded_lanes = cuda.ballot_sync(WARP, close), cuda.ballot_sync(WARP, crowded)
 
-    for first_lane in range(0, 32, GROUPS):
-        entries, groups = (close_lanes >> first_lane) & 255, (crowded_lanes >> first_lane) & 255
-        unsure = groups != 0 or entries & (entries - 1) != 0
-        owner = (slot - lane + first_lane) >> 3
-        label = 0
-        if unsure:
-            source, gain, cost = data + owner * row_stride, gains[owner], 1e308
-            # Rounds -2 and -1 try the groups' leaders; round g, the whole of a crowded group g.
-            for turn in range(-2, GROUPS):
-                if turn >= 0 and not (groups >> turn) & 1:
-                    continue
-                for start in range(turn, num_centroids if turn >= 0 else turn + 1, 4 * GROUPS):
-                    candidate = start + (lane >> 3) * GROUPS
-                    if turn < 0:
-                        group = (turn + 2) * 4 + (lane >> 3)
-                        listed = (entries >> group) & 1
-                        candidate = shortlist[owner * GROUPS + group] if listed else -1
-                    if candidate >= num_centroids:
-                        candidate = -1
-                    cost, label = _try_four(
-                        source, stride, itemsize, gain, centroids, dimension, by_dot, candidate,
-                        cost, label,
-                    )  # fmt: skip
-        if lane == first_lane and row < count:
-            labels[row] = i32(label) if unsure else leader if valid else i32(0)
-            rechecked[row] = unsure
+    if crowded:
+        place = ptx.atomic_add(crowd_sizes + (lane & 7) * 4, 1)
+        crowds[(lane & 7) * padded_rows + place] = row
+    if lane & 7 == 0 and row < count:
+        groups = (close_lanes >> lane) & 255
+        labels[row], floors[row], close_groups[row] = leader if valid else i32(0), floor, groups
+        rechecked[row] = (crowded_lanes >> lane) & 255 != 0 or groups & (groups - 1) != 0
+
+
+def settle(
+    data: Address,
+    row_stride: Int,
+    stride: Int,
+    itemsize: Int,
+    count: Int,
+    dimension: Int,
+    gains: F64s,
+    centroids: F64s,
+    by_dot: Int,
+    shortlist: I32s,
+    close_groups: U8s,
+    crowd_sizes: I32s,
+    labels: I32s,
+    rechecked: U8s,
+) -> None:
+    """A warp takes 32 rows, and for each to be rechecked tries the leaders of its close groups.
+
+    It also empties the crowds, for the next call.
+    """
+    own, lane = cuda.blockIdx.x * BLOCK_THREADS + cuda.threadIdx.x, cuda.threadIdx.x & 31
+    if own < GROUPS:
+        crowd_sizes[own] = 0
+    waiting = cuda.ballot_sync(WARP, own < count and rechecked[own] != 0)
+    waiting &= WARP  # numba widens the ballot with its sign
+    while waiting:
+        row = own - lane + cuda.ffs(waiting) - 1
+        waiting &= waiting - 1
+        left, cost, label = close_groups[row] + 0, 1e308, 0
+        while left:
+            mine = 0
+            for quarter in range(4):
+                mine = left if quarter == lane >> 3 else mine
+                left &= left - 1
+            candidate = shortlist[row * GROUPS + cuda.ffs(mine) - 1] if mine else -1
+            cost, label = _try_four(
+                data + row * row_stride, stride, itemsize, gains[row], centroids, dimension, by_dot,
+                candidate, cost, label,
+            )  # fmt: skip
+        if lane == 0:
+            labels[row] = label
 
 
 def mark_within(

@@ -1,1 +1,1 @@
-"""The `cpu` backend: BLAS and threads, in bounded memory."""
+"""The `cpu` backend: compiled loops and threads, in bounded memory."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,8 @@ from lance_cuvs.backends.contract import (
 from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions
 from lance_cuvs.backends.cpu.nearest import Nearest, scratch_bytes
 from lance_cuvs.backends.cpu.sample import HostSample
-from lance_cuvs.backends.cpu.threads import single_threaded_blas
+from lance_cuvs.backends.cpu.threads import Threads, open_threads, single_threaded_blas
+from lance_cuvs.backends.groups import Grouping, Groups
 from lance_cuvs.backends.hubs import poll_bytes
 from lance_cuvs.backends.screening import as_points, screen
 from lance_cuvs.backends.training import train_model
@@ -31,10 +32,14 @@ from lance_cuvs.device import CPU, Device, DeviceRows
 from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.quantizers.base import NARROWEST_CODED, Coder
 
+_GROUP_LANES = 4
+"""They share the threads, which one alone would leave idle between its steps."""
+
 
 class CpuBackend:
     name = "cpu"
     preference = 100
+    group_size = 256
     kernel_cache: KernelCache | None = None
     caveats: tuple[str, ...] = ()
 
@@ -53,7 +58,9 @@ class CpuBackend:
         sample = rows * (shape.row_bytes + 24)
         residuals = 12 * codebook_rows * (shape.dimension + shape.sub_spaces.count)
         model = 5 * _float64_model_bytes(shape)
-        scratch = max(residuals, poll_bytes(shape, rows))
+        grouping = Grouping.of(shape.num_partitions, rows, self.group_size)
+        grouped = min(threads, _GROUP_LANES) * grouping.most_rows if grouping else 0
+        scratch = max(residuals, poll_bytes(shape, rows), grouped * (shape.row_bytes + 40))
         return Memory(sample + scratch + model + threads * _thread_bytes(shape))
 
     def encoding_memory(self, shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
@@ -84,20 +91,17 @@ def _float64_model_bytes(shape: ModelShape) -> int:
 
 
 def _thread_bytes(shape: ModelShape) -> int:
-    arrays = 8 if shape.quantizer.codes == "search" else 3
-    return arrays * 8 * VALUES_PER_TASK + max(
-        scratch_bytes(1, shape.num_partitions),
-        scratch_bytes(shape.sub_spaces.count, shape.sub_spaces.size),
-    )
+    arrays = 8 if shape.quantizer.codes == "search" else 6
+    return arrays * 8 * VALUES_PER_TASK + scratch_bytes(shape.dimension)
 
 
-@dataclass
-class _Loader:
-    sample: Floats
-    buffer: Floats
+class HostLoader:
+    def __init__(self, sample: Floats, batch_rows: int) -> None:
+        self._sample = sample
+        self.buffer = np.empty((batch_rows, sample.shape[1]), sample.dtype)
 
     def store(self, count: int, offset: int) -> None:
-        self.sample[offset : offset + count] = self.buffer[:count]
+        self._sample[offset : offset + count] = self.buffer[:count]
 
 
 @dataclass
@@ -106,15 +110,29 @@ class _Trainer:
     sample: Floats
 
     @contextmanager
-    def loader(self, batch_rows: int) -> Iterator[_Loader]:
-        yield _Loader(self.sample, np.empty((batch_rows, self.shape.dimension), self.shape.dtype))
+    def loader(self, batch_rows: int) -> Iterator[HostLoader]:
+        yield HostLoader(self.sample, batch_rows)
+
+    @contextmanager
+    def partitions(self, rows: int, size: int, threads: int) -> Iterator[HostPartitions]:
+        with open_threads(threads) as opened:
+            yield HostPartitions(self.sample[:rows], self.shape, opened)
 
     def train(self, rows: int, options: TrainingOptions) -> Trained:
-        with ThreadPoolExecutor(options.threads, "lance-cuvs-kmeans") as pool:
-            partitions = HostPartitions(self.sample[:rows], self.shape, pool)
-            trained = train_model(partitions, self.shape, options)
+        grouping = Grouping.of(self.shape.num_partitions, rows, CpuBackend.group_size)
+        with open_threads(options.threads) as threads:
+            partitions = HostPartitions(self.sample[:rows], self.shape, threads)
+            opener, lanes = partial(self._group, threads), min(threads.count, _GROUP_LANES)
+            groups = Groups(grouping, lanes, lambda: nullcontext(opener)) if grouping else None
+            trained = train_model(partitions, self.shape, options, groups)
         sample = HostSample(self.sample[:rows], partitions, self.shape, options.threads)
         return replace(trained, sample=sample)
+
+    @contextmanager
+    def _group(
+        self, threads: Threads, points: NDArray[np.int32], size: int
+    ) -> Iterator[HostPartitions]:
+        yield HostPartitions(self.sample[points], self.shape, threads)
 
 
 @dataclass
@@ -146,8 +164,9 @@ class _Encoder:
             block = valid[part]
             points = as_points(self.buffer[block], shape.metric)
             (labels,), settled = self.model.partitions.find(points[None])
-            codes[block], settled_codes = self.model.coder.encode(points, labels)
-            partition_ids[block] = labels
+            partition_ids[block], settled_codes = labels, None
+            if shape.code_bytes:
+                codes[block], settled_codes = self.model.coder.encode(points, labels)
             rechecked += int((settled if settled_codes is None else settled | settled_codes).sum())
         return Encoded(partition_ids, codes, status, rechecked)
 

@@ -1,147 +1,183 @@
-"""The k-means step on the host."""
+"""The k-means step on the host. No result depends on the number of threads."""
 
 from __future__ import annotations
 
-from concurrent.futures import Executor
+from collections.abc import Callable
+from functools import partial
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.arrays import runs, sub_vectors
-from lance_cuvs.backends.cpu.nearest import Nearest
+from lance_cuvs.backends.cpu.nearest import Nearest, strides_of
+from lance_cuvs.backends.cpu.threads import Threads
+from lance_cuvs.backends.frame import Frame
 from lance_cuvs.backends.kmeans import Placement, Step
-from lance_cuvs.backends.screening import unit_rows
+from lance_cuvs.backends.screening import unit_gains, unit_rows
 from lance_cuvs.model import Floats, ModelShape
 
-# Tasks are cut by size alone, so that sums do not depend on the number of threads.
 VALUES_PER_TASK = 1 << 19
-_VALUES_IN_A_LONG_RUN = 8192  # reduceat goes column by column, and is 8 times slower on long runs
+# From a millisecond, which repays handing it out, to a tenth of a second, for Ctrl-C.
+_FEWEST_PRODUCTS_PER_TASK, _MOST_PRODUCTS_PER_TASK = 1 << 25, 1 << 32
 
 
 class _HostClusters:
     """Points are `(problems, points, width)`."""
 
-    def __init__(self, points: Floats, pool: Executor) -> None:
-        self.num_problems, self.num_points, width = points.shape
-        self._points = points
-        self._pool = pool
-        self._task_rows = max(1, VALUES_PER_TASK // width)
-        self._labels = np.zeros(points.shape[:2], np.uint32)
-        self._order = np.empty(points.shape[:2], np.int32)
+    _gains: NDArray[np.float64] | None = None
+    """If there are any, they make the points of unit length."""
+    _by_dot = False
 
-    def _values(self, problem: int, rows: NDArray[np.integer]) -> NDArray[np.float64]:
-        return self._points[problem].take(rows, axis=0).astype(np.float64, copy=False)
+    def __init__(self, points: Floats, threads: Threads) -> None:
+        self.num_problems, self.num_points, self._width = points.shape
+        self._points, self._threads = points, threads
+        self._task_rows = max(1, VALUES_PER_TASK // self._width)
+        self._labels = np.zeros(points.shape[:2], np.uint32)
+        self._rechecked = 0
+
+    def _values(
+        self, problems: NDArray[np.integer] | int, rows: NDArray[np.integer]
+    ) -> NDArray[np.float64]:
+        values = self._points[problems, rows].astype(np.float64, copy=False)
+        return values if self._gains is None else values * self._gains[rows, None]
+
+    def _gains_of(self, rows: slice) -> NDArray[np.float64] | None:
+        return None if self._gains is None else self._gains[rows]
 
     def _finished(self, centroids: NDArray[np.float64]) -> NDArray[np.float64]:
         return centroids
 
-    def _assign(self) -> None:
-        raise NotImplementedError
-
     def seed(self, points: NDArray[np.int32]) -> None:
-        chosen = [self._values(problem, rows) for problem, rows in enumerate(points)]
-        self._centroids = self._finished(np.stack(chosen))
+        seeds = self._values(np.arange(self.num_problems)[:, None], points)
+        self._centroids = self._finished(seeds)
 
     def centroids(self) -> NDArray[np.float64]:
         return self._centroids
 
+    def _nearest(self) -> Nearest:
+        return Nearest(self._centroids, self._by_dot)
+
+    def _assign(self, then: Callable[[slice], object]) -> None:
+        """Fill the labels, and tell `then` of each run of rows that has them, in order."""
+        nearest, per_row = self._nearest(), self._centroids[0].size + 32 * self._width
+
+        def assign(task: tuple[int, slice]) -> tuple[NDArray[np.uint32], NDArray[np.bool_]]:
+            problem, rows = task
+            return nearest.find(self._points[problem, None, rows], self._gains_of(rows), problem)
+
+        share = self.num_problems * self.num_points * per_row // self._threads.count + per_row
+        products = min(max(share, _FEWEST_PRODUCTS_PER_TASK), _MOST_PRODUCTS_PER_TASK)
+        parts = runs(self.num_points, max(products // per_row, 64))
+        tasks, self._rechecked = [*product(range(self.num_problems), parts)], 0
+        # Copied here, because a task that did so would queue for the GIL twice more.
+        for task, (labels, settled) in zip(tasks, self._threads.map(assign, tasks), strict=True):
+            self._labels[task] = labels[0]
+            self._rechecked += int(np.count_nonzero(settled))
+        then(slice(None))
+
     def step(self) -> Step:
-        self._assign()
-        counts = np.stack(list(self._pool.map(self._sort, range(self.num_problems))))
-        self._starts = np.cumsum(counts, axis=1) - counts
-        shifts, errors = np.zeros_like(self._centroids), np.zeros(counts.shape)
-        tasks = [
-            (problem, part)
-            for problem in range(self.num_problems)
-            for part in runs(self.num_points, self._task_rows)
-        ]
-        for problem, present, sums, squares in self._pool.map(self._sum, tasks):
-            shifts[problem, present] += sums
-            errors[problem, present] += squares
-        shifts /= np.maximum(counts, 1)[:, :, None]
-        self._means = self._centroids + shifts
-        return Step(counts, errors, counts * np.vecdot(shifts, shifts))
+        counts = np.zeros(self._centroids.shape[:2], np.int64)
+        shifts, errors = np.zeros(self._centroids.shape), np.zeros(counts.shape)
+        self._assign(partial(self._add_members, counts, shifts, errors))
+        gains = np.empty(counts.shape)
 
-    def _sort(self, problem: int) -> NDArray[np.int64]:
-        size = self._centroids.shape[1]
-        labels = self._labels[problem].astype(np.min_scalar_type(size - 1))  # radix-sorted
-        self._order[problem] = np.argsort(labels, kind="stable")
-        return np.bincount(labels, minlength=size)
+        def finish(part: slice) -> None:
+            shift = shifts[:, part]
+            shift /= np.maximum(counts[:, part, None], 1)
+            gains[:, part] = counts[:, part] * np.vecdot(shift, shift)
+            shift += self._centroids[:, part]
 
-    def _sum(self, task: tuple[int, slice]) -> tuple[int, NDArray[np.uint32], Floats, Floats]:
-        problem, part = task
-        rows = self._order[problem, part]
-        labels = self._labels[problem].take(rows)
-        # Offsets from the centroid keep their precision however far away the origin is.
-        offsets = self._values(problem, rows)
-        offsets -= self._centroids[problem].take(labels, axis=0)
-        firsts = np.flatnonzero(np.r_[True, labels[1:] != labels[:-1]])
-        squares = np.add.reduceat(np.einsum("rw,rw->r", offsets, offsets), firsts)
-        if offsets.size < _VALUES_IN_A_LONG_RUN * len(firsts):
-            sums = np.add.reduceat(offsets, firsts)
-        else:
-            sums = np.stack([np.einsum("rw->w", run) for run in np.split(offsets, firsts[1:])])
-        return problem, labels[firsts], sums, squares
+        self._in_parts(finish, counts.shape[1])
+        self._means = shifts
+        return Step(counts, errors, gains)
+
+    def _add_members(
+        self, counts: NDArray[np.int64], shifts: Floats, errors: Floats, rows: slice
+    ) -> None:
+        """A task takes a range of the clusters, so each is summed in the order of its points."""
+        from lance_cuvs.backends.cpu import kernels
+        from lance_cuvs.backends.cpu.compiler import run
+
+        points, size = self._points[:, rows], counts.shape[1]
+
+        def add(task: tuple[int, slice]) -> None:
+            problem, clusters = task
+            run(
+                kernels.add_members, points=points[problem], row_stride=strides_of(points)[1],
+                count=points.shape[1], width=self._width, gains=self._gains_of(rows),
+                labels=self._labels[problem, rows], first=clusters.start, last=clusters.stop,
+                centroids=self._centroids[problem], counts=counts[problem],
+                shifts=shifts[problem], errors=errors[problem],
+            )  # fmt: skip
+
+        ranges = min(self._threads.count // self.num_problems, points[0].size // VALUES_PER_TASK)
+        parts = [*runs(size, -(-size // max(ranges, 1)))]
+        self._threads.map(add, product(range(self.num_problems), parts))
 
     def place(self, placement: Placement) -> None:
         means = self._centroids if placement.frozen else self._means
-        centroids = means[np.arange(self.num_problems)[:, None], placement.donors]
-        if (past := placement.weights < 0).any():
-            centroids[past] += placement.weights[past, None] * (self._centroids - means)[past]
-        for problem in np.flatnonzero((placement.weights > 0).any(axis=1)).tolist():
-            slots = np.flatnonzero(placement.weights[problem] > 0)
-            firsts = self._starts[problem, placement.donors[problem, slots]]
-            rows = self._order[problem, firsts + placement.ranks[problem, slots]]
-            members = self._values(problem, rows)
-            rest = 1 - placement.weights[problem, slots, None].astype(np.float64)
-            centroids[problem, slots] = members + rest * (centroids[problem, slots] - members)
-        self._centroids = self._finished(centroids)
+        centroids = np.empty((*placement.donors.shape, self._width))
+        members = np.zeros(placement.donors.shape, np.intp)
+        splitting = np.flatnonzero((placement.weights > 0).any(axis=1)).tolist()
+        self._threads.map(partial(self._find_members, placement, members), splitting)
+
+        def place(part: slice) -> None:
+            weights = placement.weights[:, part].astype(np.float64)
+            placed = means[np.arange(self.num_problems)[:, None], placement.donors[:, part]]
+            if (weights < 0).any():
+                placed += weights.clip(max=0)[:, :, None] * (self._centroids[:, part] - placed)
+            splits = np.nonzero(weights > 0)
+            values = self._values(splits[0], members[:, part][splits])
+            placed[splits] = values + (1 - weights[splits][:, None]) * (placed[splits] - values)
+            centroids[:, part] = self._finished(placed)
+
+        self._in_parts(place, centroids.shape[1])
+        self._centroids = centroids
+
+    def _find_members(self, placement: Placement, members: NDArray[np.intp], problem: int) -> None:
+        slots, size = np.flatnonzero(placement.weights[problem] > 0), self._centroids.shape[1]
+        donors, is_donor = placement.donors[problem, slots], np.zeros(size, bool)
+        is_donor[donors] = True
+        rows = np.flatnonzero(is_donor[self._labels[problem]])
+        labels = self._labels[problem, rows].astype(np.min_scalar_type(size - 1))  # radix-sorted
+        order = np.argsort(labels, kind="stable")
+        firsts = labels[order].searchsorted(donors.astype(labels.dtype))
+        members[problem, slots] = rows[order[firsts + placement.ranks[problem, slots]]]
+
+    def _in_parts(self, work: Callable[[slice], None], size: int) -> None:
+        self._threads.map(work, runs(size, max(self._task_rows // self.num_problems, 1)))
 
 
 class HostPartitions(_HostClusters):
-    def __init__(self, sample: Floats, shape: ModelShape, pool: Executor) -> None:
-        super().__init__(sample[None], pool)
-        self._shape = shape
-        self._rechecked = 0
-
-    def _values(self, problem: int, rows: NDArray[np.integer]) -> NDArray[np.float64]:
-        values = super()._values(problem, rows)
-        return values if self._shape.metric is Metric.L2 else unit_rows(values)
+    def __init__(self, sample: Floats, shape: ModelShape, threads: Threads) -> None:
+        super().__init__(sample[None], threads)
+        self._shape, self._by_dot = shape, shape.metric is Metric.DOT
+        if shape.metric is not Metric.L2:
+            blocks = [sample[rows] for rows in runs(len(sample), self._task_rows)]
+            self._gains = np.concatenate(threads.map(unit_gains, blocks))
 
     def _finished(self, centroids: NDArray[np.float64]) -> NDArray[np.float64]:
-        if self._shape.metric is Metric.DOT:
+        if self._by_dot:
             centroids = unit_rows(centroids)
         largest = float(np.finfo(self._shape.dtype).max)  # which an overshoot could pass
         return centroids.clip(-largest, largest).astype(self._shape.dtype).astype(np.float64)
-
-    def _assign(self) -> None:
-        nearest = Nearest(self._centroids, by_dot=self._shape.metric is Metric.DOT)
-
-        def assign(rows: slice) -> int:
-            points = self._points[:, rows]
-            if self._shape.metric is Metric.COSINE:
-                points = unit_rows(points)
-            self._labels[:, rows], settled = nearest.find(points)
-            return int(settled.sum())
-
-        self._rechecked = sum(self._pool.map(assign, runs(self.num_points, self._task_rows)))
 
     def stored(self) -> NDArray[np.float64]:
         return np.asarray(self._centroids[0])
 
     def adopt(self, centroids: NDArray[np.float64]) -> None:
-        self._centroids = self._finished(centroids[None])
+        self._centroids = np.ascontiguousarray(self._finished(centroids[None]))
 
     def rechecked(self) -> int:
         return self._rechecked
 
-    @property
-    def labels(self) -> NDArray[np.uint32]:
+    def assignment(self) -> NDArray[np.uint32]:
         return np.asarray(self._labels[0])
 
     def quantized(self, rows: NDArray[np.int32]) -> NDArray[np.float64]:
-        if self._shape.metric is Metric.DOT:
+        if self._by_dot:
             return self._points[0, rows].astype(np.float64)
         return np.asarray(self._values(0, rows) - self._centroids[0, self._labels[0, rows]])
 
@@ -150,7 +186,7 @@ class HostPartitions(_HostClusters):
             values = self.quantized(points[part])
             return np.asarray(np.vecdot(values, values))
 
-        return np.concatenate([*self._pool.map(measure, runs(len(points), self._task_rows))])
+        return np.concatenate(self._threads.map(measure, runs(len(points), self._task_rows)))
 
     def codebook_clusters(self, points: NDArray[np.int32]) -> HostCodebook:
         spaces = self._shape.sub_spaces
@@ -159,29 +195,15 @@ class HostPartitions(_HostClusters):
         def fill(part: slice) -> None:
             quantized[:, part] = sub_vectors(self.quantized(points[part]), spaces.count)
 
-        list(self._pool.map(fill, runs(len(points), self._task_rows)))
-        return HostCodebook(quantized, self._pool)
+        self._threads.map(fill, runs(len(points), self._task_rows))
+        return HostCodebook(quantized, self._threads)
 
 
 class HostCodebook(_HostClusters):
-    """Assigns in float32: which of two nearly tied codewords a point pulls on does not matter."""
-
     def seed(self, points: NDArray[np.int32]) -> None:
         super().seed(points)
-        nearest, (problems, count, width) = Nearest(self._centroids), self._points.shape
-        self._frame = nearest.frame
-        self._narrow = np.empty((problems, count, width + 1), np.float32)
-        length = max(1, self._task_rows // problems)
+        self._frame = Frame.around(self._centroids)
 
-        def narrow(rows: slice) -> None:
-            self._narrow[:, rows] = nearest.narrowed(self._points[:, rows])
-
-        list(self._pool.map(narrow, runs(count, length)))
-
-    def _assign(self) -> None:
-        nearest = Nearest(self._centroids, frame=self._frame)
-
-        def assign(problem: int) -> None:
-            self._labels[problem] = nearest.guess(problem, self._narrow[problem])
-
-        list(self._pool.map(assign, range(self.num_problems)))
+    def _nearest(self) -> Nearest:
+        """Which of two nearly tied codewords a point pulls on does not matter."""
+        return Nearest(self._centroids, frame=self._frame, is_exact=False)

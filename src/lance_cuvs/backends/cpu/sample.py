@@ -12,7 +12,7 @@ from lance_cuvs.arguments import Metric
 from lance_cuvs.arrays import runs
 from lance_cuvs.backends.contract import SHORTLIST, Pricer
 from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions
-from lance_cuvs.backends.cpu.nearest import Nearest
+from lance_cuvs.backends.cpu.nearest import Scores
 from lance_cuvs.backends.frame import Frame
 from lance_cuvs.backends.screening import as_points
 from lance_cuvs.model import Floats, Model, ModelShape
@@ -31,7 +31,7 @@ class HostSample:
         self._task_rows = min(max(VALUES_PER_TASK // shape.dimension, 1), _ROWS_PER_TASK)
 
     def labels(self, points: NDArray[np.int32]) -> NDArray[np.uint32]:
-        return self._partitions.labels[points]
+        return self._partitions.assignment()[points]
 
     def quantized(self, points: NDArray[np.int32], scale: float) -> NDArray[np.float32]:
         scaled = np.empty((len(points), self._rows.shape[1]), np.float32)
@@ -93,18 +93,18 @@ class HostSample:
         for chunk in chunks:
             # Neighbours may lie side by side, so groups interleave. The last few rows have none.
             order = np.arange(len(chunk) // SHORTLIST * SHORTLIST).reshape(-1, SHORTLIST).T.ravel()
-            nearest = Nearest(self._points(chunk[order])[None], by_dot, frame)
-            narrow = nearest.narrowed(queries[None])[0] if narrow is None else narrow
-            best, places = self._shortlist(nearest, narrow, len(order))
+            scorer = Scores(self._points(chunk[order]), by_dot, frame)
+            narrow = scorer.narrowed(queries) if narrow is None else narrow
+            best, places = self._shortlist(scorer, narrow, len(order))
             yield best, order[places]
 
     def _shortlist(
-        self, nearest: Nearest, narrow: NDArray[np.float32], count: int
+        self, scorer: Scores, narrow: NDArray[np.float32], count: int
     ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
         length = count // SHORTLIST
 
         def search(part: slice) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
-            scores = nearest.scores(0, narrow[part])
+            scores = scorer.of(narrow[part])
             groups = scores.reshape(-1, SHORTLIST, length)
             places = groups.argmax(axis=2) + length * np.arange(SHORTLIST)
             return np.take_along_axis(scores, places, axis=1), places

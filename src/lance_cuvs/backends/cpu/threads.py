@@ -1,16 +1,38 @@
-"""Keeps BLAS on one thread while lanes run: threads within threads fight over the cores."""
+"""Our own threads, and BLAS kept to one: threads within threads fight over the cores."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _lock = threading.Lock()
 _limit = ExitStack()
 _users = 0
+
+
+@dataclass(frozen=True)
+class Threads:
+    count: int
+    pool: Executor
+
+    def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        tasks = list(items)
+        return list((self.pool.map if len(tasks) > 1 else map)(work, tasks))
+
+
+@contextmanager
+def open_threads(count: int) -> Iterator[Threads]:
+    with ThreadPoolExecutor(count, "lance-cuvs-kmeans") as pool:
+        yield Threads(count, pool)
 
 
 @contextmanager
