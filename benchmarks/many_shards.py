@@ -25,6 +25,7 @@ import pyarrow as pa
 import lance_cuvs
 
 SHARD_ROWS, DIMENSION, PARTITIONS = 16, 16, 256
+_TOKEN = secrets.token_hex(16)  # Ray keeps a process's first
 
 
 @contextmanager
@@ -34,7 +35,7 @@ def local_ray() -> Iterator[None]:
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # keeps Ray on 127.0.0.1, on every system
         RAY_AUTH_MODE="token",
-        RAY_AUTH_TOKEN=secrets.token_hex(16),
+        RAY_AUTH_TOKEN=_TOKEN,
     )
     import ray
 

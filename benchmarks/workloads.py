@@ -7,7 +7,8 @@ The workload `real` takes its vectors from `real.npy` in the folder, which `embe
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -18,7 +19,10 @@ import lance
 import numpy as np
 import pyarrow as pa
 
+from lance_cuvs.device import usable_cores
+
 _CLUSTERS, _LATENT, _CHUNK = 2000, 48, 1 << 17
+_FRAGMENT_ROWS = 1 << 20  # Lance's default
 QUERIES, NPROBES = 2000, 32
 
 
@@ -45,22 +49,25 @@ def draw(rows: int, dimension: int, seed: int) -> Any:
     basis = xp.asarray(world.standard_normal((_LATENT, dimension)) * spectrum, dtype=xp.float32)
     weights = world.lognormal(size=_CLUSTERS)
     members = np.random.default_rng(seed).choice(_CLUSTERS, rows, p=weights / weights.sum())
-    rng = xp.random.default_rng(seed)
+    # CuPy is slow to seed its default generator.
+    rng = xp.random.default_rng(seed if xp is np else xp.random.Philox4x3210(seed))
     latent = centres[xp.asarray(members)] + 0.6 * rng.standard_normal((rows, _LATENT), xp.float32)
     return latent @ basis + 0.1 * rng.standard_normal((rows, dimension), xp.float32)
 
 
-def _ten_best(queries: Any, vectors: Any, metric: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each query's best score and its position, then its second best, and so on."""
+def _scores(queries: Any, vectors: Any, metric: str) -> Any:
     scores, squares = queries @ vectors.T, (vectors * vectors).sum(1)
     if metric == "cosine":
         scores /= squares**0.5
     else:
         scores -= squares / 2
-    for _ in range(10):
-        best = _array_module().arange(len(queries)), scores.argmax(axis=1)
-        yield on_host(scores[best]), on_host(best[1])
-        scores[best] = -np.inf
+    return scores
+
+
+def _tenth_best(scores: Any) -> Any:
+    for _ in range(9):
+        scores[_array_module().arange(len(scores)), scores.argmax(axis=1)] = -np.inf
+    return scores.max(axis=1, keepdims=True)
 
 
 def _search(dataset: lance.LanceDataset, query: np.ndarray, **settings: int) -> pa.Table:
@@ -101,48 +108,67 @@ class Workload:
             sizes["num_sub_vectors"] = self.num_sub_vectors
         return sizes | ({"num_bits": self.num_bits} if self.num_bits else {})
 
-    def _vectors(self) -> tuple[Any, Iterator[Any]]:
-        """The queries, and the rows a chunk at a time."""
-        starts = range(0, self.rows, _CHUNK)
+    def _vectors(self) -> tuple[Any, Callable[[int], Any]]:
+        """The queries, and what gives the chunk of rows from a position on."""
         if self.name != "real":
-            chunks = (draw(min(_CHUNK, self.rows - at), self.dimension, at + 1) for at in starts)
-            return draw(QUERIES, self.dimension, 0), chunks
+            queries = draw(QUERIES, self.dimension, 0)
+            return queries, lambda at: draw(min(_CHUNK, self.rows - at), self.dimension, at + 1)
         vectors, xp = np.load(self.folder / "real.npy")[: self.rows + QUERIES], _array_module()
         held_out = np.random.default_rng(0).choice(len(vectors), QUERIES, replace=False)
         rows = np.delete(vectors, held_out, axis=0)
-        return xp.asarray(vectors[held_out]), (xp.asarray(rows[at : at + _CHUNK]) for at in starts)
+        return xp.asarray(vectors[held_out]), lambda at: xp.asarray(rows[at : at + _CHUNK])
 
     def ensure_written(self) -> None:
         """Write the dataset with Lance's defaults, and the true neighbours of the queries."""
         if os.path.exists(f"{self.uri}.npz"):
             return
-        queries, chunks = self._vectors()
-        scores, positions = [], []
+        (queries, chunk_at), found = self._vectors(), []
+        floors = _tenth_best(_scores(queries, chunk_at(0), self.metric))
+        schema = pa.schema({"vector": pa.list_(pa.float32(), self.dimension)})
 
-        def batches() -> Iterator[pa.RecordBatch]:
-            for start, vectors in zip(range(0, self.rows, _CHUNK), chunks, strict=True):
-                for score, position in _ten_best(queries, vectors, self.metric):
-                    scores.append(score)
-                    positions.append(position + start)
+        def batches(first: int) -> Iterator[pa.RecordBatch]:
+            for start in range(first, min(first + _FRAGMENT_ROWS, self.rows), _CHUNK):
+                vectors = chunk_at(start)
+                scores = _scores(queries, vectors, self.metric)
+                asking, rows = (scores >= floors).nonzero()
+                found.append(
+                    [on_host(each) for each in (asking, scores[asking, rows], rows + start)]
+                )
                 column = pa.FixedSizeListArray.from_arrays(on_host(vectors).ravel(), self.dimension)
                 yield pa.record_batch({"vector": column})
 
-        schema = pa.schema({"vector": pa.list_(pa.float32(), self.dimension)})
-        dataset = lance.write_dataset(batches(), self.uri, schema, mode="overwrite")
-        best = np.take_along_axis(np.array(positions), np.argsort(scores, axis=0)[-10:], 0).T
-        row_ids = dataset.to_table(columns=[], with_row_id=True)["_rowid"].to_numpy()
-        np.savez(f"{self.uri}.npz", queries=on_host(queries), truth=row_ids[best])
+        def write(first: int) -> lance.FragmentMetadata:
+            reader = pa.RecordBatchReader.from_batches(schema, batches(first))
+            return lance.LanceFragment.create(self.uri, reader, mode="create")
+
+        shutil.rmtree(self.uri, ignore_errors=True)
+        with ThreadPoolExecutor(max(usable_cores() // 2, 1)) as pool:
+            fragments = list(pool.map(write, range(0, self.rows, _FRAGMENT_ROWS)))
+        lance.LanceDataset.commit(self.uri, lance.LanceOperation.Overwrite(schema, fragments))
+        asking, scores, positions = (np.concatenate(each) for each in zip(*found, strict=True))
+        order = np.argsort(-scores)
+        order = order[np.argsort(asking[order].astype(np.uint16), kind="stable")]
+        best = positions[order[asking[order].searchsorted(range(QUERIES))[:, None] + np.arange(10)]]
+        row_ids = (best // _FRAGMENT_ROWS << 32 | best % _FRAGMENT_ROWS).astype(np.uint64)
+        np.savez(f"{self.uri}.npz", queries=on_host(queries), truth=row_ids)
         os.sync()  # or the first timings would share the disk with this write
 
     def queries(self) -> np.ndarray:
         return np.load(f"{self.uri}.npz")["queries"]
 
-    def recall(self, **settings: int) -> float:
-        """Recall@10 of the dataset's present index."""
-        dataset, truth = lance.dataset(self.uri), np.load(f"{self.uri}.npz")["truth"]
-        found = _search(dataset, self.queries(), **settings)
-        wanted = truth[found["query_index"].to_numpy()]
-        return float((wanted == found["_rowid"].to_numpy()[:, None]).sum() / truth.size)
+    def recall(self, count: int = QUERIES, **settings: int) -> float:
+        """Recall@10 of the dataset's present index, over that many of the queries."""
+        dataset, queries = lance.dataset(self.uri), self.queries()[:count]
+        truth = np.load(f"{self.uri}.npz")["truth"][:count]
+
+        def hits(some: np.ndarray) -> int:
+            found = _search(dataset, queries[some], **settings)
+            wanted = truth[some][found["query_index"].to_numpy()]
+            return (wanted == found["_rowid"].to_numpy()[:, None]).sum()
+
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            parts = np.array_split(np.arange(count), min(usable_cores(), count // 2))
+            return float(sum(pool.map(hits, parts)) / truth.size)
 
     def first_query_ms(self) -> float:
         """The median, on a dataset that was just opened."""
@@ -186,5 +212,7 @@ WORKLOADS = {
         Workload("narrow-65536", 10_000_000, 128, "l2", 65_536, 16),
         Workload("real", 1_000_000, 384, "cosine", 1024, 48),
         Workload("long", 50_000_000, 128, "l2", 12_207, 16),
+        Workload("deep", 100_000_000, 96, "l2", 50_000, 48),
+        Workload("deep-tenth", 10_000_000, 96, "l2", 50_000, 48),
     )
 }
