@@ -1,12 +1,14 @@
 """The host's compiled loops against NumPy's float64, at both widths of register."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.cpu import compiler, kernels
 from lance_cuvs.backends.cpu.clusters import HostPartitions
-from lance_cuvs.backends.cpu.nearest import Nearest
+from lance_cuvs.backends.cpu.nearest import Nearest, Scores
 from lance_cuvs.backends.cpu.threads import open_threads
 from lance_cuvs.model import ModelShape
 from lance_cuvs.quantizers.flat import FlatQuantizer
@@ -46,6 +48,17 @@ def test_the_nearest_is_that_of_float64(lanes, seed):
 def test_few_points_need_float64(lanes):
     points, targets = np.random.default_rng(0).standard_normal((2, 1, 3000, 40))
     assert 0 < Nearest(targets).find(points)[1].mean() < 0.01
+
+
+def test_many_targets_are_scored_a_few_points_at_a_time():
+    targets = np.random.default_rng(0).standard_normal((50_000, 16))
+    scores = Scores(targets)
+    tracemalloc.start()
+    best = scores.best(targets[:300])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert best.tolist() == list(range(300))
+    assert peak < 4 * 70 * len(targets)
 
 
 def test_every_finite_float16_is_read_exactly():

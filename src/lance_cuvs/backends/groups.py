@@ -16,7 +16,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import runs
 from lance_cuvs.backends.cpu.nearest import Scores
 from lance_cuvs.backends.emphasis import evenly_drawn
 from lance_cuvs.backends.kmeans import (
@@ -138,9 +137,8 @@ def _divide(
         coarse.append(_Share(points, min(wanted, rows), *rng.spawn(1)))
     centres, cells = _fit_each(groups, coarse, min(_CELL_ITERATIONS, max_iters), lambda done: None)
     start_from(partitions, cells, size, rng)
-    step, scores = partitions.step(), Scores(centres)
-    homes = [scores.of(scores.narrowed(cells[part])).argmax(1) for part in runs(len(cells), 1024)]
-    home_of = np.concatenate(homes).astype(np.min_scalar_type(count))  # so that it is radix-sorted
+    step = partitions.step()
+    home_of = Scores(centres).best(cells).astype(np.min_scalar_type(count))  # to be radix-sorted
 
     counts = np.bincount(home_of, step.counts[0], count).astype(np.int64)
     claims = np.bincount(home_of, claims_to_grow(step), count)

@@ -150,7 +150,7 @@ def _distances(measured: _Sample, landmarks: _Sample, index: OpenIndex) -> Float
 
     def measure(block: slice) -> Floats:
         points = measured.points[block]
-        own = centroids[to_centroids.of(to_centroids.narrowed(points)).argmax(axis=1)]
+        own = centroids[to_centroids.best(points)]
         if by_dot:  # a centroid is only a direction
             own = unit_rows(own)
             own *= np.maximum(np.vecdot(points, own), 0)[:, None]

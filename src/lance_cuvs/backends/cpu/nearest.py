@@ -7,11 +7,14 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from lance_cuvs.arrays import runs
 from lance_cuvs.backends.frame import Frame, repeated
 from lance_cuvs.backends.screening import unit_gains, unit_rows
 from lance_cuvs.model import Floats
 
 _VALUES_PER_BATCH = 1 << 17
+_SCORES_PER_BLOCK = 1 << 19
+_FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 64, 1024  # with fewer, BLAS mostly re-reads the targets
 
 
 def _batch_rows(width: int) -> int:
@@ -120,3 +123,9 @@ class Scores:
     def of(self, narrow: NDArray[np.float32]) -> NDArray[np.float32]:
         with np.errstate(all="ignore"):
             return np.asarray(narrow @ self._table)
+
+    def best(self, points: Floats) -> NDArray[np.intp]:
+        """Each point's target, for any number of points. Unlike `Nearest`, it compiles nothing."""
+        rows = _SCORES_PER_BLOCK // self._table.shape[1]
+        blocks = runs(len(points), min(max(rows, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS))
+        return np.concatenate([self.of(self.narrowed(points[at])).argmax(axis=1) for at in blocks])
