@@ -5,22 +5,17 @@ import csv
 import subprocess
 import sys
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import numpy as np
 from cuda.bindings import driver
 
 import lance_cuvs
-from benchmarks.workloads import WORKLOADS, Workload, draw
-from lance_cuvs.arguments import parse_metric
-from lance_cuvs.backends.contract import TrainingOptions
-from lance_cuvs.backends.training import train_model
-from lance_cuvs.cuda.arrays import borrow
-from lance_cuvs.cuda.workspace import open_workspace
-from lance_cuvs.model import Model, ModelShape
-from lance_cuvs.quantizers import QUANTIZERS
+from benchmarks.resident import Resident
+from benchmarks.workloads import WORKLOADS, Workload
+from lance_cuvs.backends.groups import start_from
+from lance_cuvs.model import Model
 from lance_cuvs.quantizers.base import Learnt
-from lance_cuvs_jit.clusters import DevicePartitions
-from lance_cuvs_jit.launcher import kernels_for
 
 ROWS = 1 << 19
 # Hopper converts to and from float64 in the second pipe, among other work: an upper bound.
@@ -29,23 +24,20 @@ _L4_LANES_PER_NS = 58 * 2 * 2.04
 """Its multiprocessors, the float64 lanes of each, and its clock in GHz."""
 
 
-def work(workload: Workload, index_type: str) -> None:
+def work(workload: Workload) -> None:
     """One encoding and one step of the partitions, between the profiler's start and stop."""
-    vectors, kind = draw(ROWS, workload.dimension, seed=1), QUANTIZERS[index_type]
-    sample, device = borrow("sample", vectors.__cuda_array_interface__)
-    quantizer = kind.create(workload.dimension, {**kind.defaults, **workload.sizes})
-    metric = parse_metric(workload.metric)
-    shape = ModelShape(metric, workload.num_partitions, quantizer, sample.dtype)
-    with open_workspace(device) as workspace:
-        partitions = DevicePartitions(kernels_for(device, quantizer), workspace, sample, shape)
-        options = TrainingOptions(1 << 16, 4, 0, lambda *_: None, lambda: None)
-        trained = train_model(partitions, shape, options)
-        learnt = Learnt(trained.centroids, trained.codewords, np.empty((0, 0)), 0)
-        centroids, codebook = quantizer.trained(shape, learnt)
-        model = Model(metric, centroids, quantizer, codebook).stored_as(shape.dtype)
-        training = lance_cuvs.IvfTrainingOutput.from_model(model, lance_cuvs.Report("jit"))
+    sample = Resident(workload, ROWS)
+    shape, trained = sample.shape, sample.train(4, lambda *_: None)
+    learnt = Learnt(trained.centroids, trained.codewords, np.empty((0, 0)), 0)
+    centroids, codebook = shape.quantizer.trained(shape, learnt)
+    model = Model(shape.metric, centroids, shape.quantizer, codebook).stored_as(shape.dtype)
+    training = lance_cuvs.IvfTrainingOutput.from_model(model, lance_cuvs.Report("jit"))
+    size = shape.num_partitions
+    with sample.trainer() as trainer, trainer.partitions(ROWS, size, 1) as partitions:
+        start_from(partitions, trained.centroids, size, np.random.default_rng(0))
+        partitions.step()
         driver.cuProfilerStart()
-        lance_cuvs.encode_vectors(vectors, training=training, backend="jit")
+        lance_cuvs.encode_vectors(sample.vectors, training=training, backend="jit")
         partitions._assign = lambda: None  # whose kernels have just been counted
         partitions.step()
         driver.cuProfilerStop()
@@ -58,7 +50,7 @@ def main() -> None:
     parser.add_argument("--profiled", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.profiled:
-        return work(WORKLOADS[args.workload], args.index_type)
+        return work(replace(WORKLOADS[args.workload], index_type=args.index_type))
     profiler = ["ncu", "--csv", "--clock-control=none", "--profile-from-start=off"]
     ours = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--profiled"]
     output = subprocess.check_output([*profiler, "--metrics", ",".join(_PIPES), *ours], text=True)

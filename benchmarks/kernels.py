@@ -1,5 +1,6 @@
 """Time each `jit` kernel on a resident training sample, and peers that are installed."""
 
+import argparse
 import statistics
 import time
 import timeit
@@ -14,17 +15,13 @@ from cuda.bindings import driver
 
 import lance_cuvs
 from benchmarks import peers
-from benchmarks.workloads import WORKLOADS, Workload, draw
-from lance_cuvs.arguments import parse_metric
-from lance_cuvs.backends.contract import TrainingOptions
-from lance_cuvs.backends.training import train_model
-from lance_cuvs.cuda.arrays import borrow
+from benchmarks.resident import Resident
+from benchmarks.workloads import WORKLOADS, Workload
 from lance_cuvs.cuda.driver import checked
-from lance_cuvs.cuda.workspace import Workspace, open_workspace
-from lance_cuvs.model import ModelShape
-from lance_cuvs.quantizers.pq import ProductQuantizer
-from lance_cuvs_jit.clusters import DevicePartitions
-from lance_cuvs_jit.launcher import Kernels, kernels_for
+from lance_cuvs.cuda.workspace import Workspace
+from lance_cuvs_jit.launcher import Kernels
+
+_TIMED_ITERATIONS = 10
 
 
 @contextmanager
@@ -43,14 +40,9 @@ def timing_launches(times: dict[str, list[float]]) -> Iterator[None]:
         yield
 
 
-def profile(workload: Workload) -> None:
-    count, dimension = 256 * workload.num_partitions, workload.dimension
-    vectors = draw(count, dimension, seed=1)
-    sample, device = borrow("sample", vectors.__cuda_array_interface__)
-    quantizer = ProductQuantizer(dimension, 8, workload.num_sub_vectors)
-    shape = ModelShape(
-        parse_metric(workload.metric), workload.num_partitions, quantizer, sample.dtype
-    )
+def profile(workload: Workload, rounds: int) -> None:
+    count, dimension = min(256 * workload.num_partitions, workload.rows), workload.dimension
+    sample = Resident(workload, count)
     times: dict[str, list[float]] = defaultdict(list)
     by_stage: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
 
@@ -59,39 +51,36 @@ def profile(workload: Workload) -> None:
             by_stage[stage][name].append(launches[-1])
         times.clear()
 
-    def train() -> float:
+    sample.train(1, collect)  # loads the kernels
+    totals = []
+    for _ in range(rounds):
         started = time.perf_counter()
-        with open_workspace(device) as workspace:
-            clusters = DevicePartitions(kernels_for(device, quantizer), workspace, sample, shape)
-            trained = train_model(
-                clusters, shape, TrainingOptions(1 << 16, 50, 0, collect, lambda: None)
-            )
-        by_stage["iterations"] = trained.iterations
-        return time.perf_counter() - started
-
-    seconds = statistics.median(train() for _ in range(3))
-    with timing_launches(times):
-        train()
-    print(f"{workload.name}: training takes {seconds:.3f} s, {by_stage.pop('iterations')}")
+        trained = sample.train(50, collect)
+        totals.append(time.perf_counter() - started)
+    seconds = statistics.median(totals)
+    # In one level, so that every launch is of all the rows.
+    with timing_launches(times), mock.patch("lance_cuvs_jit.backend.GROUP_SIZE", 1 << 30):
+        sample.train(_TIMED_ITERATIONS, collect)
+    print(f"{workload.name}: training takes {seconds:.3f} s, {trained.iterations}")
     if find_spec("cuvs"):
-        print(f"  cuVS, 20 iterations: {_cuvs_seconds(vectors, workload):.3f} s")
+        print(f"  cuVS, 20 iterations: {_cuvs_seconds(sample.vectors, workload, rounds):.3f} s")
     for stage, kernels in by_stage.items():
         shown = (f"{name} {statistics.median(each):.2f}" for name, each in kernels.items())
         print(f"  {stage}, ms: {', '.join(shown)}")
     operations = 2 * count * dimension * workload.num_partitions
     rivals = {"nearest": statistics.median(by_stage["train_ivf"]["nearest"])}
     if find_spec("flash_kmeans"):
-        rivals["Flash-KMeans"] = _flash_kmeans_ms(vectors, workload.num_partitions)
+        rivals["Flash-KMeans"] = _flash_kmeans_ms(sample.vectors, workload.num_partitions)
     for name, ms in rivals.items():
         print(f"  {name}: {ms:.2f} ms, {operations / ms / 1e9:.0f} TFLOP/s", flush=True)
 
 
-def _cuvs_seconds(vectors: Any, workload: Workload) -> float:
+def _cuvs_seconds(vectors: Any, workload: Workload, rounds: int) -> float:
     from cuvs.neighbors import ivf_pq
 
     rows, parameters = peers.as_cuvs_needs(vectors.copy(), workload), peers.cuvs_settings(workload)
     return statistics.median(
-        timeit.repeat(lambda: ivf_pq.build(parameters, rows), number=1, repeat=3)
+        timeit.repeat(lambda: ivf_pq.build(parameters, rows), number=1, repeat=rounds)
     )
 
 
@@ -105,7 +94,15 @@ def _flash_kmeans_ms(vectors: Any, num_partitions: int) -> float:
     return do_bench(lambda: euclid_assign_triton(rows, centroids, squares), return_mode="median")
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.kernels", description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["narrow", "wide"])
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
     print(lance_cuvs.devices()[0].name)
-    for name in ("narrow", "wide"):
-        profile(WORKLOADS[name])
+    for name in args.workloads:
+        profile(WORKLOADS[name], args.rounds)
+
+
+if __name__ == "__main__":
+    main()

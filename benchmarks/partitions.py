@@ -3,6 +3,7 @@
 import argparse
 import time
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import lance
@@ -16,7 +17,7 @@ from benchmarks.workloads import NPROBES, QUERIES, WORKLOADS, Workload, query_ms
 _TIMED_QUERIES = 30
 
 
-def build(workload: Workload, args: argparse.Namespace) -> str:
+def build(workload: Workload, args: argparse.Namespace, seed: int) -> str:
     if args.flat:
         import lance_cuvs_jit.backend
 
@@ -24,12 +25,11 @@ def build(workload: Workload, args: argparse.Namespace) -> str:
     options = {"metric_type": workload.metric, "backend": args.backend}
     # A tiny training first loads the libraries.
     lance_cuvs.train_ivf(workload.uri, "vector", num_partitions=2, sample_rate=2, **options)
+    options |= {"memory_limit": args.memory_limit, "seed": seed, **workload.sizes}
     dataset, figures = lance.dataset(workload.uri), dict[str, float]()
     with peak_memory(figures, on_gpu=args.backend != "cpu"):
         started = time.perf_counter()
-        segment = lance_cuvs.build_segment(
-            dataset, "vector", memory_limit=args.memory_limit, **workload.sizes, **options
-        )
+        segment = lance_cuvs.build_segment(dataset, "vector", **options)
         dataset.commit_existing_index_segments(**segment.commit_options(dataset))
         figures["seconds"] = time.perf_counter() - started
     trained = segment.training.report
@@ -58,16 +58,17 @@ def main() -> None:
     add("--backend", default="jit")
     add("--flat", action="store_true", help="train jit's partitions in one level")
     add("--memory-limit")
+    add("--seeds", type=int, nargs="+", default=[0])
     add("--nprobes", type=int, nargs="*", default=[NPROBES])
     add("--refine-factor", type=int)
     add("--queries", type=int, default=QUERIES)
     args = parser.parse_args()
     workload = replace(WORKLOADS[args.workload], folder=args.folder.absolute())
     workload.ensure_written()
-    for count in args.partitions or [workload.num_partitions]:
+    for count, seed in product(args.partitions or [workload.num_partitions], args.seeds):
         sized = replace(workload, num_partitions=count)
         with own_process() as process:
-            print(sized.name, count, process.submit(build, sized, args).result(), flush=True)
+            print(sized.name, count, process.submit(build, sized, args, seed).result(), flush=True)
         for nprobes in args.nprobes:
             print(" ", search(sized, args, nprobes), flush=True)
         sized.drop_index()
