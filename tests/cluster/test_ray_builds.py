@@ -145,6 +145,7 @@ def test_workers_share_the_model_of_any_type_and_merge(job, tmp_path, monkeypatc
         built.append(stored_rows(commit(dataset, segment), segment))
     assert segment.report.devices[0].id == "cpu-0"
     assert "Ray's workers merged the shards." in segment.report.notes
+    assert not any("dropped out" in note for note in segment.report.notes)
     assert built[0] == built[1]
     lance_cuvs.IvfPqArtifactOutput.load(tmp_path / "shards").verify()
 

@@ -54,6 +54,7 @@ def test_a_build_on_s3_outlives_a_node_lost_in_each_stage(s3, monkeypatch):
     assert [device.failure is None for device in segment.report.devices].count(True) == 3
     merging = pools[-1]
     assert [member.placed for member in merging.members if member.failure] == [True]
+    assert sum("dropped out of the merge" in note for note in segment.report.notes) == 1
     assert stored_rows(dataset, segment, **remote) == stored_rows(dataset, alone, **remote)
     nearest = {"column": "vector", "q": vectors[:50], "k": 1, "nprobes": 16}
     found = dataset.to_table(["vector", "_distance"], nearest=nearest).sort_by("query_index")

@@ -9,7 +9,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -113,6 +113,7 @@ class RayWorkers:
     resources: Resources
     slots: list[Slot]
     workers_per_node: int
+    failures: list[str] = field(default_factory=list)
 
     @contextmanager
     def holding(self, subject: object) -> Iterator[Calls]:
@@ -120,6 +121,7 @@ class RayWorkers:
         pickled = [ray.put(pickle.dumps(subject))]
         with ActorPool(self.resources, self.slots, lambda where: None) as pool:
             yield partial(_call_each, pool, pickled)
+        self.failures.extend(str(each.failure) for each in pool.members if each.failure)
 
 
 def _call_each(

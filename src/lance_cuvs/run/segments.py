@@ -134,7 +134,6 @@ def _write(
     plan = plan_writing(shape, sizes, budget)
     if workers and is_worth_spreading(shape, report.rows_indexed, len(runs), plan):
         plan = for_workers(plan, workers.workers_per_node)
-        report = replace(report, notes=[*report.notes, "Ray's workers merged the shards."])
     else:
         workers = None
     target = job.target_partition_size or default_partition_size(
@@ -145,6 +144,9 @@ def _write(
         job.snapshot, contents, plan, lambda rows: progress("write", rows, report.rows_indexed),
         workers,
     )  # fmt: skip
+    if workers:
+        lost = [f"A worker dropped out of the merge. {why}" for why in workers.failures]
+        report = replace(report, notes=[*report.notes, "Ray's workers merged the shards.", *lost])
     seconds = report.seconds | {"write": time.perf_counter() - started}
     hints = job.hints or Age(provenance.dataset_rows, shape.num_partitions).as_hints()
     if not job.is_update:

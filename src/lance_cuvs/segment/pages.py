@@ -29,6 +29,10 @@ class Workers(Protocol):
     def workers_per_node(self) -> int:
         """The most that share a host's memory."""
 
+    @property
+    def failures(self) -> list[str]:
+        """Why each that has dropped out did so."""
+
     def holding(self, subject: object) -> AbstractContextManager[Calls]:
         """Each has a copy. A call that is lost with its worker is made again."""
 
