@@ -126,6 +126,14 @@ class Array:
         address = self._address(index, value.lanes)
         self._code.builder.store(value.astype(self._dtype).raw, address, align=1)
 
+    def prefetch(self, index: Value | int) -> None:
+        """Start to bring the cache line of that value in, and go on."""
+        builder, flag = self._code.builder, ir.IntType(32)
+        address = self.after(index).view("uint8")._pointer
+        signature = ir.FunctionType(ir.VoidType(), [address.type, flag, flag, flag])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], signature)
+        builder.call(function, [address, flag(0), flag(3), flag(1)])  # to read, soon, as data
+
     def _address(self, index: Value | int, lanes: int) -> Any:
         builder = self._code.builder
         element = builder.gep(self._pointer, [self._code.index(index)], inbounds=True)
@@ -161,6 +169,11 @@ class Code:
 
     def full(self, number: float, dtype: str, lanes: int = 1) -> Value:
         return Value(self, _TYPES[dtype](number)).spread(lanes)
+
+    def scratch(self, size: int, dtype: str) -> Array:
+        """On the stack."""
+        with self.builder.goto_entry_block():
+            return Array(self, self.builder.alloca(_TYPES[dtype], size), dtype)
 
     def index(self, index: Value | int) -> Any:
         return index.raw if isinstance(index, Value) else _INDEX(index)

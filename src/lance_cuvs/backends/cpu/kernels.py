@@ -17,6 +17,7 @@ TARGET_PADDING = 32
 _CACHED_VALUES = 1 << 16
 """So much of a table stays in the cache while every tile passes it."""
 _LARGEST_MAGNITUDE = 1e36
+_LABELS_PER_BLOCK, _MEMBERS_AHEAD = 2048, 8
 
 
 def tile_rows() -> int:
@@ -228,12 +229,24 @@ def add_members(
     shifts: Array,
     errors: Array,
 ) -> None:
-    """For one problem's clusters from `first` to before `last`, in the order of the points."""
-    for row in code.range(0, count):
-        label = labels[row].astype("int64")
-        with code.when((label >= first) & (label < last)):
+    """For one problem's clusters from `first` to before `last`, in the order of the points.
+
+    Their members lie scattered, so a block's are listed first, and then fetched ahead of their use.
+    """
+    members = code.scratch(_LABELS_PER_BLOCK, "int64")
+    for start in code.range(0, count, _LABELS_PER_BLOCK):
+        found = Variable(code.full(0, "int64"))
+        for row in code.range(start, code.min(count, start + _LABELS_PER_BLOCK)):
+            label = labels[row].astype("int64")
+            members[found.value] = row  # kept only if it is one: a branch would be mispredicted
+            found.value += ((label >= first) & (label < last)).astype("int64")
+        for member in code.range(0, found.value):
+            row = members[member]
+            label = labels[row].astype("int64")
+            later = members[code.min(member + _MEMBERS_AHEAD, found.value - 1)]
             squares = {lanes: Variable(code.full(0, "float64", lanes)) for lanes in (4, 1)}
             for j, lanes in _across(code, width):
+                points.prefetch(later * row_stride + j)
                 values = points.load(row * row_stride + j, lanes).astype("float64")
                 values, at = values * gains[row] if gains else values, label * width + j
                 # Offsets from the centroid keep their precision however far away the origin is.
