@@ -102,16 +102,17 @@ class StreamedTrainer:
     def _group_lane(self, turns: Iterator[Device], capacity: int) -> Iterator[Opener]:
         device, plan = next(turns), self.plan.group
         self.backend.prepare(self.shape, device)
+        batch_rows = min(plan.batch_rows, -(-capacity // plan.lanes))  # so that the lanes share one
 
         @contextmanager
         def open_group(points: NDArray[np.int32], size: int) -> Iterator[Partitions]:
-            self._load(loaders, plan.batch_rows, points, device)
+            self._load(loaders, batch_rows, points, device)
             with trainer.partitions(len(points), size, plan.threads) as group:
                 yield group
 
         with (
             self.backend.trainer(self.shape, capacity, device) as trainer,
-            Lanes(plan.lanes, partial(trainer.loader, plan.batch_rows)) as loaders,
+            Lanes(plan.lanes, partial(trainer.loader, batch_rows)) as loaders,
         ):
             yield open_group
 
