@@ -1,4 +1,5 @@
 import os
+import signal
 from importlib import metadata
 
 import pytest
@@ -16,6 +17,8 @@ REQUIRE_GPU = os.environ.get("LANCE_CUVS_REQUIRE_GPU") == "1"
 os.environ["LANCE_USE_HNSW_SPEEDUP_INDEXING"] = "disabled"
 for setting in ("LANCE_CUVS_BACKEND", "LANCE_CUVS_DEVICES"):
     os.environ.pop(setting, None)
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 # The rest would only repeat the same work on the same backend.

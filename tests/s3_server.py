@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -18,15 +19,27 @@ import pytest
 HOST = "127.0.0.1"
 BUCKET = "tests"
 ACCESS_KEY, SECRET_KEY = "dummy-access-key-id", "dummy-secret-access-key"
+OTHER_BUCKET = "other"
 _SERVICES = ("master", "volume", "filer", "s3")
 
 
 @dataclass(frozen=True)
 class S3:
     port: int
+    server: subprocess.Popen
+    home: Path
 
-    def uri(self, name):
-        return f"s3://{BUCKET}/{name}"
+    def uri(self, name, bucket=BUCKET):
+        return f"s3://{bucket}/{name}"
+
+    def admit(self, **buckets):
+        """Give each user a bucket, or with None take it away. Returns each one's options."""
+        _write_users(self.home, buckets)
+        self.server.send_signal(signal.SIGHUP)
+        return [
+            self.options | {"aws_access_key_id": user, "aws_secret_access_key": f"secret-of-{user}"}
+            for user in buckets
+        ]
 
     @property
     def options(self):
@@ -89,10 +102,20 @@ def _reserved_ports(names):
         yield {name: each.getsockname()[1] for name, each in sockets.items()}
 
 
+def _write_users(home, buckets):
+    users = [(ACCESS_KEY, SECRET_KEY, ["Admin"])]
+    for user, bucket in buckets.items():
+        actions = [f"{action}:{bucket}" for action in ("Read", "Write", "List") if bucket]
+        users.append((user, f"secret-of-{user}", actions))
+    identities = [
+        {"name": user, "credentials": [{"accessKey": user, "secretKey": key}], "actions": actions}
+        for user, key, actions in users
+    ]
+    (home / "s3.json").write_text(json.dumps({"identities": identities}))
+
+
 def _start(weed, home, ports):
-    keys = {"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}
-    identity = {"name": "tests", "credentials": [keys], "actions": ["Admin"]}
-    (home / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    _write_users(home, {})
     settings = {
         **ports,
         "dir": home,
@@ -122,10 +145,11 @@ def _await_bucket(server, home, ports):
         if (
             _answers(ports["s3.port"], "GET", "/status")
             and _answers(ports["filer.port"], "POST", f"/buckets/{BUCKET}/", also=409)
+            and _answers(ports["filer.port"], "POST", f"/buckets/{OTHER_BUCKET}/", also=409)
             and _answers(ports["filer.port"], "PUT", f"/buckets/{BUCKET}/first", b"ready")
             and _answers(ports["filer.port"], "PUT", f"/buckets/{BUCKET}/second", b"ready")
         ):
-            return S3(ports["s3.port"])
+            return S3(ports["s3.port"], server, home)
         time.sleep(0.1)
     pytest.fail(f"SeaweedFS did not start:\n{(home / 'log').read_text()[-3000:]}")
 

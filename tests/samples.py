@@ -116,7 +116,7 @@ class OnGpu:
     """A copy of a NumPy array, strides and all, behind the CUDA array interface."""
 
     def __init__(self, workspace, base, view=lambda array: array):
-        pointer, shown = workspace.holding(base, base.dtype), view(base)
+        pointer, shown = workspace.to_device(base, base.dtype), view(base)
         self.__cuda_array_interface__ = {
             "version": 3,
             "shape": shown.shape,

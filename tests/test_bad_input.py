@@ -224,7 +224,8 @@ def test_other_peoples_files_and_the_source_are_never_written_to(tmp_path):
         (VECTORS[:, :8], "dimension 12.*has 8"),
         (VECTORS.astype(int), "int64.*float32"),
         ([[1.0], [1.0, 2.0]], "equally long"),
-        (pa.array([[1.0] * 12]), r"pa.list_\(pa.float32"),
+        (pa.array([[1.0] * 12, [1.0]]), "equally long"),
+        (pa.array(["text"]), "object.*float32"),
     ],
 )
 def test_encode_vectors_says_what_is_wrong(vectors, message):

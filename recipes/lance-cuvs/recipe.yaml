@@ -34,7 +34,7 @@ outputs:
         - pylance >=15,<16
         - rich >=13
         - threadpoolctl >=3.5
-        - typer >=0.15
+        - typer >=0.19.2
     tests:
       - script:
           - lance-cuvs --help
@@ -59,7 +59,7 @@ outputs:
         - cuda-pathfinder >=1.4,<2
         - cuda-version >=12,<14
         - libnvjitlink
-        - numba-cuda >=0.30.2,<0.31
+        - numba-cuda >=0.30.4,<0.31
     tests:
       - script:
           - python tests/installs/main_job.py jit

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -91,8 +92,9 @@ def train_ivf(
     with reporting(progress) as report_progress:
         source = Source.open(dataset, column, storage_options=storage_options)
         options, vectors = calls.with_queries(options, queries, source)
-        return calls.train_on(
-            source, options, filter_nan, resources, report_progress, queries=vectors
+        job, options = calls.training_job(source, options, filter_nan=filter_nan)
+        return calls.run_training(
+            replace(job, queries=vectors), options, resources, report_progress
         )
 
 
@@ -148,6 +150,7 @@ def build_ivf_pq_artifact(
     fragment_ids: Iterable[int] | None = None,
     memory_limit: Size = None,
     host_memory_limit: Size = None,
+    artifact_storage_options: dict[str, str] | None = None,
 ) -> IvfPqArtifactOutput:
     """Encode a vector column into an artifact, from which an index can be made.
 
@@ -164,27 +167,30 @@ def build_ivf_pq_artifact(
             as repay their start-up.
         executor: `local`, or `ray` for the Ray cluster that this process is connected to.
         fragment_ids: Encode only these fragments, as one segment of an index.
+        artifact_storage_options: For `artifact_uri` in place of `storage_options`, where it is in
+            another store than the dataset.
     """
     model = calls.parse_model(training)
     resources = calls.parse_resources(backend, devices, memory_limit, host_memory_limit, batch_size)
     filter_nan, overwrite = flag("filter_nan", filter_nan), flag("overwrite", overwrite)
     runner = calls.parse_executor(executor, shard_strategy, resources)
+    artifact_options = calls.artifact_options(storage_options, artifact_storage_options)
     with reporting(progress) as report_progress:
         source = Source.open(
             dataset_uri, column, storage_options=storage_options, fragment_ids=fragment_ids
         )
         job = BuildJob(
-            source,
-            calls.fitted(model, source),
-            training.report,
-            artifact_uri,
-            storage_options,
+            source=source,
+            model=calls.fitted(model, source),
+            training_report=training.report,
+            artifact_uri=artifact_uri,
+            storage_options=artifact_options,
             filter_nan=filter_nan,
             overwrite=overwrite,
             # An open dataset chooses the version that its caller will finalize on.
             resumes_older=isinstance(dataset_uri, str | os.PathLike),
         )
-        indexes = ColumnIndexes(source.snapshot, source.field_id, source.column.path)
+        indexes = ColumnIndexes.of(source)
         warn(ExistingIndexWarning, *indexes.change_of_metric(None, model.metric))
         stored = build_artifact(job, runner, report_progress)
     handoff.warn_if_overtaken(stored, source.snapshot)
@@ -195,7 +201,8 @@ def encode_vectors(vectors: Any, *, training: IvfTrainingOutput, backend: str = 
     """Encode vectors in memory exactly as a column of their element type would be.
 
     Args:
-        vectors: `(rows, dimension)` in NumPy or Arrow, or a CUDA array, which is read in place.
+        vectors: `(rows, dimension)` in NumPy, Arrow, pandas or lists; or a CUDA array, which is
+            read in place.
 
     Returns:
         A row for each vector: `partition_id`, `code` and `valid`. For `IVF_RQ`, `code` is a struct

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from numbers import Integral
 
+import numpy as np
+
 from lance_cuvs.errors import InvalidArgumentError
 
 MAX_DIMENSION = 65_536
@@ -37,7 +39,7 @@ def one_of(name: str, value: object, choices: Sequence[str]) -> str:
 
 def flag(name: str, value: object) -> bool:
     """Text such as "false" would otherwise count as true."""
-    if value not in (True, False):
+    if not isinstance(value, bool | np.bool_ | Integral) or value not in (0, 1):
         raise InvalidArgumentError(f"{name}={value!r} must be True or False.")
     return bool(value)
 
@@ -56,9 +58,3 @@ def one_or_several(name: str, values: object, noun: str) -> list[object]:
     if not (given := list(values)):
         raise InvalidArgumentError(f"{name} is empty; pass at least one {noun}.")
     return given
-
-
-def listed(ids: Iterable[int], most: int = 10) -> str:
-    """Fragment ids for a message."""
-    ids = sorted(ids)
-    return str(ids) if len(ids) <= most else f"{ids[:most]} and {len(ids) - most:,} more"

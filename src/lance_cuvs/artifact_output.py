@@ -50,10 +50,18 @@ class IvfPqArtifactOutput:
 
     @classmethod
     def load(
-        cls, uri: str | os.PathLike[str], *, storage_options: dict[str, str] | None = None
+        cls,
+        uri: str | os.PathLike[str],
+        *,
+        storage_options: dict[str, str] | None = None,
+        artifact_storage_options: dict[str, str] | None = None,
     ) -> IvfPqArtifactOutput:
-        """Open a finished artifact. Unfinished, damaged and newer ones are refused."""
-        return cls(StoredArtifact.load(uri, storage_options), storage_options)
+        """Open a finished artifact. Unfinished, damaged and newer ones are refused.
+
+        `storage_options` are for its source, and for the artifact too unless it has its own.
+        """
+        own = calls.artifact_options(storage_options, artifact_storage_options)
+        return cls(StoredArtifact.load(uri, own), storage.checked_options(storage_options))
 
     @property
     def artifact_uri(self) -> str:
@@ -119,12 +127,16 @@ class IvfPqArtifactOutput:
             column = path_of(latest.dataset.lance_schema, provenance.field_id) or self.column
             indexes = ColumnIndexes(latest, provenance.field_id, column)
             name = indexes.name_for(name)
-            warn(ExistingIndexWarning, *indexes.rivalry(name))
+            warn(ExistingIndexWarning, *indexes.shadowing(name))
             warn(ExistingIndexWarning, *indexes.change_of_metric(name, model.metric))
             job = segments.SegmentJob(
-                latest, model, self.fragment_ids is None, target, resources.limits,
+                snapshot=latest,
+                model=model,
+                interleaved=self.fragment_ids is None,
+                target_partition_size=target,
+                limits=resources.limits,
                 codes=self.training.codes_asked,
-            )  # fmt: skip
+            )
             written, report = segments.from_artifact(job, stored, provenance, report_progress)
         total = report.seconds.get("total", 0) + time.perf_counter() - started
         report = replace(report, seconds=report.seconds | {"total": total})

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lance_cuvs import storage
 from lance_cuvs.arguments import (
     MAX_PARTITIONS,
     Metric,
@@ -100,21 +101,21 @@ def parse_model(training: object) -> Model:
     return training.to_model()
 
 
+def artifact_options(storage_options: object, own: object) -> dict[str, str]:
+    """An artifact's own storage options, or else the dataset's."""
+    if own is None:
+        return storage.checked_options(storage_options)
+    return storage.checked_options(own, "artifact_storage_options")
+
+
 def given(**options: object) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def train_on(
-    source: Source,
-    options: dict[str, Any],
-    filter_nan: bool,
-    resources: Resources,
-    progress: Progress,
-    **further: Any,
+def run_training(
+    job: TrainingJob, options: dict[str, Any], resources: Resources, progress: Progress
 ) -> IvfTrainingOutput:
-    """`options` are from `parse_training`, and have the `index_type`. `further` is of the job."""
-    job, options = training_job(source, options, filter_nan)
-    job = replace(job, **further)
+    """For what `training_job` returned."""
     model, report, concerns = train(job, resources.request, resources.limits, progress)
     warn(QualityWarning, *concerns)
     return IvfTrainingOutput.from_model(model, replace(report, options=options))
@@ -141,9 +142,9 @@ def with_queries(
 
 
 def training_job(
-    source: Source, options: dict[str, Any], filter_nan: bool
+    source: Source, options: dict[str, Any], *, filter_nan: bool
 ) -> tuple[TrainingJob, dict[str, Any]]:
-    """Also returns the options, with their defaults, as a report has them."""
+    """Also returns `options`, which are parsed, with defaults, as a report has them."""
     options = training_defaults(options["index_type"]) | options
     kind = QUANTIZERS[options.pop("index_type")]  # a model knows its own, so reports leave it out
     kind.check_options(options)

@@ -6,13 +6,14 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from lance_cuvs import calls
+from lance_cuvs import calls, storage
 from lance_cuvs.arguments import MAX_PARTITIONS, Metric, flag, one_of
 from lance_cuvs.artifact import reuse
+from lance_cuvs.artifact.root import Root
 from lance_cuvs.backends.contract import Progress
 from lance_cuvs.backends.selector import DeviceList
 from lance_cuvs.errors import (
@@ -26,15 +27,17 @@ from lance_cuvs.errors import (
 from lance_cuvs.model import Model
 from lance_cuvs.progress import reporting
 from lance_cuvs.quantizers import DEFAULT_INDEX_TYPE, QUANTIZERS
+from lance_cuvs.report import Report
 from lance_cuvs.run import segments
-from lance_cuvs.run.build import BuildJob, build_artifact, worth_of
+from lance_cuvs.run.build import BuildJob, Executor, build_artifact, worth_of
 from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.memory import Size
+from lance_cuvs.run.shards import Resources
 from lance_cuvs.run.train import available_rows
 from lance_cuvs.segment.coding_hints import codes_asked
 from lance_cuvs.segment.files import require_room
 from lance_cuvs.segment.live import ColumnIndexes, LiveIndex
-from lance_cuvs.segment.written import parse_partition_size
+from lance_cuvs.segment.written import WrittenSegment, parse_partition_size
 from lance_cuvs.segment_output import Segment
 from lance_cuvs.source import Dataset, Source
 from lance_cuvs.training_output import IvfTrainingOutput
@@ -72,6 +75,7 @@ def build_segment(
     executor: str = "local",
     memory_limit: Size = None,
     host_memory_limit: Size = None,
+    artifact_storage_options: dict[str, str] | None = None,
 ) -> Segment:
     """Train, encode, and write an index segment into a new `_indices/<uuid>/` of the dataset.
 
@@ -115,86 +119,139 @@ def build_segment(
     )
     if training is not None:
         calls.parse_model(training)
-    target = parse_partition_size(target_partition_size)
-    filter_nan, overwrite = flag("filter_nan", filter_nan), flag("overwrite", overwrite)
     resources = calls.parse_resources(backend, devices, memory_limit, host_memory_limit, batch_size)
+    require_place_for_shards(executor, artifact_uri)
+    arguments = _Arguments(
+        training_options=options,
+        training=training,
+        queries=queries,
+        target_partition_size=parse_partition_size(target_partition_size),
+        filter_nan=flag("filter_nan", filter_nan),
+        overwrite=flag("overwrite", overwrite),
+        artifact_uri=artifact_uri,
+        artifact_options=calls.artifact_options(storage_options, artifact_storage_options),
+        resources=resources,
+        executor=calls.parse_executor(executor, shard_strategy, resources),
+    )
+    with reporting(progress) as report_progress:
+        source = Source.open(
+            dataset, column, storage_options=storage_options, fragment_ids=fragment_ids
+        )
+        return _build(source, name, arguments, report_progress, started)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Arguments:
+    """Those of `build_segment`, once checked."""
+
+    training_options: dict[str, Any]
+    """Only those that were given."""
+    training: IvfTrainingOutput | None
+    queries: Any
+    target_partition_size: int | None
+    filter_nan: bool
+    overwrite: bool
+    artifact_uri: storage.Uri | None
+    artifact_options: dict[str, str]
+    resources: Resources
+    executor: Executor
+
+
+def require_place_for_shards(executor: object, artifact_uri: object) -> None:
     if artifact_uri is None and one_of("executor", executor, ["local", "ray"]) == "ray":
         raise InvalidArgumentError(
             "Ray's workers need a place for their shards; pass artifact_uri, on storage that "
             "every node reaches."
         )
-    runner = calls.parse_executor(executor, shard_strategy, resources)
 
-    with reporting(progress) as report_progress:
-        source = Source.open(
-            dataset, column, storage_options=storage_options, fragment_ids=fragment_ids
-        )
-        require_room(source.snapshot)
-        indexes = ColumnIndexes(source.snapshot, source.field_id, source.column.path)
-        name = indexes.name_for(name)
-        warn(ExistingIndexWarning, *indexes.rivalry(name))
-        defaults = partial(_defaults, source, indexes, name, options, target)
-        vectors = None
-        if queries is not None:
-            known = (
-                {"metric_type": training.metric_type, "codes": "search"} if training else defaults()
-            )
-            recorded, vectors = calls.with_queries(known | options, queries, source)
-            options["queries"] = recorded["queries"]
-        if training is not None:
-            _require_agreement(training, options)
-        if artifact_uri is not None:
-            root = reuse.checked_root(artifact_uri, source, storage_options)
-            training = training or reuse.reusable_model(root, source, options, defaults, overwrite)
-            if not overwrite and (finished := reuse.finished_origin(root)):
-                source = _version_to_finish(source, finished.version, indexes)
-        stages = {}
-        if training is None:
-            sized = {"partition_rows": target} if target and num_partitions is None else {}
-            training = calls.train_on(
-                source.whole(), defaults() | options, filter_nan, resources, report_progress,
-                queries=vectors, may_spread=shard_strategy.strip().lower() != "single", **sized,
-            )  # fmt: skip
-            stages["train"] = training.report.seconds["total"]
-        model = calls.fitted(training.to_model(), source)
-        if metric_type is None:
-            warn(ExistingIndexWarning, *indexes.change_of_metric(name, model.metric))
 
-        hints = None if "train" in stages else _hints_kept(source, indexes.by_name.get(name), model)
-        job = segments.SegmentJob(
-            source.snapshot, model, source.fragment_ids is None, target, resources.limits, hints,
-            codes=training.codes_asked,
-        )  # fmt: skip
-        if artifact_uri is None:
-            assert isinstance(runner, LocalExecutor)
-            written, report = segments.from_source(
-                job, source, runner, report_progress, filter_nan=filter_nan
-            )
-        else:
-            encoding = BuildJob(
-                source,
-                model,
-                training.report,
-                artifact_uri,
-                storage_options,
-                filter_nan=filter_nan,
-                overwrite=overwrite,
-                resumes_older=True,
-            )
-            stored = build_artifact(encoding, runner, report_progress)
-            provenance = stored.inventory.provenance if stored.inventory else source.provenance
-            written, report = segments.from_artifact(
-                job, stored, provenance, report_progress, runner.workers
-            )
-    stages["total"] = time.perf_counter() - started
-    return Segment(
-        name,
-        written,
-        training.report,
-        replace(report, seconds=report.seconds | stages),
-        source.snapshot,
-        resources,
+def _build(
+    source: Source, name: str | None, given: _Arguments, progress: Progress, started: float
+) -> Segment:
+    require_room(source.snapshot)
+    indexes = ColumnIndexes.of(source)
+    name = indexes.name_for(name)
+    warn(ExistingIndexWarning, *indexes.shadowing(name))
+    training, is_new = _model_for(source, indexes, name, given, progress)
+    if given.artifact_uri is not None and not given.overwrite:
+        source = _version_to_finish(source, Root(given.artifact_uri, given.artifact_options))
+    model = calls.fitted(training.to_model(), source)
+    if "metric_type" not in given.training_options:
+        warn(ExistingIndexWarning, *indexes.change_of_metric(name, model.metric))
+
+    job = segments.SegmentJob(
+        snapshot=source.snapshot,
+        model=model,
+        interleaved=source.fragment_ids is None,
+        target_partition_size=given.target_partition_size,
+        limits=given.resources.limits,
+        hints=None if is_new else _hints_kept(source, indexes.by_name.get(name), model),
+        codes=training.codes_asked,
     )
+    written, report = _write(job, source, training, given, progress)
+    seconds = {"train": training.report.seconds["total"]} if is_new else {}
+    seconds["total"] = time.perf_counter() - started
+    report = replace(report, seconds=report.seconds | seconds)
+    return Segment(
+        name, written, training.report, report, source.snapshot, given.resources,
+        filter_nan=given.filter_nan,
+    )  # fmt: skip
+
+
+def _model_for(
+    source: Source, indexes: ColumnIndexes, name: str, given: _Arguments, progress: Progress
+) -> tuple[IvfTrainingOutput, bool]:
+    """The caller's model, the artifact's or a new one; and whether it is new."""
+    training, options, target = given.training, given.training_options, given.target_partition_size
+    defaults = partial(_defaults, source, indexes, name, options, target)
+    queries = None
+    if given.queries is not None:
+        known = {"metric_type": training.metric_type, "codes": "search"} if training else defaults()
+        recorded, queries = calls.with_queries(known | options, given.queries, source)
+        options = options | {"queries": recorded["queries"]}
+    if training is not None:
+        _require_agreement(training, options)
+    if given.artifact_uri is not None:
+        root = reuse.checked_root(given.artifact_uri, source, given.artifact_options)
+        training = training or reuse.reusable_model(
+            root, source, options, defaults, overwrite=given.overwrite
+        )
+    if training is not None:
+        return training, False
+
+    job, options = calls.training_job(
+        source.whole(), defaults() | options, filter_nan=given.filter_nan
+    )
+    job = replace(job, queries=queries, may_spread=given.executor.shard_strategy != "single")
+    if target and "num_partitions" not in given.training_options:
+        job = replace(job, partition_rows=target)
+    return calls.run_training(job, options, given.resources, progress), True
+
+
+def _write(
+    job: segments.SegmentJob,
+    source: Source,
+    training: IvfTrainingOutput,
+    given: _Arguments,
+    progress: Progress,
+) -> tuple[WrittenSegment, Report]:
+    executor = given.executor
+    if given.artifact_uri is None:
+        assert isinstance(executor, LocalExecutor)
+        return segments.from_source(job, source, executor, progress, filter_nan=given.filter_nan)
+    encoding = BuildJob(
+        source=source,
+        model=job.model,
+        training_report=training.report,
+        artifact_uri=given.artifact_uri,
+        storage_options=given.artifact_options,
+        filter_nan=given.filter_nan,
+        overwrite=given.overwrite,
+        resumes_older=True,
+    )
+    stored = build_artifact(encoding, executor, progress)
+    provenance = stored.inventory.provenance if stored.inventory else source.provenance
+    return segments.from_artifact(job, stored, provenance, progress, executor.workers)
 
 
 def _hints_kept(source: Source, live: LiveIndex | None, model: Model) -> dict[str, str] | None:
@@ -221,7 +278,7 @@ def check_build(
         _require_agreement(training, options)
         calls.fitted(training.to_model(), source)
         return
-    indexes = ColumnIndexes(source.snapshot, source.field_id, source.column.path)
+    indexes = ColumnIndexes.of(source)
     options = _defaults(source, indexes, name, options, target) | options
     available_rows(calls.training_job(source, options, filter_nan=True)[0])
 
@@ -234,14 +291,16 @@ def _require_agreement(training: IvfTrainingOutput, options: dict[str, Any]) -> 
         )
 
 
-def _version_to_finish(source: Source, encoded: int, indexes: ColumnIndexes) -> Source:
+def _version_to_finish(source: Source, root: Root) -> Source:
     """That of an artifact which was finished but, as the column's indexes are older, not used."""
-    if encoded >= source.version:
+    encoded = reuse.finished_origin(root)
+    if encoded is None or encoded.version >= source.version:
         return source
-    if any(index.newest_version >= encoded for index in indexes.by_name.values()):
+    indexes = ColumnIndexes.of(source).by_name.values()
+    if any(index.newest_version >= encoded.version for index in indexes):
         return source
     try:
-        older = source.at_version(encoded)
+        older = source.at_version(encoded.version)
     except LanceCuvsError:
         return source
     is_of_use, staleness = worth_of(older, source)

@@ -50,13 +50,14 @@ class _Stage:
         if self.done >= total:
             took = f"done in {now - self._began:,.1f} s"
             return took if iterated else f"{total:,} {took}"
-        count = f"{self.done:,}/{total:,}" + " iterations" * iterated
+        unit, bound = (" iterations", "at most ") if iterated else ("", "")
+        count = f"{self.done:,}/{total:,}{unit}"
         if self.done == self._first_done or now == self._first_time:
             return count
         rate = (self.done - self._first_done) / (now - self._first_time)
         speed = f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.3g}/s"
         left = timedelta(seconds=round((total - self.done) / rate))
-        return f"{count}, {speed}, {'at most ' * iterated}{left} left"
+        return f"{count}, {speed}, {bound}{left} left"
 
 
 class _Display:

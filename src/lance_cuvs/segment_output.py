@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +21,8 @@ from lance_cuvs.report import Report
 from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.segments import SegmentJob, from_source
 from lance_cuvs.run.shards import Resources
+from lance_cuvs.segment import history
+from lance_cuvs.segment.age import Age
 from lance_cuvs.segment.checks import plan_commit
 from lance_cuvs.segment.kept import KeptRun, keep_current
 from lance_cuvs.segment.written import WrittenSegment
@@ -40,10 +41,12 @@ class Segment:
         report: Report,
         snapshot: Snapshot,
         resources: Resources,
+        *,
+        filter_nan: bool = True,
     ) -> None:
         self._name, self._written = name, written
         self._training_report, self._report = training_report, report
-        self._snapshot, self._resources = snapshot, resources
+        self._snapshot, self._resources, self._filter_nan = snapshot, resources, filter_nan
         self._supplements: list[WrittenSegment] = []
 
     @property
@@ -89,13 +92,17 @@ class Segment:
         warn(ExistingIndexWarning, *plan.index_concerns)
         warn(StaleSourceWarning, *plan.staleness)
         claims = [*zip(written, plan.coverage, strict=True)]
-        claims += self._take_over(handle, plan.column, plan.taken_over)
+        if plan.to_encode:
+            source = Source(handle, plan.column, tuple(sorted(plan.to_encode)))
+            supplement = self._supplement(source, stands_alone=not any(plan.coverage))
+            claims.append((supplement, plan.to_encode))
         entries = [each.entry(self.name, handle, ids) for each, ids in claims if ids]
         return {"index_name": self.name, "column": plan.column, "segments": entries}
 
     def discard(self) -> None:
         """Remove the files. Refuses if any version of the dataset has them in an index."""
-        for uuid, version in self._committed().items():
+        if committed := self._committed():
+            uuid, version = next(iter(committed.items()))
             raise InvalidSegmentError(
                 f"Segment {uuid} is committed in version {version} of "
                 f"{storage.shown(self._snapshot.uri)}, whose searches need its files. Use "
@@ -103,14 +110,6 @@ class Segment:
             )
         for each in (self._written, *self._supplements):
             each.files.remove(self._snapshot)
-
-    def _remove_uncommitted(self) -> list[str]:
-        """Return the UUIDs of the rest."""
-        committed = self._committed()
-        for each in (self._written, *self._supplements):
-            if each.files.uuid not in committed:
-                each.files.remove(self._snapshot)
-        return list(committed)
 
     def _committed(self) -> dict[str, int]:
         """By UUID, the newest version that has each of these files in an index."""
@@ -121,15 +120,6 @@ class Segment:
             for each in (self._written, *self._supplements)
             if (version := each.committed_version(latest))
         }
-
-    def _kept_for(self, source: Source, model: Model) -> list[KeptRun]:
-        """What another segment, of that source and model, can take over from this one."""
-        own, snapshot = self._written, source.snapshot
-        is_of_the_column = own.provenance.field_id == source.field_id
-        if not (is_of_the_column and own.model.fingerprint() == model.fingerprint()):
-            return []
-        current = own.usable_in(snapshot).intersection(source.fragment_rows)
-        return [keep_current(own.stored_in(snapshot), source, current)] if current else []
 
     def _siblings(self, others: tuple[object, ...]) -> list[Segment]:
         siblings = []
@@ -147,34 +137,33 @@ class Segment:
             siblings.append(other)
         return siblings
 
-    def _take_over(
-        self, handle: Snapshot, column: str, fragment_ids: set[int]
-    ) -> Iterator[tuple[WrittenSegment, set[int]]]:
-        """One segment for these fragments, with what earlier calls have encoded of them."""
-        if not fragment_ids:
-            return
-        own, resources = self._written, self._resources
-        source = Source(handle, column, tuple(sorted(fragment_ids)))
+    def _supplement(self, source: Source, *, stands_alone: bool) -> WrittenSegment:
+        """A segment for all of `source`, which reuses what earlier calls have encoded of it."""
+        own, handle, wanted = self._written, source.snapshot, set(source.fragment_rows)
         last = self._supplements[-1] if self._supplements else None
-        current = last.usable_in(handle) & fragment_ids if last else set()
-        if last and current == fragment_ids:
-            yield last, fragment_ids
-            return
+        current = last.usable_in(handle) & wanted if last else set()
+        if last and current == wanted:
+            return last
         kept = [keep_current(last.stored_in(handle), source, current)] if last and current else []
+        hints = own.hints
+        if stands_alone and not own.is_update and (age := Age.from_hints(hints)):
+            # Beside no older segment, its rows would all pass for those that were trained on.
+            added = age.added_rows + history.rows_written(own.provenance, handle)
+            hints = hints | age._replace(added_rows=added).as_hints()
         job = SegmentJob(
-            handle,
-            own.model,
-            own.interleaved,
-            own.target_partition_size,
-            resources.limits,
-            own.hints,
+            snapshot=handle,
+            model=own.model,
+            interleaved=own.interleaved,
+            target_partition_size=own.target_partition_size,
+            limits=self._resources.limits,
+            hints=hints,
         )
-        executor = LocalExecutor(resources, "auto")
+        executor = LocalExecutor(self._resources, "auto")
         written, _ = from_source(
-            job, source, executor, silent, filter_nan=True, warns=False, kept=kept
+            job, source, executor, silent, filter_nan=self._filter_nan, warns=False, kept=kept
         )
         self._supplements.append(written)
-        yield written, fragment_ids
+        return written
 
     def __getstate__(self) -> dict[str, Any]:
         # The process that commits may lack the GPUs of the one that built.
@@ -183,3 +172,22 @@ class Segment:
 
     def __repr__(self) -> str:
         return f"Segment({self.uuid!r}, name={self.name!r}, rows={self.report.rows_indexed})"
+
+
+def remove_uncommitted(segment: Segment) -> list[str]:
+    """Remove those of its folders that no version uses, and return the UUIDs of the rest."""
+    committed = segment._committed()
+    for each in (segment._written, *segment._supplements):
+        if each.files.uuid not in committed:
+            each.files.remove(segment._snapshot)
+    return list(committed)
+
+
+def reusable_codes(segment: Segment, source: Source, model: Model) -> list[KeptRun]:
+    """What another segment, of that source and model, can copy from this one."""
+    own, snapshot = segment._written, source.snapshot
+    is_of_the_column = own.provenance.field_id == source.field_id
+    if not (is_of_the_column and own.model.fingerprint() == model.fingerprint()):
+        return []
+    current = own.usable_in(snapshot).intersection(source.fragment_rows)
+    return [keep_current(own.stored_in(snapshot), source, current)] if current else []

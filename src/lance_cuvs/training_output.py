@@ -13,8 +13,9 @@ import pyarrow as pa
 
 from lance_cuvs import storage
 from lance_cuvs.arguments import Metric, parse_metric, whole_number
-from lance_cuvs.arrays import to_lists, to_matrix
+from lance_cuvs.arrays import to_lists
 from lance_cuvs.errors import InvalidModelError, QualityWarning
+from lance_cuvs.matrices import to_matrix
 from lance_cuvs.model import Floats, Model
 from lance_cuvs.quantizers import QUANTIZERS
 from lance_cuvs.quantizers.pq import ProductQuantizer
@@ -23,6 +24,7 @@ from lance_cuvs.report import Report
 
 FORMAT_VERSION = 3
 """The newest that we read. A model is written in the lowest that holds it."""
+MODEL_IN_ARTIFACT = "_lance_cuvs/model.arrow"
 _METADATA_KEY = b"lance_cuvs.model"
 
 
@@ -82,8 +84,10 @@ class IvfTrainingOutput:
 
     def __repr__(self) -> str:
         names = ["metric_type", "num_partitions", *QUANTIZERS[self.index_type].defaults]
-        names += ["codes"] * (self._loss is not None)
-        names = ["index_type"] * (type(self) is IvfTrainingOutput) + names
+        if self._loss is not None:
+            names.append("codes")
+        if type(self) is IvfTrainingOutput:
+            names.insert(0, "index_type")
         shown = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         return f"{type(self).__name__}({shown})"
 
@@ -114,13 +118,14 @@ class IvfTrainingOutput:
     def load(
         cls, path: str | os.PathLike[str], *, storage_options: dict[str, str] | None = None
     ) -> IvfTrainingOutput:
-        """Of whatever index type was saved."""
-        stored = storage.read_file(path, storage_options)
-        if stored is None:
-            raise InvalidModelError(
-                f"There is no model file at {storage.shown(path)}; pass a path given to save()."
-            )
-        return cls.from_bytes(stored, storage.shown(path))
+        """A saved model of any index type, or the model of the artifact at `path`."""
+        for uri in (path, storage.joined(path, MODEL_IN_ARTIFACT)):
+            if (stored := storage.read_file(uri, storage_options)) is not None:
+                return cls.from_bytes(stored, storage.shown(uri))
+        raise InvalidModelError(
+            f"There is no model file at {storage.shown(path)}; pass a path given to save(), or "
+            "an artifact."
+        )
 
     def to_bytes(self) -> bytes:
         """An Arrow IPC file of one row, described by JSON in its schema's metadata."""

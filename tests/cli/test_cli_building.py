@@ -44,7 +44,7 @@ def test_one_of_several_vector_columns_must_be_named(cli):
     write("two.lance", ["u", "v"])
     assert "'u', 'v'" in cli("build two.lance -o a", status=1).err
     assert cli(f"build two.lance -o a {QUICK} --column v --json").document["column"] == "v"
-    assert "column 'v'" in cli("build two.lance -o a --column u", status=1).err
+    assert "column, 'v'" in cli("build two.lance -o a --column u", status=1).err
 
 
 @pytest.mark.parametrize("overwrite", ["", "--overwrite"])

@@ -286,3 +286,24 @@ def test_status_says_when_no_search_reaches_the_target(cli):
     assert (
         "No search reaches 0.99" in cli("status d.lance --target-recall 99% --num-queries 20").out
     )
+
+
+def test_the_nightly_line_with_an_artifact_outlives_an_overwrite(cli):
+    line = f"{INDEX} --rebuild-if-needed -o work"
+    cli(line)
+    write("d.lance", seed=1, mode="overwrite")
+    assert cli(line).document["action"] == "build"
+
+
+@pytest.mark.parametrize(("value", "status"), [("NULL", 0), (str([0.0] * 16), 1)])
+def test_only_rows_that_wait_for_their_vectors_make_a_table_too_small(cli, value, status):
+    lance.dataset("d.lance").update({"vector": value})
+    assert ("too small" in cli(f"{INDEX} --metric cosine", status=status).out) == (status == 0)
+
+
+@pytest.mark.parametrize("option", ["--fragment-ids 99", "--memory-limit junk"])
+def test_a_dry_run_refuses_what_the_real_one_would(cli, option):
+    assert (
+        cli(f"{INDEX} --dry-run {option}", status=1).err == cli(f"{INDEX} {option}", status=1).err
+    )
+    assert "--artifact-uri" in cli(f"{INDEX} --dry-run --executor ray", status=1).err

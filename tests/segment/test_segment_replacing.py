@@ -243,3 +243,20 @@ def test_a_segment_stays_right_through_new_rows(dataset):
         step(dataset)
         assert_right(lance.dataset(dataset.uri))
     audits.assert_stays_right(lance.dataset(dataset.uri))
+
+
+@pytest.mark.filterwarnings("ignore::lance_cuvs.ExistingIndexWarning")
+def test_a_part_does_not_pass_for_a_rebuild_once_the_rest_was_compacted(tmp_path):
+    dataset = create(tmp_path)
+    commit(dataset, build(dataset))
+    audits.append(dataset)
+    alike, other = (
+        build(dataset, fragment_ids=[4], training=audits.model(metric)) for metric in ("l2", "dot")
+    )
+    audits.compact(dataset)
+    assert len(dataset.get_fragments()) == 2
+    with pytest.raises(lance_cuvs.InvalidSegmentError, match="cannot take a segment"):
+        other.commit_options(dataset)
+    live = audits.segment_uuids(dataset)
+    assert audits.segment_uuids(commit(dataset, alike)) == [*live, alike.uuid]
+    assert_right(dataset)

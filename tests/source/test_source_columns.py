@@ -116,9 +116,9 @@ def test_no_name_explains_a_column_that_is_nearly_vectors(tmp_path):
 @pytest.mark.parametrize(
     ("column_type", "advice"),
     [
-        (pa.list_(pa.float32()), "vary in length; cast it"),
-        (pa.large_list(pa.float64()), "vary in length; cast it"),
-        (pa.list_(pa.list_(pa.float32())), "several vectors a row"),
+        (pa.list_(pa.float32()), r"alter_columns.*float32\(\), dimension\)"),
+        (pa.large_list(pa.float64()), r"alter_columns.*float32\(\), dimension\)"),
+        (pa.list_(pa.list_(pa.float32())), r"alter_columns.*pa.list_\(pa.list_\("),
         (pa.large_list(pa.list_(pa.float32(), 4)), "several vectors a row"),
         (pa.list_(pa.int8(), 4), r"convert it to pa.list_\(pa.float32\(\), 4\)"),
         (pa.list_(pa.list_(pa.uint8(), 4)), "convert it"),

@@ -362,12 +362,36 @@ def test_a_build_catches_up_at_its_commit(tmp_path, change):
     assert_right(dataset)
 
 
-def test_a_build_does_not_catch_up_with_another_table(tmp_path):
+@pytest.mark.parametrize("change", [audits.overwrite, audits.replace_column])
+def test_a_build_does_not_catch_up_with_another_table_or_column(tmp_path, change):
     dataset = create(tmp_path)
+    audits.replace_column(dataset)  # the next column to be added then gets the same field id
     segment = build(dataset)
-    audits.overwrite(dataset)
+    change(dataset)
     with pytest.raises(InvalidSegmentError, match="cover nothing"):
         segment.commit_options(lance.dataset(tmp_path), catch_up=True)
+
+
+@pytest.mark.parametrize("is_rewritten", [True, False], ids=["embedded again", "compacted"])
+def test_rows_that_a_build_catches_up_with_count_as_new_only_if_they_are(tmp_path, is_rewritten):
+    dataset = create(tmp_path)
+    segment = build(dataset)
+    if is_rewritten:
+        rows = audits.table(np.arange(audits.ROWS), seed=9)
+        dataset.merge_insert("id").when_matched_update_all().execute(rows)
+    audits.compact(dataset)
+    dataset.commit_existing_index_segments(**segment.commit_options(dataset, catch_up=True))
+    described = lance_cuvs.describe_index(dataset)
+    expected = (audits.ROWS, "rebuild") if is_rewritten else (0, "none")
+    assert (described.new_rows, described.advice) == expected
+
+
+def test_catching_up_refuses_the_rows_that_the_build_would_have(tmp_path):
+    dataset = create(tmp_path)
+    segment = build(dataset, filter_nan=False)
+    dataset.insert(audits.table(np.arange(1), 0).drop_columns("v"))
+    with pytest.raises(lance_cuvs.InvalidDataError, match="is null"):
+        segment.commit_options(dataset, catch_up=True)
 
 
 def test_the_index_is_named_only_where_there_are_several(dataset):

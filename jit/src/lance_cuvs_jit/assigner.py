@@ -55,9 +55,9 @@ class CentroidTable:
     def upload(self, centroids: Floats, rounded_to: DTypeLike = np.float64) -> None:
         """In pieces, as a float64 copy of a million centroids would fill gigabytes."""
         for part in runs(len(centroids), max(VALUES_PER_UPLOAD // self.dimension, 1)):
-            values = np.ascontiguousarray(centroids[part].astype(rounded_to), np.float64)
+            values = centroids[part].astype(rounded_to).astype(np.float64, copy=False)
             place = self.values.pointer + 8 * part.start * self.dimension
-            self._workspace.upload(place, values)  # pageable, so copied at once
+            self._workspace.upload(place, values)
 
     def use_frame(self, frame: Frame) -> None:
         self.centre = DeviceArray.of(self._workspace, frame.centre, np.float64)

@@ -16,13 +16,13 @@ from lance_cuvs.backends.training import train_model
 from lance_cuvs.cuda.driver import gpus
 from lance_cuvs.cuda.launching import DeviceArray, row_arguments
 from lance_cuvs.cuda.sample import DeviceSample
-from lance_cuvs.cuda.workspace import open_workspace, start_seconds
-from lance_cuvs.device import Device, DeviceRows, usable_cores
+from lance_cuvs.cuda.workspace import open_workspace
+from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs.errors import BackendUnavailableError
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs_jit import cache
 from lance_cuvs_jit.clusters import GROUP_LANES, GROUP_SIZE, DevicePartitions, training_memory
-from lance_cuvs_jit.compiler import ARCHITECTURES, kernel_specs, tiling_for
+from lance_cuvs_jit.compiler import ARCHITECTURES
 from lance_cuvs_jit.encoder import JitModel, encoding_memory
 from lance_cuvs_jit.launcher import Kernels, capability_of, kernels_for
 from lance_cuvs_jit.sample import JitSample
@@ -49,12 +49,6 @@ class JitBackend:
                 "kernels need; use a newer GPU.",
             )
         return usable
-
-    def startup_seconds(self, shape: ModelShape, device: Device) -> float:
-        capability = capability_of(device)
-        specs = kernel_specs(tiling_for(capability, shape.dimension), shape.quantizer.coding)
-        compiled = cache.holds(specs, capability)
-        return start_seconds(device) + (0.0 if compiled else max(6.0, 16.0 / usable_cores()))
 
     def prepare(self, shape: ModelShape, device: Device) -> None:
         kernels_for(device, shape.quantizer)

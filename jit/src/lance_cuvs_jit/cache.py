@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import json
 import os
@@ -13,15 +12,10 @@ from itertools import product
 from pathlib import Path
 
 from lance_cuvs import settings
-from lance_cuvs.backends.contract import CacheInfo, RowStatus
+from lance_cuvs.backends.contract import CacheInfo
 from lance_cuvs.errors import BackendUnavailableError, InvalidArgumentError
-from lance_cuvs.model import MAX_MAGNITUDE, MIN_LENGTH
-from lance_cuvs.quantizers.rq.coding import CONFIDENCE, LARGEST_FACTOR
-from lance_cuvs.quantizers.rq.packing import BLOCK
-from lance_cuvs.quantizers.rq.rotation import ROUNDS
-from lance_cuvs.quantizers.search.loss import FARTHEST, SHORTEST, SWEEPS
-from lance_cuvs.quantizers.sq.bounds import TOP
 from lance_cuvs.storage import guarded
+from lance_cuvs_jit import sources
 from lance_cuvs_jit.compiler import (
     ARCHITECTURES,
     Binary,
@@ -80,10 +74,6 @@ class DiskCache:
                 path.unlink(missing_ok=True)
 
 
-def holds(specs: list[KernelSpec], capability: Capability) -> bool:
-    return all(os.path.exists(path_of(spec, capability)) for spec in specs)
-
-
 def binaries(specs: list[KernelSpec], capability: Capability) -> list[Binary]:
     """Load the kernels, compiling and keeping those that are absent or damaged."""
     load_only = settings.choice("LANCE_CUVS_CACHE_MODE", ["compile", "load-only"]) == "load-only"
@@ -104,36 +94,9 @@ def binaries(specs: list[KernelSpec], capability: Capability) -> list[Binary]:
 
 
 def path_of(spec: KernelSpec, capability: Capability) -> Path:
-    key = hashlib.sha256(repr((_source_digest(), spec, capability, toolchain())).encode())
+    key = hashlib.sha256(repr((sources.IMPORTED, spec, capability, toolchain())).encode())
     name = f"{spec.name}-sm_{capability[0]}{capability[1]}-{key.hexdigest()[:24]}{_SUFFIX}"
     return directory() / name
-
-
-@functools.cache
-def _source_digest() -> str:
-    package = Path(__file__).parent
-    # The kernels take these from the core package.
-    constants = (
-        list(RowStatus),
-        MAX_MAGNITUDE,
-        MIN_LENGTH,
-        CONFIDENCE,
-        LARGEST_FACTOR,
-        BLOCK,
-        ROUNDS,
-        TOP,
-        FARTHEST,
-        SHORTEST,
-        SWEEPS,
-    )
-    digest = hashlib.sha256(repr(constants).encode())
-    for path in [
-        package / "compiler.py",
-        package / "tiling.py",
-        *sorted(package.glob("kernels/*.py")),
-    ]:
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 def _checksum(path: Path, content: bytes) -> bytes:
@@ -149,8 +112,6 @@ def _read(path: Path) -> Binary | None:
     content = stored[_DIGEST_BYTES:]
     if stored[:_DIGEST_BYTES] != _checksum(path, content):
         return None
-    with suppress(OSError):
-        os.utime(path)  # the least recently used go first
     parameters, _, cubin = content.partition(b"\n")
     return Binary(json.loads(parameters), cubin)
 
@@ -171,6 +132,7 @@ def _keep(compiled: dict[KernelSpec, Binary], capability: Capability) -> None:
 
 
 def _trim() -> None:
+    """Every release has new keys, so the oldest entries are the least likely to be used."""
     total = 0
     stats = {path: path.stat() for path in entries()}
     for path in sorted(stats, key=lambda each: -stats[each].st_mtime_ns):

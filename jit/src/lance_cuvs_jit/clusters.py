@@ -122,7 +122,7 @@ class _DeviceClusters:
         count, size = placement.donors.size, placement.donors.shape[1]
         parts = (placement.donors, placement.ranks, placement.weights)
         packed = np.stack([each.view(np.int32) for each in parts])
-        self._workspace.upload(self._placement.pointer, packed)  # pageable, so copied at once
+        self._workspace.upload(self._placement.pointer, packed)
         donors, ranks, weights = (
             DeviceArray(self._placement.pointer + at * each.nbytes, each.dtype, count)
             for at, each in enumerate(parts)

@@ -10,12 +10,14 @@ import sys
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from subprocess import PIPE
 
 from lance_cuvs import settings
 from lance_cuvs.cuda.launching import Parameters
 from lance_cuvs.device import usable_cores
 from lance_cuvs.errors import BackendUnavailableError
+from lance_cuvs_jit import sources
 from lance_cuvs_jit.tiling import (
     BLOCK_THREADS,
     CODE_THREADS,
@@ -24,6 +26,7 @@ from lance_cuvs_jit.tiling import (
     families_for,
     nearest_tiling,
 )
+from lance_cuvs_jit.toolchain import toolchain
 
 Capability = tuple[int, int]
 
@@ -129,15 +132,12 @@ def compile_all(specs: list[KernelSpec], capability: Capability) -> list[Binary]
     numba compiles one kernel at a time, and importing and adapting it would change the caller's
     process.
     """
-    workers = min(len(specs), usable_cores(), _MAX_WORKERS)
-    # The caller's NUMBA_ settings, such as the simulator or debug code, are not in the cache key.
-    environment = {name: text for name, text in os.environ.items() if not name.startswith("NUMBA_")}
-    environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
+    workers, environment = min(len(specs), usable_cores(), _MAX_WORKERS), _child_environment()
     with ExitStack() as stack:
         children = []
         for worker in range(workers):
             job = pickle.dumps((specs[worker::workers], capability)).hex()
-            command = [sys.executable, "-c", f"from {__name__} import serve; serve()", job]
+            command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", job]
             child = subprocess.Popen(command, stdout=PIPE, stderr=PIPE, env=environment)
             children.append(stack.enter_context(child))
             stack.callback(child.kill)
@@ -145,13 +145,15 @@ def compile_all(specs: list[KernelSpec], capability: Capability) -> list[Binary]
         for worker, child in enumerate(children):
             output, complaint = child.communicate()
             if child.returncode:
-                cause = " ".join(complaint.decode(errors="replace").strip().splitlines()[-3:])
+                raise compile_failure(complaint.decode(errors="replace"), capability)
+            made_from, compiled = pickle.loads(output)
+            if made_from != (sources.IMPORTED, toolchain()):
                 raise BackendUnavailableError(
                     "compile_failed",
-                    f"The kernels did not compile for sm_{capability[0]}{capability[1]} ({cause}); "
-                    "check that the CUDA compiler supports this GPU, or use lance-cuvs-full.",
+                    "lance-cuvs or its compiler was changed on disk after this process loaded it, "
+                    "so new kernels would not fit their launches; start a new process.",
                 )
-            binaries.update(zip(specs[worker::workers], pickle.loads(output), strict=True))
+            binaries.update(zip(specs[worker::workers], compiled, strict=True))
     return [binaries[spec] for spec in specs]
 
 
@@ -160,4 +162,33 @@ def serve() -> None:
     specs, capability = pickle.loads(bytes.fromhex(sys.argv[1]))
     with redirect_stdout(sys.stderr):
         binaries = [compile_kernel(spec, capability) for spec in specs]
-    sys.stdout.buffer.write(pickle.dumps(binaries))
+    made_from = sources.digest_of(sources.PACKAGES), toolchain()
+    sys.stdout.buffer.write(pickle.dumps((made_from, binaries)))
+
+
+def compile_failure(complaint: str, capability: Capability) -> BackendUnavailableError:
+    """`complaint` is what the child wrote on standard error."""
+    cause = " ".join(complaint.strip().splitlines()[-3:])
+    remedy = "check that the CUDA compiler supports this GPU, or use lance-cuvs-full"
+    if "Unsupported .version" in complaint:
+        major, minor = toolchain().cuda
+        remedy = (
+            f"NVVM is newer than nvJitLink {major}.{minor}, as PyTorch's wheels can leave them. "
+            "Install nvidia-cuda-nvcc-cu12 and nvidia-nvjitlink-cu12 at one version, or for CUDA "
+            "13 nvidia-nvvm and nvidia-nvjitlink"
+        )
+    return BackendUnavailableError(
+        "compile_failed",
+        f"The kernels did not compile for sm_{capability[0]}{capability[1]} ({cause}); {remedy}.",
+    )
+
+
+def _child_environment() -> dict[str, str]:
+    # The caller's NUMBA_ settings, such as the simulator or debug code, are not in the cache key.
+    environment = {name: text for name, text in os.environ.items() if not name.startswith("NUMBA_")}
+    # A file of the user's, such as numbers.py, must not stand in for a module that numba imports.
+    script = getattr(sys.modules.get("__main__"), "__file__", None) or "."
+    of_the_user = {Path.cwd().resolve(), Path(script).resolve().parent}
+    of_the_user -= {package.parent.resolve() for package in sources.PACKAGES}
+    paths = [str(each) for each in sys.path if Path(each).resolve() not in of_the_user]
+    return environment | {"PYTHONPATH": os.pathsep.join(paths)}

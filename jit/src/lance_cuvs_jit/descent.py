@@ -82,9 +82,8 @@ class DescentTables:
             self._covariance, covariance = loss.covariance, 8 * loss.covariance
             values |= {"covariance": covariance, "bands": self._banded(covariance)}
         for name, each in values.items():
-            packed = np.ascontiguousarray(each, self._arrays[name].dtype)
-            self._workspace.upload(self._arrays[name].pointer, packed)
-            self._workspace.wait()
+            array = self._arrays[name]
+            self._workspace.upload(array.pointer, np.asarray(each, array.dtype))
 
     def _banded(self, covariance: NDArray[np.float32]) -> NDArray[np.float32]:
         bands, dimension = _bands(self._shape), len(covariance)

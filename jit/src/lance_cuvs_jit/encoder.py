@@ -75,7 +75,7 @@ class _Encoder:
         model, lane, assigner = self._model, self._lane, self._assigner
         shape = model.shape
         if isinstance(rows, int):
-            lane.upload(self._uploaded, self.buffer[:rows])
+            lane.queue_upload(self._uploaded, self.buffer[:rows])
             rows = DeviceRows.packed(self._uploaded, rows, shape.dimension, shape.dtype)
         count, table = rows.count, model.centroids
         results = labels, status, rechecked, codes = self._results.carve(

@@ -121,9 +121,7 @@ class JitSample:
             yield scores, places.clip(0, len(chunk) - 1).astype(np.intp)
 
     def _choose(self, points: NDArray[np.int32]) -> DeviceArray:
-        packed = np.ascontiguousarray(points, np.int32)
-        self._workspace.upload(self._chosen.pointer, packed)
-        self._workspace.wait()
+        self._workspace.upload(self._chosen.pointer, np.asarray(points, np.int32))
         return self._chosen
 
     def _gather(

@@ -28,7 +28,7 @@ class JitQueries:
         # A row's length is part of its dot product here, so only cosine normalises.
         self.screening = Metric.L2 if self.frame.by_dot else queries.metric
         self.table = CentroidTable(self.kernels, workspace, count, dimension, self.frame.by_dot)
-        workspace.upload(self.table.values.pointer, np.ascontiguousarray(queries.vectors))
+        workspace.upload(self.table.values.pointer, queries.vectors)
         self.table.use_frame(self.frame.frame)
         self.table.refresh(count)
         workspace.wait()  # the lanes' streams do not wait for this one
@@ -55,8 +55,8 @@ class _Sieve:
     ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
         queries, lane, table = self._queries, self._lane, self._queries.table
         self._host_biases[: table.count], largest_bias = queries.frame.biases(limits)
-        lane.upload(self._biases.pointer, self._host_biases)
-        lane.upload(self._uploaded, self.buffer[:count])
+        lane.queue_upload(self._biases.pointer, self._host_biases)
+        lane.queue_upload(self._uploaded, self.buffer[:count])
         rows = DeviceRows.packed(self._uploaded, count, table.dimension, queries.dtype)
         status, marks = self._results.carve((count, np.uint8), (count, np.uint8))
         self._assigner.screen(rows, status, queries.screening)

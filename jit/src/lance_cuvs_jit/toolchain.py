@@ -20,7 +20,8 @@ _REMEDY = (
 
 @dataclass(frozen=True)
 class Toolchain:
-    numba_cuda: str
+    packages: tuple[str, ...]
+    """The versions of numba-cuda, numba and llvmlite."""
     cuda: tuple[int, int]
     """The version of nvJitLink, which makes the machine code."""
     nvvm_bytes: int
@@ -30,13 +31,18 @@ class Toolchain:
 @functools.cache
 def toolchain() -> Toolchain:
     try:
-        numba_cuda = metadata.version("numba-cuda")
+        packages = tuple(map(metadata.version, ("numba-cuda", "numba", "llvmlite")))
     except metadata.PackageNotFoundError as error:
-        message = f"numba-cuda is not installed; {_REMEDY}"
+        message = f"{error.name} is not installed; {_REMEDY}"
         raise BackendUnavailableError("import_failed", message) from error
     nvvm = _library("nvvm")
-    _library("nvJitLink")
-    return Toolchain(numba_cuda, nvjitlink.version(), os.path.getsize(nvvm) if nvvm else 0)
+    linker = _library("nvJitLink")
+    try:
+        cuda = nvjitlink.version()
+    except Exception as error:  # the bindings do not export their FunctionNotFoundError
+        message = f"{linker or 'libnvJitLink'} is older than CUDA 12.3 ({error}); {_REMEDY}"
+        raise BackendUnavailableError("no_compiler", message) from error
+    return Toolchain(packages, cuda, os.path.getsize(nvvm) if nvvm else 0)
 
 
 def _library(name: str) -> str | None:

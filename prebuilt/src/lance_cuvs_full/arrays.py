@@ -41,12 +41,11 @@ def allocated(workspace: Workspace, shape: tuple[int, ...], dtype: DTypeLike) ->
 
 
 def refill(workspace: Workspace, array: Any, values: ArrayLike) -> None:
-    workspace.upload(array.data.ptr, np.ascontiguousarray(values, array.dtype))
-    workspace.wait()
+    workspace.upload(array.data.ptr, np.asarray(values, array.dtype))
 
 
 def holding(workspace: Workspace, values: ArrayLike) -> Any:
-    return view(workspace.holding(np.asarray(values), np.float32), np.shape(values), np.float32)
+    return view(workspace.to_device(np.asarray(values), np.float32), np.shape(values), np.float32)
 
 
 @contextmanager

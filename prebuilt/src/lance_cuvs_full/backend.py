@@ -17,7 +17,7 @@ from lance_cuvs.backends.contract import (
 )
 from lance_cuvs.backends.selector import import_failure
 from lance_cuvs.cuda.driver import gpus
-from lance_cuvs.cuda.workspace import open_workspace, start_seconds, using
+from lance_cuvs.cuda.workspace import open_workspace, using
 from lance_cuvs.device import Device
 from lance_cuvs.errors import BackendUnavailableError
 from lance_cuvs.model import Model, ModelShape
@@ -53,9 +53,6 @@ class PrebuiltBackend:
                 "(with pip, 'cuda-toolkit[nvrtc]').",
             ) from error
         return gpus(cuda_major)
-
-    def startup_seconds(self, shape: ModelShape, device: Device) -> float:
-        return 0.1 + 2 * start_seconds(device)  # cuVS loads its own kernels too
 
     def prepare(self, shape: ModelShape, device: Device) -> None:
         from lance_cuvs_full.kernels import MODULE

@@ -41,9 +41,7 @@ class ExactAssigner:
 
     def use(self, centroids: NDArray[np.float64]) -> None:
         """As the model stores them."""
-        columns = np.ascontiguousarray(centroids.T)
-        self._workspace.upload(self._columns.pointer, columns)
-        self._workspace.wait()
+        self._workspace.upload(self._columns.pointer, centroids.T)
         self._size = len(centroids)
 
     def assign(self, rows: DeviceRows, labels: Any) -> dict[str, Any]:

@@ -172,7 +172,7 @@ class _Encoder:
     def encode(self, rows: int | DeviceRows) -> Encoded:
         lane, shape = self._lane, self._model.shape
         if isinstance(rows, int):
-            lane.upload(self._uploaded, self.buffer[:rows])
+            lane.queue_upload(self._uploaded, self.buffer[:rows])
             lane.sleep_until_done()
             rows = DeviceRows.packed(self._uploaded, rows, shape.dimension, shape.dtype)
         count = rows.count

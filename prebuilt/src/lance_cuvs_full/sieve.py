@@ -36,7 +36,7 @@ class CuvsQueries:
         with np.errstate(over="ignore"):
             self._targets[:, :-1] = self.frame.moved
             self._longest = float(np.linalg.norm(self.frame.moved, axis=1).max())
-        self._pointer = workspace.holding(self._targets, np.float32)
+        self._pointer = workspace.to_device(self._targets, np.float32)
         self._lock, self.pool = threading.Lock(), cupy.cuda.MemoryPool()
 
     def shortlisted(self, rows: cupy.ndarray, limits: NDArray[np.float64]) -> NDArray[np.bool_]:
@@ -72,7 +72,7 @@ class _Sieve:
         self, count: int, limits: NDArray[np.float64]
     ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
         queries, lane = self._queries, self._lane
-        lane.upload(self._uploaded, self.buffer[:count])
+        lane.queue_upload(self._uploaded, self.buffer[:count])
         lane.sleep_until_done()
         rows = DeviceRows.packed(self._uploaded, count, queries.dimension, queries.dtype)
         with reporting_failures("searching"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Self
 
@@ -36,7 +36,7 @@ from lance_cuvs.artifact.root import (
     Root,
 )
 from lance_cuvs.artifact.stored import StoredArtifact
-from lance_cuvs.errors import ArtifactConflictError, InvalidArtifactError
+from lance_cuvs.errors import InvalidArtifactError, StorageError
 from lance_cuvs.report import Report
 from lance_cuvs.training_output import IvfTrainingOutput
 
@@ -149,6 +149,8 @@ class Build:
             self._confirm_writable()
             root.commit(version_file)
             self._writable = False
+        # The artifact is whole by now, and what is left beside it only takes room.
+        with suppress(StorageError), root.guarded("tidy"):
             root.delete(present - set(artifact.files))
             root.remove_empty_directories()
         return artifact
@@ -197,7 +199,7 @@ class Build:
             if plan and not obstacle:
                 return self._resume(plan, present)
             if not (overwrite or (plan and plan.met_bad_row)):
-                raise self._conflict(f"unfinished work {obstacle}")
+                raise root.occupied(f"unfinished work {obstacle}")
         if present:
             root.refuse_newer_format()
             root.delete(present)
@@ -206,7 +208,7 @@ class Build:
     def _adopt_finished(self) -> None:
         artifact = StoredArtifact.load(self._root.uri, self._root.options)
         if obstacle := self._obstacle(artifact.manifest.plan, None):
-            raise self._conflict(f"an artifact {obstacle}")
+            raise self._root.occupied(f"an artifact {obstacle}")
         artifact.check_files()
         self.finished, self._plan = artifact, artifact.manifest.plan
         self.inventory = artifact.manifest.inventory
@@ -214,10 +216,8 @@ class Build:
     def _obstacle(self, plan: Plan, origin_at: OriginAt | None) -> str | None:
         """Why the work of `plan` is not the work that was asked for."""
         found, wanted = plan.origin, self.origin
-        if found.uri != storage.canonical(wanted.uri):
-            return f"for another source, {found.uri}"
-        if found.column != wanted.column:
-            return f"for another column, {found.column!r}"
+        if difference := found.other_than(wanted.uri, wanted.column):
+            return difference
         if plan.model_fingerprint != self._fingerprint:
             return "for another model"
         if found.fragment_ids != wanted.fragment_ids:
@@ -280,12 +280,6 @@ class Build:
         if not self._writable:
             raise InvalidArtifactError(f"The build at {self._root.shown} has already ended.")
         self._confirm_lock()
-
-    def _conflict(self, held: str) -> ArtifactConflictError:
-        return ArtifactConflictError(
-            f"{self._root.shown} holds {held}; pass overwrite=True to replace it, or choose "
-            "another directory."
-        )
 
 
 def saved_training(

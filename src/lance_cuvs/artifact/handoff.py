@@ -112,7 +112,7 @@ def _warn_before_finalizing(stored: StoredArtifact, source: Source, latest: Snap
         )
     warn(ExistingIndexWarning, *now.change_of_metric(None, stored.training.to_model().metric))
     if stored.origin.fragment_ids is None:
-        warn(ExistingIndexWarning, *now.rivalry(now.default_name()))
+        warn(ExistingIndexWarning, *now.shadowing(now.default_name()))
 
 
 def partition_size_option(stored: StoredArtifact, source: Source | None) -> dict[str, int]:

@@ -13,7 +13,7 @@ from itertools import count
 from pathlib import Path
 
 from lance_cuvs.artifact.root import LEASES, LOCK, Root
-from lance_cuvs.errors import ArtifactConflictError
+from lance_cuvs.errors import ArtifactConflictError, StorageError
 
 BEAT_SECONDS = 1.0
 SILENCE_SECONDS = 6.0
@@ -68,7 +68,7 @@ def _leased(root: Root) -> Iterator[Confirm]:
         for number in count():
             if stop.wait(BEAT_SECONDS):
                 return
-            with suppress(OSError):
+            with suppress(StorageError), root.guarded("renew the lease on"):
                 root.write(f"{lease}.beat", str(number).encode())
 
     def confirm() -> None:
@@ -79,7 +79,7 @@ def _leased(root: Root) -> Iterator[Confirm]:
         stop.set()
         heart.join()
         # A lease left behind only costs the next build a wait, so keep the error that matters.
-        with suppress(OSError):
+        with suppress(StorageError), root.guarded("release"):
             root.folder.delete(lease)
             root.folder.delete(f"{lease}.beat")
 
@@ -95,7 +95,7 @@ def _leased(root: Root) -> Iterator[Confirm]:
 
 def _outwait(root: Root, files: set[str]) -> None:
     """Refuse if another lease beats; otherwise revoke it, which stops a merely stalled holder."""
-    leases = {name for name in files if not name.endswith(".beat")}
+    leases = {name for name in files - {LEASES} if not name.endswith(".beat")}
     beats = {lease: root.folder.read(f"{lease}.beat") for lease in leases}
     deadline = time.monotonic() + SILENCE_SECONDS
     while leases and time.monotonic() < deadline:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 import lance
 
 from lance_cuvs import storage
@@ -18,10 +20,9 @@ def open_latest(
 ) -> Snapshot:
     """What is stored now where the source was, or at `dataset_uri`."""
     if dataset_uri is not None:
-        found = dataset_uri
-        if not isinstance(found, Snapshot):
-            found = Snapshot.open(dataset_uri, storage_options)
-        latest = found.reopened()
+        # An open dataset has its own credentials, which may not be those of the artifact's store.
+        is_open = not isinstance(dataset_uri, str | os.PathLike)
+        latest = Snapshot.open(dataset_uri, None if is_open else storage_options).reopened()
     else:
         try:
             latest = Snapshot.open(origin.uri, storage_options)

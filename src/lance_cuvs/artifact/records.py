@@ -7,6 +7,7 @@ import json
 from dataclasses import dataclass, is_dataclass, replace
 from typing import Any, TypeVar
 
+from lance_cuvs import storage
 from lance_cuvs.errors import InvalidArtifactError
 from lance_cuvs.report import Report
 from lance_cuvs.source import Provenance, Span
@@ -30,6 +31,14 @@ class Origin:
     """A digest of the column's data at that version."""
     column: str
     fragment_ids: tuple[int, ...] | None = None
+
+    def other_than(self, uri: str, column: str) -> str | None:
+        """In words, how this stored origin differs from that column of that dataset."""
+        if not storage.is_recorded_as(uri, self.uri):
+            return f"for another source, {self.uri}"
+        if self.column != column:
+            return f"for another column, {self.column!r}"
+        return None
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Origin:

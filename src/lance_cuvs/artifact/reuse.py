@@ -10,7 +10,7 @@ from lance_cuvs.artifact.build import saved_training
 from lance_cuvs.artifact.overlap import refuse_overlap
 from lance_cuvs.artifact.records import Manifest, Origin, Plan
 from lance_cuvs.artifact.root import MANIFEST, PLAN, VERSION_FILE, Root
-from lance_cuvs.errors import ArtifactConflictError, InvalidModelError, LanceCuvsWarning, warn
+from lance_cuvs.errors import InvalidModelError, LanceCuvsWarning, warn
 from lance_cuvs.source import Source
 from lance_cuvs.training_output import IvfTrainingOutput
 
@@ -33,7 +33,7 @@ def checked_root(uri: storage.Uri, source: Source, options: storage.Options) -> 
 
 
 def reusable_model(
-    root: Root, source: Source, given: Options, defaults: Callable[[], Options], overwrite: bool
+    root: Root, source: Source, given: Options, defaults: Callable[[], Options], *, overwrite: bool
 ) -> IvfTrainingOutput | None:
     """The model saved under `root`, or None if one has to be trained."""
     with root.guarded("read"):
@@ -50,11 +50,8 @@ def reusable_model(
         return None
     if model is None or plan is None:
         obstacle = "damaged work"
-    elif (plan.origin.uri, plan.origin.column) != (
-        storage.canonical(source.uri),
-        source.column.path,
-    ):
-        obstacle = f"work for column {plan.origin.column!r} of {plan.origin.uri}"
+    elif difference := plan.origin.other_than(source.uri, source.column.path):
+        obstacle = f"work {difference}"
     elif overwrite:
         # Only the interrupted run of this very call is kept: an option left out counts too.
         recorded = {"index_type": model.index_type, "codes": "nearest", **model.report.options}
@@ -65,10 +62,7 @@ def reusable_model(
         return model
     if overwrite or (plan and plan.met_bad_row):
         return None
-    raise ArtifactConflictError(
-        f"{root.shown} holds {obstacle}; pass overwrite=True to replace it, or choose another "
-        "directory."
-    )
+    raise root.occupied(obstacle)
 
 
 def finished_origin(root: Root) -> Origin | None:

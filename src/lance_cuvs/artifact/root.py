@@ -15,9 +15,10 @@ from lance_cuvs import storage
 from lance_cuvs.artifact.records import Document, Manifest, NewerFormatError, Plan, decode
 from lance_cuvs.errors import ArtifactConflictError, InvalidArgumentError, InvalidArtifactError
 from lance_cuvs.threads import each_file
+from lance_cuvs.training_output import MODEL_IN_ARTIFACT
 
 OWN = "_lance_cuvs"
-MODEL = f"{OWN}/model.arrow"
+MODEL = MODEL_IN_ARTIFACT
 MANIFEST = f"{OWN}/manifest.json"
 SIZES = f"{OWN}/partition_sizes.bin"
 PLAN = f"{OWN}/plan.json"
@@ -47,11 +48,11 @@ class Root:
     """Pickles, and stays valid when the working directory changes."""
 
     def __init__(self, uri: storage.Uri, options: storage.Options) -> None:
-        spelt = storage.local_path(uri)
-        self.path = None if spelt is None else Path(os.path.realpath(spelt))
+        path = storage.local_path(uri)
+        self.path = None if path is None else Path(os.path.realpath(path))
         self.uri = os.fspath(uri)
         self.shown = storage.shown(uri)
-        self.options = dict(options or {})
+        self.options = storage.checked_options(options)
         if re.search(r"[\x00-\x1f\x7f]", str(self.path or uri)):
             raise InvalidArgumentError(
                 f"{self.shown!r} has a control character, which Lance refuses; choose another "
@@ -98,7 +99,7 @@ class Root:
         for name in self.folder.names():
             if name == VERSION_FILE or _WORK.fullmatch(name):
                 ours.add(name)
-            elif not _LOCKS.fullmatch(name):
+            elif not (_LOCKS.fullmatch(name) or self._is_empty_folder(name)):
                 self.refuse_newer_format()
                 raise self._foreign(name)
         if ours == {VERSION_FILE}:
@@ -143,6 +144,16 @@ class Root:
             f"The artifact at {self.shown} is damaged: {fault}; restore it, or build again with "
             "overwrite=True."
         )
+
+    def occupied(self, by: str) -> ArtifactConflictError:
+        return ArtifactConflictError(
+            f"{self.shown} holds {by}; pass overwrite=True to replace it, or choose another "
+            "directory."
+        )
+
+    def _is_empty_folder(self, name: str) -> bool:
+        """A console makes one as a key that ends in a slash, which Lance lists without."""
+        return self.path is None and (not name or self.folder.size(name) is None)
 
     def _foreign(self, name: str) -> ArtifactConflictError:
         return ArtifactConflictError(

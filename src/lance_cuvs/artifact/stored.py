@@ -17,6 +17,7 @@ from lance_cuvs.artifact.overlap import refuse_overlap
 from lance_cuvs.artifact.records import Inventory, Manifest, StoredFile, encode
 from lance_cuvs.artifact.root import DATA, MANIFEST, MODEL, OWN, PLAN, VERSION_FILE, VERSIONS, Root
 from lance_cuvs.errors import ArtifactConflictError, InvalidArgumentError, InvalidArtifactError
+from lance_cuvs.lance_internals import precomputed_codes
 from lance_cuvs.threads import each_file
 from lance_cuvs.training_output import IvfPqTrainingOutput, IvfTrainingOutput
 
@@ -81,9 +82,7 @@ class StoredArtifact:
             "num_bits": self.training.num_bits,
             "ivf_centroids": self.training.ivf_centroids(),
             "pq_codebook": self.training.pq_codebook(),
-            # Lance needs the list but ignores its content, and cuts a final "data" off the path.
-            "precomputed_shuffle_buffers": [],
-            "precomputed_shuffle_buffers_path": str(self._root.path / DATA),
+            **precomputed_codes(self._root.path / DATA),
             **({} if fragment_ids is None else {"fragment_ids": list(fragment_ids)}),
         }
 

@@ -215,9 +215,6 @@ class Backend(Protocol):
     def devices(self) -> list[Device]:
         """At least one device, or `BackendUnavailableError` with the cause and the remedy."""
 
-    def startup_seconds(self, shape: ModelShape, device: Device) -> float:
-        """Roughly what starting the device and compiling would cost now."""
-
     def prepare(self, shape: ModelShape, device: Device) -> None:
         """Get ready for a job, or decline it with `BackendUnavailableError`."""
 

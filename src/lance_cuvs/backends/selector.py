@@ -25,6 +25,8 @@ from lance_cuvs.report import DeviceReport, Report
 
 ENTRY_POINTS = "lance_cuvs.backends"
 PACKAGES = {"jit": "lance-cuvs-jit", "prebuilt": "lance-cuvs-full"}
+_SMALL_JOB_SECONDS = 0.1
+"""Of `cpu`. A GPU takes 0.35 s to start in a process, and then 0.03 s for each job."""
 
 DeviceList = str | int | Device | Iterable[str | int | Device] | None
 
@@ -84,20 +86,20 @@ class Choice:
 
 
 def choose(request: Request, shape: ModelShape, cpu_seconds: float) -> Choice:
-    """`cpu_seconds` estimates the job on the CPU, against which `auto` weighs starting a GPU."""
+    """`cpu_seconds` estimates the job on the CPU, where `auto` keeps it if it is small."""
     if request.backend == "cpu":
         return Choice(CpuBackend(), request.allowed([CPU]))
     flavours, passed_over = _flavours(request.backend)
     found: list[Device] = []
     for backend in flavours:
         try:
-            found = backend.devices()
+            found = _devices_of(backend)
             devices = request.allowed(found)
             weighs = request.backend == "auto" and "devices" not in request.allowlists
-            if weighs and cpu_seconds < backend.startup_seconds(shape, devices[0]):
+            if weighs and cpu_seconds < _SMALL_JOB_SECONDS:
                 passed_over[backend.name] = BackendUnavailableError(
                     "small_job",
-                    "The job is too small to repay starting the GPU or compiling; pass "
+                    "The job is too small to repay starting the GPU; pass "
                     'backend="gpu" to run it there anyway.',
                 )
                 return Choice(CpuBackend(), [CPU], passed_over)
@@ -129,7 +131,7 @@ def survey() -> dict[str, list[Device] | BackendUnavailableError]:
     outcomes: dict[str, list[Device] | BackendUnavailableError] = {}
     for backend in flavours:
         try:
-            outcomes[backend.name] = backend.devices()
+            outcomes[backend.name] = _devices_of(backend)
         except BackendUnavailableError as error:
             outcomes[backend.name] = error
     return outcomes | broken
@@ -186,6 +188,18 @@ def _flavours(wanted: str) -> tuple[list[Backend], dict[str, BackendUnavailableE
     return sorted(loaded, key=lambda backend: backend.preference), broken
 
 
+def _devices_of(backend: Backend) -> list[Device]:
+    """A flavour loads its CUDA libraries now, and a wrong version of one can fail in any way."""
+    try:
+        return backend.devices()
+    except BackendUnavailableError:
+        raise
+    except DeviceError as error:
+        raise BackendUnavailableError("device_failed", str(error)) from error
+    except Exception as error:
+        raise import_failure(backend.name, error) from error
+
+
 def import_failure(name: str, error: Exception) -> BackendUnavailableError:
     return BackendUnavailableError(
         "import_failed",
@@ -212,7 +226,11 @@ def _entries(origin: str, devices: object) -> list[str]:
 
 
 def _spellings(device: Device) -> set[str]:
-    return {device.id.lower()} | (set() if device.index is None else {str(device.index)})
+    if device.index is None:
+        return {device.id}
+    # nvidia-smi lists a MIG instance under the same UUID, with another prefix.
+    uuid = device.id.lower().removeprefix("gpu-")
+    return {str(device.index), device.id.lower(), f"mig-{uuid}"}
 
 
 def _listing(found: list[Device]) -> str:

@@ -12,26 +12,26 @@ from lance_cuvs.cli.options import (
     Group,
     MovedDataset,
     Progress,
-    Store,
+    Stores,
     numbers,
     option,
 )
 from lance_cuvs.cli.terminal import Result
 
 
-def inspect(artifact_uri: Artifact, store: Store) -> Result:
+def inspect(artifact_uri: Artifact, store: Stores) -> Result:
     """Describe an artifact, and print the Python that finalizes it."""
     from lance_cuvs.cli.describing import artifact_result
 
-    artifact = lance_cuvs.IvfPqArtifactOutput.load(artifact_uri, storage_options=store.options)
-    return artifact_result(artifact, store.options)
+    artifact = lance_cuvs.IvfPqArtifactOutput.load(artifact_uri, **store.given())
+    return artifact_result(artifact, store)
 
 
-def verify(artifact_uri: Artifact, *, dataset_uri: MovedDataset = None, store: Store) -> Result:
+def verify(artifact_uri: Artifact, *, dataset_uri: MovedDataset = None, store: Stores) -> Result:
     """Check that an artifact is intact and matches its dataset."""
-    from lance_cuvs.cli.describing import counted
+    from lance_cuvs.wording import counted
 
-    artifact = lance_cuvs.IvfPqArtifactOutput.load(artifact_uri, storage_options=store.options)
+    artifact = lance_cuvs.IvfPqArtifactOutput.load(artifact_uri, **store.given())
     artifact.verify(dataset_uri=dataset_uri)
     rows, version = artifact.report.rows_indexed, artifact.dataset_version
     return Result(
@@ -69,7 +69,7 @@ def evaluate(
         option("FILE", "Draw recall and partition sizes, as .png, .svg or .pdf.", "--plot"),
     ] = None,
     search: Search,
-    store: Store,
+    store: Stores,
 ) -> Result:
     """Predict recall for each nprobes, before finalizing."""
     target = target_recall or 0.9
@@ -77,7 +77,7 @@ def evaluate(
         from lance_cuvs.cli.plot import Plot
 
         drawing = Plot(plot.expanduser())
-    artifact = lance_cuvs.IvfPqArtifactOutput.load(artifact_uri, storage_options=store.options)
+    artifact = lance_cuvs.IvfPqArtifactOutput.load(artifact_uri, **store.given())
     vectors = None if queries is None else read_queries(queries)
     curve = artifact.evaluate(vectors, **search.given()).to_pylist()
     enough = min((row["nprobes"] for row in curve if row["recall"] >= target), default=None)
@@ -105,8 +105,9 @@ def _verdict(
     if enough is not None:
         refined = f", with refine_factor={refine_factor}" if refine_factor else ""
         return f"The smallest of these to reach recall {target:g} is nprobes={enough}{refined}."
-    remedies = ["higher --nprobes"] * (max(row["scanned"] for row in curve) < 0.999)
-    remedies += [f"--refine-factor {4 * refine_factor if refine_factor else 10}"]
+    remedies = [f"--refine-factor {4 * refine_factor if refine_factor else 10}"]
+    if max(row["scanned"] for row in curve) < 0.999:
+        remedies.insert(0, "higher --nprobes")
     kind = QUANTIZERS[index_type]
     sizes = " or ".join(f"--{name.replace('_', '-')}" for name in kind.defaults)
     longer = f"a higher {sizes}, or " if len(kind.bit_choices) > 1 else ""

@@ -14,7 +14,7 @@ from lance_cuvs.cli.options import (
     Overwrite,
     RayAddress,
     Running,
-    Store,
+    Stores,
     Training,
     option,
 )
@@ -39,7 +39,7 @@ def build(
     encoding: Encoding,
     ray_address: RayAddress = None,
     running: Running,
-    store: Store,
+    store: Stores,
 ) -> Result:
     """Train, encode, and print the Python that finalizes the index.
 
@@ -55,13 +55,13 @@ def build(
     shared = {**running.given(), "storage_options": store.options}
     fragments = encoding.given().get("fragment_ids")
     source = Source.open(dataset_uri, column, storage_options=store.options, fragment_ids=fragments)
-    root = reuse.checked_root(output, source, store.options)
+    root = reuse.checked_root(output, source, store.artifact_options)
     given = parse_training(**training.given())
     defaults = partial(training_defaults, given.get("index_type", DEFAULT_INDEX_TYPE))
     asked = queries and read_queries(queries)
     if asked is not None:
         given["queries"] = with_queries(defaults() | given, asked, source)[0]["queries"]
-    model = reuse.reusable_model(root, source, given, defaults, overwrite)
+    model = reuse.reusable_model(root, source, given, defaults, overwrite=overwrite)
     with connected(encoding.executor, ray_address, running):
         if model is None:
             with interruption(_STOPPED_TRAINING):
@@ -77,10 +77,11 @@ def build(
                 artifact_uri=output,
                 training=model,
                 overwrite=overwrite,
+                artifact_storage_options=store.artifact_options,
                 **encoding.given(),
                 **shared,
             )
-    return describing.artifact_result(artifact, store.options)
+    return describing.artifact_result(artifact, store)
 
 
 def train(
@@ -92,7 +93,7 @@ def train(
     training: Training,
     queries: _Queries = None,
     running: Running,
-    store: Store,
+    store: Stores,
 ) -> Result:
     """Train a model and save it, for `encode`."""
     from lance_cuvs.api import train_ivf
@@ -100,26 +101,26 @@ def train(
     from lance_cuvs.source import Source
 
     source = Source.open(dataset_uri, column, storage_options=store.options)
-    destination.check_model_file(output, source, store.options, overwrite)
+    destination.check_model_file(output, source, store.artifact_options, overwrite)
     shared = {**running.given(), "storage_options": store.options}
     shared["queries"] = queries and read_queries(queries)
     with interruption(_STOPPED_TRAINING):
         model = train_ivf(dataset_uri, source.column.path, **training.given(), **shared)
-    model.save(output, storage_options=store.options)
+    model.save(output, storage_options=store.artifact_options)
     return describing.model_result(model, output)
 
 
 def encode(
     dataset_uri: Dataset,
     *,
-    model: Annotated[str, option("FILE", "A model that `train` saved.", "--model")],
+    model: Annotated[str, option("FILE", "A model that `train` saved, or an artifact.", "--model")],
     output: Output,
     column: Column = None,
     overwrite: Overwrite = False,
     encoding: Encoding,
     ray_address: RayAddress = None,
     running: Running,
-    store: Store,
+    store: Stores,
 ) -> Result:
     """Encode a dataset with a saved model.
 
@@ -128,7 +129,7 @@ def encode(
     from lance_cuvs.cli import describing
     from lance_cuvs.source import Source
 
-    training = lance_cuvs.IvfTrainingOutput.load(model, storage_options=store.options)
+    training = lance_cuvs.IvfTrainingOutput.load(model, storage_options=store.artifact_options)
     source = Source.open(dataset_uri, column, storage_options=store.options)
     with connected(encoding.executor, ray_address, running), interruption(_STOPPED_ENCODING):
         artifact = lance_cuvs.build_ivf_pq_artifact(
@@ -137,8 +138,8 @@ def encode(
             artifact_uri=output,
             training=training,
             overwrite=overwrite,
-            storage_options=store.options,
+            **store.given(),
             **encoding.given(),
             **running.given(),
         )
-    return describing.artifact_result(artifact, store.options)
+    return describing.artifact_result(artifact, store)

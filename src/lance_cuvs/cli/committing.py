@@ -10,6 +10,7 @@ from typing import Any
 
 from lance_cuvs import storage
 from lance_cuvs.errors import StaleDatasetError, StorageError
+from lance_cuvs.lance_internals import is_commit_conflict
 from lance_cuvs.segment.layout import AUXILIARY_FILE, INDEX_FILE, INDICES
 from lance_cuvs.source import Snapshot
 from lance_cuvs.upkeep.index import OpenIndex
@@ -28,7 +29,7 @@ def commit(snapshot: Snapshot, options: CommitOptions) -> OpenIndex:
         with snapshot.guarded(f"commit the index to {storage.shown(snapshot.uri)}"):
             handle.commit_existing_index_segments(**options)
     except StorageError as error:
-        if "conflict" in str(error).lower():
+        if is_commit_conflict(error):
             raise StaleDatasetError(str(error)) from None
         raise
     index = OpenIndex.open(snapshot.at_version(handle.version), None, options["index_name"], None)

@@ -4,7 +4,6 @@ import statistics
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lance_cuvs import storage
 from lance_cuvs.artifact.reuse import finished_origin
 from lance_cuvs.artifact.root import Root
 from lance_cuvs.calls import fitted
@@ -51,7 +50,7 @@ class Step:
 
 
 def decide(wishes: Wishes, source: Source) -> Step:
-    indexes = ColumnIndexes(source.snapshot, source.field_id, source.column.path)
+    indexes = ColumnIndexes.of(source)
     name = indexes.name_for(wishes.name)
     if name not in indexes.by_name:
         if indexes.by_name and not wishes.rebuild:
@@ -85,12 +84,17 @@ def training_options(wishes: Wishes, step: Step) -> dict[str, Any]:
 
 
 def has_spent_artifact(step: Step, root: Root) -> bool:
-    """Whether `root` holds the finished work of a build that the live index has overtaken."""
+    """Whether `root` holds a finished build that the index, or the table, has overtaken."""
     origin, source = finished_origin(root), step.source
-    if origin is None or step.index is None:
+    if origin is None or origin.other_than(source.uri, source.column.path):
         return False
-    is_ours = (origin.uri, origin.column) == (storage.canonical(source.uri), source.column.path)
-    return is_ours and origin.version <= step.index.live.newest_version
+    if step.index and origin.version <= step.index.live.newest_version:
+        return True
+    encoded = source.snapshot.reopened(origin.version)
+    if encoded is None:
+        return True
+    older = Source(encoded, origin.column, origin.fragment_ids)
+    return older.identity != origin.identity or not older.provenance.current_in(source.snapshot)
 
 
 def _require_agreement(wishes: Wishes, index: OpenIndex) -> None:

@@ -8,9 +8,11 @@ from lance_cuvs import storage
 from lance_cuvs.artifact_output import IvfPqArtifactOutput
 from lance_cuvs.cli.finalizing import finalizing_code
 from lance_cuvs.cli.keeping import Outcome
+from lance_cuvs.cli.options import Stores
 from lance_cuvs.cli.terminal import Result, facts, with_flags
 from lance_cuvs.report import Report
 from lance_cuvs.training_output import IvfTrainingOutput
+from lance_cuvs.wording import counted
 
 _DONE = {"build": "Built", "rebuild": "Rebuilt", "update": "Updated"}
 
@@ -33,9 +35,9 @@ def model_result(model: IvfTrainingOutput, uri: str) -> Result:
     return Result({"model_uri": storage.canonical(uri), "model": _model(model)}, facts(rows))
 
 
-def artifact_result(artifact: IvfPqArtifactOutput, options: dict[str, str]) -> Result:
+def artifact_result(artifact: IvfPqArtifactOutput, store: Stores) -> Result:
     report, model = artifact.report, artifact.training
-    code = finalizing_code(artifact, options)
+    code = finalizing_code(artifact, store.options, store.artifact_options)
     document = {
         "artifact_uri": storage.canonical(artifact.artifact_uri),
         "dataset_uri": artifact.dataset_uri,
@@ -122,10 +124,6 @@ def _notes(model: IvfTrainingOutput, report: Report) -> list[str]:
     return [facts({"Note": with_flags(note)})[0] for note in dict.fromkeys(reasons)]
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
-
-
 def _model(model: IvfTrainingOutput) -> dict[str, Any]:
     return {
         "index_type": model.index_type,
@@ -142,16 +140,16 @@ def _model(model: IvfTrainingOutput) -> dict[str, Any]:
 
 def _rows(report: Report) -> str:
     reasons = ", ".join(f"{count:,} {why}" for why, count in report.left_out_reasons.items())
-    return counted(report.rows_indexed, "row") + f"; left out: {reasons}" * bool(reasons)
+    rows = counted(report.rows_indexed, "row")
+    return f"{rows}; left out: {reasons}" if reasons else rows
 
 
 def _run(report: Report) -> str:
     if "total" not in report.seconds:
         return "elsewhere"
-    gpus = ", ".join(device.name for device in report.devices if device.id != "cpu")
-    resumed = f", after {counted(report.resumed_rows, 'row')} were resumed"
-    return (
-        f"in {report.seconds['total']:,.1f} s by {report.backend}"
-        + f" on {gpus}" * bool(gpus)
-        + resumed * bool(report.resumed_rows)
-    )
+    text = f"in {report.seconds['total']:,.1f} s by {report.backend}"
+    if gpus := [device.name for device in report.devices if device.id != "cpu"]:
+        text += f" on {', '.join(gpus)}"
+    if report.resumed_rows:
+        text += f", after {counted(report.resumed_rows, 'row')} were resumed"
+    return text

@@ -9,32 +9,44 @@ from lance_cuvs.artifact_output import IvfPqArtifactOutput
 _PUBLIC = re.compile(r"(\w+_)?(endpoint(_url)?|region|allow_http|account_name|timeout)", re.I)
 
 
-def finalizing_code(artifact: IvfPqArtifactOutput, options: dict[str, str]) -> list[str]:
+def finalizing_code(
+    artifact: IvfPqArtifactOutput, options: dict[str, str], artifact_options: dict[str, str]
+) -> list[str]:
     uri = storage.canonical(artifact.artifact_uri)
-    values = {key: _expression(key, options) for key in options}
-    needs_environment = any(value.startswith("os.") for value in values.values())
-    passed = ", storage_options=storage_options" if options else ""
-
-    lines = ["# To finalize the index, run this Python:"]
-    if needs_environment:
-        lines.append("import os")
-    lines += ["import lance", "from lance_cuvs import IvfPqArtifactOutput", ""]
+    settings, for_dataset = [], ""
     if options:
-        entries = [f"    {key!r}: {value}," for key, value in values.items()]
-        lines += ["storage_options = {", *entries, "}"]
+        settings += _assignment("storage_options", options, prefix="")
+        for_dataset = ", storage_options=storage_options"
+    for_artifact = for_dataset
+    if artifact_options != options:
+        settings += _assignment("artifact_storage_options", artifact_options, prefix="ARTIFACT_")
+        for_artifact += ", artifact_storage_options=artifact_storage_options"
+
+    imports = ["import lance", "from lance_cuvs import IvfPqArtifactOutput"]
+    if any("os.environ[" in line for line in settings):
+        imports.insert(0, "import os")
     return [
-        *lines,
-        f"artifact = IvfPqArtifactOutput.load({uri!r}{passed})",
+        "# To finalize the index, run this Python:",
+        *imports,
+        "",
+        *settings,
+        f"artifact = IvfPqArtifactOutput.load({uri!r}{for_artifact})",
         "segment = artifact.write_segment()",
-        f"dataset = lance.dataset(artifact.dataset_uri{passed})",
+        f"dataset = lance.dataset(artifact.dataset_uri{for_dataset})",
         "dataset.commit_existing_index_segments(**segment.commit_options(dataset))",
     ]
 
 
-def _expression(key: str, options: dict[str, str]) -> str:
+def _assignment(name: str, options: dict[str, str], prefix: str) -> list[str]:
+    """Secrets are read from environment variables, whose names begin with `prefix`."""
+    entries = [f"    {key!r}: {_expression(key, options, prefix)}," for key in options]
+    return [f"{name} = {{", *entries, "}"]
+
+
+def _expression(key: str, options: dict[str, str], prefix: str) -> str:
     value = options[key]
     is_public = _PUBLIC.fullmatch(key) and storage.redacted(value, options) == value
     if is_public or value.lower() in ("true", "false"):
         return repr(value)
-    variable = re.sub(r"\W", "_", key).upper()
+    variable = prefix + re.sub(r"\W", "_", key).upper()
     return f"os.environ[{variable!r}]"

@@ -16,7 +16,7 @@ from lance_cuvs.cli.options import (
     Overwrite,
     RayAddress,
     Running,
-    Store,
+    Stores,
     Training,
     option,
 )
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from lance_cuvs import Segment
     from lance_cuvs.cli.deciding import Step, Wishes
     from lance_cuvs.cli.keeping import Gate
+    from lance_cuvs.run.shards import Resources
     from lance_cuvs.source import Source
 
 
@@ -57,7 +58,7 @@ def index(
     ] = 3,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would happen.")] = False,
     model: Annotated[
-        str | None, option("FILE", "Use a model that `train` saved.", "--model")
+        str | None, option("FILE", "Use a model that `train` saved, or an artifact's.", "--model")
     ] = None,
     artifact_uri: Annotated[
         str | None,
@@ -75,7 +76,7 @@ def index(
     encoding: Encoding,
     ray_address: RayAddress = None,
     running: Running,
-    store: Store,
+    store: Stores,
 ) -> Result:
     """Build an index, or bring it up to date, and commit it.
 
@@ -86,15 +87,18 @@ def index(
     from lance_cuvs.cli import describing
     from lance_cuvs.cli.deciding import Wishes, has_spent_artifact, training_options
     from lance_cuvs.cli.keeping import Keeper
-    from lance_cuvs.indexing import check_build
+    from lance_cuvs.indexing import check_build, require_place_for_shards
     from lance_cuvs.segment.written import parse_partition_size
+    from lance_cuvs.source import Source
 
     if rebuild_if_needed and (model or encoding.fragment_ids):
         message = "a rebuild trains on the whole table, so leave out --model and --fragment-ids"
         raise typer.BadParameter(message, param_hint="--rebuild-if-needed")
+    limits = running.memory_limit, running.host_memory_limit
+    resources = calls.parse_resources(running.backend or "auto", running.devices, *limits)
     saved = None
     if model is not None:
-        saved = lance_cuvs.IvfTrainingOutput.load(model, storage_options=store.options)
+        saved = lance_cuvs.IvfTrainingOutput.load(model, storage_options=store.artifact_options)
     target = parse_partition_size(target_partition_size)
     wishes = Wishes(
         name=name,
@@ -116,9 +120,12 @@ def index(
         snapshot, options = step.source.snapshot, training_options(wishes, step)
         if dry_run:
             if step.action != "update":
+                require_place_for_shards(encoding.executor or "local", artifact_uri)
+                part = encoding.given().get("fragment_ids")
+                Source.open(snapshot, step.source.column.path, fragment_ids=part)
                 check_build(step.source, step.name, options, target, saved)
             elif step.index:
-                _ = step.index.model  # which may be of no use
+                _ = step.index.model  # raises if it is of no use
             return None
         if step.action == "update":
             local = {key: value for key, value in encoding.given().items() if key != "executor"}
@@ -133,8 +140,8 @@ def index(
         replaces = overwrite
         if step.action == "rebuild" and not rebuild:
             notice(f"Rebuilding, as {step.reason}.")
-            if artifact_uri is not None:
-                replaces |= has_spent_artifact(step, Root(artifact_uri, store.options))
+        if rebuild_if_needed and not rebuild and artifact_uri is not None:
+            replaces |= has_spent_artifact(step, Root(artifact_uri, store.artifact_options))
         with connected(encoding.executor, ray_address, running):
             return lance_cuvs.build_segment(
                 snapshot,
@@ -145,19 +152,19 @@ def index(
                 overwrite=replaces,
                 target_partition_size=target,
                 queries=queries,
-                storage_options=store.options,
+                **store.given(),
                 **options,
                 **encoding.given(),
                 **running.given(),
             )
 
-    keeper = Keeper(wishes, make, _gate(source, mark, asked, running))
+    keeper = Keeper(wishes, make, _gate(source, mark, asked, resources, running))
     next_step = "Repeat the command to resume." if artifact_uri else "Repeat the command."
     with interruption(f"Interrupted; the dataset is as it was. {next_step}"):
         return describing.index_result(keeper.run(source), dry_run)
 
 
-def _source(dataset: str, column: str | None, name: str | None, store: Store) -> "Source":
+def _source(dataset: str, column: str | None, name: str | None, store: Stores) -> "Source":
     """Among several vector columns, one that has the index needs no naming."""
     from lance_cuvs.source import Snapshot, Source
     from lance_cuvs.upkeep.index import vector_indexes
@@ -179,16 +186,17 @@ def _training_queries(wishes: "Wishes", source: "Source", queries: Any, mark: Ma
         return None
     if mark.min_recall is not None and queries.size < FEWEST_QUERIES * source.column.dimension:
         return None
-    indexes = ColumnIndexes(source.snapshot, source.field_id, source.column.path)
+    indexes = ColumnIndexes.of(source)
     live = indexes.by_name.get(indexes.name_for(wishes.name))
     keeps_type = live and wishes.training.get("index_type") in (None, live.index_type)
     codes = wishes.training.get("codes", codes_asked(live.hints if live and keeps_type else {}))
     return queries if codes == "search" else None
 
 
-def _gate(source: "Source", mark: Mark, asked: dict[str, Any], running: Running) -> "Gate | None":
+def _gate(
+    source: "Source", mark: Mark, asked: dict[str, Any], resources: "Resources", running: Running
+) -> "Gate | None":
     """Whatever would stop the measuring is refused now, and not after a build."""
-    from lance_cuvs import calls
     from lance_cuvs.cli.keeping import Gate
     from lance_cuvs.quality.measured import Setting
     from lance_cuvs.upkeep.evaluation import check_trial
@@ -198,7 +206,5 @@ def _gate(source: "Source", mark: Mark, asked: dict[str, Any], running: Running)
             raise typer.BadParameter("it needs --min-recall", param_hint=flag(min(idle)))
         return None
     check_trial(source, **asked)
-    limits = running.memory_limit, running.host_memory_limit
-    resources = calls.parse_resources(running.backend or "auto", running.devices, *limits)
     setting = Setting(mark.nprobes, mark.refine_factor)
     return Gate(mark.min_recall, setting, asked, resources, running.progress)

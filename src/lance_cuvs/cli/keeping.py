@@ -17,7 +17,7 @@ from lance_cuvs.errors import (
 from lance_cuvs.progress import reporting
 from lance_cuvs.quality.measured import Score, Scorer, Setting
 from lance_cuvs.run.shards import Resources
-from lance_cuvs.segment_output import Segment
+from lance_cuvs.segment_output import Segment, remove_uncommitted
 from lance_cuvs.source import Source
 from lance_cuvs.source.column import path_of
 from lance_cuvs.upkeep.evaluation import plan_trial
@@ -171,5 +171,5 @@ def _discard(segments: list[Segment]) -> bool:
     kept = []
     for segment in segments:
         with suppress(StorageError):  # keep the outcome that matters
-            kept += segment._remove_uncommitted()
+            kept += remove_uncommitted(segment)
     return not kept

@@ -28,7 +28,7 @@ _DISTRIBUTIONS = (
 def info() -> Result:
     """Show flavours, GPUs and versions, and what `auto` would pick."""
     from lance_cuvs.backends.selector import PACKAGES, survey
-    from lance_cuvs.run.memory import spelt
+    from lance_cuvs.wording import format_bytes
 
     outcomes, devices, versions = survey(), lance_cuvs.devices(), _versions()
     flavours = {name: f"Not installed; install {package}." for name, package in PACKAGES.items()}
@@ -40,7 +40,7 @@ def info() -> Result:
     for device in devices:
         capability = ".".join(map(str, device.compute_capability or ()))
         rows[f"GPU {device.index}"] = (
-            f"{device.name}, {spelt(device.memory or 0)}, capability {capability}, "
+            f"{device.name}, {format_bytes(device.memory or 0)}, capability {capability}, "
             f"CUDA {device.driver} driver, {device.id}"
         )
     rows["GPUs"] = "" if devices else "None that can be used."
@@ -63,11 +63,12 @@ def info() -> Result:
 
 def show() -> Result:
     """Show where the compiled kernels are, and their size."""
-    from lance_cuvs.run.memory import spelt
+    from lance_cuvs.wording import format_bytes
 
     cache = lance_cuvs.cache_info()
     targets = f" for {', '.join(cache.architectures)}" if cache.architectures else ""
-    kernels = f"{cache.kernels:,}{targets}, in {spelt(cache.bytes)} of {spelt(cache.max_bytes)}"
+    size = f"{format_bytes(cache.bytes)} of {format_bytes(cache.max_bytes)}"
+    kernels = f"{cache.kernels:,}{targets}, in {size}"
     return Result(asdict(cache), facts({"Cache": cache.directory, "Kernels": kernels}))
 
 

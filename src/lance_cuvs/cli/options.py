@@ -162,8 +162,33 @@ class Store:
 
     @property
     def options(self) -> dict[str, str]:
-        pairs = (pair.split("=", 1) for pair in self.storage_options or [])
-        return {key.strip(): value.strip() for key, value in pairs}
+        return _as_dict(self.storage_options or [])
+
+
+@dataclass
+class Stores(Store):
+    """For a command that also has an artifact or a saved model."""
+
+    artifact_storage_options: Annotated[
+        list[str] | None,
+        option(
+            "KEY=VALUE",
+            "In their place for the artifact or the model, if that is in another store.",
+            "--artifact-storage-option",
+            callback=_pairs,
+        ),
+    ] = None
+
+    @property
+    def artifact_options(self) -> dict[str, str]:
+        return _as_dict(self.artifact_storage_options or self.storage_options or [])
+
+    def given(self) -> dict[str, Any]:
+        return {"storage_options": self.options, "artifact_storage_options": self.artifact_options}
+
+
+def _as_dict(pairs: list[str]) -> dict[str, str]:
+    return {key.strip(): value.strip() for key, value in (pair.split("=", 1) for pair in pairs)}
 
 
 def command(function: Callable[..., Result]) -> Callable[..., None]:

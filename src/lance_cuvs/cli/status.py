@@ -86,8 +86,9 @@ def status(
 
 
 def _lines(index: "IndexDescription", uri: str) -> list[str]:
-    from lance_cuvs.cli.describing import counted, coverage
+    from lance_cuvs.cli.describing import coverage
     from lance_cuvs.quantizers import QUANTIZERS
+    from lance_cuvs.wording import counted
 
     rows: dict[str, Any] = {
         "Index": f"{index.name}, {index.index_type} on column {index.column}",

@@ -109,7 +109,7 @@ def with_flags(message: str) -> str:
     def respelt(found: re.Match[str]) -> str:
         if not found[1] or not (found[2] or "_" in found[1]):
             return found[0]
-        return flag(found[1]) + " " * (found[2] == "=")
+        return f"{flag(found[1])} " if found[2] == "=" else flag(found[1])
 
     return _KEYWORD.sub(respelt, message)
 

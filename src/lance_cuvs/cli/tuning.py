@@ -72,7 +72,11 @@ def tune(
         setting = Setting(best["nprobes"], best["refine_factor"])
         code = search_code(path, tuned.metric, setting, goal.k)
         lines += ["", *_table([(label(row), row) for row in tuned.reaching])]
-        lines += ["", "# Build the first", command + " --storage-option ..." * bool(store.options)]
+        lines += [
+            "",
+            "# Build the first",
+            f"{command} --storage-option ..." if store.options else command,
+        ]
         for library, line in code.items():
             lines += ["", f"# Search it in {library}", line]
     else:
@@ -99,7 +103,9 @@ def _command(uri: str, column: str, tuned: "Tuned", best: "Row") -> str:
     if best["index_type"] != "IVF_PQ":
         del options["codes"]
     flags = [word for name, value in options.items() for word in (flag(name), str(value))]
-    return shlex.join(["lance-cuvs", "index", uri, *flags, *["--rebuild"] * tuned.has_index])
+    if tuned.has_index:
+        flags.append("--rebuild")
+    return shlex.join(["lance-cuvs", "index", uri, *flags])
 
 
 def _table(rows: "list[tuple[str, Row]]") -> list[str]:

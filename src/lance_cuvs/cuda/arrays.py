@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from lance_cuvs.arrays import FLOAT_TYPES
 from lance_cuvs.cuda.driver import checked, gpus
 from lance_cuvs.cuda.workspace import using
 from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs.errors import InvalidArgumentError
+from lance_cuvs.matrices import FLOAT_TYPES
 from lance_cuvs.model import Floats
 
 

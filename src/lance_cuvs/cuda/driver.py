@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 import uuid
 from concurrent.futures import Future
@@ -29,8 +30,11 @@ def checked(outcome: tuple[Any, ...], doing: str) -> Any:
 
 def gpus(cuda_major: int) -> list[Device]:
     """The visible GPUs, if the driver can run code built with that major version of CUDA."""
+    process_id, answer = _discovery()
+    if process_id != os.getpid() and (not answer.done() or answer.exception() is None):
+        raise _forked()
     try:
-        found = _discovery().result(DISCOVERY_SECONDS)
+        found = answer.result(DISCOVERY_SECONDS)
     except TimeoutError:
         raise BackendUnavailableError(
             "discovery_timed_out",
@@ -45,15 +49,18 @@ def require_driver(version: int, cuda_major: int) -> None:
     if version // 1000 < cuda_major:
         raise BackendUnavailableError(
             "driver_too_old",
-            f"The NVIDIA driver supports CUDA {_spelt(version)}, but the installed libraries are "
+            f"The NVIDIA driver supports CUDA {_dotted(version)}, but the installed libraries are "
             f"for CUDA {cuda_major}; upgrade the driver, or install the CUDA 12 libraries "
             "(conda: cuda-version=12; pip: the cu12 extra).",
         )
 
 
 @functools.cache
-def _discovery() -> Future[tuple[int, list[Device]]]:
-    """Ask once, on a daemon thread: a wedged driver blocks forever, and must not hold up exit."""
+def _discovery() -> tuple[int, Future[tuple[int, list[Device]]]]:
+    """Ask once, on a daemon thread: a wedged driver blocks forever, and must not hold up exit.
+
+    Also returns the id of the process that asked.
+    """
     answer: Future[tuple[int, list[Device]]] = Future()
 
     def ask() -> None:
@@ -63,7 +70,15 @@ def _discovery() -> Future[tuple[int, list[Device]]]:
             answer.set_exception(error)
 
     threading.Thread(target=ask, name="lance-cuvs-discovery", daemon=True).start()
-    return answer
+    return os.getpid(), answer
+
+
+def _forked() -> BackendUnavailableError:
+    return BackendUnavailableError(
+        "device_failed",
+        "This process was forked from one that had started CUDA, and so cannot use a GPU; start "
+        'it with multiprocessing.get_context("spawn").',
+    )
 
 
 def _ask_driver() -> tuple[int, list[Device]]:
@@ -75,6 +90,8 @@ def _ask_driver() -> tuple[int, list[Device]]:
             "No NVIDIA driver was found (libcuda.so.1 does not load); install one, or give the "
             "container access to the GPU.",
         ) from error
+    if status == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED:  # another library had started it
+        raise _forked()
     if status not in (_SUCCESS, driver.CUresult.CUDA_ERROR_NO_DEVICE):
         raise BackendUnavailableError(
             "no_driver", f"The NVIDIA driver does not start ({status.name}); check nvidia-smi."
@@ -99,15 +116,17 @@ def _described(index: int, version: int) -> Device:
             attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
         )
     )
+    # In CUDA 12, the plain function gives every MIG instance the UUID of its whole GPU.
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)
     return Device(
-        id=f"GPU-{uuid.UUID(bytes=checked(driver.cuDeviceGetUuid(handle), doing).bytes)}",
+        id=f"GPU-{uuid.UUID(bytes=checked(get_uuid(handle), doing).bytes)}",
         index=index,
         name=checked(driver.cuDeviceGetName(256, handle), doing).partition(b"\0")[0].decode(),
         compute_capability=(major, minor),
-        driver=_spelt(version),
+        driver=_dotted(version),
         memory=checked(driver.cuDeviceTotalMem(handle), doing),
     )
 
 
-def _spelt(version: int) -> str:
+def _dotted(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"

@@ -33,7 +33,7 @@ class DeviceArray(NamedTuple):
 
     @classmethod
     def of(cls, workspace: Workspace, values: NDArray[Any], dtype: DTypeLike) -> DeviceArray:
-        return cls(workspace.holding(values, dtype), np.dtype(dtype), values.size)
+        return cls(workspace.to_device(values, dtype), np.dtype(dtype), values.size)
 
     @property
     def nbytes(self) -> int:
@@ -62,7 +62,9 @@ class Transfer:
     def download(self, *arrays: DeviceArray) -> list[NDArray[Any]]:
         """Queue a copy of all that was carved. The views hold it once the stream has finished."""
         starts = [array.pointer - self._device.pointer for array in arrays]
-        self._workspace.download(self._host[: starts[-1] + arrays[-1].nbytes], self._device.pointer)
+        self._workspace.queue_download(
+            self._host[: starts[-1] + arrays[-1].nbytes], self._device.pointer
+        )
         return [
             self._host[start : start + array.nbytes].view(array.dtype)
             for start, array in zip(starts, arrays, strict=True)

@@ -35,7 +35,7 @@ class _Loader:
     buffer: Floats
 
     def store(self, count: int, offset: int) -> None:
-        self.workspace.upload(
+        self.workspace.queue_upload(
             self.sample.slice(offset, offset + count).pointer, self.buffer[:count]
         )
         self.workspace.sleep_until_done()

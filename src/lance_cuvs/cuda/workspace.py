@@ -16,12 +16,6 @@ from lance_cuvs.cuda.driver import checked
 from lance_cuvs.device import Device
 
 _HUGE_PAGE = 2 << 20
-_started: set[int | None] = set()
-
-
-def start_seconds(device: Device) -> float:
-    """Roughly what the first use of a GPU costs a process."""
-    return 0.03 if device.index in _started else 0.35
 
 
 @contextmanager
@@ -35,7 +29,6 @@ def using(device: Device) -> Iterator[int]:
     handle = checked(driver.cuDeviceGet(device.index), doing)
     context = checked(driver.cuDevicePrimaryCtxRetain(handle), doing)
     checked(driver.cuCtxPushCurrent(context), doing)
-    _started.add(device.index)
     try:
         yield int(checked(driver.cuCtxGetId(context), doing))
     finally:
@@ -59,10 +52,11 @@ def open_workspace(device: Device) -> Iterator[Workspace]:
 
 
 class Workspace:
-    """Copies are queued on the stream, and are complete after `wait`."""
+    """What is queued on its stream is complete after `wait`."""
 
     def __init__(self, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
+        self._pinned: list[range] = []
         flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
         self.stream = checked(driver.cuStreamCreate(flags), "creating a stream")
         cleanup.callback(driver.cuStreamDestroy, self.stream)
@@ -92,28 +86,35 @@ class Workspace:
         whole[:: mmap.PAGESIZE] = 0  # faulted here in parallel, not under the driver's lock
         checked(driver.cuMemHostRegister(whole.ctypes.data, size, 0), "pinning host memory")
         self._cleanup.callback(lambda: driver.cuMemHostUnregister(whole.ctypes.data))
+        self._pinned.append(range(whole.ctypes.data, whole.ctypes.data + size + 1))
         return np.frombuffer(memory, dtype, count).reshape(shape)
 
-    def holding(self, values: NDArray[Any], dtype: DTypeLike) -> int:
+    def to_device(self, values: NDArray[Any], dtype: DTypeLike) -> int:
         """Allocate and fill."""
-        packed = np.ascontiguousarray(values, dtype)
+        packed = np.asarray(values, dtype)
         pointer = self.allocate(packed.nbytes)
         self.upload(pointer, packed)
-        self.wait()
         return pointer
 
     def upload(self, pointer: int, values: NDArray[Any]) -> None:
-        queued = driver.cuMemcpyHtoDAsync(pointer, values.ctypes.data, values.nbytes, self.stream)
-        checked(queued, "uploading")
+        """Copy any array in C order, and wait: CUDA may read it for as long as that takes."""
+        packed = np.ascontiguousarray(values)
+        self._copy_in(pointer, packed)
+        self.wait()
 
-    def download(self, values: NDArray[Any], pointer: int) -> None:
-        queued = driver.cuMemcpyDtoHAsync(values.ctypes.data, pointer, values.nbytes, self.stream)
-        checked(queued, "downloading")
+    def queue_upload(self, pointer: int, values: NDArray[Any]) -> None:
+        """`values` lie in this workspace's pinned memory, and stay as they are until `wait`."""
+        self._require_pinned(values)
+        self._copy_in(pointer, values)
+
+    def queue_download(self, values: NDArray[Any], pointer: int) -> None:
+        self._require_pinned(values)
+        self._copy_out(values, pointer)
 
     def fetch(self, pointer: int, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """Download into a new array, and wait."""
         values = np.empty(shape, dtype)
-        self.download(values, pointer)
+        self._copy_out(values, pointer)
         self.wait()
         return values
 
@@ -127,3 +128,18 @@ class Workspace:
         """Like `wait`, which spins, but leaves the core to other lanes."""
         checked(driver.cuEventRecord(self._event, self.stream), "running kernels")
         checked(driver.cuEventSynchronize(self._event), "running kernels")
+
+    def _require_pinned(self, values: NDArray[Any]) -> None:
+        """Any other memory could be freed before a queued copy has run."""
+        start = values.ctypes.data
+        is_pinned = any(start in each and start + values.nbytes in each for each in self._pinned)
+        if not (is_pinned and values.flags.c_contiguous):
+            raise ValueError("a queued copy takes a contiguous part of the pinned memory")
+
+    def _copy_in(self, pointer: int, values: NDArray[Any]) -> None:
+        queued = driver.cuMemcpyHtoDAsync(pointer, values.ctypes.data, values.nbytes, self.stream)
+        checked(queued, "uploading")
+
+    def _copy_out(self, values: NDArray[Any], pointer: int) -> None:
+        queued = driver.cuMemcpyDtoHAsync(values.ctypes.data, pointer, values.nbytes, self.stream)
+        checked(queued, "downloading")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,10 +25,11 @@ from lance_cuvs.quality.queries import draw_rows
 from lance_cuvs.quality.ranking import ENTRY_BYTES, Entries
 from lance_cuvs.quantizers.flat import FlatQuantizer
 from lance_cuvs.report import DeviceReport, Report
-from lance_cuvs.run.memory import Budget, Limits, spelt
+from lance_cuvs.run.memory import Budget, Limits
 from lance_cuvs.run.plan import EncodingPlan, cpu_seconds, plan_encoding
 from lance_cuvs.run.tally import Tally
-from lance_cuvs.source import Source, Span, split
+from lance_cuvs.source import Bundle, Source, Span, split
+from lance_cuvs.wording import format_bytes
 
 _LANDMARKS = 32
 _FIRST_ROWS = 512
@@ -88,9 +89,9 @@ def require_room(search: Search, places: int, budget: Budget, remedy: str) -> in
     need = count * places * ENTRY_BYTES + 3 * search.queries.nbytes
     if need > budget.allowed.host:
         raise MemoryLimitError(
-            f"Ranking {places:,} rows for each of {count:,} queries needs {spelt(need)} of host "
-            f"memory, but {spelt(budget.allowed.host)} is allowed and free; pass fewer queries at "
-            f"a time, {remedy}."
+            f"Ranking {places:,} rows for each of {count:,} queries needs {format_bytes(need)} "
+            f"of host memory, but {format_bytes(budget.allowed.host)} is allowed and free; pass "
+            f"fewer queries at a time, {remedy}."
         )
     return budget.allowed.host - need
 
@@ -104,24 +105,32 @@ def _plan(search: Search, choice: Choice, shape: ModelShape, budget: Budget) -> 
             num_vectors=search.source.num_rows, batch_size=None, shard_rows=0,
         )  # fmt: skip
     except MemoryLimitError:
-        on_gpu = f" and {spelt(budget.allowed.device)} on the GPU" if budget.allowed.device else ""
+        on_gpu = (
+            f" and {format_bytes(budget.allowed.device)} on the GPU"
+            if budget.allowed.device
+            else ""
+        )
         raise MemoryLimitError(
             f"A search for {shape.num_partitions:,} queries does not fit in "
-            f"{spelt(budget.allowed.host)} on the host{on_gpu}; raise host_memory_limit"
-            f"{' or memory_limit' * bool(on_gpu)}, or pass fewer queries at a time."
+            f"{format_bytes(budget.allowed.host)} on the host{on_gpu}; raise host_memory_limit"
+            f"{' or memory_limit' if on_gpu else ''}, or pass fewer queries at a time."
         ) from None
     return replace(plan, lanes=min(plan.lanes, max(half // SCRATCH_BYTES, 1)))
 
 
-def _growing_spans(source: Source, plan: EncodingPlan) -> Iterator[Span]:
+def _growing_spans(source: Source, plan: EncodingPlan) -> Iterator[Span | Bundle]:
     """Every row once. The lanes never hold many more rows than their limits were drawn from.
 
     The order is shuffled, because in sorted data each batch could beat all before it.
     """
-    whole = [span for shard in source.shards(plan.batch_rows) for span in shard]
+    whole = source.tasks(chain(*source.shards(plan.batch_rows)), plan.batch_rows)
     given = 0
     for at in np.random.default_rng(0).permutation(len(whole)):
         rest = whole[at]
+        if isinstance(rest, Bundle):
+            given += rest.rows
+            yield rest
+            continue
         while rest.rows:
             span = next(split([rest], max(given // plan.lanes, _FIRST_ROWS)))
             rest, given = replace(rest, start=span.stop), given + span.rows
@@ -129,7 +138,7 @@ def _growing_spans(source: Source, plan: EncodingPlan) -> Iterator[Span]:
 
 
 def _search_span(
-    search: Search, nearest: NearestRows, uploads: bool, span: Span, sieve: Sieve
+    search: Search, nearest: NearestRows, uploads: bool, span: Span | Bundle, sieve: Sieve
 ) -> Tally:
     tally, started = Tally(), time.perf_counter()
     for batch in search.source.read(span, sieve.buffer):
@@ -139,7 +148,8 @@ def _search_span(
         with tally.timing("lanes_sifting"):
             status, shortlisted = sieve.sift(count, nearest.limits())
         tally.admit(batch, status, filter_nan=True)
-        tally.bytes_uploaded += uploads * sieve.buffer[:count].nbytes
+        if uploads:
+            tally.bytes_uploaded += sieve.buffer[:count].nbytes
         with tally.timing("lanes_ranking"):
             shortlist = np.flatnonzero(shortlisted)
             shortlist = shortlist[

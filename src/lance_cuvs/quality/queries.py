@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import MAX_PARTITIONS, Metric
-from lance_cuvs.arrays import to_matrix
 from lance_cuvs.backends.contract import RowStatus
 from lance_cuvs.backends.screening import screen, unit_rows
 from lance_cuvs.errors import InvalidArgumentError, InvalidColumnError, InvalidDataError
+from lance_cuvs.matrices import to_matrix
 from lance_cuvs.model import MAX_MAGNITUDE, Floats
 from lance_cuvs.run.sampling import draw_positions
 from lance_cuvs.source import Source, VectorColumn
@@ -39,7 +38,7 @@ def refuse_multivectors(column: VectorColumn) -> None:
 
 def parse_queries(queries: Any, column: VectorColumn, metric: Metric) -> NDArray[np.float64]:
     """`(queries, dimension)`, of unit length for cosine."""
-    matrix, nulls = to_matrix("queries", _as_floats(queries))
+    matrix, nulls = to_matrix("queries", queries, takes_integers=True)
     if matrix.ndim not in (1, 2) or matrix.shape[-1] != column.dimension or not matrix.size:
         raise InvalidArgumentError(
             f"queries has shape {matrix.shape}, but column {column.path!r} has dimension "
@@ -104,22 +103,3 @@ def valid_rows_at(
 def _as_compared(rows: Floats, metric: Metric) -> NDArray[np.float64]:
     wide = np.ascontiguousarray(rows, np.float64)
     return unit_rows(wide) if metric is Metric.COSINE else wide
-
-
-def _as_floats(queries: Any) -> Any:
-    """Integers, plain Arrow lists and arrays of arrays (as pandas holds them) are vectors too."""
-    if isinstance(queries, pa.Array | pa.ChunkedArray):
-        kind = getattr(queries.type, "storage_type", queries.type)
-        if pa.types.is_fixed_size_list(kind) and pa.types.is_floating(kind.value_type):
-            return queries
-        if queries.null_count and hasattr(kind, "value_type"):
-            first = queries.is_null().index(True).as_py()
-            raise InvalidArgumentError(f"Query {first} is null; repair or remove it.")
-        queries = queries.to_numpy(zero_copy_only=False)
-    try:
-        values = np.asanyarray(queries)
-        if values.dtype == object and values.ndim:
-            values = np.array(values.tolist(), np.float64)
-    except (TypeError, ValueError):
-        return list(queries) if isinstance(queries, np.ndarray) else queries  # `to_matrix` says why
-    return values.astype(np.float64) if values.dtype.kind in "iu" else values

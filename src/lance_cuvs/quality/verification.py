@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
+from dataclasses import astuple
 from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from lance_cuvs.device import usable_cores
 from lance_cuvs.errors import InvalidArtifactError
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Floats
-from lance_cuvs.source import Source, Span, split
+from lance_cuvs.source import Bundle, Source, Span
 from lance_cuvs.source.batches import NO_ROW_IDS
 
 _SAMPLE_VECTORS = 8192
@@ -64,7 +65,9 @@ def verify_rows(stored: StoredArtifact, source: Source) -> None:
             order = np.argsort(rows[1])
             shard = _Shard(*(each[order] for each in rows[1:]))
             verifier.refuse(_unknown_partitions(shard, stored.training.num_partitions))
-            parts = lanes.map(partial(verifier.examine, shard), split(spans or (), span_rows))
+            parts = lanes.map(
+                partial(verifier.examine, shard), source.tasks(spans or (), span_rows)
+            )
             found = _Findings(*map(np.concatenate, zip(_Findings(), *parts, strict=True)))
             verifier.refuse(_wrong_ids(shard.row_ids, np.sort(found.valid)))
             verifier.refuse(
@@ -91,9 +94,11 @@ class _Verifier:
                 "build again with overwrite=True."
             )
 
-    def examine(self, shard: _Shard, span: Span, buffer: Floats) -> _Findings:
+    def examine(self, shard: _Shard, span: Span | Bundle, buffer: Floats) -> _Findings:
         parts = [_Findings()]
-        rng = np.random.default_rng([span.fragment_id, span.start])
+        rng = np.random.default_rng(
+            span.fragment_ids if isinstance(span, Bundle) else astuple(span)
+        )
         for batch in self._source.read(span, buffer):
             status = screen(buffer[: len(batch.row_ids)], self._metric)
             valid = np.flatnonzero(status == RowStatus.VALID)

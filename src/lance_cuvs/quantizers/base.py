@@ -159,7 +159,7 @@ class Quantizer(ABC):
     @property
     def coding(self) -> str:
         """Names the coder that a flavour needs: one of `CODINGS`."""
-        return self.index_type + ":search" * (self.codes == "search")
+        return f"{self.index_type}:search" if self.codes == "search" else self.index_type
 
     @property
     def label(self) -> str:

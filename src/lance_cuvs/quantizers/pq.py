@@ -20,6 +20,7 @@ from lance_cuvs.backends.frame import Frame
 from lance_cuvs.errors import InvalidArgumentError
 from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.quantizers.base import Coder, Codes, Judge, Learnt, Quantizer, SubSpaces
+from lance_cuvs.wording import counted
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,7 @@ class ProductQuantizer(Quantizer):
         return quantizer, tensor(described["codebook_position"]).reshape(quantizer.codebook_shape)
 
     def __str__(self) -> str:
-        plural = "s" * (self.num_sub_vectors != 1)
-        return f"{self.num_sub_vectors:,} sub-vector{plural} of {self.num_bits} bits"
+        return f"{counted(self.num_sub_vectors, 'sub-vector')} of {self.num_bits} bits"
 
     @property
     def label(self) -> str:

@@ -12,7 +12,6 @@ from typing import Protocol
 import numpy as np
 
 from lance_cuvs import storage
-from lance_cuvs.arguments import listed
 from lance_cuvs.artifact import Build, Inventory, Origin, Receipt, StoredArtifact
 from lance_cuvs.backends.contract import Progress
 from lance_cuvs.backends.screening import screen
@@ -34,9 +33,12 @@ from lance_cuvs.run.tally import Tally
 from lance_cuvs.segment.pages import Workers
 from lance_cuvs.source import Source
 from lance_cuvs.training_output import IvfTrainingOutput
+from lance_cuvs.wording import listed
 
 
 class Executor(Protocol):
+    shard_strategy: str
+
     @property
     def workers(self) -> Workers | None:
         """Other processes, which could merge the shards."""
@@ -48,7 +50,7 @@ class Executor(Protocol):
         """Record every shard in the ledger, and report where they ran."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BuildJob:
     source: Source
     model: Model
@@ -180,7 +182,7 @@ def _require_rows(source: Source, rows: int, tally: Tally) -> None:
         left_out = f" (left out: {quality.reasons(tally.left_out)})" if tally.left_out else ""
         raise InvalidDataError(
             f"Column {source.column.path!r} has no valid rows to index{left_out}; add some.",
-            is_too_few_rows=True,
+            is_too_few_rows=not tally.unusable,
         )
 
 

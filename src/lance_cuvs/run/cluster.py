@@ -61,7 +61,7 @@ class RayExecutor:
             self._fallback_reason, self._passed_over = "no_device", {"gpu": absent}
             resources = replace(resources, request=Request("cpu", {}))
         slots = _cpu_slots(nodes) if resources.request.backend == "cpu" else [Slot(gpus=1)] * gpus
-        self._resources = resources
+        self._resources, self.shard_strategy = resources, shard_strategy
         self._slots = slots[:1] if shard_strategy == "single" else slots
         self.workers = RayWorkers(resources, self._slots, max(map(slots[0].count_on, nodes)))
 

@@ -27,19 +27,18 @@ class LocalExecutor:
     workers = None
 
     def __init__(self, resources: Resources, shard_strategy: str) -> None:
-        self._resources, self._shard_strategy = resources, shard_strategy
+        self._resources, self.shard_strategy = resources, shard_strategy
         self.spare_host_bytes = 0
         """After `start`: what the encoders leave of the host's budget."""
 
     def leaving_room(self, held_bytes: int) -> LocalExecutor:
-        return LocalExecutor(replace(self._resources, held_bytes=held_bytes), self._shard_strategy)
+        return LocalExecutor(replace(self._resources, held_bytes=held_bytes), self.shard_strategy)
 
     def start(self, source: Source, shape: ModelShape, shard_rows: int) -> int:
         choice = choose(self._resources.request, shape, cpu_seconds(shape, source.num_vectors))
-        count = 1 if self._shard_strategy == "single" else len(choice.devices)
-        if self._shard_strategy == "auto" and count > 1:
-            startup = choice.backend.startup_seconds(shape, choice.devices[1])
-            count = worthwhile_devices(shape, source.num_vectors, startup, count)
+        count = 1 if self.shard_strategy == "single" else len(choice.devices)
+        if self.shard_strategy == "auto" and count > 1:
+            count = worthwhile_devices(shape, source.num_vectors, count)
         self._choice = choice = replace(choice, devices=choice.devices[:count])
         worker = self._resources.worker(choice, 0, source, shape, shard_rows, fixed_shards=False)
         self.spare_host_bytes = count * worker.plan.spare_host_bytes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
@@ -13,6 +14,7 @@ from lance_cuvs import control_groups
 from lance_cuvs.backends.contract import Memory
 from lance_cuvs.device import Device
 from lance_cuvs.errors import InvalidArgumentError, MemoryLimitError
+from lance_cuvs.wording import format_bytes
 
 DEFAULTS = Memory(host=4 << 30, device=8 << 30)
 _NONE = Memory()
@@ -32,20 +34,12 @@ def parse_size(name: str, size: object) -> int | None:
         power = "kmgt".index(prefix) + 1 if prefix else 0
         count = float(number) * (1000 if suffix == "b" else 1024) ** power
     elif isinstance(size, Real) and not isinstance(size, bool):
-        count = float(size)
+        count = float(size) if size < sys.float_info.max else math.inf
     if not 1 <= count < math.inf:
         raise InvalidArgumentError(
             f'{name}={size!r} is not a size; pass bytes, or text such as "2GiB" or "1.5 GB".'
         )
     return int(count)
-
-
-def spelt(size: float) -> str:
-    for unit in ("bytes", "KiB", "MiB"):
-        if size < 1024:
-            return f"{size:.4g} {unit}"
-        size /= 1024
-    return f"{size:.4g} GiB"
 
 
 @dataclass(frozen=True)
@@ -97,9 +91,9 @@ class Budget:
             setting, needed, allowed = self.shortfall(need)
             where = "host" if setting.startswith("host") else "GPU"
             raise MemoryLimitError(
-                f"{doing} needs at least {spelt(needed)} of {where} memory, but {setting} and "
-                f"what is free allow {spelt(allowed)}; raise {setting}, free some memory, or use "
-                f"{partitions} partitions."
+                f"{doing} needs at least {format_bytes(needed)} of {where} memory, but {setting} "
+                f"and what is free allow {format_bytes(allowed)}; raise {setting}, free some "
+                f"memory, or use {partitions} partitions."
             )
 
 

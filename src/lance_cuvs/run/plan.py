@@ -29,6 +29,7 @@ _FEWEST_SHARD_ROWS, _FEWEST_SHARD_BYTES = 1 << 12, 4 << 20
 _MAX_SHARD_BYTES = 64 << 20
 SCANNER_BYTES = 32 << 20  # a lane's 8 MiB range, as Lance reads, decodes and frees it
 ROWS_PER_PARTITION = 4096
+_GPU_START_SECONDS = 0.35
 
 
 def default_partitions(num_vectors: int) -> int:
@@ -36,23 +37,23 @@ def default_partitions(num_vectors: int) -> int:
     return max(min(num_vectors // ROWS_PER_PARTITION, math.isqrt(4 * num_vectors)), 1)
 
 
-def core_seconds(shape: ModelShape, coding: bool = True) -> float:
+def core_seconds(shape: ModelShape, *, coding: bool = True) -> float:
     """About the most that one row costs one core of `cpu`, in encoding or else in an iteration."""
     scores = shape.num_partitions + shape.sub_spaces.count * shape.sub_spaces.size
     finding = 1e-9 * (shape.dimension * (shape.num_partitions / 40 + 10) + scores)
-    return finding + coding * shape.quantizer.coding_seconds
+    return finding + shape.quantizer.coding_seconds if coding else finding
 
 
-def cpu_seconds(shape: ModelShape, rows: int, coding: bool = True) -> float:
+def cpu_seconds(shape: ModelShape, rows: int, *, coding: bool = True) -> float:
     """For jobs of a few seconds, which gain little from more than four cores."""
-    return rows * core_seconds(shape, coding) / min(usable_cores(), 4) ** 0.7
+    return rows * core_seconds(shape, coding=coding) / min(usable_cores(), 4) ** 0.7
 
 
-def worthwhile_devices(shape: ModelShape, rows: int, startup_seconds: float, most: int) -> int:
+def worthwhile_devices(shape: ModelShape, rows: int, most: int) -> int:
     """Add GPUs while the time that one more saves exceeds its start-up."""
     per_row = max(shape.row_bytes / 25e9, 2 * shape.dimension * shape.num_partitions / 400e12)
     count = 1
-    while count < most and rows * per_row / (count * (count + 1)) > startup_seconds:
+    while count < most and rows * per_row / (count * (count + 1)) > _GPU_START_SECONDS:
         count += 1
     return count
 

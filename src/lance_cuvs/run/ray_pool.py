@@ -17,6 +17,7 @@ from lance_cuvs.report import Report
 from lance_cuvs.run.plan import SHARDS_IN_FLIGHT
 from lance_cuvs.run.ray_worker import Reply, ShardActor, Slot
 from lance_cuvs.run.shards import Resources, Shard
+from lance_cuvs.wording import counted
 
 MAX_RESTARTS = 3
 WAIT_SETTING = "LANCE_CUVS_RAY_WAIT_SECONDS"
@@ -151,7 +152,7 @@ def _reply_to(call: ray.ObjectRef) -> Reply:
             "A Ray worker failed; check that every node has this release of lance-cuvs and "
             f"enough memory, then repeat the call to resume. {storage.redacted(str(error), None)}"
         )
-        return Reply(None, False, error=failure)
+        return Reply(where=None, restarted=False, error=failure)
 
 
 def _silence(patience: int) -> DeviceError:
@@ -162,7 +163,7 @@ def _silence(patience: int) -> DeviceError:
 
 
 def _no_room(slot: Slot, patience: int) -> DeviceError:
-    needed = "a free GPU" if slot.gpus else f"{slot.cpus} free CPU{'s' * (slot.cpus > 1)}"
+    needed = "a free GPU" if slot.gpus else counted(slot.cpus, "free CPU")
     return DeviceError(
         f"Ray started no worker in {patience} s: each needs {needed}. Free some (see `ray "
         f"status`), or raise {WAIT_SETTING} to wait longer."

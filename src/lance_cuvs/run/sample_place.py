@@ -26,8 +26,7 @@ class SamplePlace:
         """For a sample of `rows`, on as many of the chosen devices as are worth starting."""
         backend, devices = choice.backend, choice.devices
         if len(devices) > 1:
-            startup = backend.startup_seconds(shape, devices[1])
-            devices = devices[: training_devices(shape, rows, startup, len(devices))]
+            devices = devices[: training_devices(shape, rows, len(devices))]
         allowed = [limits.budget(device, may_grow=True).allowed for device in devices]
         self._backend, self._shape, self._wanted, self._devices = backend, shape, rows, devices[:1]
         self._streamed: StreamedTrainer | None = None

@@ -19,7 +19,7 @@ from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Floats, ModelShape
 from lance_cuvs.run.tally import Tally
 from lance_cuvs.run.training_plan import TrainingPlan
-from lance_cuvs.source import Picks, Source
+from lance_cuvs.source import Bundle, Picks, Source
 
 
 def draw_positions(
@@ -113,7 +113,9 @@ class Sampler:
             part = outcome.result()
             yield end.result(), part
 
-    def _load(self, picks: Picks, start: Future[int], end: Future[int], loader: Loader) -> Tally:
+    def _load(
+        self, picks: Picks | Bundle, start: Future[int], end: Future[int], loader: Loader
+    ) -> Tally:
         tally, offset = Tally(), None
         for batch in self.source.take(picks, loader.buffer):
             rows = loader.buffer[: len(batch.row_ids)]

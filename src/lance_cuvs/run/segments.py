@@ -38,14 +38,14 @@ from lance_cuvs.segment.written import WrittenSegment, default_partition_size
 from lance_cuvs.source import Provenance, Snapshot, Source
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SegmentJob:
     snapshot: Snapshot
     """Any version of the dataset to write in."""
     model: Model
-    interleaved: bool
+    interleaved: bool = True
     """False for a segment of chosen fragments, which Lance may be asked to merge with others."""
-    target_partition_size: int | None
+    target_partition_size: int | None = None
     limits: Limits
     hints: dict[str, str] | None = None
     """For the manifest. By default they say that the model is as new as the source."""

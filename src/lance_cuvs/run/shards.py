@@ -24,7 +24,7 @@ from lance_cuvs.run.memory import Limits
 from lance_cuvs.run.plan import EncodingPlan, plan_encoding
 from lance_cuvs.run.tally import Tally
 from lance_cuvs.sorting import EncodedRows, Sizes
-from lance_cuvs.source import Source, Span, split
+from lance_cuvs.source import Bundle, Source, Span
 
 Columns = Sequence[NDArray[Any]]
 """Row ids, partition ids and codes."""
@@ -129,7 +129,7 @@ class ShardEncoder:
 
     def encode(self, shard: Shard, on_rows: Callable[[int], object]) -> WrittenShard:
         """Encode and write a shard. Lanes call `on_rows` with the source rows of each batch."""
-        spans = list(split(shard.spans, self._span_rows))
+        spans = self._job.source.tasks(shard.spans, self._span_rows)
         offsets = [0, *accumulate(span.rows for span in spans)]
         tally, pieces = Tally(), []
         with self._columns(shard.rows) as columns:
@@ -165,7 +165,7 @@ class ShardEncoder:
 
     def _encode_span(
         self,
-        span: Span,
+        span: Span | Bundle,
         columns: Columns,
         offset: int,
         on_rows: Callable[[int], object],

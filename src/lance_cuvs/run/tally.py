@@ -32,6 +32,11 @@ class Tally:
     rechecked: int = 0
     bytes_uploaded: int = 0
 
+    @property
+    def unusable(self) -> int:
+        """The rows left out that have a vector. A null one may only be waiting for its own."""
+        return self.left_out.total() - self.left_out["null"]
+
     def add(self, other: Tally) -> None:
         self.left_out.update(other.left_out)
         self.rows_read.update(other.rows_read)

@@ -170,12 +170,14 @@ def _require_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
         return
     left_out = f" (left out: {quality.reasons(tally.left_out)})" if tally.left_out else ""
     remedies = ["add rows"]
-    remedies += ["lower num_partitions"] * (0 < rows < shape.num_partitions)
-    remedies += ["use num_bits=4"] * (16 <= rows < shape.sub_spaces.size)
+    if 0 < rows < shape.num_partitions:
+        remedies.append("lower num_partitions")
+    if 16 <= rows < shape.sub_spaces.size:
+        remedies.append("use num_bits=4")
     bits = f" and num_bits={shape.sub_spaces.bits}" if shape.sub_spaces.size else ""
     raise InvalidDataError(
         f"Training with num_partitions={shape.num_partitions}{bits} needs at least {needed} valid "
         f"rows, but column {job.source.column.path!r} has {rows}{left_out}; "
         f"{', or '.join(remedies)}.",
-        is_too_few_rows=True,
+        is_too_few_rows=rows + tally.unusable < needed,
     )

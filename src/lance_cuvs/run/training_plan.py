@@ -152,11 +152,11 @@ def _batch_rows(shape: ModelShape, budget: Budget, sample_rows: int) -> int:
     return min(max(batch_bytes // shape.row_bytes, 1), sample_rows)
 
 
-def training_devices(shape: ModelShape, rows: int, startup_seconds: float, most: int) -> int:
+def training_devices(shape: ModelShape, rows: int, most: int) -> int:
     """Several need the sample on the host, which pays only where an iteration is long."""
     if rows * shape.num_partitions * shape.dimension < _PRODUCTS_FOR_SEVERAL_GPUS:
         return 1
-    return worthwhile_devices(shape, rows * _TYPICAL_PASSES, startup_seconds, most)
+    return worthwhile_devices(shape, rows * _TYPICAL_PASSES, most)
 
 
 def _largest(low: int, high: int, fits: Callable[[int], bool]) -> int:

@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import from_bytes, to_matrix
+from lance_cuvs.arrays import from_bytes
 from lance_cuvs.backends.contract import Encoder, RowStatus
 from lance_cuvs.backends.selector import Choice, Request, choose, import_failure
 from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs.errors import InvalidArgumentError
 from lance_cuvs.lanes import Lanes
+from lance_cuvs.matrices import to_matrix
 from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.report import DeviceReport, Report
 from lance_cuvs.run.memory import Limits

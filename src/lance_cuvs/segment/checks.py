@@ -5,25 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
-
-from lance import LanceOperation
 
 from lance_cuvs import storage
-from lance_cuvs.arguments import listed
 from lance_cuvs.errors import InvalidSegmentError, StaleDatasetError
 from lance_cuvs.model import Model
+from lance_cuvs.segment import history
 from lance_cuvs.segment.live import ColumnIndexes, LiveIndex
 from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.segment.written import WrittenSegment
 from lance_cuvs.source import Snapshot
 from lance_cuvs.source.column import path_of
+from lance_cuvs.wording import listed
 
 _BUILD_AGAIN = "build it again, with training=segment.training to keep the model"
 _UPDATE_AGAIN = "call update_segment again, on the latest version"
-# Lance carries an index commit past these, and leaves the rows that they touched unindexed.
-_ROW_CHANGES = (LanceOperation.Append, LanceOperation.Delete, LanceOperation.Update)
-_SCHEMA_CHANGES = (LanceOperation.Merge, LanceOperation.Project)
 
 
 @dataclass(frozen=True)
@@ -32,10 +27,23 @@ class CommitPlan:
     """Its name in the handle's version."""
     coverage: list[set[int]]
     """The fragments that each segment may claim. Empty for one that has nothing left to cover."""
-    taken_over: set[int]
-    """Fragments that the live index has gained meanwhile. It cannot be replaced without them."""
+    to_encode: set[int]
+    """Other fragments, which the commit must or should cover too."""
     index_concerns: list[str]
     staleness: list[str]
+
+
+@dataclass(frozen=True)
+class _Fragments:
+    """The ids of a commit's fragments, by what the build did with them."""
+
+    encoded: set[int]
+    covered: set[int]
+    """Those of the encoded that still hold the same vectors."""
+    skipped: set[int]
+    """Left out by the caller's `fragment_ids`, or by an update."""
+    present: set[int]
+    """All of the handle's version."""
 
 
 def plan_commit(
@@ -43,7 +51,7 @@ def plan_commit(
 ) -> CommitPlan:
     """Raise unless committing `segments` under `name`, on that handle, gives a right index.
 
-    With `catch_up`, whatever else the commit would leave unindexed is taken over too.
+    With `catch_up`, whatever else the commit would leave unindexed is to be encoded too.
     """
     _require_siblings(segments)
     latest, first = _latest_of(handle), segments[0]
@@ -52,42 +60,40 @@ def plan_commit(
     field_id = first.provenance.field_id
     column = path_of(handle.dataset.lance_schema, field_id)
     coverage = [segment.provenance.current_in(handle) for segment in segments]
-    covered = set().union(*coverage)
-    if column is None or not (covered or (catch_up and _is_same_table(first, handle))):
+    ids = _fragments(handle, segments, coverage)
+    is_of_use = ids.covered or (catch_up and history.has_the_same_column(first.provenance, handle))
+    if column is None or not is_of_use:
         raise _covers_nothing(first, handle)
     if latest.version != handle.version:
-        lasting = covered & set().union(*(each.provenance.current_in(latest) for each in segments))
-        if not (lasting or catch_up):
-            raise _covers_nothing(first, latest)
-        _require_rebase(handle, latest, name, covered - lasting)
+        _require_rebase(handle, latest, name, segments, ids.covered, catch_up=catch_up)
+
     indexes = ColumnIndexes(handle, field_id, column)
     live = indexes.by_name.get(indexes.name_for(name))
-    encoded = set().union(*(each.provenance.fragment_ids for each in segments))
-    skipped = set().union(*(each.provenance.other_fragment_ids for each in segments)) - encoded
-    if first.is_update:
-        taken_over = _beside_update(handle, live, first, covered, skipped)
-    else:
-        taken_over = _taken_over(live, first.model, covered, skipped) if live else set()
-    kept = live.fragment_ids - covered - taken_over if live else set()
-    uncovered = set(handle.dataset.fragment_ids()) - covered - taken_over - skipped - kept
+    replaced = _replaced(handle, live, first, ids)
+    staying = live.fragment_ids - replaced if live else set()
+    unindexed = ids.present - ids.covered - replaced - staying - ids.skipped
+    # Lance replaces a live segment only as a whole, and the index must not cover less.
+    to_encode = replaced - ids.covered
     if catch_up:
-        taken_over, uncovered = taken_over | uncovered, set()
-    if not (covered or taken_over):
+        to_encode, unindexed = to_encode | unindexed, set()
+    if not (ids.covered or to_encode):
         raise _covers_nothing(first, handle)
+
     concerns = []
     if not first.is_update:
-        concerns += ColumnIndexes(latest, field_id, column).rivalry(name)
-        concerns += _mixed_models(handle, segments, live if kept else None)
-    staleness = _staleness(encoded - covered, uncovered)
-    return CommitPlan(column, coverage, taken_over, concerns, staleness)
+        concerns += ColumnIndexes(latest, field_id, column).shadowing(name)
+        concerns += _mixed_models(handle, segments, live if staying else None)
+    staleness = _staleness(ids.encoded - ids.covered, unindexed)
+    return CommitPlan(column, coverage, to_encode, concerns, staleness)
 
 
-def _is_same_table(segment: WrittenSegment, handle: Snapshot) -> bool:
-    """Whether its rows went in a way that leaves the model of use, such as a compaction."""
-    operations = handle.operations_after(segment.provenance.version)
-    return handle.version > segment.provenance.version and not any(
-        isinstance(each, LanceOperation.Overwrite) for each in operations
-    )
+def _fragments(
+    handle: Snapshot, segments: Sequence[WrittenSegment], coverage: list[set[int]]
+) -> _Fragments:
+    encoded = set().union(*(each.provenance.fragment_ids for each in segments))
+    others = set().union(*(each.provenance.other_fragment_ids for each in segments))
+    present = set(handle.dataset.fragment_ids())
+    return _Fragments(encoded, set().union(*coverage), others - encoded, present)
 
 
 def _require_siblings(segments: Sequence[WrittenSegment]) -> None:
@@ -144,30 +150,42 @@ def _require_uncommitted_files(segment: WrittenSegment, handle: Snapshot, latest
         raise _covers_nothing(segment, latest)
 
 
-def _require_rebase(handle: Snapshot, latest: Snapshot, name: str, changed: set[int]) -> None:
+def _require_rebase(
+    handle: Snapshot,
+    latest: Snapshot,
+    name: str,
+    segments: Sequence[WrittenSegment],
+    covered: set[int],
+    *,
+    catch_up: bool,
+) -> None:
     """Lance commits on top of the latest version, if what happened since allows."""
-    operations = latest.operations_after(handle.version)
-    for version, operation in enumerate(operations, handle.version + 1):
-        if not _can_pass(operation, name, changed):
-            raise _stale(handle, f"the change in version {version} stands in the way of the commit")
+    lasting = covered & set().union(*(each.provenance.current_in(latest) for each in segments))
+    if not (lasting or catch_up):
+        raise _covers_nothing(segments[0], latest)
+    if version := history.first_obstacle(handle, latest, name, covered - lasting):
+        raise _stale(handle, f"the change in version {version} stands in the way of the commit")
 
 
-def _can_pass(operation: Any, name: str, changed: set[int]) -> bool:
-    if isinstance(operation, LanceOperation.CreateIndex):
-        names = {each.name for each in (*operation.new_indices, *operation.removed_indices)}
-        return name not in names
-    if isinstance(operation, _SCHEMA_CHANGES):
-        return not changed
-    return isinstance(operation, (*_ROW_CHANGES, LanceOperation.UpdateConfig))
+def _replaced(
+    handle: Snapshot, live: LiveIndex | None, first: WrittenSegment, ids: _Fragments
+) -> set[int]:
+    """The fragments of the live segments that the commit removes."""
+    if first.is_update:
+        return _replaced_by_update(handle, live, first.model, ids)
+    if live is None:
+        return set()
+    skipped = ids.skipped
+    if skipped - ids.present:  # their rows may be in any fragment that was made since
+        skipped = skipped | (live.fragment_ids - ids.encoded)
+    if skipped & live.fragment_ids:
+        return _replaced_by_part(live, first.model, ids.covered, skipped)
+    return live.fragment_ids
 
 
-def _taken_over(live: LiveIndex, model: Model, covered: set[int], skipped: set[int]) -> set[int]:
-    """Lance replaces a live segment only as a whole, and keeps those that we do not touch.
-
-    `skipped` are the fragments that the caller's `fragment_ids` left out.
-    """
-    if not skipped & live.fragment_ids:
-        return live.fragment_ids - covered
+def _replaced_by_part(
+    live: LiveIndex, model: Model, covered: set[int], skipped: set[int]
+) -> set[int]:
     touched = _touched(live, covered)
     if orphans := touched & skipped:
         raise InvalidSegmentError(
@@ -182,21 +200,17 @@ def _taken_over(live: LiveIndex, model: Model, covered: set[int], skipped: set[i
             f"take a segment of {index_type} for {metric}; to replace it, leave out "
             "fragment_ids."
         )
-    return touched - covered
+    return touched
 
 
-def _beside_update(
-    handle: Snapshot,
-    live: LiveIndex | None,
-    update: WrittenSegment,
-    covered: set[int],
-    skipped: set[int],
+def _replaced_by_update(
+    handle: Snapshot, live: LiveIndex | None, model: Model, ids: _Fragments
 ) -> set[int]:
-    """As `_taken_over`. An update must not bring back a model that a rebuild has replaced."""
-    if live and _has_model(handle, live, update.model):
-        touched = _touched(live, covered)
-        if not touched & skipped:
-            return touched - covered
+    """An update must not bring back a model that a rebuild has replaced."""
+    if live and _has_model(handle, live, model):
+        touched = _touched(live, ids.covered)
+        if not touched & ids.skipped:
+            return touched
     raise InvalidSegmentError(
         f"The index was rebuilt, merged or dropped between the update and {handle}. Discard the "
         f"segment, and {_UPDATE_AGAIN}."

@@ -9,7 +9,7 @@ from typing import Any
 from lance_cuvs.arguments import Metric
 from lance_cuvs.errors import InvalidArgumentError
 from lance_cuvs.segment.layout import VECTOR_DETAILS
-from lance_cuvs.source import Snapshot
+from lance_cuvs.source import Snapshot, Source
 
 _METRICS = {metric.upper(): metric for metric in Metric}
 
@@ -86,6 +86,10 @@ class ColumnIndexes:
             name: index for name, index in self._all.items() if index.vector_field_id == field_id
         }
 
+    @classmethod
+    def of(cls, source: Source) -> ColumnIndexes:
+        return cls(source.snapshot, source.field_id, source.column.path)
+
     @property
     def segment_uuids(self) -> set[str]:
         return {uuid for index in self.by_name.values() for uuid in index.segments}
@@ -122,7 +126,7 @@ class ColumnIndexes:
         metrics = {index.metric for index in indexes}
         return metrics.pop() if len(metrics) == 1 else None
 
-    def rivalry(self, name: str) -> list[str]:
+    def shadowing(self, name: str) -> list[str]:
         """A warning, if other indexes would stay beside the one of this name."""
         if not self.by_name.keys() - {name}:
             return []

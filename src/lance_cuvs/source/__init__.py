@@ -1,6 +1,7 @@
 """Lance in: one vector column of one pinned version, read into the caller's buffers."""
 
 from lance_cuvs.source.batches import Batch
+from lance_cuvs.source.bundles import Bundle
 from lance_cuvs.source.column import VectorColumn
 from lance_cuvs.source.provenance import Provenance
 from lance_cuvs.source.snapshot import Dataset, Snapshot
@@ -9,6 +10,7 @@ from lance_cuvs.source.spans import Picks, Span, split
 
 __all__ = [
     "Batch",
+    "Bundle",
     "Dataset",
     "Picks",
     "Provenance",

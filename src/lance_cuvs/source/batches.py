@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import to_matrix
+from lance_cuvs.matrices import to_matrix
 
 NO_ROW_IDS = np.empty(0, np.uint64)
 

@@ -52,11 +52,12 @@ class Field:
 
 def find_field(lance_schema: Any, column: str | None) -> Field:
     """Return the field that `column` names, or the only vector field if it is None."""
-    fields = list(_walk(lance_schema.fields(), (), False))
+    fields = list(_walk(lance_schema.fields()))
     vectors = [field for field in fields if _fault(field.type) is None]
     if column is None:
-        if len(vectors) == 1:
-            return vectors[0]
+        # A column of plain lists is chosen too, to be told how it can be cast.
+        if len(only := vectors or [each for each in fields if list_depth(each.type)]) == 1:
+            return only[0]
         problem = "No column was named"
     elif not isinstance(column, str):
         problem = f"column={column!r} must be a column's name, as a str"
@@ -76,7 +77,7 @@ def find_field(lance_schema: Any, column: str | None) -> Field:
 
 def path_of(lance_schema: Any, field_id: int) -> str | None:
     """What a field is called now, if it is still there."""
-    fields = _walk(lance_schema.fields(), (), False)
+    fields = _walk(lance_schema.fields())
     return next((field.path for field in fields if field.id == field_id), None)
 
 
@@ -99,13 +100,15 @@ def describe(field: Field) -> VectorColumn:
     return VectorColumn(field.path, vector.list_size, dtype, pa.types.is_list(field.type))
 
 
-def _walk(lance_fields: Iterable[Any], parents: tuple[str, ...], packed: bool) -> Iterator[Field]:
+def _walk(
+    lance_fields: Iterable[Any], parents: tuple[str, ...] = (), *, packed: bool = False
+) -> Iterator[Field]:
     for each in lance_fields:
         field = Field(each.id(), (*parents, each.name()), each.to_arrow().type, packed)
         yield field
         if pa.types.is_struct(field.type):
             packs = any(each.metadata.get(key, "").lower() in _TRUE for key in _PACKED_KEYS)
-            yield from _walk(each.children(), field.names, packed or packs)
+            yield from _walk(each.children(), field.names, packed=packed or packs)
 
 
 def _named(lance_schema: Any, fields: list[Field], column: str) -> list[Field]:
@@ -120,6 +123,17 @@ def _named(lance_schema: Any, fields: list[Field], column: str) -> list[Field]:
 
 def _spellings(field: Field) -> tuple[str, ...]:
     return field.path, field.quoted_path, ".".join(field.names)
+
+
+def list_depth(column_type: pa.DataType) -> int:
+    """1 for lists of floats whose length may vary, 2 for lists of those, and otherwise 0."""
+    for depth in (1, 2):
+        if not (pa.types.is_list(column_type) or pa.types.is_large_list(column_type)):
+            break
+        column_type = column_type.value_type
+        if pa.types.is_floating(column_type):
+            return depth
+    return 0
 
 
 def _vector_type(column_type: pa.DataType) -> pa.DataType:
@@ -161,4 +175,5 @@ def _quoted(name: str) -> str:
 
 
 def _listed(fields: list[Field], most: int = 20) -> str:
-    return ", ".join(repr(field.path) for field in fields[:most]) + ", ..." * (len(fields) > most)
+    listed = ", ".join(repr(field.path) for field in fields[:most])
+    return f"{listed}, ..." if len(fields) > most else listed

@@ -79,16 +79,19 @@ class FragmentScanner:
         return self._checked(table, picks.rows)
 
     def _checked(self, table: pa.Table, rows: int) -> pa.Table:
-        if len(table) != rows:
-            raise StorageError(
-                f"Lance returned {len(table):,} of {rows:,} rows from fragment "
-                f"{self.fragment.fragment_id} of {self.snapshot}; check it with "
-                "LanceDataset.validate()."
-            )
+        require_rows(table, rows, f"fragment {self.fragment.fragment_id} of {self.snapshot}")
         return table
 
     def _unpack(self, batch: pa.RecordBatch, keep: NDArray[np.int64] | None) -> Rows:
         return unpack(leaf_of(batch.column(0)), batch["_rowid"].to_numpy(), keep)
+
+
+def require_rows(table: pa.Table, rows: int, where: str) -> None:
+    if len(table) != rows:
+        raise StorageError(
+            f"Lance returned {len(table):,} of {rows:,} rows from {where}; check it with "
+            "LanceDataset.validate()."
+        )
 
 
 def leaf_of(column: pa.Array) -> pa.Array:

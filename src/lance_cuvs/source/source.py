@@ -17,16 +17,21 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import listed, one_of, whole_number
-from lance_cuvs.arrays import to_matrix, unchunked
+from lance_cuvs.arguments import one_of, whole_number
+from lance_cuvs.arrays import unchunked
 from lance_cuvs.errors import InvalidArgumentError
-from lance_cuvs.source.batches import Batch
-from lance_cuvs.source.column import describe, find_field
+from lance_cuvs.lance_internals import take_by_row_id
+from lance_cuvs.matrices import to_matrix
+from lance_cuvs.source.batches import Batch, fill
+from lance_cuvs.source.bundles import Bundle, bundled, scan
+from lance_cuvs.source.column import describe
 from lance_cuvs.source.fragment import FragmentReader
+from lance_cuvs.source.lists import vector_field
 from lance_cuvs.source.provenance import Provenance
 from lance_cuvs.source.scanner import RANGE_BYTES, FragmentScanner, leaf_of
 from lance_cuvs.source.snapshot import Dataset, Snapshot
-from lance_cuvs.source.spans import Picks, Span, group, pack
+from lance_cuvs.source.spans import Picks, Span, group, pack, split
+from lance_cuvs.wording import listed
 
 _PAGES_SETTING = "LANCE_CUVS_READ_PAGES"
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
@@ -39,7 +44,7 @@ class Source:
         self, snapshot: Snapshot, column: str | None, fragment_ids: tuple[int, ...] | None
     ) -> None:
         self.snapshot = snapshot
-        self._field = find_field(snapshot.dataset.lance_schema, column)
+        self._field = vector_field(snapshot, column)
         self._use_pages = _pages_allowed()
         self._readers: dict[int, FragmentReader] = {}
         self._locks: dict[int, threading.Lock] = {}
@@ -108,30 +113,39 @@ class Source:
         """Cut the rows, in dataset order, into shards of at most `max_rows`."""
         return pack((Span(each, 0, rows) for each, rows in self.fragment_rows.items()), max_rows)
 
-    def read(self, span: Span, buffer: NDArray[Any]) -> Iterator[Batch]:
+    def tasks(self, spans: Iterable[Span], max_rows: int) -> list[Span | Bundle]:
+        """Cut and join these rows, in order, into units of work of at most `max_rows`."""
+        return list(bundled(split(spans, max_rows), self.fragment_rows, max_rows, self._range_rows))
+
+    def read(self, span: Span | Bundle, buffer: NDArray[Any]) -> Iterator[Batch]:
         """Read into a C-contiguous `(capacity, dimension)` array; each batch overwrites it."""
         self._check(buffer)
+        if isinstance(span, Bundle):
+            return fill(buffer, scan(self.snapshot, self._field, span))
         return self._reader(span.fragment_id).read(span, buffer, self._range_rows)
 
-    def pick(self, positions: NDArray[np.int64], max_rows: int) -> list[Picks]:
+    def pick(self, positions: NDArray[np.int64], max_rows: int) -> list[Picks | Bundle]:
         """Group rising positions in `range(num_rows)`, in order, into units of work."""
         positions = np.asarray(positions, np.int64)
         if (np.diff(positions, prepend=-1, append=self.num_rows) <= 0).any():
             raise InvalidArgumentError(f"positions must rise within range({self.num_rows}).")
         # Several units for each of 16 threads, but long enough to hide the cost of a call.
         window = min(max(self.num_rows // 64, self._range_rows), 8 * self._range_rows)
-        return list(group(positions, self.fragment_rows, max_rows, window))
+        picks = group(positions, self.fragment_rows, max_rows, window)
+        return list(bundled(picks, self.fragment_rows, max_rows, self._range_rows))
 
-    def take(self, picks: Picks, buffer: NDArray[Any]) -> Iterator[Batch]:
+    def take(self, picks: Picks | Bundle, buffer: NDArray[Any]) -> Iterator[Batch]:
         """Like `read`, with the rows in position order."""
         self._check(buffer)
+        if isinstance(picks, Bundle):
+            return fill(buffer, scan(self.snapshot, self._field, picks))
         return self._reader(picks.fragment_id).take(picks, buffer, self._range_rows)
 
     def vectors_of(self, row_ids: NDArray[np.uint64]) -> tuple[NDArray[np.uint64], NDArray[Any]]:
         """Those of a few rows that are live and not null, and their vectors."""
         columns = [self._field.quoted_path, "_rowid"]
         with self.snapshot.reading():
-            table = self.snapshot.dataset._take_rows(pa.array(row_ids), columns)
+            table = take_by_row_id(self.snapshot.dataset, row_ids, columns)
         vectors, nulls = to_matrix("The column", leaf_of(unchunked(table.column(0))))
         present = slice(None) if nulls is None else ~nulls
         return table["_rowid"].to_numpy()[present], vectors[present]

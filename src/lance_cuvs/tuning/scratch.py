@@ -78,7 +78,7 @@ class ScratchTable:
         """In place of the one before."""
         shutil.rmtree(self._path / INDICES, ignore_errors=True)
         snapshot, self._metric = self.source.snapshot, model.metric
-        job = segments.SegmentJob(snapshot, model, True, None, resources.limits)
+        job = segments.SegmentJob(snapshot=snapshot, model=model, limits=resources.limits)
         written, _ = segments.from_source(
             job, self.source, LocalExecutor(resources, "single"), silent, filter_nan=True,
             warns=False,

@@ -28,6 +28,7 @@ from lance_cuvs.source import Dataset, Source
 from lance_cuvs.tuning.bench import MOST_QUERIES, Bench
 from lance_cuvs.tuning.candidates import Trainer, candidates
 from lance_cuvs.tuning.settings import SettingSearch
+from lance_cuvs.wording import counted
 
 Row = dict[str, Any]
 
@@ -105,7 +106,12 @@ class Goal:
 
     @classmethod
     def parse(cls, recall: Any, metric: object, k: object, size: object, rows: object) -> Goal:
-        if isinstance(recall, bool) or not isinstance(recall, Real) or not 0 < float(recall) <= 1:
+        if (
+            isinstance(recall, bool)
+            or not isinstance(recall, Real)
+            or recall <= 0
+            or not recall <= 1
+        ):
             raise InvalidArgumentError(
                 f"target_recall={recall!r} must be above 0 and at most 1, such as 0.9."
             )
@@ -138,7 +144,7 @@ class Tuned:
     def shortfall(self, goal: Goal) -> str:
         row = self.nearest
         search = Score(*(row[name] for name in Score._fields)).setting
-        remedy = " or raise max_bytes_per_row" * (goal.max_bytes_per_row is not None)
+        remedy = "" if goal.max_bytes_per_row is None else " or raise max_bytes_per_row"
         return (
             f"No index reaches a recall of {goal.recall:g} beyond doubt. Nearest came "
             f"{label(row)}, with {row['recall']:.3f} at {search}; lower target_recall{remedy}."
@@ -149,7 +155,7 @@ def label(row: Row) -> str:
     if row["index_type"] == "IVF_PQ":
         return f"IVF_PQ of {row['num_sub_vectors']} x {row['num_bits']} bits"
     if row["index_type"] == "IVF_RQ":
-        return f"IVF_RQ of {row['num_bits']} bit" + "s" * (row["num_bits"] > 1)
+        return f"IVF_RQ of {counted(row['num_bits'], 'bit')}"
     return str(row["index_type"])
 
 
@@ -157,7 +163,7 @@ def run_tuning(
     source: Source, goal: Goal, queries: Any, resources: Resources, progress: Progress
 ) -> Tuned:
     refuse_multivectors(source.column)
-    indexes = ColumnIndexes(source.snapshot, source.field_id, source.column.path)
+    indexes = ColumnIndexes.of(source)
     metric = goal.metric or indexes.metric_for(None) or Metric.L2
     tried = candidates(source.column, goal.max_bytes_per_row)
     if queries is None:

@@ -78,6 +78,8 @@ class OpenIndex:
         storage_options: Mapping[str, str] | None,
         max_segments: int = MAX_SEGMENTS,
     ) -> OpenIndex:
+        if not isinstance(name, str | None):
+            raise InvalidArgumentError(f"name={name!r} must be the name of an index, as a str.")
         snapshot = Snapshot.open(dataset, storage_options)
         every = vector_indexes(snapshot)
         wanted = None if column is None else find_field(snapshot.dataset.lance_schema, column).path
@@ -94,7 +96,9 @@ class OpenIndex:
                 f"There are several vector indexes, {choices}; say which, as in "
                 f"name={found[0][0].name!r}."
             )
-        asked = f" {name!r}" * (name is not None) + f" on column {wanted!r}" * (wanted is not None)
+        asked = "" if name is None else f" {name!r}"
+        if wanted is not None:
+            asked += f" on column {wanted!r}"
         remedy = f"it has {choices}" if choices else "build one first"
         raise InvalidArgumentError(f"There is no vector index{asked} in {snapshot}; {remedy}.")
 
@@ -104,8 +108,7 @@ class OpenIndex:
     @property
     def has_rivals(self) -> bool:
         """Whether the column has other vector indexes. Searches use only the oldest."""
-        source = self.source
-        return len(ColumnIndexes(source.snapshot, source.field_id, source.column.path).by_name) > 1
+        return len(ColumnIndexes.of(self.source).by_name) > 1
 
     @property
     def reason_to_update(self) -> str | None:

@@ -17,7 +17,7 @@ from lance_cuvs.run.segments import SegmentJob, from_source
 from lance_cuvs.segment.files import require_room
 from lance_cuvs.segment.kept import KeptRun, keep_proven
 from lance_cuvs.segment.stored import StoredSegment
-from lance_cuvs.segment_output import Segment
+from lance_cuvs.segment_output import Segment, reusable_codes
 from lance_cuvs.source import Dataset, Source
 from lance_cuvs.upkeep import health
 from lance_cuvs.upkeep.drift import measure_drift
@@ -77,9 +77,8 @@ def update_segment(
         require_room(snapshot)
         drifts = measure_drift(index, index.unindexed_rows)
         job = SegmentJob(
-            snapshot,
-            model,
-            interleaved=True,
+            snapshot=snapshot,
+            model=model,
             target_partition_size=index.live.target_partition_size,
             limits=resources.limits,
             hints=index.live.hints | drifts.hints,
@@ -94,7 +93,15 @@ def update_segment(
         )
     seconds = report.seconds | {"prepare": prepared, "total": time.perf_counter() - started}
     report = replace(report, seconds=seconds, notes=[*report.notes, *concerns])
-    return Segment(index.name, written, index.training.report, report, snapshot, resources)
+    return Segment(
+        index.name,
+        written,
+        index.training.report,
+        report,
+        snapshot,
+        resources,
+        filter_nan=filter_nan,
+    )
 
 
 def _contents(index: OpenIndex, earlier: Segment | None) -> tuple[Source, list[KeptRun]]:
@@ -105,7 +112,7 @@ def _contents(index: OpenIndex, earlier: Segment | None) -> tuple[Source, list[K
     folded = with_the_newer(folded, index.live.segments)
     claims = {uuid: each.fragment_ids for uuid, each in index.live.segments.items()}
     source = index.source.only(index.unindexed.union(*(claims[uuid] for uuid in folded)))
-    kept = earlier._kept_for(source, index.model) if earlier else []
+    kept = reusable_codes(earlier, source, index.model) if earlier else []
     done = set().union(*(run.fragment_ids for run in kept))
     kept += [
         keep_proven(stored, source, claims[uuid] - done)

@@ -46,9 +46,6 @@ class CpuBackend:
     def devices(self) -> list[Device]:
         return [CPU]
 
-    def startup_seconds(self, shape: ModelShape, device: Device) -> float:
-        return 0.0
-
     def prepare(self, shape: ModelShape, device: Device) -> None:
         """Every shape is ready at once."""
 

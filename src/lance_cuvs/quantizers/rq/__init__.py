@@ -19,6 +19,7 @@ from lance_cuvs.quantizers.rq import packing, placement
 from lance_cuvs.quantizers.rq.coding import RabitCoder
 from lance_cuvs.quantizers.rq.reading import RabitEstimator, RabitJudge
 from lance_cuvs.quantizers.rq.rotation import ROUNDS, matrix_values
+from lance_cuvs.wording import counted
 
 MAX_DIMENSION = 12_288
 """A row of float32 then fills the shared memory that every GPU gives a block."""
@@ -58,7 +59,7 @@ class RabitQuantizer(Quantizer):
         return quantizer, signs.reshape(quantizer.codebook_shape)
 
     def __str__(self) -> str:
-        return f"{self.num_bits} bit{'s' * (self.num_bits > 1)} a component"
+        return f"{counted(self.num_bits, 'bit')} a component"
 
     @property
     def coding_seconds(self) -> float:

@@ -1,101 +1,29 @@
-"""Files on a local disk or an object store, and failures that give away no secret."""
+"""Files under a directory or a prefix, by the same methods."""
 
 from __future__ import annotations
 
 import os
-import re
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
-import pyarrow as pa
 from lance.file import LanceFileReader, LanceFileSession
 
-from lance_cuvs.errors import InvalidArgumentError, LanceCuvsError, StorageError
-
-Uri = str | os.PathLike[str]
-Options = Mapping[str, str] | None
-
-_FILE_URI = re.compile(r"file(?:[+-][a-z-]+)?:(?://(?:localhost)?)?(/.*)", re.I | re.S)
-_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.I)
-_COLLAPSED_URL = re.compile(r"(s3|s3\+ddb|gs|az|abfss|oss|hf|https?):/[^/]", re.I)
-# In abfss://container@account, what looks like a user is part of the address.
-_USER_INFO = re.compile(r"(?<!abfss)://[^\s@/]*(?::[^\s@]*)?@")
-_QUERY = re.compile(r"(://[^\s?]*)\?[^\s\"')]*")
-_SECRET_NAME = re.compile(r"key|secret|token|password|credential|signature|sas|auth|service_acc")
-_CLOUD_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_", "OSS_", "HF_")
-
-
-def local_path(uri: Uri) -> Path | None:
-    """The absolute path that `uri` spells, links not followed; None for an object store."""
-    text = _text(uri)
-    if found := _FILE_URI.fullmatch(text):
-        return Path(unquote(found[1]))
-    if _URL.match(text):
-        return None
-    if _COLLAPSED_URL.match(text):
-        raise InvalidArgumentError(
-            f"{shown(text.replace(':/', '://', 1))} has lost a slash, as a URI does inside a "
-            "Path; pass it as a str."
-        )
-    return Path(os.path.expanduser(text)).absolute()
-
-
-def shown(uri: Uri) -> str:
-    """`uri` without credentials, for messages and for files that we write."""
-    text = _text(uri)
-    if _URL.match(text) and not _FILE_URI.fullmatch(text):
-        return _USER_INFO.sub("://", text).partition("?")[0]
-    return text
-
-
-def canonical(uri: Uri) -> str:
-    """One spelling for each place, valid from any working directory, without credentials."""
-    path = local_path(uri)
-    return shown(uri).rstrip("/") if path is None else os.path.realpath(path)
-
-
-def redacted(text: str, options: Options) -> str:
-    """`text` without the credentials in `options`, in the environment or in any URL."""
-    cloud = [each for each in os.environ.items() if each[0].startswith(_CLOUD_VARIABLES)]
-    hidden = {
-        str(value)
-        for name, value in (*(options or {}).items(), *cloud)
-        if _SECRET_NAME.search(str(name).lower()) and str(value).lower() not in ("true", "false")
-    }
-    text = _QUERY.sub(r"\1", _USER_INFO.sub("://", text))
-    for secret in sorted(filter(None, hidden), key=len, reverse=True):
-        text = text.replace(secret, "***").replace(quote(secret, safe=""), "***")
-    return text
-
-
-@contextmanager
-def guarded(doing: str, options: Options) -> Iterator[None]:
-    """Turn a failure of Lance or the OS into "Could not {doing}: ...", a `StorageError`."""
-    try:
-        yield
-    except LanceCuvsError:
-        raise
-    except BaseException as error:
-        # Lance reports I/O as any of these. The class of a Rust panic cannot be imported.
-        expected = OSError | ValueError | RuntimeError | pa.ArrowException
-        if not isinstance(error, expected) and type(error).__name__ != "PanicException":
-            raise
-        failure = StorageError(redacted(f"Could not {doing}: {error}", options))
-        failure.errno = getattr(error, "errno", None)
-        try:
-            raise failure from None
-        finally:
-            # `from None` only hides the original, whose text may hold a credential.
-            failure.__context__ = None
+from lance_cuvs.errors import InvalidArgumentError
+from lance_cuvs.lance_internals import Namespace
+from lance_cuvs.storage.failures import Options, checked_options, guarded
+from lance_cuvs.storage.uris import Uri, local_path, shown
 
 
 def read_file(uri: Uri, options: Options) -> bytes | None:
     """The content of a file, or None if there is none."""
+    options = checked_options(options)
+    if local_path(uri) is None and urlsplit(os.fspath(uri)).path.endswith("/"):
+        return None
     with guarded(f"read {shown(uri)}", options):
         folder, name = _parent_and_name(uri, options)
         return folder.read(name)
@@ -103,6 +31,7 @@ def read_file(uri: Uri, options: Options) -> bytes | None:
 
 def write_file(uri: Uri, data: bytes, options: Options) -> None:
     """Create or replace a file in one step, making its parents."""
+    options = checked_options(options)
     with guarded(f"write {shown(uri)}", options):
         folder, name = _parent_and_name(uri, options)
         with folder.staged(name) as path:
@@ -145,6 +74,9 @@ class LocalFolder:
             else:
                 yield name
 
+    def subfolders(self) -> list[str]:
+        return [path.name for path in self.root.glob("*") if path.is_dir()]
+
     def size(self, name: str) -> int | None:
         path = self.root / name
         return path.stat().st_size if path.is_file() else None
@@ -185,16 +117,24 @@ class LocalFolder:
 class RemoteFolder:
     """The same under a prefix of an object store, reached through Lance's own client."""
 
-    def __init__(self, uri: str, options: Options) -> None:
+    def __init__(self, uri: str, options: Options, namespace: Namespace | None = None) -> None:
         if uri.lower().startswith("memory:") or "#" in uri:
             raise InvalidArgumentError(
                 f"Files cannot be kept at {shown(uri)}; use a local path or an object store, "
                 "and spell a '#' in a URI as '%23'."
             )
-        self._session = LanceFileSession(uri, storage_options=dict(options or {}))
+        self._session = LanceFileSession(
+            uri,
+            storage_options=dict(options or {}),
+            namespace_client=namespace and namespace.client,
+            table_id=namespace and namespace.table_id,
+        )
 
     def names(self, under: str = "") -> Iterator[str]:
         yield from self._session.list(under or None)
+
+    def subfolders(self) -> list[str]:
+        return list(self._session.list_with_delimiter().common_prefixes)
 
     def size(self, name: str) -> int | None:
         return self._session.size(name) if self._session.contains(name) else None
@@ -234,13 +174,6 @@ class RemoteFolder:
 
 
 Folder = LocalFolder | RemoteFolder
-
-
-def _text(uri: Uri) -> str:
-    text = os.fspath(uri) if isinstance(uri, os.PathLike) else uri
-    if not isinstance(text, str) or not text.strip() or "\0" in text:
-        raise InvalidArgumentError(f"{uri!r} is not a location; pass a path or a URI.")
-    return text
 
 
 def _parent_and_name(uri: Uri, options: Options) -> tuple[Folder, str]:

@@ -1,0 +1,58 @@
+"""What the versions after a build did to its table, as Lance's transactions tell it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lance import LanceOperation
+
+from lance_cuvs.source import Provenance, Snapshot
+from lance_cuvs.source.column import path_of
+
+# Lance carries an index commit past these, and leaves the rows that they touched unindexed.
+_ROW_CHANGES = (LanceOperation.Append, LanceOperation.Delete, LanceOperation.Update)
+_SCHEMA_CHANGES = (LanceOperation.Merge, LanceOperation.Project)
+_REPLACEMENTS = (LanceOperation.Overwrite, LanceOperation.DataReplacement)
+
+
+def first_obstacle(handle: Snapshot, latest: Snapshot, name: str, changed: set[int]) -> int | None:
+    """The first version after the handle's past which Lance cannot carry the index `name`.
+
+    `changed` are the fragments of the commit whose vectors are no longer the same.
+    """
+    versions = enumerate(latest.operations_after(handle.version), handle.version + 1)
+    return next((at for at, each in versions if not _can_pass(each, name, changed)), None)
+
+
+def _can_pass(operation: Any, name: str, changed: set[int]) -> bool:
+    if isinstance(operation, LanceOperation.CreateIndex):
+        names = {each.name for each in (*operation.new_indices, *operation.removed_indices)}
+        return name not in names
+    if isinstance(operation, _SCHEMA_CHANGES):
+        return not changed
+    return isinstance(operation, (*_ROW_CHANGES, LanceOperation.UpdateConfig))
+
+
+def has_the_same_column(built: Provenance, handle: Snapshot) -> bool:
+    """Whether the encoded rows went in a way that leaves the model of use, such as a compaction."""
+    for operation in handle.operations_after(built.version):
+        if isinstance(operation, _REPLACEMENTS):
+            return False
+        # Lance gives the id of a dropped column to the next that is added.
+        is_drop = isinstance(operation, LanceOperation.Project)
+        if is_drop and path_of(operation.schema, built.field_id) is None:
+            return False
+    return handle.version > built.version
+
+
+def rows_written(built: Provenance, handle: Snapshot) -> int:
+    """About how many rows were added, or given another vector, after the build."""
+    fragments = []
+    for operation in handle.operations_after(built.version):
+        if isinstance(operation, LanceOperation.Append):
+            fragments += operation.fragments
+        elif isinstance(operation, LanceOperation.Update):
+            fragments += operation.new_fragments
+            if built.field_id in operation.fields_modified:
+                fragments += operation.updated_fragments
+    return sum(fragment.physical_rows for fragment in fragments)

@@ -1,0 +1,33 @@
+"""Files on a local disk or an object store, and failures that give away no secret."""
+
+from lance_cuvs.storage.failures import Options, checked_options, guarded, redacted
+from lance_cuvs.storage.folders import (
+    Folder,
+    LocalFolder,
+    RemoteFolder,
+    read_file,
+    require_writable,
+    sync,
+    write_file,
+)
+from lance_cuvs.storage.uris import Uri, canonical, is_recorded_as, joined, local_path, shown
+
+__all__ = [
+    "Folder",
+    "LocalFolder",
+    "Options",
+    "RemoteFolder",
+    "Uri",
+    "canonical",
+    "checked_options",
+    "guarded",
+    "is_recorded_as",
+    "joined",
+    "local_path",
+    "read_file",
+    "redacted",
+    "require_writable",
+    "shown",
+    "sync",
+    "write_file",
+]
