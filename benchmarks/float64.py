@@ -13,7 +13,7 @@ from cuda.bindings import driver
 import lance_cuvs
 from benchmarks.resident import Resident
 from benchmarks.workloads import WORKLOADS, Workload
-from lance_cuvs.backends.groups import start_from
+from lance_cuvs.kmeans.groups import start_from
 from lance_cuvs.model import Model
 from lance_cuvs.quantizers.base import Learnt
 

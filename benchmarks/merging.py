@@ -20,9 +20,9 @@ from benchmarks.many_shards import local_ray
 from lance_cuvs import calls
 from lance_cuvs.artifact import ShardWriter
 from lance_cuvs.artifact.root import Root
-from lance_cuvs.artifact.shards import StoredShard
+from lance_cuvs.artifact.shard_reader import StoredShard
+from lance_cuvs.run.defaults import MAX_SHARD_ROWS
 from lance_cuvs.run.memory import DEFAULTS, Budget
-from lance_cuvs.run.plan import MAX_SHARD_ROWS
 from lance_cuvs.run.writing_plan import plan_writing
 from lance_cuvs.segment.writer import Contents, write_files
 from lance_cuvs.source import Snapshot

@@ -5,9 +5,11 @@ from contextlib import contextmanager
 
 from benchmarks.workloads import Workload, draw
 from lance_cuvs.arguments import parse_metric
-from lance_cuvs.backends.contract import DeviceTrainer, Progress, Trained, TrainingOptions
+from lance_cuvs.backends.contract import DeviceTrainer
 from lance_cuvs.cuda.arrays import borrow
+from lance_cuvs.kmeans.contract import Trained, TrainingOptions
 from lance_cuvs.model import ModelShape
+from lance_cuvs.progress import Progress
 from lance_cuvs.quantizers import QUANTIZERS
 from lance_cuvs_jit.backend import JitBackend
 

@@ -1,17 +1,22 @@
+import fcntl
+import gc
 import os
 import signal
+from collections import defaultdict
 from importlib import metadata
 
 import pytest
 
-from lance_cuvs.backends.selector import ENTRY_POINTS, flavour
+from lance_cuvs.backends.flavours import ENTRY_POINTS, flavour
 from lance_cuvs.errors import BackendUnavailableError
+from pairwise import covering
 from samples import INDEX_TYPES
 
 pytest_plugins = ["s3_server"]
 
 FLAVOURS = sorted(entry.name for entry in metadata.entry_points(group=ENTRY_POINTS))
 REQUIRE_GPU = os.environ.get("LANCE_CUVS_REQUIRE_GPU") == "1"
+EVERY_CASE = os.environ.get("LANCE_CUVS_EVERY_CASE") == "1"
 
 # Lance assigns approximately among many centroids, which would make it useless as an oracle.
 os.environ["LANCE_USE_HNSW_SPEEDUP_INDEXING"] = "disabled"
@@ -21,26 +26,41 @@ for setting in ("LANCE_CUVS_BACKEND", "LANCE_CUVS_DEVICES"):
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-# The rest would only repeat the same work on the same backend.
-EACH_ENVIRONMENT = {
-    "test_cli_index.py",
-    "test_cli_interface.py",
-    "test_finalizing.py",
-    "test_handoff.py",
-    "test_memory.py",
-    "test_model.py",
-    "test_parity.py",
-    "test_ray_absent.py",
-    "test_segment_files.py",
-    "test_selector.py",
-    "test_training.py",
-    "test_type_codes.py",
-}
-
-
 def pytest_itemcollected(item):
-    if item.path.name in EACH_ENVIRONMENT or "workspace" in item.fixturenames:
-        item.add_marker(pytest.mark.each_environment)
+    if item.path.parent.name == "cluster":
+        item.add_marker(pytest.mark.slow)
+    # One worker starts the server, and waits for it while the others use the cores.
+    if "s3" in item.fixturenames:
+        item.add_marker(pytest.mark.xdist_group("s3"))
+
+
+def pytest_collection_modifyitems(config, items):
+    grids = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("pairwise") and not item.get_closest_marker("gpu"):
+            grids[item.function].append(item)
+    surplus = set()
+    for grid in [] if EVERY_CASE else grids.values():
+        chosen = covering([item.callspec.params for item in grid])
+        surplus.update(item for at, item in enumerate(grid) if at not in chosen)
+    config.hook.pytest_deselected(items=list(surplus))
+    items[:] = [item for item in items if item not in surplus]
+    gc.freeze()  # or every full collection walks all that was imported
+
+
+@pytest.fixture(autouse=True)
+def _turn_on_the_gpu(request, tmp_path_factory):
+    """GPU tests run side by side, but one that measures the GPU's memory has it to itself."""
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    folder = tmp_path_factory.getbasetemp().parent
+    is_alone = request.node.get_closest_marker("alone_on_the_gpu")
+    with open(folder / "gpu.lock", "w") as gpu:
+        with open(folder / "gpu-queue.lock", "w") as queue:
+            fcntl.flock(queue, fcntl.LOCK_EX)
+            fcntl.flock(gpu, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
+        yield
 
 
 def on_gpu(names):

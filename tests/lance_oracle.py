@@ -161,24 +161,27 @@ def ungrouped(stored: NDArray[np.uint8]) -> NDArray[np.uint8]:
     return np.vstack([grouped, _untransposed(stored[whole:])])
 
 
-def described_files(dataset: lance.LanceDataset, name: str) -> list[Any]:
-    """All that Lance finds in an index of one segment, but for its rows."""
+def described_files(dataset: lance.LanceDataset, name: str) -> dict[str, Any]:
+    """All that Lance finds in an index of one segment, but for its rows. A key names each part."""
     (index,) = (each for each in dataset.describe_indices() if each.name == name)
     (segment,) = index.segments
-    facts = [index.index_type, index.fields, segment.index_version]
-    facts += [
-        index.details.get(key) for key in ("metric_type", "compression", "target_partition_size")
-    ]
+    facts = {"type": index.index_type, "fields": index.fields, "version": segment.index_version}
+    for key in ("metric_type", "compression", "target_partition_size"):
+        facts[f"details: {key}"] = index.details.get(key)
     for file in ("index.idx", "auxiliary.idx"):
         reader = LanceFileReader(f"{dataset.uri}/_indices/{segment.uuid}/{file}")
         found = reader.metadata()
-        buffers = [reader.read_global_buffer(at) for at in range(1, len(found.global_buffers))]
-        if file == "index.idx":
-            buffers[0] = buffers[0][:-8]  # the k-means loss, which nothing reads back
-        metadata = dict(found.schema.metadata)
-        if stored := metadata.get(b"storage_metadata"):
-            metadata[b"storage_metadata"] = [*map(json.loads, json.loads(stored))]
-        facts += [found.schema, metadata, found.num_rows, buffers]
+        facts |= {f"{file}: columns": found.schema, f"{file}: rows": found.num_rows}
+        for at in range(1, len(found.global_buffers)):
+            facts[f"{file}: global buffer {at}"] = reader.read_global_buffer(at)
+        metadata = {key.decode(): value for key, value in found.schema.metadata.items()}
+        for stored in json.loads(metadata.pop("storage_metadata", "[]")):
+            metadata |= {
+                f"storage_metadata.{key}": each for key, each in json.loads(stored).items()
+            }
+        facts |= {f"{file}: {key}": value for key, value in metadata.items()}
+    # It ends with the k-means loss, which nothing reads back.
+    facts["index.idx: global buffer 1"] = facts["index.idx: global buffer 1"][:-8]
     return facts
 
 

@@ -8,7 +8,6 @@ import socket
 import subprocess
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
@@ -54,18 +53,7 @@ class S3:
 
 
 @pytest.fixture(scope="session")
-def s3(_starting_s3):
-    return _starting_s3.result()
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _s3_starts_while_other_tests_run(request):
-    if shutil.which("weed") and any("s3" in item.fixturenames for item in request.session.items):
-        request.getfixturevalue("_starting_s3")
-
-
-@pytest.fixture(scope="session")
-def _starting_s3():
+def s3():
     weed = shutil.which("weed")
     if weed is None:
         absent = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
@@ -76,12 +64,11 @@ def _starting_s3():
         # Not under pytest's tmp_path, which is too long for the server's Unix sockets.
         tempfile.TemporaryDirectory() as scratch,
         pytest.MonkeyPatch.context() as patch,
-        ThreadPoolExecutor(1) as pool,
     ):
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         server = _start(weed, Path(scratch), ports)
         try:
-            yield pool.submit(_await_bucket, server, Path(scratch), ports)
+            yield _await_bucket(server, Path(scratch), ports)
         finally:
             server.kill()
             server.wait()

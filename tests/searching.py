@@ -6,6 +6,7 @@ from benchmarks.distributions import blobs
 from benchmarks.recall import true_neighbours
 
 import lance_cuvs
+from lance_cuvs.quantizers.search import with_loss
 from lance_cuvs.quantizers.search.loss import SearchLoss
 from reference import points_of
 from samples import model_near
@@ -55,7 +56,7 @@ def with_made_up_loss(vectors, metric, sub_vectors, bits, seed=0):
         targets=np.array([0.05, 0.02, 0.01]),
     )
     report = lance_cuvs.Report("external")
-    return lance_cuvs.IvfTrainingOutput.from_model(model.with_loss(loss), report)
+    return lance_cuvs.IvfTrainingOutput.from_model(with_loss(model, loss), report)
 
 
 def words_of(codes, bits):
@@ -64,7 +65,7 @@ def words_of(codes, bits):
 
 
 def losses(vectors, training, labels, words):
-    """As docs/formats.md defines them."""
+    """As the docstrings of `SearchLoss` define them."""
     model, by_dot = training.to_model(), training.metric_type == "Dot"
     loss, centroids = model.loss, model.centroids[labels].astype(np.float64)
     r = loss.scale * (points_of(vectors, training.metric_type.lower()) - (not by_dot) * centroids)

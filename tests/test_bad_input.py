@@ -224,6 +224,7 @@ def test_other_peoples_files_and_the_source_are_never_written_to(tmp_path):
         (VECTORS[:, :8], "dimension 12.*has 8"),
         (VECTORS.astype(int), "int64.*float32"),
         ([[1.0], [1.0, 2.0]], "equally long"),
+        (pa.table({"id": [1], "vector": [[1.0] * 12]}), "only its column of vectors"),
         (pa.array([[1.0] * 12, [1.0]]), "equally long"),
         (pa.array(["text"]), "object.*float32"),
     ],

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.backends.cpu import compiler, kernels
 from lance_cuvs.backends.cpu.clusters import HostPartitions
-from lance_cuvs.backends.cpu.nearest import Nearest, Scores
-from lance_cuvs.backends.cpu.threads import open_threads
+from lance_cuvs.host import compiler, kernels
+from lance_cuvs.host.nearest import Nearest, Scores
+from lance_cuvs.host.threads import open_threads
 from lance_cuvs.model import ModelShape
 from lance_cuvs.quantizers.flat import FlatQuantizer
 
@@ -26,13 +26,13 @@ def lanes(request, monkeypatch):
 def test_the_nearest_is_that_of_float64(lanes, seed):
     rng = np.random.default_rng(seed)
     by_dot, dtype = seed % 4 == 0, ["f2", "f4", "f8"][seed % 3]
-    problems = 1 if by_dot else int(rng.integers(1, 4))
+    subspaces = 1 if by_dot else int(rng.integers(1, 4))
     count, size, width = (int(rng.integers(1, most)) for most in (200, 300, rng.choice([9, 700])))
     # Clumps that float32 cannot tell apart, some copies, and rows that lie in a wider array.
-    clumps = rng.standard_normal((problems, 5, width))
+    clumps = rng.standard_normal((subspaces, 5, width))
     targets, wider = (
         clumps[:, rng.integers(5, size=rows)]
-        + 10.0 ** -rng.integers(5) * rng.standard_normal((problems, rows, width))
+        + 10.0 ** -rng.integers(5) * rng.standard_normal((subspaces, rows, width))
         for rows in (size, 2 * count)
     )
     targets[:, rng.integers(size, size=9)] = targets[:, rng.integers(size, size=9)]
@@ -87,6 +87,8 @@ def test_a_step_is_numpys_whatever_the_threads(metric):
     offsets = [points[labels == at] - each for at, each in enumerate(partitions.stored())]
     assert steps[0].counts[0].tolist() == [len(each) for each in offsets]
     np.testing.assert_allclose(steps[0].errors[0], [(each**2).sum() for each in offsets], 1e-9)
-    gains = [len(each) * (each.mean(axis=0) ** 2).sum() for each in offsets]
-    np.testing.assert_allclose(steps[0].gains[0], gains, 1e-9)
-    assert (steps[0].errors == steps[1].errors).all() and (steps[0].gains == steps[1].gains).all()
+    improvements = [len(each) * (each.mean(axis=0) ** 2).sum() for each in offsets]
+    np.testing.assert_allclose(steps[0].improvements[0], improvements, 1e-9)
+    assert (steps[0].errors == steps[1].errors).all() and (
+        steps[0].improvements == steps[1].improvements
+    ).all()

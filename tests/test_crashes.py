@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from dataclasses import dataclass
 
 import lance
@@ -13,16 +12,26 @@ import numpy as np
 import pytest
 
 import lance_cuvs
-from samples import assert_same_rows, blobs, model_near, write
+from audits import commit
+from lance_oracle import read_index
+from samples import assert_same_rows, blobs, digest_of, model_near, write
 
 ROWS, SHARD_ROWS = 24_000, 1000
+KILLS = int(os.environ.get("LANCE_CUVS_KILLS", 3))
 BUILD = """
-import sys, lance_cuvs
-source, model, artifact, backend = sys.argv[1:]
-lance_cuvs.build_ivf_pq_artifact(
-    source, "vector", training=lance_cuvs.IvfPqTrainingOutput.load(model), artifact_uri=artifact,
-    batch_size=250, backend=backend, progress=lambda _, done, total: print(done, flush=True),
+import os, signal, sys, threading, lance_cuvs
+call, source, model, artifact, backend, stage, rows, delay = sys.argv[1:]
+kill = threading.Timer(float(delay), os.kill, [os.getpid(), signal.SIGKILL])
+def progress(now, done, total):
+    if now == stage and done >= min(int(rows), total) and not kill.ident:
+        kill.start()
+        if not float(delay):
+            kill.join()
+getattr(lance_cuvs, call)(
+    source, "vector", training=lance_cuvs.IvfPqTrainingOutput.load(model), batch_size=250,
+    artifact_uri=artifact or None, backend=backend, progress=progress,
 )
+kill.join()
 """
 
 
@@ -39,10 +48,13 @@ class Job:
             self.source, "vector", **{"training": self.training, **settings, **options}
         )
 
-    def start(self):
-        self.training.save(f"{self.source}.model")
-        arguments = [self.source, f"{self.source}.model", self.artifact, self.backend]
-        return subprocess.Popen([sys.executable, "-c", BUILD, *arguments], stdout=subprocess.PIPE)
+    def kill(self, call, stage, rows, delay, *, artifact=True):
+        """In another process, `delay` seconds after that stage has reported that many rows."""
+        self.training.save(model := f"{self.source}.model")
+        places = [self.source, model, self.artifact if artifact else ""]
+        arguments = [call, *places, self.backend, stage, str(rows), str(delay)]
+        killed = subprocess.run([sys.executable, "-c", BUILD, *arguments])
+        assert killed.returncode == -signal.SIGKILL
 
     def interrupt(self, after):
         def progress(stage, done, total):
@@ -82,20 +94,50 @@ def job(tmp_path, monkeypatch, backend):
     return Job(write(tmp_path / "source", vectors), training, str(tmp_path / "artifact"), backend)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("LANCE_CUVS_KILLS", 3))))
+@pytest.mark.kills
+@pytest.mark.parametrize("seed", range(KILLS))
 def test_a_kill_at_any_moment_resumes(job, seed):
-    rng = np.random.default_rng(seed)
-    moment = min(rng.integers(1.2 * ROWS), ROWS)  # a sixth of them fall around the commit
-    with job.start() as process:
-        seen = next(done for done in map(int, process.stdout) if done >= moment)
-        time.sleep(rng.uniform(0, 0.02))
-        process.kill()
+    rng, is_at_the_commit = np.random.default_rng(seed), seed % 3 == 2
+    rows = ROWS if is_at_the_commit else int(rng.integers(4 * SHARD_ROWS, ROWS // 2))
+    job.kill("build_ivf_pq_artifact", "encode", rows, is_at_the_commit * rng.uniform(0, 0.03))
     committed = job.accepted()
+    assert is_at_the_commit or not committed
 
     artifact = job.build()
 
-    assert committed or artifact.report.resumed_rows >= seen - 2 * SHARD_ROWS
+    assert committed or artifact.report.resumed_rows >= rows - 2 * SHARD_ROWS
+    assert is_at_the_commit or artifact.report.resumed_rows < ROWS
     job.assert_whole(artifact)
+
+
+@pytest.mark.kills
+@pytest.mark.parametrize("seed", range(KILLS))
+def test_a_killed_rebuild_leaves_the_live_index_and_can_be_repeated(job, seed):
+    """By turns while it encodes, while it writes, and while it writes with no artifact."""
+    rng, stage, resumes = (
+        np.random.default_rng(seed),
+        "write" if seed % 3 else "encode",
+        seed % 3 < 2,
+    )
+    options = {"training": job.training, "backend": job.backend}
+    dataset = lance.dataset(job.source)
+    commit(dataset, lance_cuvs.build_segment(dataset, "vector", **options))
+    live, before = read_index(dataset, "vector_idx"), digest_of(job.source)
+    rows = 1 if stage == "write" else int(rng.integers(4 * SHARD_ROWS, ROWS))
+    job.kill("build_segment", stage, rows, (seed > 2) * rng.uniform(0, 0.005), artifact=resumes)
+
+    after = digest_of(job.source)
+    assert before.items() <= after.items()
+    assert all("/_indices/" in path for path in after.keys() - before.keys())
+    assert stage == "encode" or after != before
+    segment = lance_cuvs.build_segment(
+        dataset, "vector", artifact_uri=job.artifact if resumes else None, **options
+    )
+    assert stage == "write" or segment.report.resumed_rows >= rows - 2 * SHARD_ROWS
+    rebuilt = read_index(commit(dataset, segment), "vector_idx")
+    np.testing.assert_array_equal(rebuilt.row_ids, live.row_ids)
+    differing = (rebuilt.partition_ids != live.partition_ids) | (rebuilt.codes != live.codes).any(1)
+    assert differing.mean() <= (0.01 if job.backend == "prebuilt" else 0)
 
 
 def test_ctrl_c_stops_a_build_that_then_resumes(job):

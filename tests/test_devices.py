@@ -12,10 +12,12 @@ import pytest
 import lance_cuvs
 from lance_cuvs.backends import selector
 from lance_cuvs.backends.cpu.backend import CpuBackend
+from lance_cuvs.backends.flavours import flavour
+from lance_cuvs.backends.request import Request
 from lance_cuvs.model import ModelShape
 from lance_cuvs.quantizers.pq import ProductQuantizer
 from lance_cuvs.run import local
-from lance_cuvs.run.plan import worthwhile_devices
+from lance_cuvs.run.costs import worthwhile_devices
 from samples import assert_same_rows, blobs, model_near, write
 
 VECTORS = blobs(12_000, 32)
@@ -52,7 +54,7 @@ class Watched:
 def build(tmp_path, monkeypatch, backend):
     monkeypatch.setenv("LANCE_CUVS_SHARD_ROWS", "500")
     uri, names = write(tmp_path / "source", VECTORS), itertools.count()
-    real = CpuBackend() if backend == "cpu" else selector.flavour(backend)
+    real = CpuBackend() if backend == "cpu" else flavour(backend)
     devices = [replace(real.devices()[0], id=name) for name in "abc"]
 
     def build(before=lambda device: None, shard_strategy="forced", training=MODEL, **options):
@@ -119,7 +121,7 @@ def test_auto_adds_devices_only_where_they_repay_starting():
     shape = ModelShape(
         MODEL.to_model().metric, 2048, ProductQuantizer(768, 8, 96), np.dtype(np.float32)
     )
-    counts = [worthwhile_devices(shape, rows, 0.5, most=8) for rows in (10**6, 10**7, 10**9)]
+    counts = [worthwhile_devices(shape, rows, most=8) for rows in (10**6, 10**7, 10**9)]
     assert counts == [1, 2, 8]
 
 
@@ -159,9 +161,9 @@ GPUS = [lance_cuvs.Device(f"GPU-{index}f", index, "Test") for index in range(3)]
 
 def test_both_allowlists_apply(monkeypatch):
     monkeypatch.setenv("LANCE_CUVS_DEVICES", "GPU-1f,2")
-    assert selector.Request.parse("gpu", [0, "2"]).allowed(GPUS) == GPUS[2:]
-    assert selector.Request.parse("gpu", GPUS[1]).allowed(GPUS) == GPUS[1:2]
+    assert Request.parse("gpu", [0, "2"]).allowed(GPUS) == GPUS[2:]
+    assert Request.parse("gpu", GPUS[1]).allowed(GPUS) == GPUS[1:2]
     with pytest.raises(lance_cuvs.InvalidArgumentError, match="no device in common"):
-        selector.Request.parse("gpu", 0).allowed(GPUS)
+        Request.parse("gpu", 0).allowed(GPUS)
     with pytest.raises(lance_cuvs.InvalidArgumentError, match="empty"):
-        selector.Request.parse("gpu", [])
+        Request.parse("gpu", [])

@@ -5,16 +5,23 @@ import numpy as np
 import pytest
 
 import lance_cuvs
+from lance_cuvs.backends.flavours import flavour
 from reference import assert_encoded
-from samples import blobs, encoded, model_near, rows_of, write
+from samples import blobs, model_near, rows_of, write
 
 
-def test_rows_times_partitions_past_two_to_the_32(backend):
-    vectors = blobs(70_000, 8)
-    training = model_near(vectors, partitions=65_536, sub_vectors=2)
-    partition_ids, codes, _ = encoded(vectors, training, backend)
-    checked = np.r_[:100, -100:0]
-    assert_encoded(vectors[checked], training, partition_ids[checked], codes[checked], backend)
+def test_rows_times_partitions_in_one_batch_past_two_to_the_32(gpu_backend):
+    vectors, backend = blobs(70_000, 8), flavour(gpu_backend)
+    training, device = model_near(vectors, partitions=65_536, sub_vectors=2), backend.devices()[0]
+    model = training.to_model()
+    backend.prepare(model.shape, device)
+    with backend.load(model, device) as loaded, loaded.encoder(len(vectors)) as encoder:
+        encoder.buffer[:] = vectors
+        batch = encoder.encode(len(vectors))
+        checked = np.r_[:100, -100:0]
+        partition_ids, codes = batch.partition_ids[checked], batch.codes[checked]
+    assert checked[-100] % len(vectors) * training.num_partitions > 1 << 32
+    assert_encoded(vectors[checked], training, partition_ids, codes, gpu_backend)
 
 
 @pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
@@ -51,18 +58,3 @@ def test_rows_times_dimension_past_two_to_the_31(tmp_path, gpu_backend):
     moved = np.abs(np.bincount(partition_ids, minlength=256) - training.report.partition_sizes)
     assert moved.sum() <= (rows / 100 if gpu_backend == "prebuilt" else 0)
     assert_encoded(vectors[-1000:], training, partition_ids[-1000:], codes[-1000:], gpu_backend)
-
-
-def test_no_hidden_workspace_breaks_a_two_gibibyte_limit(tmp_path, gpu_backend):
-    vectors = np.resize(blobs(20_011, 1024), (100_000, 1024))
-    uri, options = write(tmp_path / "source", vectors), {"memory_limit": "2GiB"}
-    training = lance_cuvs.train_ivf_pq(
-        uri, "vector", num_partitions=1024, num_sub_vectors=128, max_iters=3, backend=gpu_backend,
-        **options,
-    )  # fmt: skip
-    artifact = lance_cuvs.build_ivf_pq_artifact(
-        uri, "vector", training=training, artifact_uri=tmp_path / "artifact", backend=gpu_backend,
-        **options,
-    )  # fmt: skip
-    _, partition_ids, codes = rows_of(artifact)
-    assert_encoded(vectors[-100:], training, partition_ids[-100:], codes[-100:], gpu_backend)

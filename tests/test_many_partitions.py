@@ -14,13 +14,15 @@ from conftest import FLAVOURS
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Memory
 from lance_cuvs.backends.cpu.backend import CpuBackend
-from lance_cuvs.backends.kmeans import share_centroids
-from lance_cuvs.backends.selector import choose, flavour
+from lance_cuvs.backends.flavours import flavour
+from lance_cuvs.backends.selector import choose
 from lance_cuvs.device import CPU
+from lance_cuvs.kmeans.loop import share_centroids
 from lance_cuvs.model import ModelShape
 from lance_cuvs.quantizers.pq import ProductQuantizer
+from lance_cuvs.run.defaults import default_partitions
+from lance_cuvs.run.encoding_plan import plan_encoding
 from lance_cuvs.run.memory import Budget, Limits
-from lance_cuvs.run.plan import default_partitions, plan_encoding
 from lance_cuvs.run.training_plan import plan_streaming, plan_training
 from lance_cuvs.run.writing_plan import plan_writing, writing_budget
 from reference import arrays_of
@@ -250,7 +252,7 @@ def test_a_million_wide_partitions_fit_the_default_limits(monkeypatch, name):
     shape = ModelShape(Metric.COSINE, 10**6, ProductQuantizer(768, 8, 96), np.dtype(np.float32))
     backend, gpu, rows = flavour(name), lance_cuvs.Device("GPU-0", 0, "Test"), 256 * 10**6
     monkeypatch.setattr("lance_cuvs.run.memory.free_host_memory", lambda: 120 << 30)
-    monkeypatch.setattr("lance_cuvs.run.plan.usable_cores", lambda: 16)
+    monkeypatch.setattr("lance_cuvs.run.encoding_plan.usable_cores", lambda: 16)
     monkeypatch.setattr("lance_cuvs.cuda.workspace.free_memory", lambda _: 79 << 30)
 
     budget = Limits().budget(gpu, may_grow=True)

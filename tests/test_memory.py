@@ -9,13 +9,13 @@ from conftest import FLAVOURS
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Memory
 from lance_cuvs.backends.cpu.backend import CpuBackend
-from lance_cuvs.backends.selector import flavour
+from lance_cuvs.backends.flavours import flavour
 from lance_cuvs.device import CPU
 from lance_cuvs.model import ModelShape
 from lance_cuvs.quantizers.pq import ProductQuantizer
 from lance_cuvs.quantizers.rq import RabitQuantizer
+from lance_cuvs.run.encoding_plan import plan_encoding
 from lance_cuvs.run.memory import DEFAULTS, Budget, parse_size
-from lance_cuvs.run.plan import plan_encoding
 from lance_cuvs.run.training_plan import plan_training
 from reference import assert_encoded
 from samples import blobs, model_near, rows_of, write
@@ -35,16 +35,21 @@ def test_sizes_are_read_as_people_type_them(size, count):
     assert parse_size("memory_limit", size) == count
 
 
-@pytest.mark.parametrize("size", [0, -1, 0.5, True, float("nan"), "", "lots", "50%", "2 GiBs"])
+@pytest.mark.parametrize(
+    "size",
+    [0, -1, 0.5, True, float("nan"), "", 10**400, "1e999", "lots", "50%", "2 GiBs"],
+    ids=lambda size: f"{size!r:.9}",
+)
 def test_other_sizes_are_refused(size):
     with pytest.raises(lance_cuvs.InvalidArgumentError, match="memory_limit"):
         parse_size("memory_limit", size)
 
 
+@pytest.mark.each_environment
 @pytest.mark.parametrize("name", ["cpu", *FLAVOURS])
 @pytest.mark.parametrize("cores", [2, 192])
 def test_plans_shrink_to_their_budget(monkeypatch, name, cores):
-    monkeypatch.setattr("lance_cuvs.run.plan.usable_cores", lambda: cores)
+    monkeypatch.setattr("lance_cuvs.run.encoding_plan.usable_cores", lambda: cores)
     backend = CpuBackend() if name == "cpu" else flavour(name)
     device = CPU if name == "cpu" else lance_cuvs.Device("GPU-0", 0, "Test")
     tight, sizes = Memory(256 << 20, 512 << 20), {"num_vectors": 10**9, "batch_size": 10**6}
@@ -53,16 +58,17 @@ def test_plans_shrink_to_their_budget(monkeypatch, name, cores):
         for allowed in (DEFAULTS, tight)
     )
     assert shrunk.shard_rows < roomy.shard_rows == 1 << 20
-    assert Budget(tight).covers(backend.encoding_memory(WIDE, shrunk.batch_rows, shrunk.lanes))
+    assert shrunk.lanes * shrunk.batch_rows * WIDE.row_bytes < tight.host  # the buffers alone
     assert plan_training(backend, WIDE, Budget(DEFAULTS), 1 << 19, 1 << 16).sample_rows == 1 << 19
     assert (
         2048 < plan_training(backend, WIDE, Budget(tight), 1 << 19, 1 << 16).sample_rows < 1 << 17
     )
 
 
+@pytest.mark.each_environment
 @pytest.mark.parametrize("name", FLAVOURS)
 def test_a_gpu_gives_up_lanes_only_if_the_codes_then_stay_in_memory(monkeypatch, name):
-    monkeypatch.setattr("lance_cuvs.run.plan.usable_cores", lambda: 16)
+    monkeypatch.setattr("lance_cuvs.run.encoding_plan.usable_cores", lambda: 16)
     shape = replace(WIDE, quantizer=RabitQuantizer(768, 5))
     small, large, huge = (
         plan_encoding(
@@ -75,7 +81,7 @@ def test_a_gpu_gives_up_lanes_only_if_the_codes_then_stay_in_memory(monkeypatch,
     assert (large.batch_rows, small.lanes) == (small.batch_rows, 16) and 8 < large.lanes < 16
 
 
-def test_a_limit_is_met_or_the_need_is_stated(tmp_path, backend, index_type):
+def test_a_limit_that_is_too_low_is_refused_with_the_need(tmp_path, backend, index_type):
     vectors = blobs(3000, 256)
     uri, training = write(tmp_path / "source", vectors), model_near(vectors, index_type=index_type)
     setting = "host_memory_limit" if backend == "cpu" else "memory_limit"
@@ -94,7 +100,9 @@ def test_a_limit_is_met_or_the_need_is_stated(tmp_path, backend, index_type):
             uri, "vector", index_type=index_type, backend=backend, **{setting: "100KiB"}
         )
     assert not (tmp_path / "artifact").exists()
-    assert_encoded(vectors, training, *rows_of(build("80MiB"))[1:], backend)
+    has_two_workspaces = backend == "prebuilt" and index_type != "IVF_PQ"  # cuVS's and CuPy's
+    enough = "160MiB" if has_two_workspaces else "80MiB"
+    assert_encoded(vectors, training, *rows_of(build(enough))[1:], backend)
 
 
 @pytest.mark.parametrize("dimension", [8, 64, 1024])

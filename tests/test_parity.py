@@ -20,6 +20,7 @@ GRID_SHAPES = [(10, 2, 3), (96, 12, 130), (300, 20, 300)]  # dimension, sub-vect
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("index_type", "bits"), CODES)
 @pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.pairwise
 def test_parity_grid(request, backend, metric, index_type, bits, dtype, shape, location):
     dimension, sub_vectors, partitions = shape
     dimension += -dimension % 8 * (index_type == "IVF_RQ")
@@ -73,7 +74,7 @@ def test_offset_and_scale_change_nothing(backend, metric, dtype, offset, scale, 
     [*enumerate(["IVF_PQ"] * 24 + ["IVF_RQ"] * 12 + ["IVF_SQ", "IVF_FLAT"] * 3)],
 )
 def test_wild_mixtures_of_magnitude_stay_exact(exact_backend, seed, index_type):
-    """Tight far blobs, outliers and rows of every size at once defeat any single frame."""
+    """Tight far blobs, outliers and rows of every size at once defeat any single scaler."""
     rng = np.random.default_rng(seed)
     sub_vectors, width = 2 * int(rng.integers(1, 5)), int(rng.choice([1, 3, 8, 33, 70]))
     width *= 4 if index_type == "IVF_RQ" else 1

@@ -18,6 +18,7 @@ from samples import blobs, model_near, write
 VECTORS = blobs(300, 16)
 MODEL = model_near(VECTORS)
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+pytestmark = pytest.mark.each_environment
 
 
 def run(program, **environment):
@@ -41,6 +42,19 @@ def test_importing_loads_no_flavour_and_no_cuda():
     roots = {name.partition(".")[0] for name in run(program).stdout.split()}
     assert "lance" in roots
     assert not roots & {"cuda", "numba", "cupy", "cuvs", "lance_cuvs_jit", "lance_cuvs_full", "ray"}
+
+
+def test_a_call_that_finds_no_gpu_does_not_keep_its_rows():
+    program = """
+import gc, weakref, numpy as np, lance_cuvs as lc
+def call(rows):
+    print(len(lc.devices()))
+    return weakref.ref(rows)
+kept = call(np.eye(4))
+gc.collect()
+print(kept())
+"""
+    assert run(program, **NO_GPU).stdout.split() == ["0", "None"]
 
 
 def test_auto_without_a_gpu_warns_once_and_names_never_fall_back(tmp_path):

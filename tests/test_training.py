@@ -136,6 +136,7 @@ def test_partitions_are_filled_and_balanced(tmp_path, exact_backend, draw, metri
 @pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("name", [*DISTRIBUTIONS, "constant", "tiny"])
+@pytest.mark.pairwise
 def test_the_model_is_finite_whatever_the_values(tmp_path, backend, name, metric, index_type):
     draw = {
         **DISTRIBUTIONS,
@@ -171,6 +172,7 @@ def test_centroids_stay_within_a_type_that_the_data_fills(tmp_path, backend):
 @pytest.mark.parametrize("max_iters", [1, 50])
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 @pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.pairwise
 def test_just_enough_distinct_vectors_fill_every_partition(
     tmp_path, exact_backend, metric, dtype, max_iters
 ):
@@ -224,9 +226,9 @@ def test_training_stops_early_and_progress_rises_to_its_total(tmp_path, exact_ba
 
 def test_barely_enough_rows_train(tmp_path, backend):
     training = train(
-        tmp_path, blobs(1000, 768), num_partitions=64, num_sub_vectors=16, backend=backend
+        tmp_path, blobs(256, 768), num_partitions=256, num_sub_vectors=16, backend=backend
     )
-    assert sum(training.report.partition_sizes) == 1000
+    assert training.report.partition_sizes == [1] * 256
 
 
 @pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")

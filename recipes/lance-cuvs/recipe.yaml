@@ -16,6 +16,7 @@ build:
 about:
   description: Build Lance vector indexes on the GPU.
 
+# tests/installs/check_conda.py installs and runs the two flavours.
 outputs:
   - package:
       name: lance-cuvs-core
@@ -53,19 +54,13 @@ outputs:
       run:
         - ${{ pin_subpackage("lance-cuvs-core", exact=True) }}
         - python >=${{ python_min }}
-        - cuda-bindings >=12.9,<14
+        - cuda-bindings >=12.9.3,<14
         - cuda-nvvm-impl
         - cuda-nvvm-tools  # holds libdevice, which numba-cuda links into every kernel
         - cuda-pathfinder >=1.4,<2
         - cuda-version >=12,<14
         - libnvjitlink
         - numba-cuda >=0.30.4,<0.31
-    tests:
-      - script:
-          - python tests/installs/main_job.py jit
-          - python tests/installs/compile_kernels.py jit
-        files:
-          source: [tests/installs/*.py]
     about:
       summary: The light flavour of lance-cuvs, with kernels compiled for the local GPU
 
@@ -78,7 +73,7 @@ outputs:
       run:
         - ${{ pin_subpackage("lance-cuvs-core", exact=True) }}
         - python >=${{ python_min }}
-        - cuda-bindings >=12.9,<14
+        - cuda-bindings >=12.9.3,<14
         - cuda-version >=12,<14
         - cuvs >=26.2,<26.11
         - cuda-pathfinder >=1.4,<2
@@ -87,13 +82,5 @@ outputs:
         - cupy-core >=14,<15
         - cuda-cudart-dev
         - cuda-nvrtc
-    tests:
-      - script:
-          # Alone, because importing Lance first can hide a library that cuVS fails to find.
-          - python -c "import cuvs.neighbors.ivf_pq"
-          - python tests/installs/main_job.py prebuilt
-          - python tests/installs/compile_kernels.py prebuilt
-        files:
-          source: [tests/installs/*.py]
     about:
       summary: The heavy flavour of lance-cuvs, on the precompiled libcuvs

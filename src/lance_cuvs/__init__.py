@@ -26,13 +26,14 @@ from lance_cuvs.errors import (
 )
 
 if TYPE_CHECKING:
-    from lance_cuvs.api import build_ivf_pq_artifact, encode_vectors, train_ivf, train_ivf_pq
+    from lance_cuvs.api.artifacts import build_ivf_pq_artifact, encode_vectors
+    from lance_cuvs.api.kernel_cache import cache_info, clear_cache, warm_cache
+    from lance_cuvs.api.neighbours import nearest_exact
+    from lance_cuvs.api.segments import build_segment
+    from lance_cuvs.api.training import train_ivf, train_ivf_pq
     from lance_cuvs.artifact_output import IvfPqArtifactOutput
-    from lance_cuvs.backends.selector import devices
+    from lance_cuvs.backends.flavours import devices
     from lance_cuvs.device import Device
-    from lance_cuvs.indexing import build_segment
-    from lance_cuvs.kernel_cache import cache_info, clear_cache, warm_cache
-    from lance_cuvs.neighbours import nearest_exact
     from lance_cuvs.report import Report
     from lance_cuvs.segment_output import Segment
     from lance_cuvs.training_output import IvfPqTrainingOutput, IvfTrainingOutput
@@ -95,21 +96,21 @@ _HOMES = {
     "IvfTrainingOutput": "training_output",
     "Report": "report",
     "Segment": "segment_output",
-    "build_ivf_pq_artifact": "api",
-    "build_segment": "indexing",
-    "cache_info": "kernel_cache",
-    "clear_cache": "kernel_cache",
+    "build_ivf_pq_artifact": "api.artifacts",
+    "build_segment": "api.segments",
+    "cache_info": "api.kernel_cache",
+    "clear_cache": "api.kernel_cache",
     "describe_index": "upkeep.health",
-    "devices": "backends.selector",
-    "encode_vectors": "api",
+    "devices": "backends.flavours",
+    "encode_vectors": "api.artifacts",
     "evaluate_index": "upkeep.evaluation",
-    "nearest_exact": "neighbours",
+    "nearest_exact": "api.neighbours",
     "read_model": "upkeep.index",
-    "train_ivf": "api",
-    "train_ivf_pq": "api",
+    "train_ivf": "api.training",
+    "train_ivf_pq": "api.training",
     "tune": "tuning.tune",
     "update_segment": "upkeep.update",
-    "warm_cache": "kernel_cache",
+    "warm_cache": "api.kernel_cache",
 }
 
 

@@ -37,7 +37,7 @@ def one_of(name: str, value: object, choices: Sequence[str]) -> str:
     )
 
 
-def flag(name: str, value: object) -> bool:
+def boolean(name: str, value: object) -> bool:
     """Text such as "false" would otherwise count as true."""
     if not isinstance(value, bool | np.bool_ | Integral) or value not in (0, 1):
         raise InvalidArgumentError(f"{name}={value!r} must be True or False.")

@@ -14,7 +14,7 @@ _CACHED_BYTES = 512 << 10
 """NumPy's transposing reads its input once for each column, so that has to stay in the cache."""
 
 
-def runs(count: int, length: int) -> Iterator[slice]:
+def slices(count: int, length: int) -> Iterator[slice]:
     return (slice(start, start + length) for start in range(0, count, length))
 
 
@@ -52,7 +52,7 @@ def transpose_groups(rows: NDArray[np.uint8], sizes: NDArray[np.int64]) -> None:
     """Store each group of that many rows as `(columns, rows)`, in its place."""
     count, width = rows.shape
     columns = pooled((width, count), np.uint8)
-    for block in runs(count, max(_CACHED_BYTES // width, 1)):
+    for block in slices(count, max(_CACHED_BYTES // width, 1)):
         columns[:, block] = rows[block].T
     filled = sizes[sizes > 0]
     table = ByteTable(columns, np.broadcast_to(filled, (width, len(filled))))
@@ -64,7 +64,7 @@ def untranspose_groups(rows: NDArray[np.uint8], sizes: NDArray[np.int64]) -> Non
     (count, width), filled = rows.shape, sizes[sizes > 0]
     table = ByteTable(rows, np.broadcast_to(filled[:, None], (len(filled), width)))
     columns = table.by_column().reshape(width, count)
-    for block in runs(count, max(_CACHED_BYTES // width, 1)):
+    for block in slices(count, max(_CACHED_BYTES // width, 1)):
         rows[block] = columns[:, block].T
 
 

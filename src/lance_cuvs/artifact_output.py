@@ -13,11 +13,10 @@ import pyarrow as pa
 
 from lance_cuvs import calls, storage
 from lance_cuvs.arguments import whole_number
-from lance_cuvs.artifact import StoredArtifact, handoff, pinned
-from lance_cuvs.backends.contract import Progress
-from lance_cuvs.backends.selector import Request
+from lance_cuvs.artifact import StoredArtifact, handoff, source_version
+from lance_cuvs.backends.request import Request
 from lance_cuvs.errors import ExistingIndexWarning, LanceCuvsError, StaleSourceWarning, warn
-from lance_cuvs.progress import reporting
+from lance_cuvs.progress import Progress, reporting
 from lance_cuvs.quality.exact import Search
 from lance_cuvs.quality.queries import MAX_QUERIES, draw_queries, parse_queries, refuse_multivectors
 from lance_cuvs.quality.recall import Evaluation, parse_nprobes, predict_recall
@@ -61,11 +60,11 @@ class IvfPqArtifactOutput:
         `storage_options` are for its source, and for the artifact too unless it has its own.
         """
         own = calls.artifact_options(storage_options, artifact_storage_options)
-        return cls(StoredArtifact.load(uri, own), storage.checked_options(storage_options))
+        return cls(StoredArtifact.load(uri, own), storage_options)
 
     @property
     def artifact_uri(self) -> str:
-        """Spelt as it was given."""
+        """Written as it was given."""
         return self._stored.uri
 
     @property
@@ -122,7 +121,7 @@ class IvfPqArtifactOutput:
         resources = calls.parse_resources(backend, None, None, host_memory_limit)
         with reporting(progress) as report_progress:
             latest = self._latest(dataset_uri)
-            provenance = pinned.provenance_of(stored, latest)
+            provenance = source_version.provenance_of(stored, latest)
             require_room(latest)
             column = path_of(latest.dataset.lance_schema, provenance.field_id) or self.column
             indexes = ColumnIndexes(latest, provenance.field_id, column)
@@ -175,9 +174,9 @@ class IvfPqArtifactOutput:
         """
         self._stored.check_files()
         latest = self._latest(dataset_uri)
-        source = pinned.encoded_source(self._stored.origin, latest)
+        source = source_version.encoded_source(self._stored.origin, latest)
         verify_rows(self._stored, source)
-        warn(StaleSourceWarning, *pinned.staleness(source.snapshot, latest))
+        warn(StaleSourceWarning, *source_version.staleness(source.snapshot, latest))
 
     def evaluate(
         self,
@@ -217,7 +216,7 @@ class IvfPqArtifactOutput:
         num_queries = whole_number("num_queries", num_queries, most=MAX_QUERIES)
         request, metric = Request.parse(backend), self.training.to_model().metric
         with reporting(progress) as report_progress:
-            source = pinned.encoded_source(self._stored.origin, self._latest(dataset_uri))
+            source = source_version.encoded_source(self._stored.origin, self._latest(dataset_uri))
             refuse_multivectors(source.column)
             if queries is None:
                 vectors, own_ids = draw_queries(source, metric, num_queries, seed)
@@ -230,7 +229,7 @@ class IvfPqArtifactOutput:
 
     def _latest(self, dataset_uri: Dataset | None) -> Snapshot:
         known = self._snapshot if dataset_uri is None else dataset_uri
-        return pinned.open_latest(self._stored.origin, known, self._storage_options)
+        return source_version.open_latest(self._stored.origin, known, self._storage_options)
 
     def _reachable_latest(self, dataset_uri: Dataset | None) -> Snapshot | None:
         if dataset_uri is not None:

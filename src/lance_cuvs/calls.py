@@ -17,19 +17,19 @@ from lance_cuvs.arguments import (
     parse_metric,
     whole_number,
 )
-from lance_cuvs.backends.contract import Progress
-from lance_cuvs.backends.selector import DeviceList, Request
+from lance_cuvs.backends.request import DeviceList, Request
 from lance_cuvs.errors import InvalidArgumentError, QualityWarning, warn
 from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.progress import Progress
 from lance_cuvs.quality.queries import parse_queries
 from lance_cuvs.quantizers import QUANTIZERS, parse_index_type
 from lance_cuvs.quantizers.pq import ProductQuantizer
 from lance_cuvs.quantizers.search import SearchQuantizer
 from lance_cuvs.quantizers.search.training import FEWEST_QUERIES
-from lance_cuvs.run.build import Executor
+from lance_cuvs.run.defaults import ROWS_PER_PARTITION, default_partitions
+from lance_cuvs.run.encoding import Executor
 from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.memory import Limits, Size
-from lance_cuvs.run.plan import ROWS_PER_PARTITION, default_partitions
 from lance_cuvs.run.shards import Resources
 from lance_cuvs.run.train import TrainingJob, train
 from lance_cuvs.source import Source
@@ -87,7 +87,7 @@ def parse_executor(name: object, shard_strategy: object, resources: Resources) -
     strategy = one_of("shard_strategy", shard_strategy, ["auto", "single", "forced"])
     if one_of("executor", name, ["local", "ray"]) == "local":
         return LocalExecutor(resources, strategy)
-    from lance_cuvs.run.cluster import RayExecutor
+    from lance_cuvs.run.ray.executor import RayExecutor
 
     return RayExecutor(resources, strategy)
 
@@ -101,10 +101,10 @@ def parse_model(training: object) -> Model:
     return training.to_model()
 
 
-def artifact_options(storage_options: object, own: object) -> dict[str, str]:
+def artifact_options(storage_options: storage.Options, own: object) -> storage.Options:
     """An artifact's own storage options, or else the dataset's."""
     if own is None:
-        return storage.checked_options(storage_options)
+        return storage_options
     return storage.checked_options(own, "artifact_storage_options")
 
 
@@ -167,11 +167,11 @@ def training_job(
     return job, options
 
 
-def fitted(model: Model, source: Source) -> Model:
+def for_column(model: Model, source: Source) -> Model:
     """The model as it will be stored for this column."""
     _check_multivector_metric(source, model.metric)
     column = source.column
-    return model.fitted_to(f"column {column.path!r}", column.dimension, column.dtype)
+    return model.for_vectors(f"column {column.path!r}", column.dimension, column.dtype)
 
 
 def _check_multivector_metric(source: Source, metric: Metric) -> None:

@@ -69,7 +69,7 @@ def take_by_row_id(
     dataset: lance.LanceDataset, row_ids: NDArray[np.uint64], columns: list[str]
 ) -> pa.Table:
     """Dead rows are left out."""
-    return dataset._take_rows(pa.array(row_ids), columns)
+    return dataset._take_rows(row_ids.tolist(), columns)
 
 
 def precomputed_codes(data_folder: Path) -> dict[str, Any]:

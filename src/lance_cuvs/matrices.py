@@ -31,8 +31,8 @@ def to_matrix(
             values, nulls = _from_numpy(vectors)
     except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
         raise InvalidArgumentError(
-            f"{name} is not an array of equally long vectors ({error}); pass a NumPy array or an "
-            "Arrow fixed_size_list array."
+            f"{name} is not an array of equally long vectors ({error}); pass a NumPy array, or "
+            "of a table only its column of vectors."
         ) from error
     if takes_integers and values.dtype.kind in "iu":
         return values.astype(np.float64), nulls

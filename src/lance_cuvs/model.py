@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -99,16 +99,6 @@ class Model:
             digest.update(self.loss.plain_bytes())
         return digest.hexdigest()
 
-    def with_loss(self, loss: SearchLoss | None) -> Model:
-        """An IVF_PQ model with search codes; or with None, any model as Lance sees it."""
-        from lance_cuvs.quantizers.pq import ProductQuantizer
-        from lance_cuvs.quantizers.search import SearchQuantizer
-
-        if loss is self.loss:
-            return self
-        kind = ProductQuantizer if loss is None else SearchQuantizer
-        return replace(self, quantizer=kind(**asdict(self.quantizer)), loss=loss)
-
     def stored_as(self, dtype: DTypeLike) -> Model:
         """Round to the element type of a column, as Lance will store and search the model."""
         centroids, codebook = _rounded("centroids", self.centroids, dtype), self.codebook
@@ -116,7 +106,7 @@ class Model:
             codebook = _rounded("codebook", codebook, dtype)
         return replace(self, centroids=centroids, codebook=codebook)
 
-    def fitted_to(self, what: str, dimension: int, dtype: DTypeLike) -> Model:
+    def for_vectors(self, what: str, dimension: int, dtype: DTypeLike) -> Model:
         if dimension != self.centroids.shape[1]:
             raise InvalidModelError(
                 f"The model has dimension {self.centroids.shape[1]}, but {what} has {dimension}; "

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from datetime import timedelta
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from lance_cuvs.backends.contract import Progress
 from lance_cuvs.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
+
+Progress = Callable[[str, int, int], object]
+"""Called with `(stage, done, total)`."""
 
 _SECONDS_BETWEEN_LINES = 5.0
 _ITERATED = ("train_ivf", "train_pq", "train_search")

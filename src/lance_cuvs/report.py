@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
@@ -54,6 +55,13 @@ class Report:
     def has_many_partitions(self) -> bool:
         """Then files keep the sizes as an array, and not in their JSON."""
         return len(self.partition_sizes) > _MOST_LISTED
+
+    def with_text(self, change: Callable[[str], str]) -> Report:
+        """With `change` applied to the free text, which may quote a worker's error."""
+        devices = [
+            replace(each, failure=each.failure and change(each.failure)) for each in self.devices
+        ]
+        return replace(self, devices=devices, notes=[*map(change, self.notes)])
 
     def to_dict(self) -> dict[str, Any]:
         # `asdict` would take a second to copy a million sizes.

@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from lance_cuvs import storage
-from lance_cuvs.arguments import flag
-from lance_cuvs.backends.selector import Request
+from lance_cuvs.arguments import boolean
+from lance_cuvs.backends.request import Request
 from lance_cuvs.errors import (
     ExistingIndexWarning,
     InvalidArgumentError,
     InvalidSegmentError,
+    QualityWarning,
     StaleSourceWarning,
     warn,
 )
@@ -88,7 +89,7 @@ class Segment:
         """
         written = [each._written for each in (self, *self._siblings(others))]
         handle = Snapshot.open(dataset, None)
-        plan = plan_commit(handle, self.name, written, catch_up=flag("catch_up", catch_up))
+        plan = plan_commit(handle, self.name, written, catch_up=boolean("catch_up", catch_up))
         warn(ExistingIndexWarning, *plan.index_concerns)
         warn(StaleSourceWarning, *plan.staleness)
         claims = [*zip(written, plan.coverage, strict=True)]
@@ -150,6 +151,12 @@ class Segment:
             # Beside no older segment, its rows would all pass for those that were trained on.
             added = age.added_rows + history.rows_written(own.provenance, handle)
             hints = hints | age._replace(added_rows=added).as_hints()
+            if 2 * added > source.num_rows:
+                warn(
+                    QualityWarning,
+                    "Most rows were written again after the model was trained. If their vectors "
+                    "changed, searches will miss many of them until the index is rebuilt.",
+                )
         job = SegmentJob(
             snapshot=handle,
             model=own.model,

@@ -12,7 +12,7 @@ from lance_cuvs.errors import InvalidArgumentError
 from lance_cuvs.model import ModelShape
 from lance_cuvs.threads import each_block
 
-_PAGE_BYTES = 8 << 20
+PAGE_BYTES = 8 << 20
 
 Sizes = tuple[NDArray[np.int64], NDArray[np.int64]]
 """The partitions that have rows, ascending, and how many rows each has."""
@@ -56,7 +56,7 @@ class PartitionSort:
         np.left_shift(rows.partition_ids, self._shift, out=self._keys, dtype=dtype)
         self._keys |= np.arange(count, dtype=np.uint32)
         self._keys.sort()
-        self._page_rows = max(_PAGE_BYTES // (16 + shape.code_bytes), 1)
+        self._page_rows = max(PAGE_BYTES // (16 + shape.code_bytes), 1)
         self.page_starts = range(0, count, self._page_rows)
 
     def page(self, start: int) -> EncodedRows:

@@ -14,13 +14,14 @@ from lance_cuvs.device import usable_cores
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_REQUESTS_IN_FLIGHT = 16
+MAX_THREADS = 16
+"""For any one stage. More only queue for the GIL, the disk or the GPU."""
 
 
 @cache
 def _block_pool(process_id: int) -> ThreadPoolExecutor:
     # One for each process, because a forked child inherits a pool without its threads.
-    return ThreadPoolExecutor(min(usable_cores(), 16), "lance-cuvs-block")
+    return ThreadPoolExecutor(min(usable_cores(), MAX_THREADS), "lance-cuvs-block")
 
 
 @contextmanager
@@ -34,7 +35,7 @@ def each_block(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterato
 
 
 def each_file(
-    work: Callable[[Item], Result], items: Iterable[Item], threads: int = _REQUESTS_IN_FLIGHT
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int = MAX_THREADS
 ) -> list[Result]:
     """Results in order. `work` may use `each_block`, whose threads are not these."""
     pool = ThreadPoolExecutor(threads, "lance-cuvs-file")

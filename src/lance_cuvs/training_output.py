@@ -19,6 +19,7 @@ from lance_cuvs.matrices import to_matrix
 from lance_cuvs.model import Floats, Model
 from lance_cuvs.quantizers import QUANTIZERS
 from lance_cuvs.quantizers.pq import ProductQuantizer
+from lance_cuvs.quantizers.search import with_loss
 from lance_cuvs.quantizers.search.loss import SearchLoss
 from lance_cuvs.report import Report
 
@@ -106,7 +107,7 @@ class IvfTrainingOutput:
         kind = QUANTIZERS[self._index_type]
         quantizer = kind.restored(centroids.shape[1], self._num_bits, codebook)
         codebook = codebook.reshape(quantizer.codebook_shape)
-        return Model(self._metric, centroids, quantizer, codebook).with_loss(self._loss)
+        return with_loss(Model(self._metric, centroids, quantizer, codebook), self._loss)
 
     def save(
         self, path: str | os.PathLike[str], *, storage_options: dict[str, str] | None = None

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lance_cuvs.artifact import Build, Origin
+from lance_cuvs.artifact import ArtifactWriter, Origin
 from lance_cuvs.report import Report
 from lance_cuvs.training_output import IvfPqTrainingOutput
 
@@ -40,7 +40,7 @@ def opened(uri, **changes):
         "origin_at": None,
         "shard_rows": SHARD_ROWS,
     }
-    return Build.open(uri, **settings | changes)
+    return ArtifactWriter.open(uri, **settings | changes)
 
 
 def write(writer, index, columns=None):

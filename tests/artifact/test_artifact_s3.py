@@ -92,7 +92,7 @@ def test_no_key_reaches_a_file_a_report_or_a_repr(s3, uri, tmp_path):
 
 @pytest.mark.parametrize("wrong", ["aws_access_key_id", "aws_secret_access_key"])
 def test_refused_keys_are_a_storage_error_that_does_not_quote_them(s3, uri, wrong):
-    options = s3.options | {wrong: "mistyped-key"}
+    options = s3.options | {wrong: "mistyped-key", "client_max_retries": "0"}
     for attempt in (
         lambda: made_up.opened(uri, storage_options=options),
         lambda: StoredArtifact.load(uri, options),

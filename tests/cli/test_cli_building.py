@@ -9,7 +9,7 @@ import pytest
 from command_line import QUICK, ROWS, cli, indexed_rows, write  # noqa: F401
 
 import lance_cuvs
-from lance_cuvs.artifact import Build
+from lance_cuvs.artifact import ArtifactWriter
 from s3_server import ACCESS_KEY, SECRET_KEY
 
 BUILD = f"build d.lance -o a {QUICK}"
@@ -22,7 +22,7 @@ def interrupt(cli, line):
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Build, "commit", stop)
+        patch.setattr(ArtifactWriter, "commit", stop)
         assert "Repeat the command to resume" in cli(line, status=130).err
 
 

@@ -17,6 +17,7 @@ from lance_cuvs.cli.terminal import with_flags
 
 ARTIFACT = lance_cuvs.IvfPqArtifactOutput
 RENAMED = {"artifact_uri": "output", "training": "model"}
+pytestmark = pytest.mark.each_environment
 
 
 @pytest.mark.parametrize(

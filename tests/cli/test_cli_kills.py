@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 
 import lance
 import numpy as np
+import pytest
 
 import audits
 from lance_cuvs.cli import main
@@ -24,6 +25,8 @@ for night in itertools.count(1):
 WRITES = [audits.append] * 3 + [audits.update_vectors, audits.compact, audits.compact_deferred]
 
 
+@pytest.mark.kills
+@pytest.mark.timeout(300 + 10 * KILLS)
 def test_every_version_is_right_and_the_next_run_finishes(tmp_path):
     uri, rng = audits.create(tmp_path).uri, np.random.default_rng(0)
     printed = []

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811 (the imported fixture)
 import os
+import shutil
 
 import lance
 import numpy as np
@@ -292,6 +293,11 @@ def test_the_nightly_line_with_an_artifact_outlives_an_overwrite(cli):
     line = f"{INDEX} --rebuild-if-needed -o work"
     cli(line)
     write("d.lance", seed=1, mode="overwrite")
+    assert cli(line).document["action"] == "build"
+    shutil.rmtree("d.lance")
+    for _ in range(5):
+        write("d.lance", columns=["old"], mode="overwrite")
+    write("d.lance", mode="overwrite")
     assert cli(line).document["action"] == "build"
 
 

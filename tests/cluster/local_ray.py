@@ -157,7 +157,7 @@ def once(action):
 
 def give_every_worker_shards(monkeypatch):
     """However slowly one starts."""
-    monkeypatch.setattr("lance_cuvs.run.cluster._GATHER_SECONDS", 60)
+    monkeypatch.setattr("lance_cuvs.run.ray.executor._GATHER_SECONDS", 60)
 
 
 def merge_on_workers(monkeypatch):

@@ -1,5 +1,6 @@
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -34,7 +35,7 @@ ray.init(address=address, _node_ip_address="127.0.0.1")
 def progress(stage, done, total):
     if done > total // 3:
         os.kill(os.getpid(), signal.SIGKILL)
-job.build(artifact_uri, progress=progress)
+job.build(artifact_uri, progress=progress, shard_strategy="single")
 """
 
 
@@ -74,7 +75,7 @@ def test_a_killed_worker_is_restarted_and_no_row_is_lost_or_repeated(ray, job, t
 
 
 def test_losing_the_last_worker_for_good_is_an_error(ray, job, tmp_path, monkeypatch):
-    monkeypatch.setattr("lance_cuvs.run.ray_pool.MAX_RESTARTS", 0)
+    monkeypatch.setattr("lance_cuvs.run.ray.pool.MAX_RESTARTS", 0)
     kill = once(lambda: os.kill(worker_pids(ray)[0], signal.SIGKILL))
     with pytest.raises(lance_cuvs.DeviceError, match=r"A Ray worker failed.*resume"):
         job.build(tmp_path, progress=kill, shard_strategy="single")
@@ -98,47 +99,58 @@ def test_the_shards_of_a_silent_worker_go_to_the_other(ray, job, tmp_path, monke
     assert "did not answer" in failure
 
 
-def test_shards_that_run_twice_count_once(job, tmp_path, monkeypatch):
-    from lance_cuvs.run.ray_pool import ActorPool
+def test_shards_that_run_twice_count_once(ray, job, tmp_path, monkeypatch):
+    from lance_cuvs.run.ledger import Ledger
+    from lance_cuvs.run.ray.pool import ActorPool
 
-    def twice(pool, member, method, *arguments):
+    def call_twice(pool, member, method, *arguments):
         if method == "encode":
-            repeats.append(member.actor.encode.remote(*arguments))
+            repeats[arguments[1].index] = member.actor.encode.remote(*arguments)
         call(pool, member, method, *arguments)
 
-    call, repeats = ActorPool.call, []
-    monkeypatch.setattr(ActorPool, "call", twice)
-    artifact = job.build(tmp_path)
+    def record_both(ledger, written):
+        repeated = ray.get(repeats[written.receipt.index]).value
+        surplus.append(tmp_path / repeated.receipt.file.name)
+        assert surplus[-1].exists()
+        record(ledger, written)
+        record(ledger, repeated)
+
+    call, record, repeats, surplus = ActorPool.call, Ledger.record, {}, []
+    monkeypatch.setattr(ActorPool, "call", call_twice)
+    monkeypatch.setattr(Ledger, "record", record_both)
+    artifact = job.build(tmp_path, shard_strategy="single")
     assert rows_of(artifact).equals(job.expected)
-    assert len(repeats) == len(lance.dataset(tmp_path).get_fragments())
+    assert artifact.report.rows_indexed == sum(artifact.report.partition_sizes) == job.total - 1
+    assert len(surplus) == len(lance.dataset(tmp_path).get_fragments())
+    assert not any(path.exists() for path in surplus)
 
 
-@pytest.mark.parametrize("executor", ["ray", "local"])
-def test_a_killed_driver_resumes(ray, job, tmp_path, executor):
+def test_a_killed_driver_resumes_on_either_executor(ray, job, tmp_path):
     paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     killed = subprocess.run(
         [sys.executable, "-c", KILLED_DRIVER],
-        input=pickle.dumps((job, tmp_path, ray.get_runtime_context().gcs_address)),
+        input=pickle.dumps((job, tmp_path / "ray", ray.get_runtime_context().gcs_address)),
         env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)},
-        timeout=120,
     )
     assert killed.returncode == -signal.SIGKILL
     assert becomes_idle(ray)
-    artifact = job.build(tmp_path, executor=executor)
-    assert artifact.report.resumed_rows > 0
-    assert rows_of(artifact).equals(job.expected)
+    shutil.copytree(tmp_path / "ray", tmp_path / "local")
+    for executor in ("ray", "local"):
+        artifact = job.build(tmp_path / executor, executor=executor, shard_strategy="single")
+        assert artifact.report.resumed_rows > 0
+        assert rows_of(artifact).equals(job.expected)
 
 
 def test_artifacts_of_fragments_add_up_to_one_build(job, tmp_path):
-    parts = [job.build(tmp_path / str(ids[0]), fragment_ids=ids) for ids in ([0, 2], [1])]
-    assert rows_of(*parts).equals(job.expected)
+    on_ray = job.build(tmp_path / "a", fragment_ids=[0, 2], shard_strategy="single")
+    local = job.build(tmp_path / "b", fragment_ids=[1], executor="local")
+    assert rows_of(on_ray, local).equals(job.expected)
 
 
-@pytest.mark.parametrize("index_type", ["IVF_PQ", "IVF_SQ", "IVF_FLAT"])
-def test_workers_share_the_model_of_any_type_and_merge(job, tmp_path, monkeypatch, index_type):
+def test_workers_merge_what_one_process_would(job, tmp_path, monkeypatch):
     merge_on_workers(monkeypatch)
     dataset = lance.write_dataset(lance.dataset(job.uri).to_table(), tmp_path / "source")
-    options = {"index_type": index_type, "max_iters": 2, "backend": "cpu"}
+    options = {"num_partitions": 4, "max_iters": 2, "backend": "cpu"}
     built = []
     for place in ({}, {"executor": "ray", "artifact_uri": tmp_path / "shards"}):
         segment = lance_cuvs.build_segment(dataset, "vector", **options, **place)
@@ -157,13 +169,18 @@ def test_storage_that_only_the_driver_reaches_is_an_error_at_the_start(
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", ACCESS_KEY)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
     keyless = {name: value for name, value in s3.options.items() if "key" not in name}
+    keyless["client_max_retries"] = "0"
     uri, target = job.uri, s3.uri("ray/private-artifact")
     if remote == "source":
         uri, target = copy_to(s3, job, "ray/private-source"), tmp_path / "artifact"
     seen = []
     with pytest.raises(lance_cuvs.StorageError, match=f"Ray worker on .* {remote};") as caught:
         job.build(
-            target, uri=uri, storage_options=keyless, progress=lambda *call: seen.append(call)
+            target,
+            uri=uri,
+            storage_options=keyless,
+            shard_strategy="single",
+            progress=lambda *call: seen.append(call),
         )
     assert not any(key in str(caught.value) for key in (SECRET_KEY, *WORKERS_KEYS.values()))
     assert not seen and not list(tmp_path.iterdir())
@@ -171,7 +188,7 @@ def test_storage_that_only_the_driver_reaches_is_an_error_at_the_start(
 
 def test_an_error_of_a_worker_arrives_as_itself(ray, job, tmp_path, capfd):
     with pytest.raises(lance_cuvs.InvalidDataError, match=r"^The row with _rowid") as caught:
-        job.build(tmp_path, filter_nan=False)
+        job.build(tmp_path, filter_nan=False, shard_strategy="single")
     assert type(caught.value) is lance_cuvs.InvalidDataError
     assert caught.value.__context__ is None
     assert becomes_idle(ray)
@@ -194,7 +211,7 @@ def test_a_busy_cluster_gives_what_is_free_or_an_error(ray, job, tmp_path, monke
                 job.build(tmp_path)
         assert not list(tmp_path.iterdir())
         ray.util.remove_placement_group(taken.pop())
-        monkeypatch.setattr("lance_cuvs.run.cluster._GATHER_SECONDS", 0)
+        monkeypatch.setattr("lance_cuvs.run.ray.executor._GATHER_SECONDS", 0)
         artifact = job.build(tmp_path)
     finally:
         for group in taken:

@@ -8,7 +8,8 @@ import pytest
 
 import lance_cuvs
 from conftest import FLAVOURS
-from lance_cuvs.backends.selector import Request, flavour
+from lance_cuvs.backends.flavours import flavour
+from lance_cuvs.backends.request import Request
 from samples import blobs, model_near
 
 UUID = "0a1b2c3d-0000-4000-8000-000000000000"

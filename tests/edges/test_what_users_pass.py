@@ -43,7 +43,10 @@ def test_a_database_or_a_table_without_its_suffix_names_the_tables(request, tmp_
 
 @pytest.mark.parametrize("name", ["v.npy", "it's.parquet", "v.feather", "parts/0.parquet"])
 def test_another_format_is_refused_with_python_that_converts_it(tmp_path, name):
-    path, table = tmp_path / name, audits.table(np.arange(300), 0).rename_columns({"v": "vector"})
+    path, table = (
+        tmp_path / name,
+        audits.table(np.arange(300), 0).rename_columns(["id", "x", "vector"]),
+    )
     path.parent.mkdir(exist_ok=True)
     writers = {".parquet": pa.parquet.write_table, ".feather": pa.feather.write_feather}
     writers.get(path.suffix, lambda _, path: np.save(path, VECTORS))(table, path)
@@ -140,13 +143,17 @@ def test_storage_options_that_are_not_text_are_refused_by_name(tmp_path, options
         ("storage_options", lambda **given: build(dataset, **given)),
         ("storage_options", lambda **given: build(dataset.uri, **given)),
         ("artifact_storage_options", lambda **given: build(dataset, **given)),
-        ("storage_options", lambda **given: MODEL.save(tmp_path / "model", **given)),
-        ("storage_options", lambda **given: MODEL.load(tmp_path / "model", **given)),
-        ("storage_options", lambda **given: lance_cuvs.IvfPqArtifactOutput.load("a", **given)),
+        ("storage_options", lambda **given: MODEL.save("memory://bucket/model", **given)),
+        ("storage_options", lambda **given: MODEL.load("memory://bucket/model", **given)),
+        (
+            "storage_options",
+            lambda **given: lance_cuvs.IvfPqArtifactOutput.load("memory://bucket/a", **given),
+        ),
     ]:
         with pytest.raises(InvalidArgumentError, match=f"^{name} ") as caught:
             attempt(**{name: options})
         assert "hush" not in str(caught.value)
+    MODEL.save(tmp_path / "model", storage_options=options)  # a local file has no use for them
 
 
 STRANGE = [10**400, float("nan"), b"x", {1: 2}, np.zeros((2, 3)), [[]], object()]

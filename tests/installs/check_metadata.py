@@ -1,5 +1,6 @@
 """The conda recipe and the three pyproject.toml files describe the same packages."""
 
+import re
 import tomllib
 
 import pytest
@@ -25,3 +26,16 @@ def test_the_conda_package_requires_all_that_the_wheel_does(project):
     [output] = [each for each in RECIPE["outputs"] if each["package"]["name"] == project["name"]]
     in_recipe = {each.replace(" ", "") for each in output["requirements"]["run"]}
     assert set(project["dependencies"]) - {f"lance-cuvs-core=={VERSION}"} <= in_recipe
+
+
+def test_the_oldest_environment_has_every_floor():
+    pinned = tomllib.loads((CHECKOUT / "pixi.toml").read_text())["feature"]["oldest"]
+    requirements = [
+        *CORE["dependencies"],
+        *CORE["optional-dependencies"]["plot"],
+        *JIT["dependencies"],
+    ]
+    floors = dict(re.findall(r"([\w-]+)>=([\d.]+)", " ".join(requirements)))
+    assert len(floors) == len(requirements) - 1  # but for the core itself
+    assert {name: pinned["pypi-dependencies"][name].removeprefix("==") for name in floors} == floors
+    assert pinned["dependencies"]["python"] == CORE["requires-python"].removeprefix(">=") + ".*"

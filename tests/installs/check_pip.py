@@ -3,11 +3,11 @@
 import json
 import sys
 
-import pytest
 from fresh_environments import (
     CHECKOUT,
     assert_fell_back,
     assert_only_a_gpu_is_missing,
+    assert_runs_the_readme,
     run,
     run_main_job,
 )
@@ -26,75 +26,54 @@ class Venv:
 
     def install(self, *requirements):
         self.pip("install", "--no-compile", *requirements)
-        for each in json.loads(self.pip("inspect"))["installed"]:
-            if each["metadata"]["name"].startswith("lance-cuvs"):
-                # A package of the same name on an index would be a stranger's.
-                assert each["direct_url"]["url"].startswith("file:")
+        for each in self.folder.glob("lib/*/site-packages/lance_cuvs_*.dist-info"):
+            # A package of the same name on an index would be a stranger's.
+            assert json.loads((each / "direct_url.json").read_text())["url"].startswith("file:")
 
     def main_job(self):
         return run_main_job([self.python], self.folder)
 
 
-@pytest.fixture
-def venv(tmp_path):
-    return Venv(tmp_path)
+def test_each_missing_part_gives_its_own_reason_until_all_is_installed(tmp_path):
+    """One environment that grows, because each of its libraries takes seconds to install."""
+    venv = Venv(tmp_path)
+    venv.pip("wheel", "--no-deps", CHECKOUT, CHECKOUT / "jit", CHECKOUT / "prebuilt")
+    core, jit, full = (
+        next(tmp_path.glob(f"lance_cuvs_{name}-*.whl")) for name in ("core", "jit", "full")
+    )
 
-
-@pytest.fixture(scope="module")
-def wheels(tmp_path_factory):
-    builder = Venv(tmp_path_factory.mktemp("wheels"))
-    builder.pip("wheel", "--no-deps", CHECKOUT, CHECKOUT / "jit", CHECKOUT / "prebuilt")
-    return {
-        name: next(builder.folder.glob(f"lance_cuvs_{name}-*.whl"))
-        for name in ("core", "jit", "full")
-    }
-
-
-def test_core_alone_runs_on_the_cpu_and_names_the_flavours(venv, wheels):
-    venv.install(wheels["core"])
+    venv.install(core)
     outcome = venv.main_job()
-    assert_fell_back(outcome, "no_flavour", [])
+    assert_fell_back(outcome, {})
     [(_, warning)] = outcome["warnings"]
-    assert "lance-cuvs-jit" in warning
-    assert "lance-cuvs-full" in warning
-    assert "Usage" in run(venv.folder / "bin/lance-cuvs", "--help")
+    assert "lance-cuvs-jit" in warning and "lance-cuvs-full" in warning
+    assert "Usage" in run(tmp_path / "bin/lance-cuvs", "--help")
 
-
-def test_flavours_without_their_dependencies_fail_to_import(venv, wheels):
-    venv.install(wheels["core"], "cuda-bindings")
-    venv.install("--no-deps", wheels["jit"], wheels["full"])
+    venv.install("--no-deps", "cuda-bindings", "cuda-pathfinder", jit, full)
     outcome = venv.main_job()
-    assert_fell_back(outcome, "import_failed", ["jit", "prebuilt"])
+    assert_fell_back(outcome, {"jit": "import_failed", "prebuilt": "import_failed"})
     assert "numba" in outcome["passed_over"]["jit"]
     assert "cuvs" in outcome["passed_over"]["prebuilt"].lower().replace("lance-cuvs", "")
 
-
-def test_jit_lacks_a_compiler_until_its_extra_is_installed(venv, wheels):
-    venv.install(wheels["core"], wheels["jit"])
-    outcome = venv.main_job()
-    assert_fell_back(outcome, "no_compiler", ["jit"])
-    assert "nvvm" in outcome["passed_over"]["jit"].lower()
-
-    venv.install(wheels["core"], f"{wheels['jit']}[cu13]")
-    assert_only_a_gpu_is_missing([venv.python], ["jit"], venv.folder)
-
-
-def test_full_refuses_an_unsupported_cuvs_until_its_extra_is_installed(venv, wheels):
     # NVIDIA's empty first upload is the only unsupported version with a wheel on PyPI.
-    venv.install(wheels["core"], wheels["full"], "cuvs-cu13==0.0.0a0")
+    venv.install(core, jit, full, "cuvs-cu13==0.0.0a0")
     outcome = venv.main_job()
-    assert_fell_back(outcome, "unsupported_version", ["prebuilt"])
+    assert_fell_back(outcome, {"jit": "no_compiler", "prebuilt": "unsupported_version"})
+    assert "nvvm" in outcome["passed_over"]["jit"].lower()
     assert "0.0.0a0" in outcome["passed_over"]["prebuilt"]
 
-    venv.install(wheels["core"], f"{wheels['full']}[cu13]")
-    assert_only_a_gpu_is_missing([venv.python], ["prebuilt"], venv.folder)
-
-
-def test_the_last_commit_installs_from_a_git_url(venv):
+    # From here on it is the last commit, and not the working tree.
+    venv.pip("uninstall", "--yes", "lance-cuvs-core", "lance-cuvs-jit", "lance-cuvs-full")
     venv.install(
-        f"lance-cuvs-core @ {GIT_URL}",
-        f"lance-cuvs-jit[cu13] @ {GIT_URL}#subdirectory=jit",
-        f"lance-cuvs-full[cu13] @ {GIT_URL}#subdirectory=prebuilt",
+        f"lance-cuvs-core @ {GIT_URL}", f"lance-cuvs-jit[cu13] @ {GIT_URL}#subdirectory=jit"
     )
-    venv.pip("check")
-    assert_only_a_gpu_is_missing([venv.python], ["jit", "prebuilt"], venv.folder)
+    assert_only_a_gpu_is_missing([venv.python], ["jit"], tmp_path)
+    assert_runs_the_readme([venv.python])
+
+    # Only resolved: the `full` environment of pixi.toml runs on these same 2.6 GB of wheels.
+    both = [
+        f"lance-cuvs-{name}[cu13] @ {GIT_URL}#subdirectory={folder}"
+        for name, folder in (("jit", "jit"), ("full", "prebuilt"))
+    ]
+    plan = venv.pip("install", "--dry-run", f"lance-cuvs-core @ {GIT_URL}", *both)
+    assert "libcuvs-cu13-26." in plan.rpartition("Would install")[2].replace("_", "-")

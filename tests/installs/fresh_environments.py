@@ -3,7 +3,9 @@
 import ctypes.util
 import json
 import os
+import re
 import subprocess
+import tempfile
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[2]
@@ -39,18 +41,26 @@ def run_main_job(python, cwd):
     return json.loads(output)
 
 
-def assert_fell_back(outcome, reason, flavours):
-    """The job ran on the CPU with one warning, and each of `flavours` refuses for `reason`."""
-    assert (outcome["backend"], outcome["fallback_reason"]) == ("cpu", reason)
-    assert outcome["refusals"] == dict.fromkeys(flavours, reason)
+def assert_fell_back(outcome, reasons):
+    """The job ran on the CPU with one warning, and each flavour refuses for its reason."""
+    assert outcome["backend"] == "cpu" and outcome["refusals"] == reasons
+    assert outcome["fallback_reason"] == next(iter(reasons.values()), "no_flavour")
     [(category, message)] = outcome["warnings"]
     assert category == "FallbackWarning"
-    for flavour in flavours:
+    for flavour in reasons:
         assert outcome["passed_over"][flavour] in message
 
 
 def assert_only_a_gpu_is_missing(python, flavours, cwd):
     outcome = run_main_job(python, cwd)
-    assert_fell_back(outcome, NO_GPU, flavours)
+    assert_fell_back(outcome, dict.fromkeys(flavours, NO_GPU))
     run_script(python, "compile_kernels.py", *flavours, cwd=cwd)
     return outcome
+
+
+def assert_runs_the_readme(python):
+    """Its first example prints what it says that it does."""
+    example = re.search(r"```python\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.S)[1]
+    with tempfile.TemporaryDirectory() as elsewhere:
+        printed = run(*without_system_toolkit(), *python, "-c", example, cwd=elsewhere)
+    assert printed.strip() == example.rpartition("# ")[2].strip()

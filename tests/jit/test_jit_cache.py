@@ -60,6 +60,9 @@ def test_every_file_that_a_kernel_imports_is_among_the_sources(tmp_path):
 
 
 def test_kernels_from_sources_that_changed_meanwhile_are_neither_used_nor_kept(monkeypatch):
+    # This process may have loaded another linker than a child finds, which does no harm.
+    monkeypatch.setattr(compiler, "toolchain", partial(replace, cache.toolchain(), cuda=(12, 6)))
+    assert compiler.compile_all(SMALL, (8, 0))
     monkeypatch.setattr(sources, "IMPORTED", "before an upgrade")
     with pytest.raises(lance_cuvs.BackendUnavailableError, match="start a new process"):
         cache.binaries(SMALL, (8, 0))

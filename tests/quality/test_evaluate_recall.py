@@ -36,13 +36,17 @@ def artifact(tmp_path_factory):
 def measured(dataset, queries, truth, own_ids=None, **settings):
     """What Lance's index finds of `truth`, for each of `NPROBES`."""
 
-    def share(at, nprobes):
-        k = truth.shape[1]
-        table = lance_search(dataset, queries[at], k + bool(own_ids), nprobes=nprobes, **settings)
-        found = [each for each in table["_rowid"].to_pylist() if not own_ids or each != own_ids[at]]
-        return np.isin(truth[at], found[:k]).mean()
+    def share(nprobes):
+        k, shares = truth.shape[1], []
+        table = lance_search(dataset, queries, k + bool(own_ids), nprobes=nprobes, **settings)
+        table = table.sort_by("_distance")
+        for at, wanted in enumerate(truth):
+            found = table["_rowid"].to_numpy()[table["query_index"].to_numpy() == at]
+            found = found[found != own_ids[at]] if own_ids else found
+            shares.append(np.isin(wanted, found[:k]).mean())
+        return np.mean(shares)
 
-    return [np.mean([share(at, nprobes) for at in range(len(queries))]) for nprobes in NPROBES]
+    return [share(nprobes) for nprobes in NPROBES]
 
 
 def assert_predicts_lance(tmp_path, rows, metric, num_bits, refine_factors, index_type="IVF_PQ"):

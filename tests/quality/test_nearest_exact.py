@@ -23,7 +23,7 @@ from lance_cuvs import (
     nearest_exact,
 )
 
-ROWS = 3000  # several batches, so that most rows meet finite limits
+ROWS = 3000  # several batches, so that most rows meet finite radii
 each_metric = pytest.mark.parametrize("metric", METRICS)
 
 

@@ -16,7 +16,7 @@ from lance_cuvs import (
     IvfPqTrainingOutput,
     StaleSourceWarning,
 )
-from lance_cuvs.artifact import Build, StoredArtifact
+from lance_cuvs.artifact import ArtifactWriter, StoredArtifact
 from reference import points_of
 from samples import encoded, model_near
 
@@ -51,7 +51,7 @@ def forged(artifact, change, training=None):
     stored, uri = StoredArtifact.load(artifact.artifact_uri), f"{artifact.artifact_uri}-forged"
     shards = [[each[np.argsort(rows[0])] for each in rows] for _, *rows in stored.shard_rows()]
     change(shards)
-    with Build.open(
+    with ArtifactWriter.open(
         uri, origin=stored.origin, training=training or stored.training, overwrite=False,
         storage_options=None, origin_at=None, shard_rows=stored.shard_size,
     ) as build:  # fmt: skip
@@ -90,6 +90,7 @@ def test_what_a_backend_builds_verifies(dataset, tmp_path, backend, metric, num_
 @pytest.mark.parametrize(
     ("dtype", "scale", "offset"), [("f2", 1, 0), ("f4", 1, 1e3), ("f4", 1e-25, 0), ("f8", 1e100, 0)]
 )
+@pytest.mark.pairwise
 def test_hard_values_verify_until_the_codes_are_mixed_up(
     tmp_path, backend, metric, dtype, scale, offset, index_type
 ):

@@ -10,6 +10,7 @@ import pytest
 import lance_cuvs
 from conftest import FLAVOURS, with_gpu
 from lance_cuvs import IvfPqArtifactOutput, IvfTrainingOutput
+from lance_cuvs.quantizers.search import with_loss
 from lance_cuvs.quantizers.search.loss import SearchLoss
 from reference import points_of
 from samples import METRICS, blobs, encoded, finalize, rows_of, write
@@ -19,7 +20,7 @@ SAMPLE = Path(__file__).parents[1] / "artifact/formats/3"
 
 
 def without_loss(training):
-    return IvfTrainingOutput.from_model(training.to_model().with_loss(None), training.report)
+    return IvfTrainingOutput.from_model(with_loss(training.to_model(), None), training.report)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -43,7 +44,7 @@ def test_codes_lessen_the_loss_for_any_shape(exact_backend, seed):
 def test_the_nearest_codes_are_a_special_case(exact_backend):
     vectors = blobs(300, 24)
     training = with_made_up_loss(vectors, "l2", 6, 8)
-    plain = training.to_model().with_loss(SearchLoss.of_nearest(24, 0.3))
+    plain = with_loss(training.to_model(), SearchLoss.of_nearest(24, 0.3))
     found = encoded(vectors, IvfTrainingOutput.from_model(plain, training.report), exact_backend)
     assert (found[1] == encoded(vectors, without_loss(training), "cpu")[1]).mean() > 0.999
 

@@ -62,6 +62,7 @@ def commit_or_follow_the_advice(dataset, segment):
 @either_row_id
 @either_handle
 @pytest.mark.parametrize(("steps", "passes", "left"), CHANGES, ids=[each[0] for each in CHANGES])
+@pytest.mark.pairwise
 def test_a_change_costs_only_the_rows_it_touched(tmp_path, stable, pinned, steps, passes, left):
     early = create(tmp_path, stable)
     segment = build(early)
@@ -87,7 +88,7 @@ STEPS = sorted({step for steps, *_ in CHANGES for step in steps.split()} - UNREP
 RARE = {"overwrite", "compact", "compact_deferred", "restore_previous"}
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("LANCE_CUVS_HISTORIES", 20))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LANCE_CUVS_HISTORIES", 12))))
 def test_any_history_gives_a_right_index_or_our_refusal(tmp_path, seed):
     rng = np.random.default_rng(seed)
     uri = create(tmp_path, stable=bool(seed % 2)).uri

@@ -156,8 +156,8 @@ def test_a_handle_older_than_the_segment_is_told_to_catch_up(dataset):
 
 def edit_manifest(root, change):
     path = root / "_lance_cuvs/manifest.json"
-    manifest = records.decode(records.Manifest, path.read_bytes(), "")
-    path.write_bytes(records.encode(replace(manifest, shards=change(manifest.shards))))
+    manifest = records.from_json(records.Manifest, path.read_bytes(), "")
+    path.write_bytes(records.to_json(replace(manifest, shards=change(manifest.shards))))
 
 
 def shard_paths(root):

@@ -3,6 +3,7 @@
 import pickle
 import tempfile
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 import lance
@@ -37,6 +38,7 @@ def search(dataset, query, column="vector", **options):
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 @pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.pairwise
 def test_a_segment_equals_what_lance_finalizes(tmp_path, monkeypatch, metric, dtype, bits):
     monkeypatch.setenv("LANCE_CUVS_SHARD_ROWS", "250")
     monkeypatch.setattr("lance_cuvs.run.writing_plan._PAGE_BYTES", 3000)
@@ -257,3 +259,24 @@ def test_multivectors_are_indexed_by_cosine_and_keep_their_partitions(
     assert dataset.describe_indices()[0].details["target_partition_size"] == 600
     dataset.optimize.optimize_indices()
     assert audits.partitions(dataset, "vector_idx") == [10]
+
+
+def test_what_a_worker_is_sent_pickles_and_makes_the_same_pages(tmp_path, monkeypatch, index_type):
+    """tests/cluster runs real workers, for two of the types."""
+
+    class Copies:
+        workers_per_node, failures = 1, ()
+
+        @contextmanager
+        def sharing(self, subject):
+            copy = pickle.loads(pickle.dumps(subject))
+            yield lambda name, calls: enumerate(getattr(copy, name)(*each) for each in calls)
+
+    dataset, files = audits.create(tmp_path / "source"), []
+    training = pickle.loads(pickle.dumps(audits.model(index_type=index_type)))
+    monkeypatch.setattr("lance_cuvs.run.writing_plan._SPREADING_SECONDS", 0)
+    for workers in (None, Copies()):
+        monkeypatch.setattr("lance_cuvs.run.local.LocalExecutor.workers", workers)
+        segment = audits.build(dataset, training=training, artifact_uri=tmp_path / "work")
+        files.append((tmp_path / "source/_indices" / segment.uuid / "auxiliary.idx").read_bytes())
+    assert "Ray's workers merged the shards." in segment.report.notes and files[0] == files[1]

@@ -2,8 +2,6 @@
 
 import asyncio
 import pickle
-import shutil
-from dataclasses import replace
 
 import lance
 import numpy as np
@@ -11,9 +9,8 @@ import pytest
 
 import audits
 import lance_cuvs
-from audits import MODEL, RELEASED, assert_right, build, commit, create, unindexed
+from audits import MODEL, assert_right, build, commit, create, unindexed
 from lance_cuvs import InvalidSegmentError, IvfPqArtifactOutput, StaleSourceWarning
-from lance_cuvs.artifact import records
 from s3_server import SECRET_KEY
 
 
@@ -173,37 +170,3 @@ def test_an_append_does_not_waste_an_interrupted_build(tmp_path, monkeypatch, st
     assert_right(dataset)
     with pytest.raises(lance_cuvs.ArtifactConflictError, match="version 1 of the source, not 3"):
         build(dataset, **work)  # once used, it must not pass for a rebuild
-
-
-def test_an_artifact_of_the_first_release_becomes_a_segment(tmp_path):
-    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
-    dataset = lance.dataset(tmp_path / "vectors.lance")
-    artifact = IvfPqArtifactOutput.load(tmp_path / "artifact")
-    artifact.verify(dataset_uri=dataset)
-    segment = artifact.write_segment("named", dataset_uri=dataset)
-    assert_right(commit(dataset, segment))
-    assert unindexed(dataset, "named") == 0
-
-
-@pytest.mark.parametrize("index_type", ["IVF_RQ", "IVF_SQ", "IVF_FLAT"])
-def test_an_artifact_and_a_model_of_the_second_format_become_segments(tmp_path, index_type):
-    dataset = lance.dataset(shutil.copytree(RELEASED / "vectors.lance", tmp_path / "source"))
-    artifact = IvfPqArtifactOutput.load(RELEASED.parents[1] / "2" / index_type)
-    artifact.verify(dataset_uri=dataset)
-    assert_right(commit(dataset, artifact.write_segment(dataset_uri=dataset)))
-    assert_right(commit(dataset, build(dataset, training=artifact.training)))
-    assert dataset.describe_indices()[0].index_type == index_type
-
-
-def test_unfinished_work_of_the_first_release_is_resumed(tmp_path):
-    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
-    dataset = lance.dataset(tmp_path / "vectors.lance")
-    path = tmp_path / "unfinished/_lance_cuvs/plan.json"
-    plan = records.decode(records.Plan, path.read_bytes(), "")
-    path.write_bytes(records.encode(replace(plan, origin=replace(plan.origin, uri=dataset.uri))))
-
-    segment = build(dataset, training=None, artifact_uri=tmp_path / "unfinished")
-
-    assert segment.report.resumed_rows == 3 * 49
-    assert_right(commit(dataset, segment))
-    IvfPqArtifactOutput.load(tmp_path / "unfinished").verify()

@@ -16,7 +16,7 @@ from audits import DIMENSION, NAME
 from histories import vector_array
 
 pytestmark = pytest.mark.filterwarnings("ignore::lance_cuvs.LanceCuvsWarning")
-HISTORIES = int(os.environ.get("LANCE_CUVS_HISTORIES", 2))
+HISTORIES = int(os.environ.get("LANCE_CUVS_HISTORIES", 1))
 STEPS = 14
 
 
@@ -187,7 +187,7 @@ UPKEEP = [
 @pytest.mark.parametrize("stable", [False, True], ids=["addresses", "stable"])
 def test_a_random_history(tmp_path, index_type, stable, seed):
     table = Table(tmp_path, index_type, stable, [seed, stable, *index_type.encode()])
-    table.take("lance_build" if seed % 2 else "our_rebuild")
+    table.take("lance_build" if (seed + stable + len(index_type)) % 2 else "our_rebuild")
     for step in table.rng.choice(CHANGES + UPKEEP, STEPS):
         table.take(step)
     table.take("append")

@@ -14,7 +14,7 @@ import lance_cuvs
 from audits import NAME, append, assert_right, build, commit, create, segment_uuids, unindexed
 from histories import vector_array
 from lance_cuvs import InvalidArgumentError, InvalidModelError, InvalidSegmentError, read_model
-from lance_cuvs.upkeep.folding import segments_to_fold
+from lance_cuvs.upkeep.merging import segments_to_merge
 from lance_oracle import read_index
 from reference import assert_encoded
 from samples import CODES, METRICS, blobs, digest_of, model_near, write
@@ -137,7 +137,7 @@ def test_any_updates_leave_three_segments_and_mostly_rewrite_little(seed):
     segments, ratios = {"first": table}, []
     for night in range(400):
         new_rows = int(10 ** (3 + seed) * rng.lognormal()) + 1
-        folded = segments_to_fold(segments, set(), new_rows, 3)
+        folded = segments_to_merge(segments, set(), new_rows, 3)
         segments[str(night)] = new_rows + sum(map(segments.pop, folded))
         ratios.append(segments[str(night)] / 10 ** (3 + seed))
         assert len(segments) <= 3
@@ -363,11 +363,15 @@ def test_a_build_catches_up_at_its_commit(tmp_path, change):
 
 
 @pytest.mark.parametrize("change", [audits.overwrite, audits.replace_column])
-def test_a_build_does_not_catch_up_with_another_table_or_column(tmp_path, change):
+@pytest.mark.parametrize("is_forgotten", [False, True])
+def test_a_build_does_not_catch_up_with_another_table_or_column(tmp_path, change, is_forgotten):
     dataset = create(tmp_path)
     audits.replace_column(dataset)  # the next column to be added then gets the same field id
     segment = build(dataset)
     change(dataset)
+    if is_forgotten:
+        append(lance.dataset(tmp_path))
+        audits.clean_up(lance.dataset(tmp_path))
     with pytest.raises(InvalidSegmentError, match="cover nothing"):
         segment.commit_options(lance.dataset(tmp_path), catch_up=True)
 
@@ -380,7 +384,9 @@ def test_rows_that_a_build_catches_up_with_count_as_new_only_if_they_are(tmp_pat
         rows = audits.table(np.arange(audits.ROWS), seed=9)
         dataset.merge_insert("id").when_matched_update_all().execute(rows)
     audits.compact(dataset)
-    dataset.commit_existing_index_segments(**segment.commit_options(dataset, catch_up=True))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        dataset.commit_existing_index_segments(**segment.commit_options(dataset, catch_up=True))
+    assert any("written again" in str(each.message) for each in caught) == is_rewritten
     described = lance_cuvs.describe_index(dataset)
     expected = (audits.ROWS, "rebuild") if is_rewritten else (0, "none")
     assert (described.new_rows, described.advice) == expected

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import runs
-from lance_cuvs.backends.frame import Frame
+from lance_cuvs.arrays import slices
 from lance_cuvs.cuda.launching import DeviceArray, row_arguments
 from lance_cuvs.cuda.workspace import Workspace
 from lance_cuvs.device import DeviceRows
 from lance_cuvs.model import Floats
+from lance_cuvs.scaler import Scaler
 from lance_cuvs_jit.launcher import Kernels
 from lance_cuvs_jit.tiling import (
     BLOCK_THREADS,
@@ -33,7 +33,7 @@ _RESCAN_BLOCKS = 128
 
 
 class CentroidTable:
-    """Up to `capacity` float64 centroids in `values`, and their float16 copy in a frame."""
+    """Up to `capacity` float64 centroids in `values`, and their scaled float16 copy."""
 
     def __init__(
         self, kernels: Kernels, workspace: Workspace, capacity: int, dimension: int, by_dot: bool
@@ -44,7 +44,7 @@ class CentroidTable:
         self.values = empty(capacity * dimension, np.float64)
         self.panels = empty(panel_bytes(capacity, dimension) // 4, np.int32)
         self.lengths, self.biases = (empty(padded(capacity), np.float32) for _ in range(2))
-        self.limits = empty(3, np.float32)
+        self.maxima = empty(3, np.float32)
 
     @staticmethod
     def memory(capacity: int, dimension: int) -> int:
@@ -54,24 +54,24 @@ class CentroidTable:
 
     def upload(self, centroids: Floats, rounded_to: DTypeLike = np.float64) -> None:
         """In pieces, as a float64 copy of a million centroids would fill gigabytes."""
-        for part in runs(len(centroids), max(VALUES_PER_UPLOAD // self.dimension, 1)):
+        for part in slices(len(centroids), max(VALUES_PER_UPLOAD // self.dimension, 1)):
             values = centroids[part].astype(rounded_to).astype(np.float64, copy=False)
             place = self.values.pointer + 8 * part.start * self.dimension
             self._workspace.upload(place, values)
 
-    def use_frame(self, frame: Frame) -> None:
-        self.centre = DeviceArray.of(self._workspace, frame.centre, np.float64)
-        self.scale, self._gain = float(frame.scale[0]), frame.gain
+    def use_scaler(self, scaler: Scaler) -> None:
+        self.centre = DeviceArray.of(self._workspace, scaler.centre, np.float64)
+        self.scale, self._dot_factor = float(scaler.scale[0]), scaler.dot_factor
 
     def refresh(self, count: int) -> None:
         """Narrow the first `count` of `values`."""
         self.count = count
-        self._workspace.zero(self.limits.pointer, self.limits.nbytes)
+        self._workspace.zero(self.maxima.pointer, self.maxima.nbytes)
         self._kernels.launch(
             self._workspace, "narrow_centroids", padded(count) // BLOCK_WARPS,
             centroids=self.values, count=count, dimension=self.dimension, by_dot=self.by_dot,
-            gain=self._gain, centre=self.centre, scale=self.scale, panels=self.panels,
-            padded=padded(count), lengths=self.lengths, biases=self.biases, limits=self.limits,
+            dot_factor=self._dot_factor, centre=self.centre, scale=self.scale, panels=self.panels,
+            padded=padded(count), lengths=self.lengths, biases=self.biases, maxima=self.maxima,
         )  # fmt: skip
 
 
@@ -84,7 +84,7 @@ class Assigner:
         self._tiling, self._launch = kernels.tiling, partial(kernels.launch, workspace)
         empty, slots = partial(DeviceArray.empty, workspace), padded(capacity)
         self._panels = empty(panel_bytes(capacity, dimension) // 4, np.int32)
-        self.gains = empty(slots, np.float64)
+        self.inv_norms = empty(slots, np.float64)
         self._lengths, self._losses, self._floors = (empty(slots, np.float32) for _ in range(3))
         self._best, self._second = (empty(GROUPS * slots, np.float32) for _ in range(2))
         self._shortlist, self._crowds = (empty(GROUPS * slots, np.int32) for _ in range(2))
@@ -99,7 +99,7 @@ class Assigner:
         self._count, self._status = rows.count, status
         self._screened: dict[str, Any] = row_arguments(rows) | {
             "status": status,
-            "gains": self.gains,
+            "inv_norms": self.inv_norms,
         }
         self._launch(
             "screen_rows", blocks_of(rows.count, BLOCK_WARPS), **self._screened,
@@ -158,7 +158,7 @@ class Assigner:
             "find_close", blocks_of(count * GROUPS, BLOCK_THREADS), **listed, **crowds, **results,
             count=count, dimension=table.dimension, status=self._status, lengths=self._lengths,
             losses=self._losses, num_centroids=table.count, centroid_lengths=table.lengths,
-            limits=table.limits, best=self._best, second=self._second,
+            maxima=table.maxima, best=self._best, second=self._second,
         )  # fmt: skip
         self._launch(
             "rescan", GROUPS * min(blocks_of(count, RESCAN_ROWS), _RESCAN_BLOCKS), **rows, **listed,
@@ -175,11 +175,11 @@ class Assigner:
     def mark_within(
         self, table: CentroidTable, biases: DeviceArray, largest_bias: float, marks: DeviceArray
     ) -> None:
-        """Write for each row whether it may be within some query's limit."""
+        """Write for each row whether it may be within some query's radius."""
         self.shortlist(table, biases)
         self._launch(
             "mark_within", blocks_of(self._count, BLOCK_THREADS),
             count=self._count, dimension=table.dimension, by_dot=table.by_dot, status=self._status,
-            lengths=self._lengths, losses=self._losses, limits=table.limits,
+            lengths=self._lengths, losses=self._losses, maxima=table.maxima,
             largest_bias=largest_bias, best=self._best, marks=marks,
         )  # fmt: skip

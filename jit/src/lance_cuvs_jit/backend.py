@@ -10,15 +10,16 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.backends.contract import Queries, Trained, TrainingOptions
-from lance_cuvs.backends.groups import Grouping, Groups
-from lance_cuvs.backends.training import train_model
+from lance_cuvs.backends.contract import Queries
 from lance_cuvs.cuda.driver import gpus
 from lance_cuvs.cuda.launching import DeviceArray, row_arguments
 from lance_cuvs.cuda.sample import DeviceSample
 from lance_cuvs.cuda.workspace import open_workspace
 from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs.errors import BackendUnavailableError
+from lance_cuvs.kmeans.contract import Trained, TrainingOptions
+from lance_cuvs.kmeans.groups import Grouping, Groups
+from lance_cuvs.kmeans.training import train_model
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs_jit import cache
 from lance_cuvs_jit.clusters import GROUP_LANES, GROUP_SIZE, DevicePartitions, training_memory
@@ -98,7 +99,7 @@ class _Trainer(DeviceSample):
         with open_workspace(self.device) as lane:
             out = DeviceArray.empty(lane, count * shape.dimension, shape.dtype)
             self._kernels.launch(
-                lane, "gather_quantized", count, **row_arguments(self.rows), gains=None,
+                lane, "gather_quantized", count, **row_arguments(self.rows), inv_norms=None,
                 labels=None, centroids=None, unit=False, residual=False, scale=1.0,
                 chosen=DeviceArray.of(lane, points, np.int32), out=out,
                 out_itemsize=shape.dtype.itemsize,

@@ -12,7 +12,7 @@ from itertools import product
 from pathlib import Path
 
 from lance_cuvs import settings
-from lance_cuvs.backends.contract import CacheInfo
+from lance_cuvs.backends.kernel_cache import CacheInfo
 from lance_cuvs.errors import BackendUnavailableError, InvalidArgumentError
 from lance_cuvs.storage import guarded
 from lance_cuvs_jit import sources
@@ -33,9 +33,9 @@ _DIGEST_BYTES = 32
 
 
 def directory() -> Path:
-    if chosen := os.environ.get("LANCE_CUVS_CACHE_DIR"):
+    if chosen := settings.text("LANCE_CUVS_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lance-cuvs")
+    return Path(settings.text("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lance-cuvs")
 
 
 def entries() -> list[Path]:

@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Memory
-from lance_cuvs.backends.frame import Frame
-from lance_cuvs.backends.groups import Grouping, most_centroids
-from lance_cuvs.backends.hubs import poll_bytes
-from lance_cuvs.backends.kmeans import Placement, Step
 from lance_cuvs.cuda.launching import DeviceArray, Transfer, row_arguments
 from lance_cuvs.cuda.workspace import Workspace
 from lance_cuvs.device import DeviceRows
+from lance_cuvs.kmeans.groups import Grouping, most_centroids
+from lance_cuvs.kmeans.hubs import poll_bytes
+from lance_cuvs.kmeans.loop import Placement, Step
 from lance_cuvs.model import ModelShape
 from lance_cuvs.quantizers.base import SubSpaces
+from lance_cuvs.scaler import Scaler
 from lance_cuvs_jit.assigner import Assigner, CentroidTable
 from lance_cuvs_jit.codewords import CodeTable, staged_values
 from lance_cuvs_jit.launcher import Kernels
@@ -30,9 +30,9 @@ GROUP_SIZE, GROUP_LANES = 2048, 3
 _MAX_TALLIES = 1 << 24
 
 
-def _chunk_rows(problems: int, points: int, size: int) -> int:
+def _chunk_rows(subspaces: int, points: int, size: int) -> int:
     """The counting sort's unit: short chunks are quick, but each needs a tally per cluster."""
-    most_chunks = min(256, max(1, _MAX_TALLIES // (problems * size)))
+    most_chunks = min(256, max(1, _MAX_TALLIES // (subspaces * size)))
     return max(1024, padded(blocks_of(points, most_chunks), 32))
 
 
@@ -41,7 +41,7 @@ def _column_bits(width: int) -> int:
 
 
 def _result_bytes(width: int) -> int:
-    """A cluster's count, and its error and gain in each slice of columns."""
+    """A cluster's count, and its error and improvement in each slice of columns."""
     return 4 + 16 * blocks_of(width, 1 << _column_bits(width))
 
 
@@ -70,33 +70,33 @@ def _partitions_memory(shape: ModelShape, rows: int, size: int) -> int:
     )
 
 
-def _memory(problems: int, points: int, size: int, width: int) -> int:
-    chunks = blocks_of(points, _chunk_rows(problems, points, size))
-    return problems * (12 * points + size * (4 * chunks + 8 * width + 16 + _result_bytes(width)))
+def _memory(subspaces: int, points: int, size: int, width: int) -> int:
+    chunks = blocks_of(points, _chunk_rows(subspaces, points, size))
+    return subspaces * (12 * points + size * (4 * chunks + 8 * width + 16 + _result_bytes(width)))
 
 
 class _DeviceClusters:
-    """Problem `p` is the `p`th run of columns of `points`. Subclasses own the centroids."""
+    """Subspace `p` is the `p`th run of columns of `points`. Subclasses own the centroids."""
 
     _centroids: DeviceArray
-    _gains: DeviceArray | None = None
+    _inv_norms: DeviceArray | None = None
     """If there are any, they make the points of unit length."""
     _spherical = False
 
     def __init__(
-        self, kernels: Kernels, workspace: Workspace, points: DeviceRows, problems: int, size: int
+        self, kernels: Kernels, workspace: Workspace, points: DeviceRows, subspaces: int, size: int
     ) -> None:
         self._kernels, self._workspace, self._points = kernels, workspace, points
-        self.num_problems, self.num_points = problems, points.count
-        self._width, self._size = points.dimension // problems, 0
-        self._chunk_rows = _chunk_rows(problems, points.count, size)
+        self.num_subspaces, self.num_points = subspaces, points.count
+        self._width, self._size = points.dimension // subspaces, 0
+        self._chunk_rows = _chunk_rows(subspaces, points.count, size)
         self._chunks = blocks_of(points.count, self._chunk_rows)
         self._launch = partial(kernels.launch, workspace)
-        empty, clusters = partial(DeviceArray.empty, workspace), problems * size
+        empty, clusters = partial(DeviceArray.empty, workspace), subspaces * size
         self._labels, self._ranks, self._order = (
-            empty(problems * points.count, np.int32) for _ in range(3)
+            empty(subspaces * points.count, np.int32) for _ in range(3)
         )
-        self._tallies = empty(clusters * self._chunks + problems + 4, np.int32)
+        self._tallies = empty(clusters * self._chunks + subspaces + 4, np.int32)
         self._starts = empty(clusters, np.int32)
         self._means = empty(clusters * self._width, np.float64)
         self._placement = empty(3 * clusters, np.int32)
@@ -111,8 +111,8 @@ class _DeviceClusters:
     def _point_arguments(self) -> dict[str, Any]:
         arguments = row_arguments(self._points)
         del arguments["row_stride"], arguments["stride"]  # the points are packed
-        unit = self._gains is not None
-        return arguments | {"gains": self._gains, "unit": unit, "width": self._width}
+        unit = self._inv_norms is not None
+        return arguments | {"inv_norms": self._inv_norms, "unit": unit, "width": self._width}
 
     def seed(self, points: NDArray[np.int32]) -> None:
         self.place(Placement(np.zeros_like(points), points, np.ones(points.shape, np.float32)))
@@ -129,55 +129,55 @@ class _DeviceClusters:
         )
         self._launch(
             "place_centroids", blocks_of(count, BLOCK_WARPS), **self._point_arguments(),
-            old_size=self._size, size=size, problems=self.num_problems, donors=donors, ranks=ranks,
-            weights=weights, starts=self._starts, order=self._order,
+            old_size=self._size, size=size, subspaces=self.num_subspaces, donors=donors,
+            ranks=ranks, weights=weights, starts=self._starts, order=self._order,
             means=self._centroids if placement.frozen else self._means, spherical=self._spherical,
             centroids=self._centroids,
         )  # fmt: skip
         self._size = size
 
     def centroids(self) -> NDArray[np.float64]:
-        shape = (self.num_problems, self._size, self._width)
+        shape = (self.num_subspaces, self._size, self._width)
         return self._workspace.fetch(self._centroids.pointer, shape, np.float64)
 
     def step(self) -> Step:
-        shape = (self.num_problems, self._size)
-        clusters, bits = self.num_problems * self._size, _column_bits(self._width)
+        shape = (self.num_subspaces, self._size)
+        clusters, bits = self.num_subspaces * self._size, _column_bits(self._width)
         slices = blocks_of(self._width, 1 << bits)
         sliced = (clusters * slices, np.float64)
-        errors, gains, counts = self._results.carve(sliced, sliced, (clusters, np.int32))
+        errors, improvements, counts = self._results.carve(sliced, sliced, (clusters, np.int32))
         self._assign()
         self._group_members(counts)
         self._launch(
             "find_means", clusters * slices, **self._point_arguments(),
             size=self._size, column_bits=bits, slices=slices, counts=counts, starts=self._starts,
             order=self._order, centroids=self._centroids, means=self._means, errors=errors,
-            improvements=gains,
+            improvements=improvements,
         )  # fmt: skip
-        *sums, members = self._results.download(errors, gains, counts)
+        *sums, members = self._results.download(errors, improvements, counts)
         self._workspace.wait()
         # With one slice, einsum would return a view of the reused buffer.
         totals = (np.einsum("pcs->pc", each.reshape(*shape, slices)).copy() for each in sums)
         return Step(members.reshape(shape).astype(np.int64), *totals)
 
     def _group_members(self, counts: DeviceArray) -> None:
-        problems, size, chunks = self.num_problems, self._size, self._chunks
+        subspaces, size, chunks = self.num_subspaces, self._size, self._chunks
         tallies, cursors = self._tallies.carve(
-            (problems * chunks * size, np.int32), (problems, np.int32)
+            (subspaces * chunks * size, np.int32), (subspaces, np.int32)
         )
         self._workspace.zero(tallies.pointer, cursors.pointer + cursors.nbytes - tallies.pointer)
         sorting: dict[str, Any] = {
             "labels": self._labels, "count": self.num_points, "size": size, "chunks": chunks,
             "chunk_rows": self._chunk_rows, "tallies": tallies, "ranks": self._ranks,
         }  # fmt: skip
-        self._launch("rank_members", problems * chunks, **sorting)
+        self._launch("rank_members", subspaces * chunks, **sorting)
         self._launch(
-            "count_members", blocks_of(problems * size, BLOCK_THREADS),
-            problems=problems, size=size, chunks=chunks, tallies=tallies, cursors=cursors,
+            "count_members", blocks_of(subspaces * size, BLOCK_THREADS),
+            subspaces=subspaces, size=size, chunks=chunks, tallies=tallies, cursors=cursors,
             counts=counts, starts=self._starts,
         )  # fmt: skip
         self._launch(
-            "order_members", problems * chunks, **sorting, starts=self._starts, order=self._order
+            "order_members", subspaces * chunks, **sorting, starts=self._starts, order=self._order
         )
 
 
@@ -197,10 +197,10 @@ class DevicePartitions(_DeviceClusters):
         self._assigner = Assigner(kernels, workspace, sample.count, shape.dimension)
         self._assigner.screen(sample, status, shape.metric)
         if shape.metric is not Metric.L2:
-            self._gains = self._assigner.gains
+            self._inv_norms = self._assigner.inv_norms
 
     def _seeded(self, seeds: NDArray[np.float64]) -> None:
-        self._table.use_frame(Frame.around(seeds, self._spherical))
+        self._table.use_scaler(Scaler.fit(seeds, self._spherical))
         self._assigner.narrow(self._table)
 
     def _assign(self) -> None:
@@ -245,7 +245,7 @@ class DevicePartitions(_DeviceClusters):
         """By which a kernel finds what is quantized for a row."""
         metric = self._shape.metric
         return row_arguments(self._points) | {
-            "gains": self._gains, "labels": self._labels, "centroids": self._centroids,
+            "inv_norms": self._inv_norms, "labels": self._labels, "centroids": self._centroids,
             "unit": metric is Metric.COSINE, "residual": metric is not Metric.DOT,
         }  # fmt: skip
 
@@ -261,7 +261,7 @@ class DeviceCodebook(_DeviceClusters):
         self._none_repeated = np.zeros((spaces.count, spaces.size), bool)
 
     def _seeded(self, seeds: NDArray[np.float64]) -> None:
-        self._table.use_frame(Frame.around(seeds), self._none_repeated)
+        self._table.use_scaler(Scaler.fit(seeds), self._none_repeated)
 
     def _assign(self) -> None:
         self._table.refresh(self._size)

@@ -9,7 +9,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.backends.frame import Frame, repeated
 from lance_cuvs.cuda.launching import DeviceArray, row_arguments
 from lance_cuvs.cuda.workspace import Workspace
 from lance_cuvs.device import DeviceRows
@@ -17,6 +16,7 @@ from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.quantizers.rq.coding import rotated_centroids, stretch_range
 from lance_cuvs.quantizers.rq.packing import BLOCK, bit_sources
 from lance_cuvs.quantizers.rq.rotation import ROUNDS, signs_of, window_of
+from lance_cuvs.scaler import Scaler, duplicates
 from lance_cuvs_jit.codewords import CodeTable
 from lance_cuvs_jit.descent import DescentTables
 from lance_cuvs_jit.launcher import Kernels
@@ -24,12 +24,12 @@ from lance_cuvs_jit.tiling import BLOCK_WARPS, blocks_of, padded
 
 
 @dataclass(frozen=True)
-class Batch:
+class AssignedRows:
     """Rows that have been screened and assigned, and the place for their codes."""
 
     rows: DeviceRows
     status: DeviceArray
-    gains: DeviceArray
+    inv_norms: DeviceArray
     centroids: DeviceArray
     labels: DeviceArray
     rechecked: DeviceArray
@@ -38,7 +38,11 @@ class Batch:
 
     def arguments(self, metric: Metric) -> dict[str, Any]:
         """What every coder's kernel takes."""
-        screened = {"status": self.status, "gains": self.gains, "unit": metric is Metric.COSINE}
+        screened = {
+            "status": self.status,
+            "inv_norms": self.inv_norms,
+            "unit": metric is Metric.COSINE,
+        }
         return row_arguments(self.rows) | screened | {"out": self.codes}
 
 
@@ -48,7 +52,7 @@ class Coder(Protocol):
     @staticmethod
     def memory(shape: ModelShape) -> int: ...
 
-    def encode(self, lane: Workspace, batch: Batch) -> None: ...
+    def encode(self, lane: Workspace, batch: AssignedRows) -> None: ...
 
 
 class _ProductCoder:
@@ -56,14 +60,14 @@ class _ProductCoder:
         self._shape, codebook = model.shape, model.codebook.astype(np.float64)
         self._table = CodeTable(kernels, workspace, model.shape.sub_spaces)
         workspace.upload(self._table.values.pointer, codebook)
-        self._table.use_frame(Frame.around(codebook), repeated(codebook))
+        self._table.use_scaler(Scaler.fit(codebook), duplicates(codebook))
         self._table.refresh(model.shape.sub_spaces.size)
 
     @staticmethod
     def memory(shape: ModelShape) -> int:
         return CodeTable.memory(shape.sub_spaces)
 
-    def encode(self, lane: Workspace, batch: Batch) -> None:
+    def encode(self, lane: Workspace, batch: AssignedRows) -> None:
         metric = self._shape.metric
         self._table.encode(
             lane, **batch.arguments(metric),
@@ -82,7 +86,7 @@ class _SearchCoder:
     def memory(shape: ModelShape) -> int:
         return DescentTables.memory(shape)
 
-    def encode(self, lane: Workspace, batch: Batch) -> None:
+    def encode(self, lane: Workspace, batch: AssignedRows) -> None:
         rows = batch.arguments(self._metric)
         del rows["status"]  # a bad row gets some code too
         self._tables.encode(
@@ -113,7 +117,7 @@ class _RabitCoder:
     def memory(shape: ModelShape) -> int:
         return 4 * (shape.num_partitions + ROUNDS) * shape.dimension
 
-    def encode(self, lane: Workspace, batch: Batch) -> None:
+    def encode(self, lane: Workspace, batch: AssignedRows) -> None:
         self._kernels.launch(
             lane, "code_rabit", batch.rows.count, shared=4 * padded(self._shape.dimension, BLOCK),
             **batch.arguments(self._shape.metric), **self._arguments,
@@ -132,13 +136,13 @@ class _FlatCoder:
     def memory(shape: ModelShape) -> int:
         return 0
 
-    def encode(self, lane: Workspace, batch: Batch) -> None:
+    def encode(self, lane: Workspace, batch: AssignedRows) -> None:
         blocks, arguments = blocks_of(batch.rows.count, BLOCK_WARPS), batch.arguments(self._metric)
         self._kernels.launch(lane, self._kernel, blocks, **arguments, **self._arguments)
 
 
 class _NoCoder(_FlatCoder):
-    def encode(self, lane: Workspace, batch: Batch) -> None:
+    def encode(self, lane: Workspace, batch: AssignedRows) -> None:
         """Only the partitions were asked for."""
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.backends.frame import Frame
 from lance_cuvs.cuda.launching import DeviceArray, row_arguments
 from lance_cuvs.cuda.workspace import Workspace
 from lance_cuvs.device import DeviceRows
 from lance_cuvs.quantizers.base import SubSpaces
+from lance_cuvs.scaler import Scaler
 from lance_cuvs_jit.launcher import Kernels
 from lance_cuvs_jit.tiling import CODE_COMPONENTS, CODE_PITCH, CODE_ROWS, blocks_of
 
@@ -22,7 +22,7 @@ def staged_values(spaces: SubSpaces, rows: int) -> int:
 
 
 class CodeTable:
-    """A float64 codebook in `values`, and its float32 copy in a frame."""
+    """A float64 codebook in `values`, and its scaled float32 copy."""
 
     def __init__(self, kernels: Kernels, workspace: Workspace, spaces: SubSpaces) -> None:
         self._kernels, self._workspace, self._spaces = kernels, workspace, spaces
@@ -34,9 +34,9 @@ class CodeTable:
     def memory(spaces: SubSpaces) -> int:
         return (12 * spaces.size + 8) * spaces.count * (spaces.width + 1)
 
-    def use_frame(self, frame: Frame, repeated: NDArray[np.bool_]) -> None:
-        self._centre = DeviceArray.of(self._workspace, frame.centre, np.float64)
-        self._scales = DeviceArray.of(self._workspace, frame.scale, np.float64)
+    def use_scaler(self, scaler: Scaler, repeated: NDArray[np.bool_]) -> None:
+        self._centre = DeviceArray.of(self._workspace, scaler.centre, np.float64)
+        self._scales = DeviceArray.of(self._workspace, scaler.scale, np.float64)
         self._repeated = DeviceArray.of(self._workspace, repeated, np.uint8)
 
     def refresh(self, count: int) -> None:
@@ -55,7 +55,7 @@ class CodeTable:
         """For training: write `(sub-vectors, points)` labels, leaving near ties be."""
         self._find(
             self._workspace, **row_arguments(points),
-            gains=None, labels=None, centroids=None, unit=False, residual=False, training=True,
+            inv_norms=None, labels=None, centroids=None, unit=False, residual=False, training=True,
             assignments=labels, code_bytes=self._spaces.count, per_byte=1, status=None,
             rechecked=None, out=None, staged=staged,
         )  # fmt: skip

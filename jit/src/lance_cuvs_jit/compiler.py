@@ -147,7 +147,7 @@ def compile_all(specs: list[KernelSpec], capability: Capability) -> list[Binary]
             if child.returncode:
                 raise compile_failure(complaint.decode(errors="replace"), capability)
             made_from, compiled = pickle.loads(output)
-            if made_from != (sources.IMPORTED, toolchain()):
+            if made_from != (sources.IMPORTED, toolchain().packages):
                 raise BackendUnavailableError(
                     "compile_failed",
                     "lance-cuvs or its compiler was changed on disk after this process loaded it, "
@@ -162,7 +162,7 @@ def serve() -> None:
     specs, capability = pickle.loads(bytes.fromhex(sys.argv[1]))
     with redirect_stdout(sys.stderr):
         binaries = [compile_kernel(spec, capability) for spec in specs]
-    made_from = sources.digest_of(sources.PACKAGES), toolchain()
+    made_from = sources.digest_of(sources.PACKAGES), toolchain().packages
     sys.stdout.buffer.write(pickle.dumps((made_from, binaries)))
 
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Encoded, Memory
-from lance_cuvs.backends.frame import Frame
 from lance_cuvs.cuda.launching import DeviceArray, Transfer
 from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.scaler import Scaler
 from lance_cuvs_jit.assigner import VALUES_PER_UPLOAD, Assigner, CentroidTable
-from lance_cuvs_jit.coders import CODERS, Batch
+from lance_cuvs_jit.coders import CODERS, AssignedRows
 from lance_cuvs_jit.codewords import staged_values
 from lance_cuvs_jit.descent import scratch_values
 from lance_cuvs_jit.launcher import kernels_for
@@ -50,7 +50,7 @@ class JitModel:
             self.kernels, workspace, shape.num_partitions, shape.dimension, by_dot
         )
         self.centroids.upload(model.centroids)
-        self.centroids.use_frame(Frame.around(model.centroids[None], by_dot))
+        self.centroids.use_scaler(Scaler.fit(model.centroids[None], by_dot))
         self.centroids.refresh(shape.num_partitions)
         self.coder = CODERS[shape.quantizer.coding](self.kernels, workspace, model)
         workspace.wait()  # the lanes' streams do not wait for this one
@@ -87,8 +87,8 @@ class _Encoder:
         assigner.screen(rows, status, shape.metric)
         assigner.narrow(table)
         assigner.assign(table, labels, rechecked)
-        batch = Batch(
-            rows, status, assigner.gains, table.values, labels, rechecked, codes, self._scratch
+        batch = AssignedRows(
+            rows, status, assigner.inv_norms, table.values, labels, rechecked, codes, self._scratch
         )
         model.coder.encode(lane, batch)
         partition_ids, statuses, settled, coded = self._results.download(*results)

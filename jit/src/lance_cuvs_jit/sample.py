@@ -10,21 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.backends.contract import Pricer
-from lance_cuvs.backends.frame import Frame
 from lance_cuvs.cuda.launching import DeviceArray
 from lance_cuvs.cuda.workspace import Workspace
 from lance_cuvs.device import DeviceRows
+from lance_cuvs.kmeans.contract import Pricer
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.quantizers.search.loss import SearchLoss
 from lance_cuvs.quantizers.search.neighbours import chunk_rows
 from lance_cuvs.quantizers.search.training import MOST_PAIRS, MOST_QUERIES, most_coded
+from lance_cuvs.scaler import EXAMPLES, Scaler
 from lance_cuvs_jit.assigner import Assigner, CentroidTable
 from lance_cuvs_jit.descent import DescentTables, scratch_values
 from lance_cuvs_jit.launcher import Kernels
 from lance_cuvs_jit.tiling import BLOCK_WARPS, blocks_of
-
-_LANDMARKS = 32
 
 
 def sample_memory(shape: ModelShape, rows: int) -> int:
@@ -102,10 +100,10 @@ class JitSample:
         kernels, workspace, (count, dimension) = self._kernels, self._workspace, queries.shape
         by_dot = self._shape.metric is Metric.DOT
         table = CentroidTable(kernels, workspace, max(map(len, chunks)), dimension, by_dot)
-        landmarks = chunks[0][:: -(-len(chunks[0]) // _LANDMARKS)]
-        self._gather(landmarks, table.values, residual=False)
-        fetched = workspace.fetch(table.values.pointer, (1, len(landmarks), dimension), np.float64)
-        table.use_frame(Frame.around(fetched, by_dot))
+        examples = chunks[0][:: -(-len(chunks[0]) // EXAMPLES)]
+        self._gather(examples, table.values, residual=False)
+        fetched = workspace.fetch(table.values.pointer, (1, len(examples), dimension), np.float64)
+        table.use_scaler(Scaler.fit(fetched, by_dot))
 
         held = DeviceArray.of(workspace, queries, np.float64)
         assigner = Assigner(kernels, workspace, count, dimension)

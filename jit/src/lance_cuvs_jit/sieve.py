@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Queries
-from lance_cuvs.backends.frame import QueryFrame
+from lance_cuvs.backends.query_scaler import QueryScaler
 from lance_cuvs.cuda.launching import DeviceArray, Transfer
 from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.device import Device, DeviceRows
@@ -24,12 +24,12 @@ class JitQueries:
     def __init__(self, workspace: Workspace, queries: Queries, device: Device) -> None:
         count, dimension = queries.vectors.shape
         self.device, self.kernels = device, kernels_for(device, FlatQuantizer(dimension))
-        self.dtype, self.frame = queries.landmarks.dtype, QueryFrame(queries)
+        self.dtype, self.scaler = queries.examples.dtype, QueryScaler(queries)
         # A row's length is part of its dot product here, so only cosine normalises.
-        self.screening = Metric.L2 if self.frame.by_dot else queries.metric
-        self.table = CentroidTable(self.kernels, workspace, count, dimension, self.frame.by_dot)
+        self.screening = Metric.L2 if self.scaler.by_dot else queries.metric
+        self.table = CentroidTable(self.kernels, workspace, count, dimension, self.scaler.by_dot)
         workspace.upload(self.table.values.pointer, queries.vectors)
-        self.table.use_frame(self.frame.frame)
+        self.table.use_scaler(self.scaler.scaler)
         self.table.refresh(count)
         workspace.wait()  # the lanes' streams do not wait for this one
 
@@ -51,10 +51,10 @@ class _Sieve:
         self._assigner = Assigner(queries.kernels, lane, batch_rows, table.dimension)
 
     def sift(
-        self, count: int, limits: NDArray[np.float64]
+        self, count: int, radii: NDArray[np.float64]
     ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
         queries, lane, table = self._queries, self._lane, self._queries.table
-        self._host_biases[: table.count], largest_bias = queries.frame.biases(limits)
+        self._host_biases[: table.count], largest_bias = queries.scaler.biases(radii)
         lane.queue_upload(self._biases.pointer, self._host_biases)
         lane.queue_upload(self._uploaded, self.buffer[:count])
         rows = DeviceRows.packed(self._uploaded, count, table.dimension, queries.dtype)

@@ -40,7 +40,7 @@ def toolchain() -> Toolchain:
     try:
         cuda = nvjitlink.version()
     except Exception as error:  # the bindings do not export their FunctionNotFoundError
-        message = f"{linker or 'libnvJitLink'} is older than CUDA 12.3 ({error}); {_REMEDY}"
+        message = f"{linker} does not give its version ({error}), as before CUDA 12.3; {_REMEDY}"
         raise BackendUnavailableError("no_compiler", message) from error
     return Toolchain(packages, cuda, os.path.getsize(nvvm) if nvvm else 0)
 

@@ -44,7 +44,7 @@ def refill(workspace: Workspace, array: Any, values: ArrayLike) -> None:
     workspace.upload(array.data.ptr, np.asarray(values, array.dtype))
 
 
-def holding(workspace: Workspace, values: ArrayLike) -> Any:
+def device_copy(workspace: Workspace, values: ArrayLike) -> Any:
     return view(workspace.to_device(np.asarray(values), np.float32), np.shape(values), np.float32)
 
 
@@ -62,7 +62,7 @@ def reporting_failures(doing: str) -> Iterator[None]:
 
 
 @dataclass
-class Framing:
+class DeviceScaler:
     """`(row - centre) * scale` on the device, of rows first made of unit length if `normalize`."""
 
     centre: DeviceArray
@@ -74,7 +74,7 @@ class Framing:
     @classmethod
     def of(
         cls, workspace: Workspace, centre: np.ndarray, scale: ArrayLike, **options: Any
-    ) -> Framing:
+    ) -> DeviceScaler:
         scales = np.broadcast_to(np.reshape(scale, (-1, 1)), centre.shape)
         hold = partial(DeviceArray.of, workspace, dtype=np.float64)
         return cls(hold(centre), hold(scales), **options)
@@ -90,12 +90,12 @@ class Framing:
     ) -> Any:
         """Write to `scratch`, and return that as an array. Bad rows become zeros.
 
-        `less` is what `ExactAssigner.assign` returned, to frame residuals.
+        `less` is what `ExactAssigner.assign` returned, to scale residuals.
         """
         pitch = rows.dimension + spare_column
         out = view(scratch, (rows.count, pitch), np.float32)
         kernels.run(
-            "frame_rows", **row_arguments(rows),
+            "scale_rows", **row_arguments(rows),
             normalize=self.normalize, refuse_zero=self.refuse_zero, centre=self.centre,
             scale=self.scale, clamp=self.clamp, out=out, pitch=pitch, status=status, **less,
         )  # fmt: skip

@@ -8,14 +8,9 @@ from importlib import import_module
 
 from cuda import pathfinder
 
-from lance_cuvs.backends.contract import (
-    DeviceTrainer,
-    KernelCache,
-    LoadedModel,
-    LoadedQueries,
-    Queries,
-)
-from lance_cuvs.backends.selector import import_failure
+from lance_cuvs.backends.contract import DeviceTrainer, LoadedModel, LoadedQueries, Queries
+from lance_cuvs.backends.flavours import import_failure
+from lance_cuvs.backends.kernel_cache import KernelCache
 from lance_cuvs.cuda.driver import gpus
 from lance_cuvs.cuda.workspace import open_workspace, using
 from lance_cuvs.device import Device
@@ -87,11 +82,8 @@ class PrebuiltBackend:
 
     @contextmanager
     def load_queries(self, queries: Queries, device: Device) -> Iterator[LoadedQueries]:
+        from lance_cuvs_full.array_thread import open_array_thread
         from lance_cuvs_full.sieve import CuvsQueries
 
-        with open_workspace(device) as workspace:
-            loaded = CuvsQueries(workspace, queries, device)
-            try:
-                yield loaded
-            finally:
-                loaded.pool.free_all_blocks()
+        with open_workspace(device) as workspace, open_array_thread(device) as thread:
+            yield CuvsQueries(workspace, queries, device, thread)

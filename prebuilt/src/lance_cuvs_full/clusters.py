@@ -1,4 +1,4 @@
-"""The k-means step with cuVS assigning. Points and centroids are in a frame."""
+"""The k-means step with cuVS assigning. Points and centroids are scaled."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from cuvs.cluster import kmeans
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.backends.frame import Frame
-from lance_cuvs.backends.kmeans import Placement, Step
-from lance_cuvs.backends.screening import unit_rows
 from lance_cuvs.cuda.launching import DeviceArray
 from lance_cuvs.cuda.workspace import Workspace
 from lance_cuvs.device import DeviceRows
+from lance_cuvs.kmeans.loop import Placement, Step
 from lance_cuvs.model import ModelShape
+from lance_cuvs.scaler import Scaler
+from lance_cuvs.screening import unit_rows
 from lance_cuvs_full import kernels
 from lance_cuvs_full.arrays import allocated, refill
 from lance_cuvs_full.crowding import ExactAssigner, is_crowded
@@ -52,7 +52,7 @@ def gather(workspace: Workspace, points: Any, rows: NDArray[Any], out: Any, *les
 
 
 class CuvsPartitions:
-    num_problems = 1
+    num_subspaces = 1
 
     def __init__(
         self,
@@ -60,11 +60,11 @@ class CuvsPartitions:
         resources: Resources,
         sample: DeviceRows,
         points: Any,
-        frame: Frame,
+        scaler: Scaler,
         shape: ModelShape,
     ) -> None:
         self._workspace, self._resources, self._points = workspace, resources, points
-        self._frame, self._shape, self.num_points = frame, shape, len(points)
+        self._scaler, self._shape, self.num_points = scaler, shape, len(points)
         size, dimension = shape.num_partitions, shape.dimension
         self.labels = allocated(workspace, (len(points),), np.int32)
         self.on_device = allocated(workspace, (size, dimension), np.float32)
@@ -73,22 +73,22 @@ class CuvsPartitions:
         self._sums = allocated(workspace, (size, dimension + 2), np.float64)
 
     def stored(self) -> NDArray[np.float64]:
-        centroids = self._centroids / self._frame.scale + self._frame.centre
+        centroids = self._centroids / self._scaler.scale + self._scaler.centre
         largest = float(np.finfo(self._shape.dtype).max)
         return np.asarray(centroids.clip(-largest, largest).astype(self._shape.dtype), np.float64)
 
     def adopt(self, centroids: NDArray[np.float64]) -> None:
-        self.adopt_framed((centroids - self._frame.centre) * self._frame.scale)
+        self.adopt_scaled((centroids - self._scaler.centre) * self._scaler.scale)
 
-    def adopt_framed(self, centroids: NDArray[np.float64]) -> None:
+    def adopt_scaled(self, centroids: NDArray[np.float64]) -> None:
         if self._shape.metric is Metric.DOT:  # among unit centroids, nearest is largest product
-            centre, scale = self._frame.centre, self._frame.scale
+            centre, scale = self._scaler.centre, self._scaler.scale
             centroids = (unit_rows(centroids / scale + centre) - centre) * scale
         self._centroids = centroids
         refill(self._workspace, self.on_device, centroids)
 
     def seed(self, points: NDArray[np.int32]) -> None:
-        self.adopt_framed(self._rows(points[0]))
+        self.adopt_scaled(self._rows(points[0]))
 
     def centroids(self) -> NDArray[np.float64]:
         return self._centroids[None]
@@ -126,8 +126,8 @@ class CuvsPartitions:
         self._counts = sums[:, -2].astype(np.int64)
         shifts = sums[:, :-2] / np.maximum(self._counts, 1)[:, None]
         self._means = self._centroids.astype(np.float32) + shifts
-        gains = self._counts * np.vecdot(shifts, shifts)
-        return Step(self._counts[None], sums[None, :, -1], gains[None])
+        improvements = self._counts * np.vecdot(shifts, shifts)
+        return Step(self._counts[None], sums[None, :, -1], improvements[None])
 
     def place(self, placement: Placement) -> None:
         donors, weights = placement.donors[0], placement.weights[0]
@@ -139,7 +139,7 @@ class CuvsPartitions:
             order = np.argsort(self._host_labels, kind="stable")
             members = self._rows(order[firsts + placement.ranks[0, slots]])
             centroids[slots] = members + (1 - weights[slots, None]) * (centroids[slots] - members)
-        self.adopt_framed(centroids)
+        self.adopt_scaled(centroids)
 
     def _rows(self, points: NDArray[Any]) -> NDArray[np.float64]:
         found = gather(self._workspace, self._points, points, self._members)

@@ -20,13 +20,13 @@ from lance_cuvs_full import kernels
 
 _PROBES = 32
 _CLOSEST = 2.0**-12
-"""A squared gap, over the squared distance from the frame's centre."""
+"""A squared gap, over the squared distance from the scaler's centre."""
 
 
-def is_crowded(framed: NDArray[np.float64]) -> bool:
+def is_crowded(scaled: NDArray[np.float64]) -> bool:
     """Whether a quarter of the centroids have another that close."""
-    step, squares = -(-len(framed) // _PROBES), np.vecdot(framed, framed)
-    gaps = squares[::step, None] + squares - 2 * framed[::step] @ framed.T
+    step, squares = -(-len(scaled) // _PROBES), np.vecdot(scaled, scaled)
+    gaps = squares[::step, None] + squares - 2 * scaled[::step] @ scaled.T
     is_close = gaps < _CLOSEST * squares[::step, None]
     return bool((is_close.sum(axis=1) > 1).mean() >= 0.25)  # each is close to itself
 

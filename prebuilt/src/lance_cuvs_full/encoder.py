@@ -18,21 +18,28 @@ from cuvs.cluster import kmeans
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import runs
+from lance_cuvs.arrays import slices
 from lance_cuvs.backends.contract import Encoded
-from lance_cuvs.backends.frame import Frame
 from lance_cuvs.cuda.launching import DeviceArray, Transfer
 from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs.errors import InvalidModelError
 from lance_cuvs.model import Model
+from lance_cuvs.scaler import Scaler
 from lance_cuvs_full import native
-from lance_cuvs_full.arrays import FARTHEST_CENTROID, Framing, holding, reporting_failures, view
+from lance_cuvs_full.array_thread import open_array_thread
+from lance_cuvs_full.arrays import (
+    FARTHEST_CENTROID,
+    DeviceScaler,
+    device_copy,
+    reporting_failures,
+    view,
+)
 from lance_cuvs_full.coder import ArrayCoder
 from lance_cuvs_full.crowding import ExactAssigner, is_crowded
 from lance_cuvs_full.memory import CALLS_AT_ONCE, result_bytes, transform_rows
 
-# With a scale this far below the frame's own, ordinary distances would underflow float32.
+# With a scale this far below the scaler's own, ordinary distances would underflow float32.
 _MOST_SHRINKAGE = 1e-13
 
 
@@ -56,29 +63,29 @@ def open_model(model: Model, device: Device) -> Iterator[CuvsModel]:
 
 
 class _Prediction:
-    """Rows to their partitions. `centroids` are centred in `frame`, but not yet scaled."""
+    """Rows to their partitions. `centroids` are centred by `scaler`, but not yet scaled."""
 
     def __init__(
-        self, workspace: Workspace, metric: Metric, frame: Frame, centroids: NDArray[np.float64]
+        self, workspace: Workspace, metric: Metric, scaler: Scaler, centroids: NDArray[np.float64]
     ) -> None:
-        self._by_dot, scale = metric is Metric.DOT, _within_range(frame.scale, centroids)
-        self._framing = Framing.of(
-            workspace, frame.centre, scale,
+        self._by_dot, scale = metric is Metric.DOT, _within_range(scaler.scale, centroids)
+        self._device_scaler = DeviceScaler.of(
+            workspace, scaler.centre, scale,
             normalize=metric is not Metric.L2, refuse_zero=metric is Metric.COSINE,
         )  # fmt: skip
-        biases = [centroids @ frame.centre.T * scale * scale] if self._by_dot else []
-        self._centroids = holding(workspace, np.hstack([centroids * scale, *biases]))
+        biases = [centroids @ scaler.centre.T * scale * scale] if self._by_dot else []
+        self._centroids = device_copy(workspace, np.hstack([centroids * scale, *biases]))
 
-    def framed(self, rows: DeviceRows, scratch: int, status: DeviceArray) -> Any:
-        return self._framing.apply(rows, scratch, status=status, spare_column=self._by_dot)
+    def scaled(self, rows: DeviceRows, scratch: int, status: DeviceArray) -> Any:
+        return self._device_scaler.apply(rows, scratch, status=status, spare_column=self._by_dot)
 
-    def assign(self, resources: native.Resources, framed: Any, labels: Any) -> None:
+    def assign(self, resources: native.Resources, scaled: Any, labels: Any) -> None:
         metric = "inner_product" if self._by_dot else "sqeuclidean"
         parameters = kmeans.KMeansParams(
             n_clusters=len(self._centroids), metric=metric, hierarchical=True
         )
         kmeans.predict(
-            parameters, framed, self._centroids, labels=labels.view(np.int32), resources=resources
+            parameters, scaled, self._centroids, labels=labels.view(np.int32), resources=resources
         )
 
 
@@ -91,29 +98,30 @@ class CuvsModel:
         self._turns = threading.Semaphore(len(workspaces))
         centroids = model.centroids.astype(np.float64)
         by_dot, has_codewords = model.metric is Metric.DOT, self.shape.sub_spaces.count > 0
-        frame = Frame.around(centroids[None], by_dot)
-        centroids = centroids * frame.gain - frame.centre
+        scaler = Scaler.fit(centroids[None], by_dot)
+        centroids = centroids * scaler.dot_factor - scaler.centre
         self._prediction = self._exact = None
         if is_crowded(centroids):
             self._exact = ExactAssigner(workspace, self.shape)
             self._exact.use(model.centroids.astype(np.float64))
         if by_dot or not has_codewords:
-            self._prediction = _Prediction(workspace, model.metric, frame, centroids)
+            self._prediction = _Prediction(workspace, model.metric, scaler, centroids)
         self._array_coder = None
         if not has_codewords:
-            self._array_coder = stack.enter_context(closing(ArrayCoder(model)))
+            thread = stack.enter_context(open_array_thread(device))
+            self._array_coder = stack.enter_context(closing(ArrayCoder(model, thread)))
             return
         codebook = model.codebook.astype(np.float64)
         if by_dot or self._exact:
-            frame = Frame.around(codebook)
-            centroids, codebook = centroids[:1] * 0, codebook - frame.centre[:, None]
-        scale = _within_range(frame.scale, centroids, codebook)
+            scaler = Scaler.fit(codebook)
+            centroids, codebook = centroids[:1] * 0, codebook - scaler.centre[:, None]
+        scale = _within_range(scaler.scale, centroids, codebook)
         cosine = model.metric is Metric.COSINE
-        self._framing = Framing.of(
-            workspace, frame.centre, scale, normalize=cosine, refuse_zero=cosine
+        self._device_scaler = DeviceScaler.of(
+            workspace, scaler.centre, scale, normalize=cosine, refuse_zero=cosine
         )
         parts = native.index_parts(centroids * scale[0], codebook * scale[:, None, None])
-        held = (holding(workspace, each) for each in parts)
+        held = (device_copy(workspace, each) for each in parts)
         index = native.precomputed_index(self._idle[-1], self.shape.sub_spaces.bits, *held)
         self._index = stack.enter_context(index)
 
@@ -129,28 +137,28 @@ class CuvsModel:
 
     def encode_into(self, rows: DeviceRows, scratch: int, results: list[DeviceArray]) -> None:
         """Write the rows' partition ids, codes and statuses."""
-        parts, status = [*runs(rows.count, transform_rows(self.shape))], results[2]
+        parts, status = [*slices(rows.count, transform_rows(self.shape))], results[2]
         labels = view(results[0].pointer, (rows.count,), np.uint32)
         codes = view(results[1].pointer, (rows.count, self.shape.code_bytes), np.uint8)
         if self._array_coder is None:
             found = labels
             if self._exact and not self._prediction:
                 less = self._exact.assign(rows, labels)
-                framed = self._framing.apply(rows, scratch, status=status, less=less)
-                found = view(scratch + framed.nbytes, labels.shape, np.uint32)  # all zeros
+                scaled = self._device_scaler.apply(rows, scratch, status=status, less=less)
+                found = view(scratch + scaled.nbytes, labels.shape, np.uint32)  # all zeros
             else:
-                framed = self._framing.apply(rows, scratch, status=status)
+                scaled = self._device_scaler.apply(rows, scratch, status=status)
             with self._resources() as resources:
                 for part in parts:
-                    native.transform(resources, self._index, framed[part], found[part], codes[part])
+                    native.transform(resources, self._index, scaled[part], found[part], codes[part])
         if prediction := self._prediction:
-            framed = prediction.framed(rows, scratch, status)
+            scaled = prediction.scaled(rows, scratch, status)
             if self._exact:
                 self._exact.assign(rows, labels)
             else:
                 with self._resources() as resources:
                     for part in parts:
-                        prediction.assign(resources, framed[part], labels[part])
+                        prediction.assign(resources, scaled[part], labels[part])
                     resources.sync()
         if self._array_coder and self.shape.code_bytes:
             self._array_coder.encode(rows, labels, codes)

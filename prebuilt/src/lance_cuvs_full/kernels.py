@@ -8,9 +8,9 @@ from typing import Any
 import cupy
 import numpy as np
 
-from lance_cuvs.backends.contract import RowStatus
 from lance_cuvs.cuda.launching import ANY_ARRAY, INTEGER, REAL, DeviceArray, bound
 from lance_cuvs.model import MAX_MAGNITUDE, MIN_LENGTH
+from lance_cuvs.screening import RowStatus
 
 _ROWS_PER_BLOCK = 8
 
@@ -30,7 +30,7 @@ __device__ double load(const char* at, long long itemsize) {{
     return value;
 }}
 
-extern "C" __global__ void frame_rows(
+extern "C" __global__ void scale_rows(
         long long count, const char* data, long long row_stride, long long stride,
         long long itemsize, long long dimension, long long normalize, long long refuse_zero,
         const double* centre, const double* scale, double clamp,
@@ -51,11 +51,11 @@ extern "C" __global__ void frame_rows(
         : squares > {MAX_MAGNITUDE**2!r} ? {RowStatus.TOO_LARGE:d}
         : zero && refuse_zero ? {RowStatus.ZERO_NORM:d} : 0;
     if (lane == 0 && status) status[row] = verdict;
-    double gain = !normalize ? 1.0 : zero ? 0.0 : 1 / sqrt(squares);
+    double inv_norm = !normalize ? 1.0 : zero ? 0.0 : 1 / sqrt(squares);
     for (int j = lane; j < pitch; j += 32) {{
         double value = 1;  // a spare column picks up a bias
         if (j < dimension) {{
-            value = load(data + j * stride, itemsize) * gain;
+            value = load(data + j * stride, itemsize) * inv_norm;
             if (labels) value -= columns[j * size + labels[row]];
             value = (value - centre[j]) * scale[j];
         }}
@@ -76,12 +76,12 @@ extern "C" __global__ void nearest_exactly(
         squares += value * value;
     }}
     for (int hop = 1; hop < 32; hop *= 2) squares += __shfl_xor_sync(~0u, squares, hop);
-    double gain = normalize ? 1 / sqrt(squares) : 1.0;
+    double inv_norm = normalize ? 1 / sqrt(squares) : 1.0;
     int best = 0;
     for (int label = lane; label < size; label += 32) {{
         double cost = 0;
         for (int j = 0; j < dimension; j++) {{
-            double value = load(data + j * stride, itemsize) * gain;
+            double value = load(data + j * stride, itemsize) * inv_norm;
             double centroid = columns[j * size + label];
             cost += by_dot ? -value * centroid : (value - centroid) * (value - centroid);
         }}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lance_cuvs.backends.contract import Memory
-from lance_cuvs.backends.hubs import poll_bytes
+from lance_cuvs.kmeans.hubs import poll_bytes
 from lance_cuvs.model import ModelShape
 from lance_cuvs.quantizers.base import NARROWEST_CODED
 
@@ -49,19 +49,20 @@ def _model_bytes(shape: ModelShape) -> int:
 
 def encoding_memory(shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
     copied = batch_rows * (shape.row_bytes + result_bytes(shape))
-    framed = 4 * batch_rows * (shape.dimension + 1)
+    scaled = 4 * batch_rows * (shape.dimension + 1)
     scratch = min(batch_rows, transform_rows(shape)) * _scratch_per_row(shape) + _LIBRARY_BYTES
     model, calls = _model_bytes(shape), min(lanes or CALLS_AT_ONCE, CALLS_AT_ONCE)
-    on_device = calls * (model + scratch) + lanes * (copied + framed)
+    on_device = calls * (model + scratch) + lanes * (copied + scaled)
     on_device += 8 * shape.num_partitions * shape.dimension  # if they are crowded
     if not shape.sub_spaces.count:
         values = min(batch_rows, coding_rows(shape)) * _coded_width(shape)
         on_device += values * _CODING_BYTES_PER_VALUE + 16 * shape.quantizer.coder_values
+        on_device += _LIBRARY_BYTES
     return Memory(2 * model + lanes * copied, on_device)
 
 
 def training_memory(shape: ModelShape, rows: int, codebook_rows: int, threads: int) -> Memory:
-    # The sample as stored and as framed, cuVS's own copy, and its largest coarse cluster.
+    # The sample as stored and as scaled, cuVS's own copy, and its largest coarse cluster.
     sample = rows * (shape.row_bytes + 9 * shape.dimension + 32)
     sample += codebook_rows * (12 * shape.dimension + 48 + result_bytes(shape))
     scratch = min(rows * _scratch_per_row(shape), 2 * _SCRATCH_BYTES) + _LIBRARY_BYTES

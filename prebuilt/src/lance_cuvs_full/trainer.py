@@ -15,30 +15,29 @@ from cuvs.neighbors import ivf_pq
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.backends.contract import Trained, TrainingOptions
-from lance_cuvs.backends.emphasis import codebook_points
-from lance_cuvs.backends.frame import Frame
-from lance_cuvs.backends.kmeans import OVERSHOOT, repair
-from lance_cuvs.backends.screening import unit_rows
-from lance_cuvs.backends.training import fit_partitions, serve_hubs
 from lance_cuvs.cuda.launching import DeviceArray
 from lance_cuvs.cuda.sample import DeviceSample
 from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.device import DeviceRows
+from lance_cuvs.kmeans.contract import Trained, TrainingOptions
+from lance_cuvs.kmeans.emphasis import codebook_points
+from lance_cuvs.kmeans.loop import OVERSHOOT, repair
+from lance_cuvs.kmeans.training import fit_partitions, serve_hubs
 from lance_cuvs.model import ModelShape
 from lance_cuvs.quantizers.base import SubSpaces
+from lance_cuvs.scaler import EXAMPLES, Scaler
+from lance_cuvs.screening import unit_rows
 from lance_cuvs_full import kernels, native
 from lance_cuvs_full.arrays import (
     FARTHEST_CENTROID,
-    Framing,
+    DeviceScaler,
     allocated,
-    holding,
+    device_copy,
     refill,
     reporting_failures,
 )
 from lance_cuvs_full.clusters import CuvsPartitions, gather, member_sums
 
-_LANDMARKS = 32
 _BALANCED_ITERATIONS = 10
 _CODEBOOK_ITERATIONS = 2
 _CODEBOOK_PASSES = 25
@@ -53,9 +52,11 @@ class CuvsTrainer(DeviceSample):
         sample, shape = self.rows.slice(0, rows), replace(self.shape, num_partitions=size)
         with open_workspace(self.device) as workspace, reporting_failures("training"):
             room = workspace.allocate(4 * rows * shape.dimension)
-            frame, points = _in_frame(workspace, sample, room, unit=shape.metric is not Metric.L2)
+            scaler, points = _scaled_rows(
+                workspace, sample, room, unit=shape.metric is not Metric.L2
+            )
             resources = native.resources_on(workspace)
-            yield CuvsPartitions(workspace, resources, sample, points, frame, shape)
+            yield CuvsPartitions(workspace, resources, sample, points, scaler, shape)
 
     def train(self, rows: int, options: TrainingOptions) -> Trained:
         def run() -> Trained:
@@ -70,19 +71,21 @@ class CuvsTrainer(DeviceSample):
         return trained
 
 
-def _in_frame(workspace: Workspace, sample: DeviceRows, room: int, unit: bool) -> tuple[Frame, Any]:
-    picks = np.linspace(0, sample.count - 1, _LANDMARKS).astype(int).tolist()
+def _scaled_rows(
+    workspace: Workspace, sample: DeviceRows, room: int, unit: bool
+) -> tuple[Scaler, Any]:
+    picks = np.linspace(0, sample.count - 1, EXAMPLES).astype(int).tolist()
     starts = [sample.slice(row, row + 1).pointer for row in picks]
     rows = np.stack([workspace.fetch(at, (sample.dimension,), sample.dtype) for at in starts])
-    frame = Frame.around((unit_rows(rows) if unit else rows)[None])
-    framing = Framing.of(
-        workspace, frame.centre, frame.scale, normalize=unit, clamp=FARTHEST_CENTROID
+    scaler = Scaler.fit((unit_rows(rows) if unit else rows)[None])
+    device_scaler = DeviceScaler.of(
+        workspace, scaler.centre, scaler.scale, normalize=unit, clamp=FARTHEST_CENTROID
     )
-    return frame, framing.apply(sample, room)
+    return scaler, device_scaler.apply(sample, room)
 
 
 class _Training:
-    """Points, centroids and codewords are in a frame until the model is made."""
+    """Points, centroids and codewords stay scaled until the model is made."""
 
     def __init__(
         self, workspace: Workspace, sample: DeviceRows, shape: ModelShape, options: TrainingOptions
@@ -90,34 +93,34 @@ class _Training:
         self._workspace, self._sample, self._shape = workspace, sample, shape
         self._options, self._rng = options, np.random.default_rng(options.seed)
         self._resources = native.resources_on(workspace)
-        self._framed = workspace.allocate(4 * sample.count * shape.dimension)
+        self._scaled = workspace.allocate(4 * sample.count * shape.dimension)
         self._iterations: dict[str, int] = {}
 
     def run(self) -> Trained:
         shape, workspace, marks = self._shape, self._workspace, [time.perf_counter()]
-        frame, points = _in_frame(
-            workspace, self._sample, self._framed, unit=shape.metric is not Metric.L2
+        scaler, points = _scaled_rows(
+            workspace, self._sample, self._scaled, unit=shape.metric is not Metric.L2
         )
-        partitions = CuvsPartitions(workspace, self._resources, self._sample, points, frame, shape)
+        partitions = CuvsPartitions(workspace, self._resources, self._sample, points, scaler, shape)
         sizes = self._fit(partitions, points)
         centroids = partitions.stored()
         marks.append(time.perf_counter())
 
         codewords = np.empty(shape.sub_spaces.shape)
         if codewords.size:
-            codewords = self._codewords(partitions, frame, points)
+            codewords = self._codewords(partitions, scaler, points)
             marks.append(time.perf_counter())
         seconds = dict(zip(self._iterations, np.diff(marks).tolist(), strict=True))
         return Trained(centroids, codewords, sizes, self._iterations, seconds)
 
     def _codewords(
-        self, partitions: CuvsPartitions, frame: Frame, points: Any
+        self, partitions: CuvsPartitions, scaler: Scaler, points: Any
     ) -> NDArray[np.float64]:
         shape, workspace = self._shape, self._workspace
         less: tuple[Any, Any] = partitions.labels, partitions.on_device
         if by_dot := shape.metric is Metric.DOT:  # codes are of the vectors, not of residuals
-            frame, points = _in_frame(workspace, self._sample, self._framed, unit=False)
-            less = None, holding(workspace, -frame.centre * frame.scale)  # the origin
+            scaler, points = _scaled_rows(workspace, self._sample, self._scaled, unit=False)
+            less = None, device_copy(workspace, -scaler.centre * scaler.scale)  # the origin
 
         def squares_of(chosen: NDArray[np.int32]) -> NDArray[np.float64]:
             out = DeviceArray.empty(workspace, len(chosen), np.float64)
@@ -133,9 +136,9 @@ class _Training:
         rows = self._rng.permutation(rows)  # cuVS takes evenly spaced rows
         quantized = allocated(workspace, (len(rows), shape.dimension), np.float32)
         if not by_dot:
-            return self._codebook(gather(workspace, points, rows, quantized, *less)) / frame.scale
-        codebook = self._codebook(gather(workspace, points, rows, quantized)) / frame.scale
-        return codebook + frame.centre.reshape(shape.sub_spaces.count, 1, -1)
+            return self._codebook(gather(workspace, points, rows, quantized, *less)) / scaler.scale
+        codebook = self._codebook(gather(workspace, points, rows, quantized)) / scaler.scale
+        return codebook + scaler.centre.reshape(shape.sub_spaces.count, 1, -1)
 
     def _fit(self, partitions: CuvsPartitions, points: Any) -> NDArray[np.int64]:
         """Return the sizes of the partitions."""
@@ -147,7 +150,7 @@ class _Training:
             return step.counts[0]
         self._iterations["train_ivf"] = iterations = min(options.max_iters, _BALANCED_ITERATIONS)
         # This build's codebook is thrown away, so it is one sub-vector, trained on few rows.
-        partitions.adopt_framed(self._build(points, size, SubSpaces(1, 256), iterations, 4)[0])
+        partitions.adopt_scaled(self._build(points, size, SubSpaces(1, 256), iterations, 4)[0])
         if partitions.is_crowded():
             sizes = repair(partitions, partitions.step(), self._rng).counts[0]
         else:
@@ -167,7 +170,7 @@ class _Training:
         passes = min(most - balanced, _CODEBOOK_PASSES)
         self._iterations["train_pq"] = balanced + passes
 
-        parts = [holding(workspace, each) for each in native.index_parts(0 * mean, codebook)]
+        parts = [device_copy(workspace, each) for each in native.index_parts(0 * mean, codebook)]
         zeros = allocated(workspace, (len(points),), np.uint32)
         codes = allocated(workspace, (len(points), shape.code_bytes), np.uint8)
         scratch = allocated(

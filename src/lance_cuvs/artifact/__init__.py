@@ -1,12 +1,12 @@
-"""Lance out: writing, resuming, committing and reading artifacts. See docs/formats.md."""
+"""Shards that survive a kill: writing, resuming and reading them. See docs/formats.md."""
 
-from lance_cuvs.artifact.build import Build, saved_training
 from lance_cuvs.artifact.records import Inventory, Origin, Receipt
-from lance_cuvs.artifact.shards import ShardWriter
+from lance_cuvs.artifact.shard_writer import ShardWriter
 from lance_cuvs.artifact.stored import StoredArtifact
+from lance_cuvs.artifact.writer import ArtifactWriter, saved_training
 
 __all__ = [
-    "Build",
+    "ArtifactWriter",
     "Inventory",
     "Origin",
     "Receipt",

@@ -9,7 +9,7 @@ import pyarrow as pa
 from lance import LanceOperation
 
 from lance_cuvs import storage
-from lance_cuvs.artifact import pinned
+from lance_cuvs.artifact import source_version
 from lance_cuvs.artifact.stored import StoredArtifact
 from lance_cuvs.errors import (
     ExistingIndexWarning,
@@ -76,7 +76,7 @@ class Check:
 
 def _require_finalizable(stored: StoredArtifact, latest: Snapshot) -> Source:
     """The encoded version, unless `create_index` could succeed only with a wrong index."""
-    source = pinned.encoded_source(stored.origin, latest)
+    source = source_version.encoded_source(stored.origin, latest)
     if latest.version != source.version and _is_superseded(stored, source, latest):
         raise InvalidArtifactError(
             f"{storage.shown(latest.uri)} was compacted, overwritten or restored, or its column "
@@ -91,7 +91,7 @@ def _require_finalizable(stored: StoredArtifact, latest: Snapshot) -> Source:
 def warn_if_overtaken(stored: StoredArtifact, snapshot: Snapshot) -> None:
     """As a build ends. The artifact is whole, so a source that is out of reach is no failure."""
     try:
-        _require_finalizable(stored, pinned.open_latest(stored.origin, snapshot, None))
+        _require_finalizable(stored, source_version.open_latest(stored.origin, snapshot, None))
     except InvalidArtifactError as error:
         warn(StaleSourceWarning, str(error))
     except StorageError:
@@ -99,7 +99,7 @@ def warn_if_overtaken(stored: StoredArtifact, snapshot: Snapshot) -> None:
 
 
 def _warn_before_finalizing(stored: StoredArtifact, source: Source, latest: Snapshot) -> None:
-    warn(StaleSourceWarning, *pinned.staleness(source.snapshot, latest))
+    warn(StaleSourceWarning, *source_version.staleness(source.snapshot, latest))
     then, now = (
         ColumnIndexes(each, source.field_id, source.column.path)
         for each in (source.snapshot, latest)
@@ -108,7 +108,7 @@ def _warn_before_finalizing(stored: StoredArtifact, source: Source, latest: Snap
         warn(
             StaleSourceWarning,
             f"The column's index has changed since version {source.version}, on which Lance will "
-            f"refuse to replace it. {pinned.USE_A_SEGMENT}",
+            f"refuse to replace it. {source_version.USE_A_SEGMENT}",
         )
     warn(ExistingIndexWarning, *now.change_of_metric(None, stored.training.to_model().metric))
     if stored.origin.fragment_ids is None:

@@ -9,9 +9,11 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.artifact import checksums, shards
-from lance_cuvs.artifact.records import Receipt, decode, encode
+from lance_cuvs.artifact import checksums
+from lance_cuvs.artifact.records import Receipt, from_json, to_json
 from lance_cuvs.artifact.root import RECEIPTS, Root
+from lance_cuvs.artifact.shard_reader import read_shard
+from lance_cuvs.artifact.shard_schema import PARTITION_IDS
 from lance_cuvs.errors import InvalidArtifactError
 from lance_cuvs.threads import each_file
 
@@ -19,7 +21,7 @@ from lance_cuvs.threads import each_file
 def note(root: Root, receipt: Receipt) -> str:
     """Store a receipt as one line, and return the name of its file."""
     # The break comes first, so that a line torn by a full disk does not take the next with it.
-    line = b"\n" + encode(receipt)
+    line = b"\n" + to_json(receipt)
     if root.path is None:
         # Objects cannot be appended to.
         name = f"{RECEIPTS}/{receipt.build_id}-{receipt.index:06}.jsonl"
@@ -42,12 +44,12 @@ def replay(
 
     def adopt(line: bytes) -> None:
         with suppress(InvalidArtifactError):
-            receipt = decode(Receipt, line, "A receipt")
+            receipt = from_json(Receipt, line, "A receipt")
             if receipt.build_id != build_id:
                 return
             if receipt.file and checksums.fault(root.folder, receipt.file):
                 return
-            sizes = np.bincount(shards.read_shard(root, receipt, shards.PARTITION_IDS)[0])
+            sizes = np.bincount(read_shard(root, receipt, PARTITION_IDS)[0])
             with adding:
                 if intact.setdefault(receipt.index, receipt) is receipt:
                     partition_sizes[: len(sizes)] += sizes

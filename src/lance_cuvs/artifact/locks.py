@@ -1,4 +1,10 @@
-"""One build at a time in a directory, without a killed build blocking the next."""
+"""One build at a time in a directory, without a killed build blocking the next.
+
+On a disk that is `flock`, so builds on several hosts need a file system that shares locks. On an
+object store it is a lease, and two builds that start together may both refuse. A build that stalls
+between its last check and its commit can still write its version file; if that does not belong to
+the manifest, loading refuses the artifact as damaged.
+"""
 
 from __future__ import annotations
 

@@ -36,7 +36,7 @@ def refuse_overlap(artifact_uri: storage.Uri, source_uri: str) -> None:
 
 
 def _within(inner: Path, outer: Path) -> bool:
-    """As spelt or as resolved. Comparing inodes also sees through mounts and letter case."""
+    """As written or as resolved. Comparing inodes also sees through mounts and letter case."""
     for path in (Path(os.path.abspath(inner)), Path(os.path.realpath(inner))):
         for ancestor in (path, *path.parents):
             with suppress(OSError):

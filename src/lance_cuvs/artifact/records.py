@@ -28,7 +28,7 @@ class Origin:
     uri: str
     version: int
     identity: str
-    """A digest of the column's data at that version."""
+    """`Source.identity`: a digest of that version's time, and of its data files' names."""
     column: str
     fragment_ids: tuple[int, ...] | None = None
 
@@ -142,7 +142,7 @@ class Manifest:
 Document = TypeVar("Document", Plan, Receipt, Manifest)
 
 
-def encode(document: Plan | Receipt | Manifest, format_version: int = 1) -> bytes:
+def to_json(document: Plan | Receipt | Manifest, format_version: int = 1) -> bytes:
     if isinstance(document, Manifest) and document.sizes_file:
         unlisted = replace(document.report, partition_sizes=[])
         document, format_version = replace(document, report=unlisted), _WITH_SIZES_FILE
@@ -153,7 +153,7 @@ def encode(document: Plan | Receipt | Manifest, format_version: int = 1) -> byte
     return f"{{{envelope}}}".encode()
 
 
-def decode(kind: type[Document], stored: bytes | None, where: str) -> Document:
+def from_json(kind: type[Document], stored: bytes | None, where: str) -> Document:
     try:
         if stored is None:
             raise ValueError("it is missing")

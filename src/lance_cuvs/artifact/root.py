@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lance_cuvs import storage
-from lance_cuvs.artifact.records import Document, Manifest, NewerFormatError, Plan, decode
+from lance_cuvs.artifact.records import Document, Manifest, NewerFormatError, Plan, from_json
 from lance_cuvs.errors import ArtifactConflictError, InvalidArgumentError, InvalidArtifactError
 from lance_cuvs.threads import each_file
 from lance_cuvs.training_output import MODEL_IN_ARTIFACT
@@ -52,7 +52,7 @@ class Root:
         self.path = None if path is None else Path(os.path.realpath(path))
         self.uri = os.fspath(uri)
         self.shown = storage.shown(uri)
-        self.options = storage.checked_options(options)
+        self.options = storage.options_for(uri, options)
         if re.search(r"[\x00-\x1f\x7f]", str(self.path or uri)):
             raise InvalidArgumentError(
                 f"{self.shown!r} has a control character, which Lance refuses; choose another "
@@ -72,7 +72,7 @@ class Root:
         return storage.guarded(f"{verb} the artifact at {self.shown}", self.options)
 
     def read(self, kind: type[Document], name: str) -> Document:
-        return decode(kind, self.folder.read(name), f"{self.shown}/{name}")
+        return from_json(kind, self.folder.read(name), f"{self.shown}/{name}")
 
     def write(self, name: str, data: bytes) -> None:
         with self.folder.staged(name) as path:

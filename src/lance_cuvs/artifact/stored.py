@@ -11,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs import storage
-from lance_cuvs.artifact import checksums, shards
+from lance_cuvs.artifact import checksums
 from lance_cuvs.artifact.locks import locked
 from lance_cuvs.artifact.overlap import refuse_overlap
-from lance_cuvs.artifact.records import Inventory, Manifest, StoredFile, encode
+from lance_cuvs.artifact.records import Inventory, Manifest, StoredFile, to_json
 from lance_cuvs.artifact.root import DATA, MANIFEST, MODEL, OWN, PLAN, VERSION_FILE, VERSIONS, Root
+from lance_cuvs.artifact.shard_reader import StoredShard, read_shard
+from lance_cuvs.artifact.shard_schema import schema
 from lance_cuvs.errors import ArtifactConflictError, InvalidArgumentError, InvalidArtifactError
 from lance_cuvs.lance_internals import precomputed_codes
 from lance_cuvs.threads import each_file
@@ -116,18 +118,18 @@ class StoredArtifact:
 
     def shard_rows(self) -> Iterator[ShardRows]:
         """Each shard's index, row ids, partition ids and codes, empty shards included."""
-        layout = shards.schema(self.training.to_model().shape)
+        layout = schema(self.training.to_model().shape)
         for shard in self.manifest.shards:
             with self._root.guarded("read"):
-                row_ids, partition_ids, codes = shards.read_shard(self._root, shard, layout)
+                row_ids, partition_ids, codes = read_shard(self._root, shard, layout)
             yield shard.index, row_ids, partition_ids, codes
 
-    def runs(self) -> list[shards.StoredShard]:
+    def runs(self) -> list[StoredShard]:
         """The shards that have rows, for a merge."""
         self.check_version()
         shape = self.training.to_model().shape
         filled = [shard for shard in self.manifest.shards if shard.file]
-        return [shards.StoredShard(self._root, shard, shape) for shard in filled]
+        return [StoredShard(self._root, shard, shape) for shard in filled]
 
     def download(self, path: storage.Uri) -> StoredArtifact:
         """Copy to a local directory, checking each file. An interrupted copy can be repeated."""
@@ -162,7 +164,7 @@ class StoredArtifact:
         version_file = _read_checked(self._root, version)
         target.delete(present - set(self.files))
         format_version = self.training.to_model().quantizer.format_version
-        target.write(MANIFEST, encode(self.manifest, format_version))
+        target.write(MANIFEST, to_json(self.manifest, format_version))
         each_file(fetch, contents)
         target.sync(MANIFEST, OWN, *([DATA] if self.manifest.has_data else []))
         target.commit(version_file)

@@ -1,1 +1,1 @@
-"""What a backend must do, which one runs, and the mathematics that they share."""
+"""What a backend must do, which one runs, and the one that needs no GPU."""

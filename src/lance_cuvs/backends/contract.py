@@ -1,39 +1,26 @@
 """What a backend must do. Metric, element type, code width and input location are data.
 
 A flavour registers a `Backend` class in the `lance_cuvs.backends` entry-point group. Each
-context manager here is entered, used and left on one thread.
+context manager here is entered and left on one thread. A `LoadedModel`, `LoadedQueries` or
+`Trainer` is shared by the lanes meanwhile, and what a lane opens from one is that lane's alone.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from enum import IntEnum
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
+from lance_cuvs.backends.kernel_cache import CacheInfo as CacheInfo  # pickles name it here
+from lance_cuvs.backends.kernel_cache import KernelCache
 from lance_cuvs.device import Device, DeviceRows
+from lance_cuvs.kmeans.contract import Trained, TrainingOptions
+from lance_cuvs.kmeans.loop import Partitions
 from lance_cuvs.model import Floats, Model, ModelShape
-
-if TYPE_CHECKING:
-    from lance_cuvs.backends.hubs import Votes
-    from lance_cuvs.backends.kmeans import Partitions
-
-Progress = Callable[[str, int, int], object]
-"""Called with `(stage, done, total)`."""
-
-
-class RowStatus(IntEnum):
-    VALID = 0
-    NON_FINITE = 1
-    ZERO_NORM = 2
-    """Under cosine only."""
-    TOO_LARGE = 3
-    """Finite, but with a length past `MAX_MAGNITUDE`."""
 
 
 @dataclass(frozen=True)
@@ -83,65 +70,6 @@ class Loader(Protocol):
         """Make the leading `count` rows of `buffer`, all valid, the sample's from `offset` on."""
 
 
-@dataclass(frozen=True)
-class TrainingOptions:
-    codebook_rows: int
-    """The most points that the codebook is trained on."""
-    max_iters: int
-    seed: int
-    progress: Progress
-    votes: Callable[[], Votes | None]
-    """Waits for the poll for hubs, which the host holds meanwhile."""
-    threads: int = 1
-    """The most that a backend which computes on the host may use."""
-    centroids: Floats | None = None
-    """To use instead of training any."""
-
-
-SHORTLIST = 8
-Pricer = Callable[[Model | None], Floats]
-"""Each pair's cost, times any factor: as Lance would find it by a model's codes, or else truly."""
-
-
-class TrainedSample(Protocol):
-    """The sample in its final partitions, from which search codes are learnt."""
-
-    num_points: int
-
-    def labels(self, points: NDArray[np.int32]) -> NDArray[np.uint32]: ...
-
-    def quantized(self, points: NDArray[np.int32], scale: float) -> NDArray[np.float32]:
-        """What PQ codes of these rows, times `scale`."""
-
-    def pricer(
-        self, queries: NDArray[np.float64], points: NDArray[np.int32], scale: float
-    ) -> Pricer:
-        """For `(queries, neighbours)` points. `scale` brings what is quantized to about 1."""
-
-    def shortlists(
-        self, queries: NDArray[np.float64], chunks: list[NDArray[np.int32]]
-    ) -> Iterator[tuple[NDArray[np.float32], NDArray[np.intp]]]:
-        """For each chunk of points, `(queries, SHORTLIST)` scores and places in the chunk.
-
-        Each is about the best among the places with one remainder by `SHORTLIST`. A higher score
-        is a nearer row, whatever its chunk.
-        """
-
-
-@dataclass(frozen=True)
-class Trained:
-    centroids: Floats
-    codewords: Floats
-    """For the shape's `sub_spaces`, which may be none."""
-    partition_sizes: NDArray[np.int64]
-    """Within the sample."""
-    iterations: dict[str, int]
-    seconds: dict[str, float]
-    rechecked: int = 0
-    sample: TrainedSample | None = None
-    """Needed for search codes. It lasts as long as the trainer."""
-
-
 class Trainer(Protocol):
     def loader(self, batch_rows: int) -> AbstractContextManager[Loader]: ...
 
@@ -160,11 +88,11 @@ class Sieve(Protocol):
     buffer: Floats
 
     def sift(
-        self, count: int, limits: NDArray[np.float64]
+        self, count: int, radii: NDArray[np.float64]
     ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
         """The status of each leading row of `buffer`, and which of them are shortlisted.
 
-        A valid row is rejected only if its cost provably exceeds every query's limit, which may
+        A valid row is rejected only if its cost provably exceeds every query's radius, which may
         be infinite. The cost is the squared distance (between unit vectors, for cosine), or
         minus the dot product.
         """
@@ -179,27 +107,8 @@ class Queries:
     metric: Metric
     vectors: NDArray[np.float64]
     """`(queries, dimension)`, finite; of unit length for cosine."""
-    landmarks: Floats
+    examples: Floats
     """A few valid rows of the column, in its element type: they show its position and scale."""
-
-
-@dataclass(frozen=True)
-class CacheInfo:
-    directory: str
-    kernels: int
-    bytes: int
-    max_bytes: int
-    architectures: list[str]
-
-
-class KernelCache(Protocol):
-    def warm(
-        self, capability: tuple[int, int], dimensions: list[int], codings: list[str]
-    ) -> None: ...
-
-    def info(self) -> CacheInfo: ...
-
-    def clear(self) -> None: ...
 
 
 class Backend(Protocol):

@@ -1,4 +1,4 @@
-"""The `lance-cuvs` command. See docs/cli.md.
+"""The `lance-cuvs` command. See docs/reference.md.
 
 Lance, Arrow and NumPy take most of a second to import, which `--help` should not. So the modules
 that declare commands import the library only inside them.

@@ -45,7 +45,7 @@ def build(
 
     Repeating an interrupted command resumes it, without training again.
     """
-    from lance_cuvs.api import train_ivf
+    from lance_cuvs.api.training import train_ivf
     from lance_cuvs.artifact import reuse
     from lance_cuvs.calls import parse_training, training_defaults, with_queries
     from lance_cuvs.cli import describing
@@ -96,7 +96,7 @@ def train(
     store: Stores,
 ) -> Result:
     """Train a model and save it, for `encode`."""
-    from lance_cuvs.api import train_ivf
+    from lance_cuvs.api.training import train_ivf
     from lance_cuvs.cli import describing, destination
     from lance_cuvs.source import Source
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from lance_cuvs import storage
 from lance_cuvs.errors import StaleDatasetError, StorageError
+from lance_cuvs.index_format.layout import AUXILIARY_FILE, INDEX_FILE, INDICES
 from lance_cuvs.lance_internals import is_commit_conflict
-from lance_cuvs.segment.layout import AUXILIARY_FILE, INDEX_FILE, INDICES
 from lance_cuvs.source import Snapshot
 from lance_cuvs.upkeep.index import OpenIndex
 

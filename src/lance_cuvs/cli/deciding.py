@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from lance_cuvs.artifact.reuse import finished_origin
 from lance_cuvs.artifact.root import Root
-from lance_cuvs.calls import fitted
-from lance_cuvs.errors import InvalidArgumentError
-from lance_cuvs.run.plan import default_partitions
+from lance_cuvs.artifact.source_version import encoded_source
+from lance_cuvs.calls import for_column
+from lance_cuvs.errors import InvalidArgumentError, InvalidArtifactError
+from lance_cuvs.run.defaults import default_partitions
 from lance_cuvs.segment.coding_hints import codes_asked
 from lance_cuvs.segment.live import ColumnIndexes
 from lance_cuvs.source import Source
@@ -20,7 +21,7 @@ Action = Literal["build", "rebuild", "update", "none"]
 
 
 @dataclass(frozen=True)
-class Wishes:
+class IndexRequest:
     """What the command line says of the index."""
 
     name: str | None
@@ -49,38 +50,38 @@ class Step:
         return largest.centroids.tobytes() if largest and largest.is_readable else None
 
 
-def decide(wishes: Wishes, source: Source) -> Step:
+def decide(request: IndexRequest, source: Source) -> Step:
     indexes = ColumnIndexes.of(source)
-    name = indexes.name_for(wishes.name)
+    name = indexes.name_for(request.name)
     if name not in indexes.by_name:
-        if indexes.by_name and not wishes.rebuild:
+        if indexes.by_name and not request.rebuild:
             raise InvalidArgumentError(
                 f"Column {source.column.path!r} already has the index {min(indexes.by_name)!r}; "
                 f"leave out --name to go on with it, or pass --rebuild to add {name!r} as well."
             )
         return Step("build", "there is no index", source, name, None)
-    index = OpenIndex(source, indexes.by_name[name], wishes.max_segments)
-    if wishes.rebuild:
+    index = OpenIndex(source, indexes.by_name[name], request.max_segments)
+    if request.rebuild:
         return Step("rebuild", "it was asked for", source, name, index)
-    _require_agreement(wishes, index)
+    _require_agreement(request, index)
     if not (index.live.fragment_ids or index.largest.is_readable):
         return Step("build", "the index is untrained", source, name, index)
-    if wishes.rebuild_if_needed:
+    if request.rebuild_if_needed:
         description = health.describe(index)
         return Step(description.advice, description.reason, source, name, index)
     return Step(*health.advice_without_rebuilding(index), source, name, index)
 
 
-def training_options(wishes: Wishes, step: Step) -> dict[str, Any]:
+def training_options(request: IndexRequest, step: Step) -> dict[str, Any]:
     """A rebuild that we chose keeps to the scale of the partitions that the user chose."""
-    is_chosen = step.action == "rebuild" and not wishes.rebuild
+    is_chosen = step.action == "rebuild" and not request.rebuild
     if not (is_chosen and step.index and step.index.largest.is_readable):
-        return wishes.training
-    if wishes.target_partition_size is not None:
-        return wishes.training
+        return request.training
+    if request.target_partition_size is not None:
+        return request.training
     count, growth = step.index.num_partitions, health.growth(step.index)
     choices = count * growth**0.5, default_partitions(step.source.num_vectors), count * growth
-    return {"num_partitions": max(round(statistics.median(choices)), 1), **wishes.training}
+    return {"num_partitions": max(round(statistics.median(choices)), 1), **request.training}
 
 
 def has_spent_artifact(step: Step, root: Root) -> bool:
@@ -90,14 +91,14 @@ def has_spent_artifact(step: Step, root: Root) -> bool:
         return False
     if step.index and origin.version <= step.index.live.newest_version:
         return True
-    encoded = source.snapshot.reopened(origin.version)
-    if encoded is None:
+    try:
+        older = encoded_source(origin, source.snapshot)
+    except InvalidArtifactError:  # that version is gone, or the table was recreated
         return True
-    older = Source(encoded, origin.column, origin.fragment_ids)
-    return older.identity != origin.identity or not older.provenance.current_in(source.snapshot)
+    return not older.provenance.current_in(source.snapshot)
 
 
-def _require_agreement(wishes: Wishes, index: OpenIndex) -> None:
+def _require_agreement(request: IndexRequest, index: OpenIndex) -> None:
     live = index.live
     has = {
         "index_type": live.index_type,
@@ -108,7 +109,7 @@ def _require_agreement(wishes: Wishes, index: OpenIndex) -> None:
         "codes": codes_asked(live.hints),
         "target_partition_size": live.target_partition_size,
     }
-    asked = {**wishes.training, "target_partition_size": wishes.target_partition_size}
+    asked = {**request.training, "target_partition_size": request.target_partition_size}
     if "num_partitions" in asked and index.largest.is_readable:
         is_as_built = asked["num_partitions"] == index.age.trained_partitions
         has["num_partitions"] = asked["num_partitions"] if is_as_built else index.num_partitions
@@ -117,9 +118,11 @@ def _require_agreement(wishes: Wishes, index: OpenIndex) -> None:
         for name, value in has.items()
         if asked.get(name) not in (None, value)
     ]
-    if wishes.model and not index.largest.has_model(fitted(wishes.model.to_model(), index.source)):
+    if request.model and not index.largest.has_model(
+        for_column(request.model.to_model(), index.source)
+    ):
         faults.append("has another model than --model")
-    if wishes.in_parts:
+    if request.in_parts:
         faults.append("is updated as a whole, not by --fragment-ids")
     if faults:
         raise InvalidArgumentError(

@@ -7,7 +7,7 @@ from typing import Any
 from lance_cuvs import storage
 from lance_cuvs.artifact_output import IvfPqArtifactOutput
 from lance_cuvs.cli.finalizing import finalizing_code
-from lance_cuvs.cli.keeping import Outcome
+from lance_cuvs.cli.index_run import Outcome
 from lance_cuvs.cli.options import Stores
 from lance_cuvs.cli.terminal import Result, facts, with_flags
 from lance_cuvs.report import Report

@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 import lance_cuvs
-from lance_cuvs.cli.measuring import Questions, share
+from lance_cuvs.cli.measuring import QueryOptions, share
 from lance_cuvs.cli.options import (
     Column,
     Dataset,
@@ -21,18 +21,18 @@ from lance_cuvs.cli.options import (
     option,
 )
 from lance_cuvs.cli.ray_connection import connected
-from lance_cuvs.cli.terminal import Result, flag, interruption, notice
+from lance_cuvs.cli.terminal import Result, interruption, notice, option_name
 
 if TYPE_CHECKING:
     from lance_cuvs import Segment
-    from lance_cuvs.cli.deciding import Step, Wishes
-    from lance_cuvs.cli.keeping import Gate
+    from lance_cuvs.cli.deciding import IndexRequest, Step
+    from lance_cuvs.cli.index_run import RecallCheck
     from lance_cuvs.run.shards import Resources
     from lance_cuvs.source import Source
 
 
 @dataclass
-class Mark(Group):
+class RecallOptions(Group):
     min_recall: Annotated[
         float | None, option("SHARE", "Measure first, and commit nothing below it.", parser=share)
     ] = None
@@ -71,8 +71,8 @@ def index(
         int | None, option("N", "Rows in a partition; sets --num-partitions unless that is given.")
     ] = None,
     training: Training,
-    mark: Mark,
-    questions: Questions,
+    recall: RecallOptions,
+    query_options: QueryOptions,
     encoding: Encoding,
     ray_address: RayAddress = None,
     running: Running,
@@ -83,11 +83,11 @@ def index(
     The same command is right every night. Until the commit, searches see the dataset as it was.
     """
     from lance_cuvs import calls
+    from lance_cuvs.api.segments import check_build, require_place_for_shards
     from lance_cuvs.artifact.root import Root
     from lance_cuvs.cli import describing
-    from lance_cuvs.cli.deciding import Wishes, has_spent_artifact, training_options
-    from lance_cuvs.cli.keeping import Keeper
-    from lance_cuvs.indexing import check_build, require_place_for_shards
+    from lance_cuvs.cli.deciding import IndexRequest, has_spent_artifact, training_options
+    from lance_cuvs.cli.index_run import IndexRun
     from lance_cuvs.segment.written import parse_partition_size
     from lance_cuvs.source import Source
 
@@ -100,7 +100,7 @@ def index(
     if model is not None:
         saved = lance_cuvs.IvfTrainingOutput.load(model, storage_options=store.artifact_options)
     target = parse_partition_size(target_partition_size)
-    wishes = Wishes(
+    request = IndexRequest(
         name=name,
         rebuild=rebuild,
         rebuild_if_needed=rebuild_if_needed,
@@ -111,13 +111,13 @@ def index(
         max_segments=max_segments,
     )
     source = _source(dataset, column, name, store)
-    asked = questions.given()
-    queries = _training_queries(wishes, source, asked.get("queries"), mark)
-    if queries is not None and mark.min_recall is None:
+    asked = query_options.given()
+    queries = _training_queries(request, source, asked.get("queries"), recall)
+    if queries is not None and recall.min_recall is None:
         del asked["queries"]
 
     def make(step: "Step", earlier: "Segment | None") -> "Segment | None":
-        snapshot, options = step.source.snapshot, training_options(wishes, step)
+        snapshot, options = step.source.snapshot, training_options(request, step)
         if dry_run:
             if step.action != "update":
                 require_place_for_shards(encoding.executor or "local", artifact_uri)
@@ -140,8 +140,8 @@ def index(
         replaces = overwrite
         if step.action == "rebuild" and not rebuild:
             notice(f"Rebuilding, as {step.reason}.")
-        if rebuild_if_needed and not rebuild and artifact_uri is not None:
-            replaces |= has_spent_artifact(step, Root(artifact_uri, store.artifact_options))
+        if rebuild_if_needed and not (rebuild or overwrite) and artifact_uri is not None:
+            replaces = has_spent_artifact(step, Root(artifact_uri, store.artifact_options))
         with connected(encoding.executor, ray_address, running):
             return lance_cuvs.build_segment(
                 snapshot,
@@ -158,10 +158,10 @@ def index(
                 **running.given(),
             )
 
-    keeper = Keeper(wishes, make, _gate(source, mark, asked, resources, running))
+    run = IndexRun(request, make, _recall_check(source, recall, asked, resources, running))
     next_step = "Repeat the command to resume." if artifact_uri else "Repeat the command."
     with interruption(f"Interrupted; the dataset is as it was. {next_step}"):
-        return describing.index_result(keeper.run(source), dry_run)
+        return describing.index_result(run.run(source), dry_run)
 
 
 def _source(dataset: str, column: str | None, name: str | None, store: Stores) -> "Source":
@@ -176,35 +176,41 @@ def _source(dataset: str, column: str | None, name: str | None, store: Stores) -
     return Source(snapshot, column, None)
 
 
-def _training_queries(wishes: "Wishes", source: "Source", queries: Any, mark: Mark) -> Any:
+def _training_queries(
+    request: "IndexRequest", source: "Source", queries: Any, recall: RecallOptions
+) -> Any:
     """Those that search codes are to learn from. A few are only for `--min-recall`."""
     from lance_cuvs.quantizers.search.training import FEWEST_QUERIES
     from lance_cuvs.segment.coding_hints import codes_asked
     from lance_cuvs.segment.live import ColumnIndexes
 
-    if queries is None or wishes.model:
+    if queries is None or request.model:
         return None
-    if mark.min_recall is not None and queries.size < FEWEST_QUERIES * source.column.dimension:
+    if recall.min_recall is not None and queries.size < FEWEST_QUERIES * source.column.dimension:
         return None
     indexes = ColumnIndexes.of(source)
-    live = indexes.by_name.get(indexes.name_for(wishes.name))
-    keeps_type = live and wishes.training.get("index_type") in (None, live.index_type)
-    codes = wishes.training.get("codes", codes_asked(live.hints if live and keeps_type else {}))
+    live = indexes.by_name.get(indexes.name_for(request.name))
+    keeps_type = live and request.training.get("index_type") in (None, live.index_type)
+    codes = request.training.get("codes", codes_asked(live.hints if live and keeps_type else {}))
     return queries if codes == "search" else None
 
 
-def _gate(
-    source: "Source", mark: Mark, asked: dict[str, Any], resources: "Resources", running: Running
-) -> "Gate | None":
+def _recall_check(
+    source: "Source",
+    recall: RecallOptions,
+    asked: dict[str, Any],
+    resources: "Resources",
+    running: Running,
+) -> "RecallCheck | None":
     """Whatever would stop the measuring is refused now, and not after a build."""
-    from lance_cuvs.cli.keeping import Gate
+    from lance_cuvs.cli.index_run import RecallCheck
     from lance_cuvs.quality.measured import Setting
     from lance_cuvs.upkeep.evaluation import check_trial
 
-    if mark.min_recall is None:
-        if idle := {**mark.given(), **asked}:
-            raise typer.BadParameter("it needs --min-recall", param_hint=flag(min(idle)))
+    if recall.min_recall is None:
+        if idle := {**recall.given(), **asked}:
+            raise typer.BadParameter("it needs --min-recall", param_hint=option_name(min(idle)))
         return None
     check_trial(source, **asked)
-    setting = Setting(mark.nprobes, mark.refine_factor)
-    return Gate(mark.min_recall, setting, asked, resources, running.progress)
+    setting = Setting(recall.nprobes, recall.refine_factor)
+    return RecallCheck(recall.min_recall, setting, asked, resources, running.progress)

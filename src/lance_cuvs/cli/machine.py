@@ -27,7 +27,7 @@ _DISTRIBUTIONS = (
 
 def info() -> Result:
     """Show flavours, GPUs and versions, and what `auto` would pick."""
-    from lance_cuvs.backends.selector import PACKAGES, survey
+    from lance_cuvs.backends.flavours import PACKAGES, survey
     from lance_cuvs.wording import format_bytes
 
     outcomes, devices, versions = survey(), lance_cuvs.devices(), _versions()
@@ -116,7 +116,7 @@ def clear() -> Result:
 
 def _auto(outcomes: dict[str, Any]) -> tuple[str | None, str]:
     """The backend that a large job would get, or None if it would fail; and why."""
-    from lance_cuvs.backends.selector import Request
+    from lance_cuvs.backends.request import Request
 
     try:
         request = Request.parse("auto")

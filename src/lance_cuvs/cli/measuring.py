@@ -20,7 +20,7 @@ K = Annotated[int | None, option("N", "Neighbours per query. [default: 10]", "--
 
 
 @dataclass
-class Questions(Group):
+class QueryOptions(Group):
     """What is asked of a committed index."""
 
     queries: Queries = None

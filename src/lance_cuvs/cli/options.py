@@ -81,6 +81,7 @@ class Training(Group):
             "L2, cosine or dot; `index` keeps the live one. [default: L2]",
             "--metric",
             "--metric-type",
+            "--distance-type",
         ),
     ] = None
     num_partitions: Annotated[

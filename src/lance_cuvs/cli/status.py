@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lance_cuvs.cli.measuring import Questions, search_code, share
+from lance_cuvs.cli.measuring import QueryOptions, search_code, share
 from lance_cuvs.cli.options import Backend, Column, Dataset, Progress, Store, option
-from lance_cuvs.cli.terminal import Result, facts, flag
+from lance_cuvs.cli.terminal import Result, facts, option_name
 from lance_cuvs.errors import ExistingIndexWarning, QualityWarning, warn
 
 if TYPE_CHECKING:
@@ -28,23 +28,23 @@ def status(
         float | None,
         option("SHARE", "Measure, and find the cheapest search that reaches it.", parser=share),
     ] = None,
-    questions: Questions,
+    query_options: QueryOptions,
     backend: Backend = None,
     progress: Progress = True,
     store: Store,
 ) -> Result:
     """Describe an index, and say whether it needs an update or a rebuild."""
     from lance_cuvs import storage
-    from lance_cuvs.backends.selector import Request
+    from lance_cuvs.backends.request import Request
     from lance_cuvs.progress import reporting
     from lance_cuvs.quality.measured import Scorer
     from lance_cuvs.run.memory import Limits
     from lance_cuvs.upkeep import evaluation, health
     from lance_cuvs.upkeep.index import OpenIndex
 
-    asked, request = questions.given(), Request.parse(backend or "auto")
+    asked, request = query_options.given(), Request.parse(backend or "auto")
     if asked and target_recall is None:
-        raise typer.BadParameter("it needs --target-recall", param_hint=flag(min(asked)))
+        raise typer.BadParameter("it needs --target-recall", param_hint=option_name(min(asked)))
     index = OpenIndex.open(dataset, column, name, store.options)
     source, description = index.source, health.describe(index)
     uri = storage.canonical(source.uri)
@@ -64,7 +64,7 @@ def status(
         scorer = Scorer(trial, request, Limits(), report_progress)
         scores = evaluation.search_settings(index, scorer, target_recall, report_progress)
     best = evaluation.cheapest(scores, target_recall)
-    asking = trial.search.k, questions.filter
+    asking = trial.search.k, query_options.filter
     code = search_code(description.column, index.metric, best.setting, *asking) if best else {}
     document |= {
         "target_recall": target_recall,

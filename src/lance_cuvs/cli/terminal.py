@@ -99,7 +99,7 @@ def facts(rows: Mapping[str, object]) -> list[str]:
     return [f"{label:<11} {value}" for label, value in rows.items() if value not in (None, "")]
 
 
-def flag(keyword: str) -> str:
+def option_name(keyword: str) -> str:
     return "--" + keyword.replace("_", "-")
 
 
@@ -109,7 +109,7 @@ def with_flags(message: str) -> str:
     def respelt(found: re.Match[str]) -> str:
         if not found[1] or not (found[2] or "_" in found[1]):
             return found[0]
-        return f"{flag(found[1])} " if found[2] == "=" else flag(found[1])
+        return f"{option_name(found[1])} " if found[2] == "=" else option_name(found[1])
 
     return _KEYWORD.sub(respelt, message)
 

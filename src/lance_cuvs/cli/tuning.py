@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from lance_cuvs.cli.measuring import K, Queries, read_queries, search_code, share
 from lance_cuvs.cli.options import Backend, Column, Dataset, Progress, Store, option, words
-from lance_cuvs.cli.terminal import Result, facts, flag, with_flags
+from lance_cuvs.cli.terminal import Result, facts, option_name, with_flags
 
 if TYPE_CHECKING:
     from lance_cuvs.tuning.tune import Row, Tuned
@@ -22,7 +22,11 @@ def tune(
     metric_type: Annotated[
         str | None,
         option(
-            "NAME", "L2, cosine or dot. [default: the index's, or L2]", "--metric", "--metric-type"
+            "NAME",
+            "L2, cosine or dot. [default: the index's, or L2]",
+            "--metric",
+            "--metric-type",
+            "--distance-type",
         ),
     ] = None,
     k: K = None,
@@ -102,7 +106,7 @@ def _command(uri: str, column: str, tuned: "Tuned", best: "Row") -> str:
     options |= {name: best[name] for name in _BUILT_BY if best[name] is not None}
     if best["index_type"] != "IVF_PQ":
         del options["codes"]
-    flags = [word for name, value in options.items() for word in (flag(name), str(value))]
+    flags = [word for name, value in options.items() for word in (option_name(name), str(value))]
     if tuned.has_index:
         flags.append("--rebuild")
     return shlex.join(["lance-cuvs", "index", uri, *flags])

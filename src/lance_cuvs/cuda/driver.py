@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import threading
@@ -34,14 +35,18 @@ def gpus(cuda_major: int) -> list[Device]:
     if process_id != os.getpid() and (not answer.done() or answer.exception() is None):
         raise _forked()
     try:
-        found = answer.result(DISCOVERY_SECONDS)
+        failure = answer.exception(DISCOVERY_SECONDS)
     except TimeoutError:
         raise BackendUnavailableError(
             "discovery_timed_out",
             f"The NVIDIA driver did not answer in {DISCOVERY_SECONDS:.0f} s; check nvidia-smi.",
         ) from None
-    require_driver(found[0], cuda_major)
-    return list(found[1])
+    if failure is not None:
+        # The remembered error's traceback would keep every caller's frames, and so their rows.
+        raise copy.copy(failure) from failure.__cause__
+    version, found = answer.result()
+    require_driver(version, cuda_major)
+    return list(found)
 
 
 def require_driver(version: int, cuda_major: int) -> None:

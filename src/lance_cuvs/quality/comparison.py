@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import runs
+from lance_cuvs.arrays import slices
 from lance_cuvs.model import MIN_LENGTH, Floats
 from lance_cuvs.quality.ranking import Entries
 
@@ -61,30 +61,30 @@ class Comparison:
             self._table[:, width + 1] = -self._error * self._lengths
 
     def contenders(
-        self, rows: Floats, row_ids: NDArray[np.uint64], limits: NDArray[np.float64], k: int
+        self, rows: Floats, row_ids: NDArray[np.uint64], radii: NDArray[np.float64], k: int
     ) -> tuple[NDArray[np.intp], Entries]:
-        """Price every pair within its query's limit and among the `k` best of these valid rows.
+        """Price every pair within its query's radius and among the `k` best of these valid rows.
 
         A few more may be priced too. Also returns the position of each entry's row.
         """
         with np.errstate(all="ignore"):
             narrow = self._narrowed(rows)
             scores = narrow @ self._table.T
-            bounds = limits * self._scale * self._factor - self._offset
+            bounds = radii * self._scale * self._factor - self._offset
             ruled_out = scores > self._widened(bounds)
-            crowd = ruled_out.size - 2 * k * len(limits)
+            crowd = ruled_out.size - 2 * k * len(radii)
             if np.count_nonzero(ruled_out) < crowd:
                 own_bounds = self._kth_highest_possible(narrow, scores, k)
                 ruled_out |= scores > self._widened(own_bounds)
                 if np.count_nonzero(ruled_out) < crowd:
                     ruled_out[_surplus_copies(rows, row_ids, k)] = True
-        positions, queries = np.divmod(np.flatnonzero(~ruled_out), len(limits))
+        positions, queries = np.divmod(np.flatnonzero(~ruled_out), len(radii))
         costs = self._costs(rows, positions, queries)
         return positions, Entries(queries, costs, row_ids[positions])
 
     def blocks(self, count: int) -> Iterator[slice]:
         """How to cut that many rows for `contenders`."""
-        return runs(count, self.block_rows)
+        return slices(count, self.block_rows)
 
     def _narrowed(self, rows: Floats) -> NDArray[np.float32]:
         narrow = np.empty((len(rows), rows.shape[1] + 2), np.float32)
@@ -113,7 +113,7 @@ class Comparison:
     ) -> NDArray[np.float64]:
         costs = np.empty(len(positions))
         stride = max(_VALUES_PER_PRICING // rows.shape[1], 1)
-        for pairs in runs(len(costs), stride):
+        for pairs in slices(len(costs), stride):
             left, right = self._queries[queries[pairs]], rows[positions[pairs]]
             if self._by_dot:
                 right = np.negative(right, dtype=np.float64)

@@ -12,26 +12,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.backends.contract import Progress, Queries, Sieve
-from lance_cuvs.backends.cpu.threads import single_threaded_blas
-from lance_cuvs.backends.screening import unit_rows
-from lance_cuvs.backends.selector import Choice, Request, choose
+from lance_cuvs.backends.contract import Queries, Sieve
+from lance_cuvs.backends.request import Request
+from lance_cuvs.backends.selector import Choice, choose
 from lance_cuvs.errors import MemoryLimitError
+from lance_cuvs.host.threads import single_threaded_blas
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Floats, ModelShape
+from lance_cuvs.progress import Progress
 from lance_cuvs.quality.comparison import SCRATCH_BYTES
 from lance_cuvs.quality.nearest import NearestRows
 from lance_cuvs.quality.queries import draw_rows
 from lance_cuvs.quality.ranking import ENTRY_BYTES, Entries
 from lance_cuvs.quantizers.flat import FlatQuantizer
 from lance_cuvs.report import DeviceReport, Report
+from lance_cuvs.run.costs import cpu_seconds
+from lance_cuvs.run.encoding_plan import EncodingPlan, plan_encoding
 from lance_cuvs.run.memory import Budget, Limits
-from lance_cuvs.run.plan import EncodingPlan, cpu_seconds, plan_encoding
 from lance_cuvs.run.tally import Tally
+from lance_cuvs.scaler import EXAMPLES
+from lance_cuvs.screening import unit_rows
 from lance_cuvs.source import Bundle, Source, Span, split
 from lance_cuvs.wording import format_bytes
 
-_LANDMARKS = 32
 _FIRST_ROWS = 512
 
 
@@ -65,17 +68,17 @@ def search_exactly(
         choice = choose(request, shape, cpu_seconds(shape, source.num_rows))
         device = choice.devices[0]
         plan = _plan(search, choice, shape, limits.budget(device))
-        landmarks, _ = draw_rows(source, metric, _LANDMARKS, 0, most_reads=32 * _LANDMARKS)
+        examples, _ = draw_rows(source, metric, EXAMPLES, 0, most_reads=32 * EXAMPLES)
         by_dot = metric is Metric.DOT
-        nearest = NearestRows(search.queries, search.compared(landmarks), search.k, by_dot)
+        nearest = NearestRows(search.queries, search.compared(examples), search.k, by_dot)
         sift = partial(_search_span, search, nearest, device.index is not None)
         spans = _growing_spans(source, plan)
         with (
             single_threaded_blas(),
-            choice.backend.load_queries(Queries(metric, search.queries, landmarks), device) as held,
+            choice.backend.load_queries(Queries(metric, search.queries, examples), device) as held,
             Lanes(plan.lanes, partial(held.sieve, plan.batch_rows)) as lanes,
         ):
-            for wave in (islice(spans, 1), spans):  # the first goes alone, to set the limits
+            for wave in (islice(spans, 1), spans):  # the first goes alone, to set the radii
                 for part in lanes.map(sift, wave):
                     tally.add(part)
                     progress("search", tally.rows_read.total(), source.num_rows)
@@ -119,7 +122,7 @@ def _plan(search: Search, choice: Choice, shape: ModelShape, budget: Budget) -> 
 
 
 def _growing_spans(source: Source, plan: EncodingPlan) -> Iterator[Span | Bundle]:
-    """Every row once. The lanes never hold many more rows than their limits were drawn from.
+    """Every row once. The lanes never hold many more rows than their radii were drawn from.
 
     The order is shuffled, because in sorted data each batch could beat all before it.
     """
@@ -146,7 +149,7 @@ def _search_span(
             tally.admit(batch, np.empty(0, np.uint8), filter_nan=True)
             continue
         with tally.timing("lanes_sifting"):
-            status, shortlisted = sieve.sift(count, nearest.limits())
+            status, shortlisted = sieve.sift(count, nearest.radii())
         tally.admit(batch, status, filter_nan=True)
         if uploads:
             tally.bytes_uploaded += sieve.buffer[:count].nbytes
@@ -163,17 +166,10 @@ def _search_span(
 
 
 def _report(choice: Choice, tally: Tally) -> Report:
-    device, left_out = choice.devices[0], tally.left_out.total()
-    valid = tally.rows_read.total() - left_out
+    device, valid = choice.devices[0], tally.rows_read.total() - tally.left_out.total()
     used = DeviceReport(device.id, device.name, valid, tally.bytes_uploaded, tally.seconds["total"])
-    return replace(
+    return tally.added_to(
         choice.report([used]),
         rows_indexed=valid,
-        rows_left_out=left_out,
-        left_out_reasons=dict(tally.left_out),
-        rows_rechecked=tally.rechecked,
-        rows_read=dict(tally.rows_read),
-        bytes_uploaded=tally.bytes_uploaded,
-        seconds=dict(tally.seconds),
         notes=[],  # a backend's caveats are about training and encoding
     )

@@ -15,19 +15,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import runs
+from lance_cuvs.arrays import slices
 from lance_cuvs.artifact import StoredArtifact
-from lance_cuvs.backends.contract import Progress
-from lance_cuvs.backends.frame import Frame
 from lance_cuvs.device import usable_cores
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Model
+from lance_cuvs.progress import Progress
 from lance_cuvs.quality.comparison import QUERIES_AT_ONCE, Comparison
 from lance_cuvs.quality.nearest import NearestRows
 from lance_cuvs.quality.ranking import Entries, Ranking
+from lance_cuvs.scaler import EXAMPLES, Scaler
+from lance_cuvs.threads import MAX_THREADS
 
-_MAX_THREADS = 16
-_LANDMARKS = 16
 _GROUP_BYTES = 256 << 20
 
 
@@ -61,7 +60,7 @@ class IndexSearch:
 
     def scan(self, stored: StoredArtifact, progress: Progress) -> None:
         total, done = sum(shard.rows for shard in stored.manifest.shards), 0
-        with Lanes(min(usable_cores(), _MAX_THREADS), nullcontext) as lanes:
+        with Lanes(min(usable_cores(), MAX_THREADS), nullcontext) as lanes:
             for shards in _shard_groups(stored, len(self._sizes)):
                 sizes = sum(np.diff(shard.bounds) for shard in shards)
                 self._sizes += sizes
@@ -87,26 +86,26 @@ class IndexSearch:
         row_ids, codes = (np.concatenate(each) for each in zip(*pieces, strict=True))
         visits = self._visits[self._visit_bounds[partition] : self._visit_bounds[partition + 1]]
         estimator = self._estimator
-        frame = Frame.around(estimator.rows(codes[:: -(-len(codes) // _LANDMARKS)])[None])
-        centre, scale = frame.centre[0], float(frame.scale[0])
-        for part in runs(len(visits), QUERIES_AT_ONCE):
+        scaler = Scaler.fit(estimator.rows(codes[:: -(-len(codes) // EXAMPLES)])[None])
+        centre, scale = scaler.centre[0], float(scaler.scale[0])
+        for part in slices(len(visits), QUERIES_AT_ONCE):
             queries, probes = np.divmod(visits[part], self._nprobes[-1])
             settings = self._setting_of_probe[probes]
             vectors = estimator.queries(self._queries[queries], partition)
             comparison = Comparison(vectors, centre, scale, estimator.by_dot)
             rankings = queries * len(self._nprobes) + settings
             for block in comparison.blocks(len(row_ids)):
-                limits = self._limits(queries, settings)
+                radii = self._radii(queries, settings)
                 rows = estimator.rows(codes[block])
-                entries = comparison.contenders(rows, row_ids[block], limits, self._k)[1]
+                entries = comparison.contenders(rows, row_ids[block], radii, self._k)[1]
                 if len(entries.costs):
                     self._ranking.offer(entries._replace(queries=rankings[entries.queries]))
         return len(row_ids)
 
-    def _limits(self, queries: NDArray[np.intp], settings: NDArray[np.intp]) -> NDArray[np.float64]:
+    def _radii(self, queries: NDArray[np.intp], settings: NDArray[np.intp]) -> NDArray[np.float64]:
         """A row also has to beat what the smaller settings have found."""
-        limits = self._ranking.limits.reshape(len(self._queries), -1)[queries]
-        return np.minimum.accumulate(limits, axis=1)[np.arange(len(queries)), settings]
+        radii = self._ranking.radii.reshape(len(self._queries), -1)[queries]
+        return np.minimum.accumulate(radii, axis=1)[np.arange(len(queries)), settings]
 
 
 def _nearest_partitions(model: Model, queries: NDArray[np.float64], count: int) -> NDArray[np.intp]:

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.backends.contract import Progress
-from lance_cuvs.backends.selector import Request
+from lance_cuvs.backends.request import Request
 from lance_cuvs.device import usable_cores
 from lance_cuvs.errors import InvalidDataError
+from lance_cuvs.progress import Progress
 from lance_cuvs.quality.exact import Search, search_exactly
 from lance_cuvs.quality.ranking import Entries
 from lance_cuvs.quality.recall import without_own
@@ -23,8 +23,8 @@ from lance_cuvs.run.memory import Limits
 from lance_cuvs.source import Snapshot
 from lance_cuvs.threads import each_file
 
-_TIMED_QUERIES = 32
-_TIE = 1e-12
+TIMED_QUERIES = 32
+TIE = 1e-12
 
 
 class Setting(NamedTuple):
@@ -89,7 +89,7 @@ class Scorer:
         hits = each_file(partial(self._hits, setting), queries, max(usable_cores(), 2))
         wanted = sum(min(len(each.row_ids), self._search.k) for each in self._truth)
         seconds = []
-        for query in queries[-_TIMED_QUERIES:]:
+        for query in queries[-TIMED_QUERIES:]:
             started = time.perf_counter()
             self._found(setting, query)
             seconds.append(time.perf_counter() - started)
@@ -125,7 +125,7 @@ class Scorer:
         if not len(others) or len(truth.costs) <= search.k:
             return 0
         last = truth.costs[search.k - 1]
-        limit = last + _TIE * abs(last)
+        limit = last + TIE * abs(last)
         if truth.costs[search.k] > limit:
             return 0
         rows, vector = search.compared(search.source.vectors_of(others)[1]), search.queries[query]

@@ -9,12 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import MAX_PARTITIONS, Metric
-from lance_cuvs.backends.contract import RowStatus
-from lance_cuvs.backends.screening import screen, unit_rows
 from lance_cuvs.errors import InvalidArgumentError, InvalidColumnError, InvalidDataError
 from lance_cuvs.matrices import to_matrix
 from lance_cuvs.model import MAX_MAGNITUDE, Floats
 from lance_cuvs.run.sampling import draw_positions
+from lance_cuvs.screening import RowStatus, screen, unit_rows
 from lance_cuvs.source import Source, VectorColumn
 
 MAX_QUERIES = MAX_PARTITIONS

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from lance_cuvs.arguments import one_or_several, whole_number
 from lance_cuvs.artifact import StoredArtifact
-from lance_cuvs.backends.contract import Progress
-from lance_cuvs.backends.cpu.threads import single_threaded_blas
-from lance_cuvs.backends.selector import Request
+from lance_cuvs.backends.request import Request
 from lance_cuvs.device import CPU
 from lance_cuvs.errors import InvalidDataError
+from lance_cuvs.host.threads import single_threaded_blas
+from lance_cuvs.progress import Progress
 from lance_cuvs.quality.exact import Search, require_room, search_exactly
 from lance_cuvs.quality.index_search import IndexSearch
 from lance_cuvs.quality.ranking import Entries

@@ -13,22 +13,21 @@ from numpy.typing import NDArray
 
 from lance_cuvs import storage
 from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import runs
+from lance_cuvs.arrays import slices
 from lance_cuvs.artifact import StoredArtifact
-from lance_cuvs.backends.contract import RowStatus
-from lance_cuvs.backends.cpu.threads import single_threaded_blas
-from lance_cuvs.backends.cpu.ties import Targets
-from lance_cuvs.backends.screening import as_points, screen
 from lance_cuvs.device import usable_cores
 from lance_cuvs.errors import InvalidArtifactError
+from lance_cuvs.host.threads import single_threaded_blas
+from lance_cuvs.host.ties import Targets
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Floats
+from lance_cuvs.screening import RowStatus, as_points, screen
 from lance_cuvs.source import Bundle, Source, Span
 from lance_cuvs.source.batches import NO_ROW_IDS
+from lance_cuvs.threads import MAX_THREADS
 
 _SAMPLE_VECTORS = 8192
 _BATCH_BYTES = 8 << 20
-_MAX_LANES = 16
 _VALUES_PER_JUDGEMENT = 1 << 18
 
 
@@ -57,7 +56,7 @@ def verify_rows(stored: StoredArtifact, source: Source) -> None:
     def open_buffer() -> nullcontext[Floats]:
         return nullcontext(np.empty((batch_rows, column.dimension), column.dtype))
 
-    with single_threaded_blas(), Lanes(min(usable_cores(), _MAX_LANES), open_buffer) as lanes:
+    with single_threaded_blas(), Lanes(min(usable_cores(), MAX_THREADS), open_buffer) as lanes:
         cut = stored.inventory.shards if stored.inventory else source.shards(stored.shard_size)
         for spans, rows in zip_longest(cut, stored.shard_rows()):
             if rows is None:
@@ -116,7 +115,7 @@ class _Verifier:
         stride = max(_VALUES_PER_JUDGEMENT // vectors.shape[1], 1)
         for step in range(int((last - first).max(initial=0))):
             pending = np.flatnonzero(~matched & (first + step < last))
-            for part in runs(len(pending), stride):
+            for part in slices(len(pending), stride):
                 tried = pending[part]
                 entries = first[tried] + step
                 points, labels = (

@@ -1,4 +1,4 @@
-"""The index types. Nothing else but a flavour's coder asks which one it has."""
+"""The index types: what each trains, and how it codes, judges and scores a row."""
 
 from lance_cuvs.arguments import one_of
 from lance_cuvs.quantizers.base import Quantizer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from types import ModuleType
@@ -25,7 +25,7 @@ Codes = NDArray[np.uint8]
 
 @dataclass(frozen=True)
 class SubSpaces:
-    """The k-means problems that train a codebook: `count`, each of `size` codewords."""
+    """Those that k-means trains a codebook in: `count`, each of `size` codewords."""
 
     count: int = 0
     size: int = 0
@@ -94,12 +94,8 @@ class Quantizer(ABC):
     format_version: ClassVar[int] = 2
     """The lowest of our formats, for models and for artifacts, that holds this type."""
     shard_column: ClassVar[str] = "code"
-    index_version: ClassVar[int] = 1
-    """Lance's."""
     group_rows: ClassVar[int | None] = 1
     """The rows that `interleave` mixes, from a partition's first on. None is all of them."""
-    interleaved_key: ClassVar[str | None] = None
-    """That of Lance's `storage_metadata` which says whether `interleave` was applied."""
     observed_rows: ClassVar[int] = 0
     """About how many rows of the sample `observe` is shown."""
 
@@ -141,16 +137,6 @@ class Quantizer(ABC):
     def restored(cls, dimension: int, num_bits: int | None, codebook: NDArray[Any]) -> Self:
         """From a saved model, which has the codebook as a matrix."""
         return cls(dimension, num_bits)
-
-    @classmethod
-    @abstractmethod
-    def from_metadata(
-        cls, dimension: int, described: Mapping[str, Any], tensor: Callable[[int], Floats]
-    ) -> tuple[Self, NDArray[Any]]:
-        """The inverse of `metadata`, with the codebook. `tensor` reads a global buffer.
-
-        Raises `ValueError` for a variant of the type that we cannot code.
-        """
 
     @abstractmethod
     def __str__(self) -> str:
@@ -199,14 +185,6 @@ class Quantizer(ABC):
     @abstractmethod
     def fields(self, element: pa.DataType) -> list[pa.Field]:
         """The columns of Lance's index file after `_rowid`, for vectors of that element type."""
-
-    @abstractmethod
-    def metadata(self, model: Model, interleaved: bool) -> tuple[dict[str, Any], list[Floats]]:
-        """Lance's `storage_metadata`, and the tensors in global buffers from number 2 on."""
-
-    @abstractmethod
-    def details(self) -> tuple[int, list[int]]:
-        """This type's field of Lance's `VectorIndexDetails`, and the integers inside it."""
 
     def interleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:  # noqa: B027
         """Put the bytes of partitions of these sizes in the order that Lance searches."""

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,12 +19,6 @@ from lance_cuvs.quantizers.base import Codes, Learnt, Quantizer
 class FlatQuantizer(Quantizer):
     index_type = "IVF_FLAT"
 
-    @classmethod
-    def from_metadata(
-        cls, dimension: int, described: Mapping[str, Any], tensor: Callable[[int], Floats]
-    ) -> tuple[Self, Floats]:
-        return cls(dimension), np.empty(cls(dimension).codebook_shape)
-
     def __str__(self) -> str:
         return "whole vectors"
 
@@ -38,12 +31,6 @@ class FlatQuantizer(Quantizer):
 
     def fields(self, element: pa.DataType) -> list[pa.Field]:
         return [pa.field("flat", pa.list_(element, self.dimension), nullable=False)]
-
-    def metadata(self, model: Model, interleaved: bool) -> tuple[dict[str, Any], list[Floats]]:
-        return {"dim": self.dimension}, []
-
-    def details(self) -> tuple[int, list[int]]:
-        return 8, []
 
     def coder(self, model: Model, xp: ModuleType) -> _Vectors:
         return _Vectors(model)
@@ -71,8 +58,8 @@ def rounding_error(points: NDArray[np.float64], shape: ModelShape) -> NDArray[np
     """How far each component may be from the point, once it is in the column's element type."""
     if shape.metric is not Metric.COSINE:
         return np.zeros_like(points)
-    limits = np.finfo(shape.dtype)
-    return np.abs(points) * max(float(limits.eps), 1e-13) + float(limits.smallest_subnormal)
+    precision = np.finfo(shape.dtype)
+    return np.abs(points) * max(float(precision.eps), 1e-13) + float(precision.smallest_subnormal)
 
 
 class _Vectors:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, ClassVar, Self
@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.arrays import sub_vectors, transpose_groups, untranspose_groups
-from lance_cuvs.backends.cpu.nearest import Nearest
-from lance_cuvs.backends.cpu.ties import Targets
-from lance_cuvs.backends.frame import Frame
 from lance_cuvs.errors import InvalidArgumentError
+from lance_cuvs.host.nearest import Nearest
+from lance_cuvs.host.ties import Targets
 from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.quantizers.base import Coder, Codes, Judge, Learnt, Quantizer, SubSpaces
+from lance_cuvs.scaler import Scaler
 from lance_cuvs.wording import counted
 
 
@@ -35,7 +35,6 @@ class ProductQuantizer(Quantizer):
     bit_choices = (8, 4)
     code_choices = ("nearest", "search")
     group_rows = None
-    interleaved_key = "transposed"
     format_version = 1
     shard_column = "__pq_code"  # where Lance's `create_index` looks
 
@@ -61,13 +60,6 @@ class ProductQuantizer(Quantizer):
     def restored(cls, dimension: int, num_bits: int | None, codebook: NDArray[Any]) -> Self:
         return cls(dimension, num_bits or 8, dimension // codebook.shape[1])
 
-    @classmethod
-    def from_metadata(
-        cls, dimension: int, described: Mapping[str, Any], tensor: Callable[[int], Floats]
-    ) -> tuple[Self, Floats]:
-        quantizer = cls(dimension, described["nbits"], described["num_sub_vectors"])
-        return quantizer, tensor(described["codebook_position"]).reshape(quantizer.codebook_shape)
-
     def __str__(self) -> str:
         return f"{counted(self.num_sub_vectors, 'sub-vector')} of {self.num_bits} bits"
 
@@ -90,21 +82,6 @@ class ProductQuantizer(Quantizer):
     def fields(self, element: pa.DataType) -> list[pa.Field]:
         code_bytes = self.num_sub_vectors * self.num_bits // 8
         return [pa.field("__pq_code", pa.list_(pa.uint8(), code_bytes))]
-
-    def metadata(self, model: Model, interleaved: bool) -> tuple[dict[str, Any], list[Floats]]:
-        described = {
-            "codebook_position": 2,
-            "nbits": self.num_bits,
-            "num_sub_vectors": self.num_sub_vectors,
-            "dimension": self.dimension,
-            "codebook_tensor": [],
-            "transposed": interleaved,
-        }
-        # Lance gives the codebook this shape, but keeps its values in our order.
-        return described, [model.codebook.reshape(-1, self.dimension)]
-
-    def details(self) -> tuple[int, list[int]]:
-        return 4, [self.num_bits, self.num_sub_vectors]
 
     def interleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:
         transpose_groups(first_field, sizes)
@@ -168,7 +145,7 @@ class _Coder:
 class _Judge:
     def __init__(self, model: Model) -> None:
         self._model, self._codewords = model, Targets(model.codebook, by_dot=False)
-        self._centre = Frame.around(model.centroids[None]).centre
+        self._centre = Scaler.fit(model.centroids[None]).centre
 
     def faults(
         self, points: NDArray[np.float64], partition_ids: NDArray[np.uint32], codes: Codes

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from lance_cuvs.artifact import Receipt, ShardWriter
 from lance_cuvs.artifact.root import Root
-from lance_cuvs.artifact.shards import StoredShard
+from lance_cuvs.artifact.shard_reader import StoredShard
 from lance_cuvs.model import ModelShape
-from lance_cuvs.segment.merge import HeldRun, Run
+from lance_cuvs.segment.merge import HeldRun, SortedRun
 from lance_cuvs.sorting import EncodedRows, PartitionSort, Sizes
 
 _BUILD_ID = "0" * 16
@@ -28,7 +28,7 @@ class HeldShards:
         self.held_bytes = 0
         self.spilled_rows = 0
         self._shape, self._most_bytes = shape, most_bytes
-        self._runs: dict[int, Run] = {}
+        self._runs: dict[int, SortedRun] = {}
         self._lock = threading.Lock()
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
@@ -41,7 +41,7 @@ class HeldShards:
             self._scratch.cleanup()
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[SortedRun]:
         """In the source's order, whichever finished first."""
         return [self._runs[index] for index in sorted(self._runs)]
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 
-from lance_cuvs.artifact import Build, Receipt
-from lance_cuvs.backends.contract import Progress
+from lance_cuvs.artifact import ArtifactWriter, Receipt
+from lance_cuvs.progress import Progress
 from lance_cuvs.report import Report
 from lance_cuvs.run.shards import WrittenShard
 from lance_cuvs.run.tally import Tally
@@ -19,7 +18,7 @@ class Ledger:
     """`record` may be called from any thread; the rest only from the caller's."""
 
     def __init__(
-        self, build: Build | None, total_rows: int, num_partitions: int, progress: Progress
+        self, build: ArtifactWriter | None, total_rows: int, num_partitions: int, progress: Progress
     ) -> None:
         """Without a `build`, the shards are only counted."""
         self.tally, self.rows_indexed = Tally(), 0
@@ -64,17 +63,11 @@ class Ledger:
 
     def completed(self, report: Report) -> Report:
         """Add the counts to an executor's report of where the work ran."""
-        return replace(
+        return self.tally.added_to(
             report,
             rows_indexed=self.rows_indexed,
-            rows_left_out=self.tally.left_out.total(),
-            left_out_reasons=dict(self.tally.left_out),
-            rows_rechecked=self.tally.rechecked,
             resumed_rows=self._resumed,
-            rows_read=dict(self.tally.rows_read),
             partition_sizes=self.partition_sizes.tolist(),
-            bytes_uploaded=self.tally.bytes_uploaded,
-            seconds=dict(self.tally.seconds),
         )
 
     def _count(self, receipt: Receipt) -> None:

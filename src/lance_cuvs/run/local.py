@@ -11,16 +11,19 @@ from dataclasses import replace
 from functools import partial
 
 from lance_cuvs.backends.selector import Choice, choose
-from lance_cuvs.errors import BackendUnavailableError, DeviceError, MemoryLimitError
 from lance_cuvs.model import ModelShape
 from lance_cuvs.report import DeviceReport, Report
+from lance_cuvs.run.costs import cpu_seconds, worthwhile_devices
 from lance_cuvs.run.ledger import Ledger
-from lance_cuvs.run.plan import cpu_seconds, worthwhile_devices
-from lance_cuvs.run.shards import EncodingJob, Resources, Shard, ShardEncoder, shard_encoder
+from lance_cuvs.run.shards import (
+    DEVICE_FAULTS,
+    EncodingJob,
+    Resources,
+    Shard,
+    ShardEncoder,
+    shard_encoder,
+)
 from lance_cuvs.source import Source
-
-# Faults of one device, which another can make good. Anything else would only happen again.
-_DEVICE_FAULTS = (DeviceError, BackendUnavailableError, MemoryLimitError)
 
 
 class LocalExecutor:
@@ -88,7 +91,7 @@ class DevicePool:
         self._running -= 1
         try:
             outcome.result()
-        except _DEVICE_FAULTS as error:
+        except DEVICE_FAULTS as error:
             self._reports[slot] = replace(self._reports[slot], failure=str(error))
             if all(report.failure is not None for report in self._reports):
                 raise

@@ -19,6 +19,8 @@ from lance_cuvs.wording import format_bytes
 DEFAULTS = Memory(host=4 << 30, device=8 << 30)
 _NONE = Memory()
 _SHARE_OF_FREE = 0.85
+_MOST_GPU_ROUNDING = 64 << 20
+"""Kept back from a caller's limit: the driver rounds each of a lane's allocations up to 2 MiB."""
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgt])(i?b?)|b?)\s*", re.IGNORECASE)
 
 Size = int | float | str | None
@@ -69,7 +71,8 @@ class Limits:
             return int(min(limit or (math.inf if may_grow else default), _SHARE_OF_FREE * free))
 
         host = allowed(self.host, DEFAULTS.host + sharing * model.host, free_host_memory())
-        on_device = allowed(self.device, DEFAULTS.device + model.device, free_on_device)
+        planned = self.device and self.device - min(self.device // 16, _MOST_GPU_ROUNDING)
+        on_device = allowed(planned, DEFAULTS.device + model.device, free_on_device)
         return Budget(Memory(host // sharing, on_device))
 
 

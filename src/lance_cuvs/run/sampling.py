@@ -12,13 +12,14 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.backends.contract import Loader, Progress, Trainer
-from lance_cuvs.backends.hubs import polled_rows
-from lance_cuvs.backends.screening import screen
+from lance_cuvs.backends.contract import Loader, Trainer
+from lance_cuvs.kmeans.hubs import polled_rows
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Floats, ModelShape
+from lance_cuvs.progress import Progress
 from lance_cuvs.run.tally import Tally
 from lance_cuvs.run.training_plan import TrainingPlan
+from lance_cuvs.screening import screen
 from lance_cuvs.source import Bundle, Picks, Source
 
 

@@ -11,11 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from lance_cuvs.artifact import StoredArtifact
-from lance_cuvs.backends.contract import Memory, Progress
+from lance_cuvs.backends.contract import Memory
 from lance_cuvs.errors import QualityWarning, warn
 from lance_cuvs.model import Model
+from lance_cuvs.progress import Progress
 from lance_cuvs.report import Report
-from lance_cuvs.run import build
+from lance_cuvs.run.encoding import encode_shards, start_encoding
 from lance_cuvs.run.held import HeldShards
 from lance_cuvs.run.ledger import Ledger
 from lance_cuvs.run.local import LocalExecutor
@@ -31,7 +32,7 @@ from lance_cuvs.run.writing_plan import (
 from lance_cuvs.segment.age import Age
 from lance_cuvs.segment.coding_hints import coding_hints
 from lance_cuvs.segment.kept import KeptRun
-from lance_cuvs.segment.merge import Run
+from lance_cuvs.segment.merge import SortedRun
 from lance_cuvs.segment.pages import Workers
 from lance_cuvs.segment.writer import Contents, write_files
 from lance_cuvs.segment.written import WrittenSegment, default_partition_size
@@ -77,7 +78,7 @@ def from_source(
             return _write(job, provenance, kept, _with_kept(report, kept), budget, progress)
     encoded_bytes = source.num_vectors * shape.encoded_bytes
     executor = executor.leaving_room(encoded_bytes)
-    shard_rows = build.start(source, shape, executor)
+    shard_rows = start_encoding(source, shape, executor)
     shards = [Shard(*each) for each in enumerate(source.shards(shard_rows))]
     ledger = Ledger(None, source.num_rows, shape.num_partitions, progress)
     ledger.tally.seconds["start"] = time.perf_counter() - started
@@ -87,7 +88,7 @@ def from_source(
         room = 0  # holding the lesser part would save little, and shrink the merge's windows
     with HeldShards(shape, room) as held:
         encoding = EncodingJob(source, job.model, held, filter_nan)
-        report, concerns = build.encode(encoding, executor, shards, ledger)
+        report, concerns = encode_shards(encoding, executor, shards, ledger)
         if warns:  # before any file exists, as a warning may be an error
             warn(QualityWarning, *concerns)
         if held.spilled_rows:
@@ -122,7 +123,7 @@ def from_artifact(
 def _write(
     job: SegmentJob,
     provenance: Provenance,
-    runs: Sequence[Run],
+    runs: Sequence[SortedRun],
     report: Report,
     budget: Budget,
     progress: Progress,

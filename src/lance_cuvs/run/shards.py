@@ -15,19 +15,24 @@ from numpy.typing import NDArray
 
 from lance_cuvs.artifact import Receipt, ShardWriter
 from lance_cuvs.backends.contract import Backend, Encoder
-from lance_cuvs.backends.selector import Choice, Request
+from lance_cuvs.backends.request import Request
+from lance_cuvs.backends.selector import Choice
 from lance_cuvs.device import Device
+from lance_cuvs.errors import BackendUnavailableError, DeviceError, MemoryLimitError
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.run.encoding_plan import EncodingPlan, plan_encoding
 from lance_cuvs.run.held import HeldShards
 from lance_cuvs.run.memory import Limits
-from lance_cuvs.run.plan import EncodingPlan, plan_encoding
 from lance_cuvs.run.tally import Tally
 from lance_cuvs.sorting import EncodedRows, Sizes
 from lance_cuvs.source import Bundle, Source, Span
 
 Columns = Sequence[NDArray[Any]]
 """Row ids, partition ids and codes."""
+
+DEVICE_FAULTS = (DeviceError, BackendUnavailableError, MemoryLimitError)
+"""Those that another device can make good. Anything else would only happen again."""
 
 
 @dataclass(frozen=True)

@@ -18,17 +18,18 @@ from itertools import cycle
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import runs
-from lance_cuvs.backends.contract import Backend, Encoder, Loader, Trained, TrainingOptions
+from lance_cuvs.arrays import slices
+from lance_cuvs.backends.contract import Backend, Encoder, Loader
 from lance_cuvs.backends.cpu.backend import HostLoader
 from lance_cuvs.backends.cpu.clusters import HostPartitions
-from lance_cuvs.backends.cpu.threads import Threads, open_threads
-from lance_cuvs.backends.emphasis import evenly_drawn
-from lance_cuvs.backends.groups import Groups, Opener
-from lance_cuvs.backends.kmeans import Partitions
-from lance_cuvs.backends.training import fit_partitions
 from lance_cuvs.device import Device
 from lance_cuvs.errors import StorageError
+from lance_cuvs.host.threads import Threads, open_threads
+from lance_cuvs.kmeans.contract import Trained, TrainingOptions
+from lance_cuvs.kmeans.emphasis import evenly_drawn
+from lance_cuvs.kmeans.groups import Groups, Opener
+from lance_cuvs.kmeans.loop import Partitions
+from lance_cuvs.kmeans.training import fit_partitions
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.quantizers.flat import NoCodes
@@ -124,7 +125,7 @@ class StreamedTrainer:
             self._sample.take(some, axis=0, out=loader.buffer[: len(some)], mode="clip")
             loader.store(len(some), part.start)
 
-        loaders.run_all(partial(load, part) for part in runs(len(points), batch_rows))
+        loaders.run_all(partial(load, part) for part in slices(len(points), batch_rows))
         self.note_sent(device, len(points))
 
 
@@ -153,7 +154,7 @@ class _StreamedPartitions(HostPartitions):
             trainer.note_sent(device, len(batch))
             return encoded.rechecked
 
-        self._rechecked, batches, done = 0, [*runs(self.num_points, plan.batch_rows)], 0
+        self._rechecked, batches, done = 0, [*slices(self.num_points, plan.batch_rows)], 0
         with ExitStack() as stack:
             models = [
                 stack.enter_context(trainer.backend.load(model, at)) for at in trainer.devices

@@ -6,15 +6,17 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.backends.contract import RowStatus
 from lance_cuvs.errors import InvalidDataError
 from lance_cuvs.model import MAX_MAGNITUDE
+from lance_cuvs.report import Report
+from lance_cuvs.screening import RowStatus
 from lance_cuvs.source import Batch
 
 _FAULTS = {
@@ -66,6 +68,18 @@ class Tally:
             if len(row_ids):
                 self.left_out[reason] += len(row_ids)
         return status == RowStatus.VALID
+
+    def added_to(self, report: Report, **counts: Any) -> Report:
+        """A report of where a job ran, with these counts too. `counts` are further fields."""
+        own: dict[str, Any] = {
+            "rows_left_out": self.left_out.total(),
+            "left_out_reasons": dict(self.left_out),
+            "rows_rechecked": self.rechecked,
+            "rows_read": dict(self.rows_read),
+            "bytes_uploaded": self.bytes_uploaded,
+            "seconds": dict(self.seconds),
+        }
+        return replace(report, **own | counts)
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:

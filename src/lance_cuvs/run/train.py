@@ -8,18 +8,20 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.backends import hubs
-from lance_cuvs.backends.contract import Progress, TrainingOptions
-from lance_cuvs.backends.selector import Request, choose
+from lance_cuvs.backends.request import Request
+from lance_cuvs.backends.selector import choose
 from lance_cuvs.errors import InvalidDataError
+from lance_cuvs.kmeans import hubs
+from lance_cuvs.kmeans.contract import TrainingOptions
 from lance_cuvs.model import Floats, Model, ModelShape
+from lance_cuvs.progress import Progress
 from lance_cuvs.quantizers import QUANTIZERS
 from lance_cuvs.quantizers.base import Learnt
 from lance_cuvs.quantizers.search import training as search
 from lance_cuvs.report import Report
-from lance_cuvs.run import quality
+from lance_cuvs.run.concerns import balance_concerns, emptiness_concerns, left_out_concerns, reasons
+from lance_cuvs.run.costs import cpu_seconds
 from lance_cuvs.run.memory import Limits
-from lance_cuvs.run.plan import cpu_seconds
 from lance_cuvs.run.sample_place import SamplePlace
 from lance_cuvs.run.sampling import Sampler
 from lance_cuvs.run.tally import Tally
@@ -112,19 +114,16 @@ def _train(
                     )
                 model, iterations[search.STAGE], notes = found.model, found.trials, [found.note]
 
-    concerns = quality.left_out_concerns("the sampled rows", rows, tally.left_out)
+    concerns = left_out_concerns("the sampled rows", rows, tally.left_out)
     concerns += shape.quantizer.concerns(model, learnt.observed)
-    concerns += quality.emptiness_concerns(trained.partition_sizes)
-    concerns += quality.balance_concerns(trained.partition_sizes, "look for duplicate vectors")
+    concerns += emptiness_concerns(trained.partition_sizes)
+    concerns += balance_concerns(trained.partition_sizes, "look for duplicate vectors")
     concerns += place.concerns(rows)
     used = place.reports(rows, tally.seconds["total"])
-    report = replace(
+    report = tally.added_to(
         choice.report(used),
         rows_indexed=rows,
-        rows_left_out=tally.left_out.total(),
-        left_out_reasons=dict(tally.left_out),
         rows_rechecked=trained.rechecked,
-        rows_read=dict(tally.rows_read),
         partition_sizes=trained.partition_sizes.tolist(),
         bytes_uploaded=sum(each.bytes_uploaded for each in used),
         iterations=iterations,
@@ -168,7 +167,7 @@ def _require_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
     shape = job.shape
     if rows >= (needed := fewest_sample_rows(shape)):
         return
-    left_out = f" (left out: {quality.reasons(tally.left_out)})" if tally.left_out else ""
+    left_out = f" (left out: {reasons(tally.left_out)})" if tally.left_out else ""
     remedies = ["add rows"]
     if 0 < rows < shape.num_partitions:
         remedies.append("lower num_partitions")

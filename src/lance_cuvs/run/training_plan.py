@@ -7,23 +7,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from lance_cuvs.backends.contract import Backend, Memory
-from lance_cuvs.backends.emphasis import MOST_REPEATS
-from lance_cuvs.backends.groups import Grouping, most_centroids
-from lance_cuvs.backends.hubs import poll_bytes, polled_rows
 from lance_cuvs.device import Device, usable_cores
 from lance_cuvs.errors import MemoryLimitError
+from lance_cuvs.kmeans.emphasis import MOST_REPEATS
+from lance_cuvs.kmeans.groups import Grouping, most_centroids
+from lance_cuvs.kmeans.hubs import poll_bytes, polled_rows
 from lance_cuvs.model import ModelShape
 from lance_cuvs.quantizers.flat import NoCodes
 from lance_cuvs.quantizers.search import training as search
 from lance_cuvs.quantizers.search.neighbours import MOST_SEARCHED
+from lance_cuvs.run.costs import worthwhile_devices
+from lance_cuvs.run.encoding_plan import SCANNER_BYTES, EncodingPlan, plan_encoding
 from lance_cuvs.run.memory import Budget
-from lance_cuvs.run.plan import (
-    MAX_LANES,
-    SCANNER_BYTES,
-    EncodingPlan,
-    plan_encoding,
-    worthwhile_devices,
-)
+from lance_cuvs.threads import MAX_THREADS
 
 MAX_SAMPLE_ROWS = (1 << 31) - 1024
 _SAMPLE_BATCH_BYTES = 16 << 20
@@ -59,7 +55,7 @@ def plan_training(
     batch_rows, cores = _batch_rows(shape, budget, sample_rows), usable_cores()
 
     def plan(rows: int, width: int, repeats: int = 1) -> TrainingPlan:
-        lanes, threads = min(width, MAX_LANES), min(width, cores)
+        lanes, threads = min(width, MAX_THREADS), min(width, cores)
         return TrainingPlan(rows, min(repeats * rows, codebook_rows), batch_rows, lanes, threads)
 
     def need(tried: TrainingPlan) -> Memory:
@@ -123,7 +119,7 @@ def plan_streaming(
 
     batch_rows, cores = _batch_rows(shape, budget, rows), usable_cores()
     width = max(min(left // (batch_rows * shape.row_bytes + SCANNER_BYTES), max(cores, 4)), 1)
-    sampling = TrainingPlan(rows, 0, batch_rows, min(width, MAX_LANES), min(width, cores))
+    sampling = TrainingPlan(rows, 0, batch_rows, min(width, MAX_THREADS), min(width, cores))
     each = (left - sampling.threads * _THREAD_BYTES) // len(devices)
     lane, last = (
         Budget(replace(budget.allowed, host=size)) for size in (each, host - held - model)

@@ -11,17 +11,21 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lance_cuvs.arrays import from_bytes
-from lance_cuvs.backends.contract import Encoder, RowStatus
-from lance_cuvs.backends.selector import Choice, Request, choose, import_failure
+from lance_cuvs.backends.contract import Encoder
+from lance_cuvs.backends.flavours import import_failure
+from lance_cuvs.backends.request import Request
+from lance_cuvs.backends.selector import Choice, choose
 from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs.errors import InvalidArgumentError
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.matrices import to_matrix
 from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.report import DeviceReport, Report
+from lance_cuvs.run.costs import cpu_seconds
+from lance_cuvs.run.encoding_plan import plan_encoding
 from lance_cuvs.run.memory import Limits
-from lance_cuvs.run.plan import cpu_seconds, plan_encoding
 from lance_cuvs.run.tally import Tally, refuse_too_large
+from lance_cuvs.screening import RowStatus
 
 REPORT_KEY = b"lance_cuvs.report"
 _NULL = len(RowStatus)
@@ -39,7 +43,7 @@ class _Input:
 
 def encode_in_memory(vectors: Any, model: Model, request: Request) -> pa.Table:
     given, tally = _input(vectors), Tally()
-    model = model.fitted_to("vectors", given.dimension, given.rows.dtype)
+    model = model.for_vectors("vectors", given.dimension, given.rows.dtype)
     shape = model.shape
     partition_ids = np.zeros(given.count, np.uint32)
     codes = np.zeros((given.count, shape.code_bytes), np.uint8)
@@ -122,15 +126,5 @@ def _report(
     counts = np.bincount(status, minlength=_NULL + 1).tolist()
     kept, device = counts[RowStatus.VALID], choice.devices[0]
     used = DeviceReport(device.id, device.name, kept, tally.bytes_uploaded, tally.seconds["total"])
-    return replace(
-        choice.report([used]),
-        rows_indexed=kept,
-        rows_left_out=len(status) - kept,
-        left_out_reasons={
-            reason: counts[code] for reason, code in _REASONS.items() if counts[code]
-        },
-        rows_rechecked=tally.rechecked,
-        partition_sizes=sizes.tolist(),
-        bytes_uploaded=tally.bytes_uploaded,
-        seconds=dict(tally.seconds),
-    )
+    tally.left_out.update({why: counts[code] for why, code in _REASONS.items() if counts[code]})
+    return tally.added_to(choice.report([used]), rows_indexed=kept, partition_sizes=sizes.tolist())

@@ -10,12 +10,12 @@ from lance_cuvs.device import CPU, usable_cores
 from lance_cuvs.model import ModelShape
 from lance_cuvs.run.memory import Budget, Limits
 from lance_cuvs.segment.pages import WritingPlan
+from lance_cuvs.threads import MAX_THREADS
 
 _PAGE_BYTES = 8 << 20  # at 1 MiB, waiting for the GIL made writing two to three times slower
 _WINDOW_BYTES = 1 << 30
 _READER_BYTES = 32 << 20  # checking a shard takes its partition ids, and blocks of its file
 _THREAD_BYTES = 16 << 20  # what Arrow's allocator keeps for a thread, however small its pages
-_MAX_THREADS = 16
 _LIKELY_SKEW = 8
 _READ_SECONDS, _MERGED_BYTES_PER_SECOND = 5e-4, 5e8
 _SPREADING_SECONDS = 15.0
@@ -37,11 +37,11 @@ def plan_writing(shape: ModelShape, sizes: NDArray[np.int64], budget: Budget) ->
     # Transposing also indexes each byte position of each partition.
     indexing = 32 * shape.code_bytes * int(np.count_nonzero(sizes)) // max(int(sizes.sum()), 1)
     row_bytes = _merged_row_bytes(shape) + indexing
-    threads = max(min(usable_cores(), _MAX_THREADS, share // _THREAD_BYTES), 1)
+    threads = max(min(usable_cores(), MAX_THREADS, share // _THREAD_BYTES), 1)
     page_rows = max(min(_PAGE_BYTES // (8 + shape.code_bytes), share // (threads * row_bytes)), 1)
     threads = max(min(threads, share // (max(page_rows, largest) * row_bytes)), 1)
     read_row_bytes = 3 * shape.encoded_bytes  # in two windows, and as Lance reads it
-    readers = max(min(share // _READER_BYTES, _MAX_THREADS), 1)
+    readers = max(min(share // _READER_BYTES, MAX_THREADS), 1)
     return WritingPlan(page_rows, min(share, _WINDOW_BYTES) // read_row_bytes, threads, readers)
 
 

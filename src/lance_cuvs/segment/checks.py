@@ -9,6 +9,7 @@ from itertools import combinations
 from lance_cuvs import storage
 from lance_cuvs.errors import InvalidSegmentError, StaleDatasetError
 from lance_cuvs.model import Model
+from lance_cuvs.quantizers.search import with_loss
 from lance_cuvs.segment import history
 from lance_cuvs.segment.live import ColumnIndexes, LiveIndex
 from lance_cuvs.segment.stored import StoredSegment
@@ -61,8 +62,7 @@ def plan_commit(
     column = path_of(handle.dataset.lance_schema, field_id)
     coverage = [segment.provenance.current_in(handle) for segment in segments]
     ids = _fragments(handle, segments, coverage)
-    is_of_use = ids.covered or (catch_up and history.has_the_same_column(first.provenance, handle))
-    if column is None or not is_of_use:
+    if column is None or not (ids.covered or (catch_up and _model_still_serves(first, handle))):
         raise _covers_nothing(first, handle)
     if latest.version != handle.version:
         _require_rebase(handle, latest, name, segments, ids.covered, catch_up=catch_up)
@@ -85,6 +85,11 @@ def plan_commit(
         concerns += _mixed_models(handle, segments, live if staying else None)
     staleness = _staleness(ids.encoded - ids.covered, unindexed)
     return CommitPlan(column, coverage, to_encode, concerns, staleness)
+
+
+def _model_still_serves(segment: WrittenSegment, handle: Snapshot) -> bool:
+    """An update's is compared with the live index's later on, which a new column would lack."""
+    return segment.is_update or history.has_the_same_column(segment.provenance, handle)
 
 
 def _fragments(
@@ -230,7 +235,7 @@ def _has_model(handle: Snapshot, live: LiveIndex, model: Model) -> bool:
 def _mixed_models(
     handle: Snapshot, segments: Sequence[WrittenSegment], extended: LiveIndex | None
 ) -> list[str]:
-    first, *others = (each.model.with_loss(None) for each in segments)
+    first, *others = (with_loss(each.model, None) for each in segments)
     if all(first.fingerprint() == other.fingerprint() for other in others) and (
         extended is None or _has_model(handle, extended, first)
     ):

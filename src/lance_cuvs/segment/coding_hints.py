@@ -10,7 +10,7 @@ import base64
 from collections.abc import Mapping
 from contextlib import suppress
 
-from lance_cuvs.backends.cpu.threads import single_threaded_blas
+from lance_cuvs.host.threads import single_threaded_blas
 from lance_cuvs.model import Model
 from lance_cuvs.quantizers.search.loss import SearchLoss
 

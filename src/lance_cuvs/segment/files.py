@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from lance_cuvs import storage
-from lance_cuvs.segment.layout import AUXILIARY_FILE, INDEX_FILE, INDICES
+from lance_cuvs.index_format.layout import AUXILIARY_FILE, INDEX_FILE, INDICES
 from lance_cuvs.source import Snapshot
 from lance_cuvs.threads import each_file
 

@@ -36,7 +36,7 @@ def _can_pass(operation: Any, name: str, changed: set[int]) -> bool:
 def has_the_same_column(built: Provenance, handle: Snapshot) -> bool:
     """Whether the encoded rows went in a way that leaves the model of use, such as a compaction."""
     for operation in handle.operations_after(built.version):
-        if isinstance(operation, _REPLACEMENTS):
+        if operation is None or isinstance(operation, _REPLACEMENTS):  # None was cleaned up
             return False
         # Lance gives the id of a dropped column to the next that is added.
         is_drop = isinstance(operation, LanceOperation.Project)

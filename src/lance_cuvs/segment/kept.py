@@ -10,9 +10,8 @@ import lance
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.backends.contract import RowStatus
-from lance_cuvs.backends.screening import screen
-from lance_cuvs.segment.merge import Parts, cut_into_groups
+from lance_cuvs.screening import RowStatus, screen
+from lance_cuvs.segment.merge import PartitionSlices, cut_into_groups
 from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.sorting import EncodedRows
 from lance_cuvs.source import Picks, Source
@@ -33,7 +32,9 @@ class KeptRun:
         self.fragment_ids = set(rows.fragment_ids)
         shape, sizes = segment.model.shape, segment.partition_sizes
         self._segment, self._block_rows = segment, max(_BLOCK_BYTES // (8 + shape.code_bytes), 1)
-        self._parts = parts = Parts.of(sizes, self._block_rows, shape.quantizer.group_rows)
+        self._parts = parts = PartitionSlices.of(
+            sizes, self._block_rows, shape.quantizer.group_rows
+        )
         self._stored_starts = stored_starts = np.concatenate([[0], parts.sizes.cumsum()])
         self._is_kept = np.zeros(-(-stored_starts[-1] // 8), np.uint8)  # a bit for each entry
         # Where each part begins among the entries that are kept.

@@ -8,7 +8,7 @@ from typing import Any
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.errors import InvalidArgumentError
-from lance_cuvs.segment.layout import VECTOR_DETAILS
+from lance_cuvs.index_format.layout import VECTOR_DETAILS
 from lance_cuvs.source import Snapshot, Source
 
 _METRICS = {metric.upper(): metric for metric in Metric}

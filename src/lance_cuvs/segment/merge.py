@@ -16,7 +16,7 @@ from lance_cuvs.sorting import EncodedRows
 from lance_cuvs.threads import each_file
 
 
-class Run(Protocol):
+class SortedRun(Protocol):
     """Rows sorted by partition, wherever they lie."""
 
     def locate(self, partitions: NDArray[np.uint32]) -> NDArray[np.intp]:
@@ -43,7 +43,7 @@ class Page(NamedTuple):
     """The rows of each part from there on."""
 
 
-class Parts(NamedTuple):
+class PartitionSlices(NamedTuple):
     """Partitions, and the pieces of those that are divided."""
 
     partitions: NDArray[np.intp]
@@ -52,7 +52,7 @@ class Parts(NamedTuple):
     sizes: NDArray[np.int64]
 
     @classmethod
-    def of(cls, sizes: NDArray[np.int64], rows: int, group_rows: int | None) -> Parts:
+    def of(cls, sizes: NDArray[np.int64], rows: int, group_rows: int | None) -> PartitionSlices:
         """Those of over `rows` are divided at multiples of `group_rows`, unless that is None."""
         most_rows = max(rows // group_rows, 1) * group_rows if group_rows else int(sizes.max()) + 1
         counts = np.maximum(-(-sizes // most_rows), 1)
@@ -96,14 +96,14 @@ class Merge:
 
     def __init__(
         self,
-        runs: Sequence[Run],
+        runs: Sequence[SortedRun],
         sizes: NDArray[np.int64],
         page_rows: int,
         window_rows: int,
         group_rows: int | None = None,
     ) -> None:
         self._runs = runs
-        self._parts = Parts.of(sizes, page_rows, group_rows)
+        self._parts = PartitionSlices.of(sizes, page_rows, group_rows)
         self.pages = [
             Page(number, first, self._parts.sizes[first:last])
             for number, (first, last) in enumerate(

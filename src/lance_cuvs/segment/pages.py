@@ -11,10 +11,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import runs
+from lance_cuvs.arrays import slices
+from lance_cuvs.index_format import layout
 from lance_cuvs.model import ModelShape
-from lance_cuvs.segment import layout
-from lance_cuvs.segment.merge import Merge, Page, Run, Window, room_for
+from lance_cuvs.segment.merge import Merge, Page, SortedRun, Window, room_for
 from lance_cuvs.threads import each_file
 
 PageSource = Callable[[], NDArray[np.uint8]]
@@ -33,7 +33,7 @@ class Workers(Protocol):
     def failures(self) -> list[str]:
         """Why each that has dropped out did so."""
 
-    def holding(self, subject: object) -> AbstractContextManager[Calls]:
+    def sharing(self, subject: object) -> AbstractContextManager[Calls]:
         """Each has a copy. A call that is lost with its worker is made again."""
 
 
@@ -50,7 +50,7 @@ class PageMaker:
 
     def __init__(
         self,
-        sorted_runs: Sequence[Run],
+        sorted_runs: Sequence[SortedRun],
         sizes: NDArray[np.int64],
         shape: ModelShape,
         interleaved: bool,
@@ -67,8 +67,8 @@ class PageMaker:
             yield {page.number: partial(self._page, window, page) for page in window.pages}
 
     def on_workers(self, workers: Workers) -> Generator[dict[int, PageSource]]:
-        with workers.holding(self) as each:
-            parts = [(part,) for part in runs(self.merge.num_runs, _RUNS_PER_CALL)]
+        with workers.sharing(self) as each:
+            parts = [(part,) for part in slices(self.merge.num_runs, _RUNS_PER_CALL)]
             located = dict(each("locate", parts))
             ranges = self.merge.ranges(np.concatenate([located[at] for at in range(len(parts))]))
             for _, pages in each("pages_of", [*enumerate(ranges)]):

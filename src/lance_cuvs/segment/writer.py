@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from lance_cuvs import storage
 from lance_cuvs.errors import StorageError
+from lance_cuvs.index_format import layout
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Model
-from lance_cuvs.segment import layout
 from lance_cuvs.segment.files import Extent, SegmentFiles
-from lance_cuvs.segment.merge import Run
+from lance_cuvs.segment.merge import SortedRun
 from lance_cuvs.segment.pages import PageMaker, PageSource, Workers, WritingPlan
 from lance_cuvs.source import Snapshot
 
@@ -27,7 +27,7 @@ from lance_cuvs.source import Snapshot
 @dataclass(frozen=True)
 class Contents:
     model: Model
-    runs: Sequence[Run]
+    runs: Sequence[SortedRun]
     partition_sizes: NDArray[np.int64]
     interleaved: bool
     """As Lance searches codes. It loads them faster so, but cannot merge them before a commit."""

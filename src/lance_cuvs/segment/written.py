@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import lance
 
 from lance_cuvs.arguments import whole_number
+from lance_cuvs.index_format import layout
 from lance_cuvs.model import Model
 from lance_cuvs.report import Report
-from lance_cuvs.segment import layout
 from lance_cuvs.segment.files import SegmentFiles
 from lance_cuvs.segment.live import live_indexes
 from lance_cuvs.segment.stored import StoredSegment

@@ -130,7 +130,13 @@ class Snapshot:
         return self._access.for_base(base.path).folder(storage.joined(_absolute(base.path), inner))
 
     def guarded(self, doing: str) -> AbstractContextManager[None]:
-        return storage.guarded(doing, lambda: self._access.renewed(self._dataset).secrets())
+        return storage.guarded(doing, self._secrets)
+
+    def redacted(self, text: str) -> str:
+        return storage.redacted(text, self._secrets())
+
+    def _secrets(self) -> dict[str, str]:
+        return self._access.renewed(self._dataset).secrets()
 
     def reading(self, part: str = "") -> AbstractContextManager[None]:
         return self.guarded(f"read {part}{self}")

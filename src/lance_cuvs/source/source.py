@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-import os
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,7 +16,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import one_of, whole_number
+from lance_cuvs import settings
+from lance_cuvs.arguments import whole_number
 from lance_cuvs.arrays import unchunked
 from lance_cuvs.errors import InvalidArgumentError
 from lance_cuvs.lance_internals import take_by_row_id
@@ -33,9 +33,6 @@ from lance_cuvs.source.snapshot import Dataset, Snapshot
 from lance_cuvs.source.spans import Picks, Span, group, pack, split
 from lance_cuvs.wording import listed
 
-_PAGES_SETTING = "LANCE_CUVS_READ_PAGES"
-_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-
 
 class Source:
     """Safe to share among threads. It pickles small, and reopens its version on first use."""
@@ -45,7 +42,7 @@ class Source:
     ) -> None:
         self.snapshot = snapshot
         self._field = vector_field(snapshot, column)
-        self._use_pages = _pages_allowed()
+        self._use_pages = settings.is_on("LANCE_CUVS_READ_PAGES")
         self._readers: dict[int, FragmentReader] = {}
         self._locks: dict[int, threading.Lock] = {}
         self.column = describe(self._field)
@@ -211,10 +208,6 @@ class Source:
 
     def __repr__(self) -> str:
         return f"Source({self.column.path!r} in {self.snapshot})"
-
-
-def _pages_allowed() -> bool:
-    return one_of(_PAGES_SETTING, os.environ.get(_PAGES_SETTING) or "1", _ON + _OFF) in _ON
 
 
 def _parse_fragment_ids(fragment_ids: object) -> tuple[int, ...]:

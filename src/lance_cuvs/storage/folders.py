@@ -19,9 +19,14 @@ from lance_cuvs.storage.failures import Options, checked_options, guarded
 from lance_cuvs.storage.uris import Uri, local_path, shown
 
 
+def options_for(uri: Uri, options: Options) -> dict[str, str]:
+    """Checked, or none for a local path, to which they do not apply."""
+    return checked_options(options) if local_path(uri) is None else {}
+
+
 def read_file(uri: Uri, options: Options) -> bytes | None:
     """The content of a file, or None if there is none."""
-    options = checked_options(options)
+    options = options_for(uri, options)
     if local_path(uri) is None and urlsplit(os.fspath(uri)).path.endswith("/"):
         return None
     with guarded(f"read {shown(uri)}", options):
@@ -31,7 +36,7 @@ def read_file(uri: Uri, options: Options) -> bytes | None:
 
 def write_file(uri: Uri, data: bytes, options: Options) -> None:
     """Create or replace a file in one step, making its parents."""
-    options = checked_options(options)
+    options = options_for(uri, options)
     with guarded(f"write {shown(uri)}", options):
         folder, name = _parent_and_name(uri, options)
         with folder.staged(name) as path:

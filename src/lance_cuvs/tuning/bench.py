@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 
 from lance_cuvs import calls
 from lance_cuvs.arguments import Metric
-from lance_cuvs.backends.contract import Progress
 from lance_cuvs.errors import InvalidDataError
 from lance_cuvs.model import Floats, Model
-from lance_cuvs.progress import silent
+from lance_cuvs.progress import Progress, silent
 from lance_cuvs.quality.exact import Search, search_exactly
-from lance_cuvs.quality.measured import Setting
+from lance_cuvs.quality.measured import TIE, Setting
 from lance_cuvs.quality.ranking import Entries
+from lance_cuvs.quantizers.search import with_loss
 from lance_cuvs.run.sampling import draw_positions
 from lance_cuvs.run.shards import Resources
 from lance_cuvs.run.train import train
@@ -37,7 +37,6 @@ _NEIGHBOURHOOD = 25
 _CLOSE, _COPY = 5, 0.01
 """A row is a query's copy within this share of the cost of its neighbour number `5 * k`."""
 _FEWEST_TIMED_PARTITIONS = 4
-_TIE = 1e-12
 
 
 class Bench:
@@ -92,7 +91,7 @@ class Bench:
     def use(self, model: Model) -> None:
         self._table.index(model, self._resources)
         if self._centroids is not None:
-            quick = replace(model.with_loss(None), centroids=self._centroids)
+            quick = replace(with_loss(model, None), centroids=self._centroids)
             self._timed.index(quick, self._resources)
 
     def recalls(self, nprobes: int) -> dict[int | None, tuple[float, float]]:
@@ -154,7 +153,7 @@ def _beyond_doubt(near: Entries, k: int) -> Entries:
     """Each query's `k` nearest, less any that tie with the next, which would serve as well."""
     places, nexts = near.places(), np.full(near.queries.max(initial=0) + 1, np.inf)
     costs = near.costs[places == k]
-    nexts[near.queries[places == k]] = costs - _TIE * np.abs(costs)
+    nexts[near.queries[places == k]] = costs - TIE * np.abs(costs)
     truth = near.at((places < k) & (near.costs < nexts[near.queries]))
     if not len(truth.row_ids):
         raise InvalidDataError(

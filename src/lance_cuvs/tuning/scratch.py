@@ -15,16 +15,16 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import runs, to_lists
+from lance_cuvs.arrays import slices, to_lists
 from lance_cuvs.errors import LanceCuvsError
+from lance_cuvs.index_format.layout import INDICES
 from lance_cuvs.model import Floats, Model
 from lance_cuvs.progress import silent
-from lance_cuvs.quality.measured import Setting
+from lance_cuvs.quality.measured import TIMED_QUERIES, Setting
 from lance_cuvs.quality.queries import valid_rows_at
 from lance_cuvs.run import segments
 from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.shards import Resources
-from lance_cuvs.segment.layout import INDICES
 from lance_cuvs.source import Source
 from lance_cuvs.storage import guarded
 
@@ -34,7 +34,6 @@ Rows = tuple[NDArray[np.uint64], Floats]
 _COLUMN, _INDEX = "vector", "trial"
 _BATCH_BYTES = 16 << 20
 _RESULTS_PER_SEARCH = 1 << 18
-_TIMED_QUERIES = 32
 
 
 def rows_at(source: Source, metric: Metric, positions: NDArray[np.int64]) -> Iterator[Rows]:
@@ -45,7 +44,7 @@ def rows_at(source: Source, metric: Metric, positions: NDArray[np.int64]) -> Ite
 
 
 def rows_with(source: Source, row_ids: NDArray[np.uint64]) -> Iterator[Rows]:
-    for part in runs(len(row_ids), max(_BATCH_BYTES // source.column.vector_bytes, 1)):
+    for part in slices(len(row_ids), max(_BATCH_BYTES // source.column.vector_bytes, 1)):
         yield source.vectors_of(row_ids[part])
 
 
@@ -93,7 +92,7 @@ class ScratchTable:
     def search(self, queries: Floats, k: int, nprobes: int) -> tuple[NDArray[Any], NDArray[Any]]:
         """Query by query and best first: the query's place, and the id of the row."""
         places, found = [], []
-        for part in runs(len(queries), max(_RESULTS_PER_SEARCH // k, 1)):
+        for part in slices(len(queries), max(_RESULTS_PER_SEARCH // k, 1)):
             table = self._searched(queries[part], k, Setting(nprobes, None))
             order = np.lexsort((table["_distance"].to_numpy(), table["query_index"].to_numpy()))
             places.append(table["query_index"].to_numpy()[order].astype(np.intp) + part.start)
@@ -103,8 +102,8 @@ class ScratchTable:
     def milliseconds(self, queries: Floats, k: int, setting: Setting) -> float:
         """The median of single searches, once their partitions are in memory."""
         seconds = []
-        self._searched(queries[:_TIMED_QUERIES], k, setting)
-        for query in queries[:_TIMED_QUERIES]:
+        self._searched(queries[:TIMED_QUERIES], k, setting)
+        for query in queries[:TIMED_QUERIES]:
             started = time.perf_counter()
             self._searched(query, k, setting)
             seconds.append(time.perf_counter() - started)

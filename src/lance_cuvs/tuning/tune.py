@@ -13,11 +13,10 @@ import pyarrow as pa
 
 from lance_cuvs import calls
 from lance_cuvs.arguments import Metric, parse_metric, whole_number
-from lance_cuvs.backends.contract import Progress
-from lance_cuvs.backends.selector import DeviceList
+from lance_cuvs.backends.request import DeviceList
 from lance_cuvs.errors import InvalidArgumentError, InvalidDataError, QualityWarning, warn
 from lance_cuvs.model import Model
-from lance_cuvs.progress import reporting
+from lance_cuvs.progress import Progress, reporting
 from lance_cuvs.quality.exact import Search
 from lance_cuvs.quality.measured import Score
 from lance_cuvs.quality.queries import draw_queries, parse_queries, refuse_multivectors

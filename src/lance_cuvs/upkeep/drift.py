@@ -1,4 +1,8 @@
-"""How much worse a model fits the rows that came after its training than those before."""
+"""How much worse a model fits the rows that came after its training than those before.
+
+A row's error is its squared distance from its centroid. The typical errors of new and old rows are
+compared both as they are and over the distance to nearby rows, and the worse counts.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import runs
-from lance_cuvs.backends.contract import RowStatus
-from lance_cuvs.backends.cpu.nearest import Scores
-from lance_cuvs.backends.cpu.threads import single_threaded_blas
-from lance_cuvs.backends.screening import as_points, screen, unit_rows
+from lance_cuvs.arrays import slices
+from lance_cuvs.host.nearest import Scores
+from lance_cuvs.host.threads import single_threaded_blas
 from lance_cuvs.model import Floats
 from lance_cuvs.run.sampling import draw_positions
+from lance_cuvs.screening import RowStatus, as_points, screen, unit_rows
 from lance_cuvs.source import Picks, Source, spans
 from lance_cuvs.threads import each_block, each_file
 from lance_cuvs.upkeep.index import OpenIndex
@@ -100,9 +103,9 @@ def measure_drift(index: OpenIndex, latest_rows: int = 0) -> Drifts:
     return Drifts(overall, latest, index.age.as_hints() | past.as_hints())
 
 
-def _logs(samples: list[_Sample], landmarks: _Sample, index: OpenIndex) -> list[Floats]:
+def _logs(samples: list[_Sample], references: _Sample, index: OpenIndex) -> list[Floats]:
     """For each sample, the logarithms of its errors, as `(comparisons, rows)`."""
-    errors, gaps = _distances(_joined(samples), landmarks, index)
+    errors, gaps = _distances(_joined(samples), references, index)
     floor = _FLOOR * float(np.median(errors) or errors.mean() or 1)
     logs = np.log([errors + floor, (errors + floor) / (gaps + floor)])
     return np.split(logs, np.cumsum([len(each.points) for each in samples[:-1]]), axis=1)
@@ -143,10 +146,10 @@ def _joined(parts: list[_Sample]) -> _Sample:
     return _Sample(np.concatenate(points), np.concatenate(row_ids))
 
 
-def _distances(measured: _Sample, landmarks: _Sample, index: OpenIndex) -> Floats:
-    """Two for each point, squared: to its centroid, and to the nearest landmark but itself."""
+def _distances(measured: _Sample, references: _Sample, index: OpenIndex) -> Floats:
+    """Two for each point, squared: to its centroid, and to the nearest reference but itself."""
     centroids, by_dot = index.largest.centroids, index.metric is Metric.DOT
-    to_centroids, to_landmarks = Scores(centroids, by_dot), Scores(landmarks.points)
+    to_centroids, to_references = Scores(centroids, by_dot), Scores(references.points)
 
     def measure(block: slice) -> Floats:
         points = measured.points[block]
@@ -154,11 +157,11 @@ def _distances(measured: _Sample, landmarks: _Sample, index: OpenIndex) -> Float
         if by_dot:  # a centroid is only a direction
             own = unit_rows(own)
             own *= np.maximum(np.vecdot(points, own), 0)[:, None]
-        scores = to_landmarks.of(to_landmarks.narrowed(points))
-        scores[measured.row_ids[block, None] == landmarks.row_ids] = -np.inf
-        others = landmarks.points[scores.argmax(axis=1)]
+        scores = to_references.of(to_references.narrowed(points))
+        scores[measured.row_ids[block, None] == references.row_ids] = -np.inf
+        others = references.points[scores.argmax(axis=1)]
         return np.asarray(np.square([points - own, points - others]).sum(axis=2))
 
-    blocks = runs(len(measured.points), _BLOCK_ROWS)
+    blocks = slices(len(measured.points), _BLOCK_ROWS)
     with single_threaded_blas(), each_block(measure, blocks) as parts:
         return np.hstack(list(parts))

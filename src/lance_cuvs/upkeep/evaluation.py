@@ -12,10 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lance_cuvs.arguments import MAX_PARTITIONS, Metric, one_or_several, whole_number
-from lance_cuvs.backends.contract import Progress
-from lance_cuvs.backends.selector import DeviceList, Request
+from lance_cuvs.backends.request import DeviceList, Request
 from lance_cuvs.errors import InvalidArgumentError
-from lance_cuvs.progress import reporting
+from lance_cuvs.progress import Progress, reporting
 from lance_cuvs.quality.exact import Search
 from lance_cuvs.quality.measured import Score, Scorer, Setting, Trial
 from lance_cuvs.quality.queries import (

@@ -15,7 +15,7 @@ from lance_cuvs.upkeep.index import OpenIndex
 
 Advice = Literal["none", "update", "rebuild"]
 
-# docs/upkeep.md has the measurements behind these.
+# docs/performance.md has the measurements behind these.
 _MOST_TABLE_DRIFT = 0.025
 """The drift, up to 1, times the share of the rows that have it."""
 _MOST_QUIET_DRIFT = 0.25

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.calls import fitted
+from lance_cuvs.calls import for_column
 from lance_cuvs.errors import InvalidArgumentError, InvalidModelError
 from lance_cuvs.model import Model
 from lance_cuvs.quantizers import QUANTIZERS
+from lance_cuvs.quantizers.search import with_loss
 from lance_cuvs.quantizers.search.loss import SearchLoss
 from lance_cuvs.report import Report
 from lance_cuvs.segment.age import Age
@@ -146,9 +147,9 @@ class OpenIndex:
         except InvalidModelError as error:
             raise InvalidModelError(
                 f"The model of the index {self.name!r} is of no use to lance-cuvs: {error}. "
-                "Rebuild the index, or keep it up with Lance's optimize_indices."
+                "Keep it up with Lance's optimize_indices, or rebuild it as a type of ours."
             ) from None
-        return fitted(model, self.source).with_loss(self._loss(model))
+        return with_loss(for_column(model, self.source), self._loss(model))
 
     def _loss(self, model: Model) -> SearchLoss | None:
         """From the largest segment that still has one, or else from the hints."""

@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arrays import sub_vectors
-from lance_cuvs.backends.contract import RowStatus
-from lance_cuvs.backends.screening import screen
 from lance_cuvs.model import Floats, Model
 from lance_cuvs.quantizers.pq import unpacked
+from lance_cuvs.quantizers.search import with_loss
 from lance_cuvs.quantizers.search.loss import SearchLoss
+from lance_cuvs.screening import RowStatus, screen
 from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.source import Source
 
@@ -25,7 +25,7 @@ def is_miscoded(
     """Judged by the likeliest rows of a few partitions. The codes must stand for whole vectors."""
     model, sizes = segment.model, segment.partition_sizes
     filled, starts = np.flatnonzero(sizes), sizes.cumsum() - sizes
-    models = [model] if loss is None else [model, model.with_loss(loss)]
+    models = [model] if loss is None else [model, with_loss(model, loss)]
     coders = [each.quantizer.coder(each, np) for each in models]
     decoder = model.quantizer.estimator(model)
     for partition in filled[:: -(-len(filled) // _PARTITIONS) or 1]:

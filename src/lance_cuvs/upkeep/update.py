@@ -6,11 +6,10 @@ import time
 from dataclasses import replace
 
 from lance_cuvs import calls
-from lance_cuvs.arguments import flag, whole_number
-from lance_cuvs.backends.contract import Progress
-from lance_cuvs.backends.selector import DeviceList
+from lance_cuvs.arguments import boolean, whole_number
+from lance_cuvs.backends.request import DeviceList
 from lance_cuvs.errors import InvalidArgumentError, QualityWarning, warn
-from lance_cuvs.progress import reporting
+from lance_cuvs.progress import Progress, reporting
 from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.memory import Size
 from lance_cuvs.run.segments import SegmentJob, from_source
@@ -21,8 +20,8 @@ from lance_cuvs.segment_output import Segment, reusable_codes
 from lance_cuvs.source import Dataset, Source
 from lance_cuvs.upkeep import health
 from lance_cuvs.upkeep.drift import measure_drift
-from lance_cuvs.upkeep.folding import segments_to_fold, with_the_newer
 from lance_cuvs.upkeep.index import MAX_SEGMENTS, OpenIndex
+from lance_cuvs.upkeep.merging import segments_to_merge, with_the_newer
 
 _MOST_DEAD = 0.2
 
@@ -60,7 +59,7 @@ def update_segment(
         earlier: An update that could not be committed. Its rows are not encoded again where they
             are unchanged. Discard it afterwards.
     """
-    started, filter_nan = time.perf_counter(), flag("filter_nan", filter_nan)
+    started, filter_nan = time.perf_counter(), boolean("filter_nan", filter_nan)
     max_segments = whole_number("max_segments", max_segments, most=MAX_SEGMENTS)
     resources = calls.parse_resources(backend, devices, memory_limit, host_memory_limit, batch_size)
     executor = calls.parse_executor("local", shard_strategy, resources)
@@ -106,30 +105,30 @@ def update_segment(
 
 def _contents(index: OpenIndex, earlier: Segment | None) -> tuple[Source, list[KeptRun]]:
     """The fragments that the new segment covers, and the entries that it need not encode."""
-    folded = segments_to_fold(
-        index.segment_rows, _worn(index), index.unindexed_rows, index.max_segments
+    merged = segments_to_merge(
+        index.segment_rows, _must_go(index), index.unindexed_rows, index.max_segments
     )
-    folded = with_the_newer(folded, index.live.segments)
+    merged = with_the_newer(merged, index.live.segments)
     claims = {uuid: each.fragment_ids for uuid, each in index.live.segments.items()}
-    source = index.source.only(index.unindexed.union(*(claims[uuid] for uuid in folded)))
+    source = index.source.only(index.unindexed.union(*(claims[uuid] for uuid in merged)))
     kept = reusable_codes(earlier, source, index.model) if earlier else []
     done = set().union(*(run.fragment_ids for run in kept))
     kept += [
         keep_proven(stored, source, claims[uuid] - done)
         for uuid, stored in index.stored.items()
-        if uuid in folded and stored.has_model(index.model)
+        if uuid in merged and stored.has_model(index.model)
     ]
     return source, kept
 
 
-def _worn(index: OpenIndex) -> set[str]:
+def _must_go(index: OpenIndex) -> set[str]:
     """The segments that have wrong codes, another model than the largest, or many dead entries."""
 
-    def is_worn(uuid: str, stored: StoredSegment) -> bool:
+    def must_go(uuid: str, stored: StoredSegment) -> bool:
         if stored is not index.largest and not stored.has_model(index.model):
             return True
         if index.source.column.multivector:  # entries do not count its rows
             return False
         return bool(index.segment_rows[uuid] < (1 - _MOST_DEAD) * stored.partition_sizes.sum())
 
-    return index.miscoded | {uuid for uuid, stored in index.stored.items() if is_worn(uuid, stored)}
+    return index.miscoded | {uuid for uuid, stored in index.stored.items() if must_go(uuid, stored)}

@@ -34,19 +34,29 @@ _FARTHEST = 1e18  # longer codewords overflow float32 scores, so only float64 lo
 _SUMS = 4 * CODES_AT_ONCE
 
 Rows = tuple[int, int, int, int, int, int, F64s, I32s, F64s, int, int]
-"""Data, row stride, stride, item size, count, dimension, gains, partitions, centroids, and
-whether to apply the gain and to subtract the centroid."""
+"""Data, row stride, stride, item size, count, dimension, inverse norms, partitions, centroids,
+and whether to normalise and to subtract the centroid."""
 
 
 @device
 def quantized(rows: Rows, row: int, j: int) -> float:
     """Component `j` of what Lance quantizes for a row."""
-    data, row_stride, stride, itemsize, _, dimension, gains, labels, centroids, unit, residual = (
-        rows
-    )
+    (
+        data,
+        row_stride,
+        stride,
+        itemsize,
+        _,
+        dimension,
+        inv_norms,
+        labels,
+        centroids,
+        unit,
+        residual,
+    ) = rows
     value = ptx.load_float(data + row * row_stride + j * stride, itemsize)
     if unit:
-        value *= gains[row]
+        value *= inv_norms[row]
     if residual:
         value -= centroids[labels[row] * dimension + j]
     return value
@@ -62,7 +72,7 @@ def tabulate_codes(
     table: F32s,
     padded: Int,
 ) -> None:
-    """A block per sub-vector fills `(width + 1, padded)`: biases, then codewords in the frame."""
+    """A block per sub-vector fills `(width + 1, padded)`: biases, then scaled codewords."""
     part, code = cuda.blockIdx.x, cuda.threadIdx.x
     if code >= padded:
         return
@@ -91,7 +101,7 @@ def _stage(
     keeps: bool,
     is_kept: bool,
 ) -> None:
-    """Fill `shared[j][row]` with `count` components of the block's rows, in the frame.
+    """Fill `shared[j][row]` with `count` components of the block's rows, scaled.
 
     Those that are needed again are kept in `staged`, as most GPUs are slow at float64.
     """
@@ -147,11 +157,11 @@ def _keep_leaders(
 def _is_safe(best: float, second: float, squares: float, width: int) -> bool:
     length = math.sqrt(squares)
     # By the triangle inequality no codeword much longer than this can be the nearest.
-    reach = f32(1.25) * (length + math.sqrt(max(squares - f32(2) * best, f32(0))))
-    magnitude = length * reach + reach * reach / f32(2)
+    longest = f32(1.25) * (length + math.sqrt(max(squares - f32(2) * best, f32(0))))
+    magnitude = length * longest + longest * longest / f32(2)
     # Twice the error of the float32 sum, its inputs and the tag.
     margin = magnitude * f32(width + 36) * f32(2.0**-23) + f32(1e-30)
-    return reach < f32(_FARTHEST) and best - second > margin
+    return longest < f32(_FARTHEST) and best - second > margin
 
 
 @device
@@ -175,7 +185,7 @@ def find_codes(
     itemsize: Int,
     count: Int,
     dimension: Int,
-    gains: F64s,
+    inv_norms: F64s,
     labels: I32s,
     centroids: F64s,
     unit: Int,
@@ -201,7 +211,7 @@ def find_codes(
     In `training`, near ties are not settled, and codes go to `assignments[sub-vector][row]`.
     """
     rows = (
-        data, row_stride, stride, itemsize, count, dimension, gains, labels, centroids, unit,
+        data, row_stride, stride, itemsize, count, dimension, inv_norms, labels, centroids, unit,
         residual,
     )  # fmt: skip
     # Neighbouring blocks take the same rows, and so find them in the L2 cache.

@@ -14,7 +14,7 @@ def code_scalar(
     count: Int,
     dimension: Int,
     status: U8s,
-    gains: F64s,
+    inv_norms: F64s,
     unit: Int,
     low: Real,
     high: Real,
@@ -26,7 +26,7 @@ def code_scalar(
     for j in range(cuda.threadIdx.x & 31, dimension, 32):
         value = ptx.load_float(data + row * row_stride + j * stride, itemsize)
         if unit:
-            value = ptx.rounded(value * gains[row], itemsize)
+            value = ptx.rounded(value * inv_norms[row], itemsize)
         out[row * dimension + j] = int(min(max((value - low) * TOP / (high - low), 0.0), TOP))
 
 
@@ -38,14 +38,14 @@ def code_flat(
     count: Int,
     dimension: Int,
     status: U8s,
-    gains: F64s,
+    inv_norms: F64s,
     unit: Int,
     out: Address,
 ) -> None:
     row = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
     if row >= count or status[row]:
         return
-    gain = gains[row] if unit else 1.0
+    inv_norm = inv_norms[row] if unit else 1.0
     for j in range(cuda.threadIdx.x & 31, dimension, 32):
         value = ptx.load_float(data + row * row_stride + j * stride, itemsize)
-        ptx.store_float(out + (row * dimension + j) * itemsize, value * gain, itemsize)
+        ptx.store_float(out + (row * dimension + j) * itemsize, value * inv_norm, itemsize)

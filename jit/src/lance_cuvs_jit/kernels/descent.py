@@ -41,10 +41,10 @@ _LINE = 4 * CODES_AT_ONCE
 _SUMS, _VALUES = 2 * BAND, 2 * BAND_STEP
 
 Loss = tuple[float, F64s, F64s, float, float]
-"""The scale, the codewords' centre, the lean's intercept and its slope by the centroid, and 1 for
-residuals or else 0."""
+"""The scale, the codewords' centre, the query mean's intercept and its slope by the centroid,
+and 1 for residuals or else 0."""
 Row = tuple[int, int, float, int, float]
-"""Its address, item size and gain, where its centroid starts, and the slope of its lean."""
+"""Its address, item size and inverse norm, its centroid's start, and its query mean's slope."""
 
 
 @device
@@ -57,15 +57,15 @@ def _described(
     rows: Rows, row: int, scale: float, slopes: F64s, targets: F64s
 ) -> tuple[Row, float]:
     """With its target."""
-    data, row_stride, _, itemsize, _, dimension, gains, labels, _, unit, _ = rows
+    data, row_stride, _, itemsize, _, dimension, inv_norms, labels, _, unit, _ = rows
     squares = 0.0
     for j in range(dimension):
         value = quantized(rows, row, j)
         squares += value * value
     length = min(math.sqrt(squares) * scale, FARTHEST)
-    gain, slope = gains[row] if unit else 1.0, slopes[0] + slopes[1] / (length + SHORTEST)
+    inv_norm, slope = inv_norms[row] if unit else 1.0, slopes[0] + slopes[1] / (length + SHORTEST)
     target = f32(targets[0] + length * (targets[1] + length * targets[2]))
-    return (data + row * row_stride, itemsize, gain, labels[row] * dimension, slope), target
+    return (data + row * row_stride, itemsize, inv_norm, labels[row] * dimension, slope), target
 
 
 @device
@@ -128,20 +128,20 @@ def _add_step(sums: Registers, values: Registers, shared: int) -> None:
 
 
 @device
-def _mean(error: float, lean: float, by_distance: float) -> float:
+def _mean(error: float, query_mean: float, by_distance: float) -> float:
     """A component's part of the mean error."""
-    return error * (by_distance * error - f32(2) * lean)
+    return error * (by_distance * error - f32(2) * query_mean)
 
 
 @device
 def _bare(row: Row, j: int, stride: int, centroids: F64s, loss: Loss) -> tuple[float, float]:
-    """A component's error if its codeword were zero, and its lean."""
-    data, itemsize, gain, centroid_offset, slope = row
+    """A component's error if its codeword were zero, and its query mean."""
+    data, itemsize, inv_norm, centroid_offset, slope = row
     scale, centre, intercept, centroid_slope, residual = loss
     centroid = centroids[centroid_offset + j]
-    value = ptx.load_float(data + j * stride, itemsize) * gain - residual * centroid
-    lean = slope * (value * scale) + centroid_slope * centroid + intercept[j]
-    return _clamped((centre[j] - value) * scale), _clamped(lean)
+    value = ptx.load_float(data + j * stride, itemsize) * inv_norm - residual * centroid
+    query_mean = slope * (value * scale) + centroid_slope * centroid + intercept[j]
+    return _clamped((centre[j] - value) * scale), _clamped(query_mean)
 
 
 @device
@@ -225,7 +225,7 @@ def descend(
     itemsize: Int,
     count: Int,
     dimension: Int,
-    gains: F64s,
+    inv_norms: F64s,
     labels: I32s,
     centroids: F64s,
     unit: Int,
@@ -250,7 +250,7 @@ def descend(
 ) -> None:
     """Codes every row, or if `num_chosen` is not zero those. `DescentTables` has the layouts."""
     rows = (
-        data, row_stride, stride, itemsize, count, dimension, gains, labels, centroids, unit,
+        data, row_stride, stride, itemsize, count, dimension, inv_norms, labels, centroids, unit,
         residual,
     )  # fmt: skip
     by_distance, weight = f32(residual), f32(root)
@@ -269,11 +269,11 @@ def descend(
     for j in range(padded):
         ptx.store2(errors + j * _PITCH, f32(0), f32(0))
     # After the stage: the band's errors; then for each component of the sub-vector both rows'
-    # leans; and then their pulls and their terms of the mean.
+    # query means; and then their pulls and their terms of the mean.
     shared = ptx.shared_memory()
     near = i32(shared + DESCENT_STAGE_BYTES + 8 * lane)
-    leans = i32(near + BAND * _PITCH)
-    terms = i32(leans + width * _PITCH + 8 * lane)
+    query_means = i32(near + BAND * _PITCH)
+    terms = i32(query_means + width * _PITCH + 8 * lane)
     sums, starts = cuda.local.array(_SUMS, np.float32), cuda.local.array(2, np.float32)
     span, parts = BAND // width * width, dimension // width
     mean0 = mean1 = f32(0)
@@ -293,17 +293,17 @@ def descend(
                     ptx.store2_shared(near + k * _PITCH, error0, error1)
             own, bare0, bare1 = i32(near + (first - start) * _PITCH), f32(0), f32(0)
             for a in range(i32(width)):
-                error0, lean0 = _bare(one, first + a, stride, centroids, loss)
-                error1, lean1 = _bare(other, first + a, stride, centroids, loss)
+                error0, query_mean0 = _bare(one, first + a, stride, centroids, loss)
+                error1, query_mean1 = _bare(other, first + a, stride, centroids, loss)
                 before0, before1 = ptx.load2_shared(own + a * _PITCH)
-                mean0 -= _mean(before0, lean0, by_distance)
-                mean1 -= _mean(before1, lean1, by_distance)
-                bare0 += _mean(error0, lean0, by_distance)
-                bare1 += _mean(error1, lean1, by_distance)
+                mean0 -= _mean(before0, query_mean0, by_distance)
+                mean1 -= _mean(before1, query_mean1, by_distance)
+                bare0 += _mean(error0, query_mean0, by_distance)
+                bare1 += _mean(error1, query_mean1, by_distance)
                 ptx.store2_shared(own + a * _PITCH, error0, error1)
-                ptx.store2_shared(leans + a * _PITCH, lean0, lean1)
-                term0 = f32(2) * weight * (by_distance * error0 - lean0)
-                term1 = f32(2) * weight * (by_distance * error1 - lean1)
+                ptx.store2_shared(query_means + a * _PITCH, query_mean0, query_mean1)
+                term0 = f32(2) * weight * (by_distance * error0 - query_mean0)
+                term1 = f32(2) * weight * (by_distance * error1 - query_mean1)
                 ptx.store2_shared(terms + 2 * a * _PITCH + 8, term0, term1)
             known = (stop if sweep else first + width) - start
             for a in range(i32(width)):
@@ -323,9 +323,9 @@ def descend(
                 error0, error1 = ptx.load2_shared(own + a * _PITCH)
                 error0 += ptx.load(word0 + a * _LINE)
                 error1 += ptx.load(word1 + a * _LINE)
-                lean0, lean1 = ptx.load2_shared(leans + a * _PITCH)
-                mean0 += _mean(error0, lean0, by_distance)
-                mean1 += _mean(error1, lean1, by_distance)
+                query_mean0, query_mean1 = ptx.load2_shared(query_means + a * _PITCH)
+                mean0 += _mean(error0, query_mean0, by_distance)
+                mean1 += _mean(error1, query_mean1, by_distance)
                 ptx.store2_shared(own + a * _PITCH, error0, error1)
                 ptx.store2(errors + (first + a) * _PITCH, error0, error1)
 

@@ -1,7 +1,7 @@
 """Centroid updates. A stable counting sort groups each cluster's members, which are then added
 in a fixed order: floating-point atomics would give other bytes on every run.
 
-Arrays are `[problem][...]`, and problem `p` is columns `p * width` onwards of the points.
+Arrays are `[subspace][...]`, and subspace `p` is columns `p * width` onwards of the points.
 """
 
 import math
@@ -36,11 +36,11 @@ def rank_members(
     ranks: I32s,
 ) -> None:
     """A warp per chunk ranks its points within their clusters. `tallies` starts at zero."""
-    problem, first = cuda.blockIdx.x // chunks, cuda.blockIdx.x % chunks * chunk_rows
+    subspace, first = cuda.blockIdx.x // chunks, cuda.blockIdx.x % chunks * chunk_rows
     lane = cuda.threadIdx.x
     for start in range(first, min(first + chunk_rows, count), 32):
         point = start + lane
-        label = labels[problem * count + point] if point < count else ptx.i32(-1)
+        label = labels[subspace * count + point] if point < count else ptx.i32(-1)
         peers = cuda.match_any_sync(WARP, label)
         leader, before = cuda.ffs(peers) - 1, ptx.i32(0)
         if lane == leader and point < count:
@@ -48,11 +48,11 @@ def rank_members(
             before = ptx.atomic_add(tally, cuda.popc(peers))
         before = cuda.shfl_sync(WARP, before, leader)
         if point < count:
-            ranks[problem * count + point] = before + cuda.popc(peers & ((1 << lane) - 1))
+            ranks[subspace * count + point] = before + cuda.popc(peers & ((1 << lane) - 1))
 
 
 def count_members(
-    problems: Int,
+    subspaces: Int,
     size: Int,
     chunks: Int,
     tallies: I32s,
@@ -62,14 +62,14 @@ def count_members(
 ) -> None:
     """A thread per cluster makes its tallies offsets, and claims room from zeroed `cursors`."""
     index = cuda.blockIdx.x * BLOCK_THREADS + cuda.threadIdx.x
-    if index >= problems * size:
+    if index >= subspaces * size:
         return
-    problem, total = index // size, 0
+    subspace, total = index // size, 0
     for chunk in range(chunks):
-        at = (problem * chunks + chunk) * size + index % size
+        at = (subspace * chunks + chunk) * size + index % size
         tallies[at], total = total, total + tallies[at]
     counts[index] = total
-    starts[index] = ptx.atomic_add(cursors + problem * 4, total)
+    starts[index] = ptx.atomic_add(cursors + subspace * 4, total)
 
 
 def order_members(
@@ -84,19 +84,19 @@ def order_members(
     order: I32s,
 ) -> None:
     """A block per chunk lists its points cluster by cluster."""
-    problem, first = cuda.blockIdx.x // chunks, cuda.blockIdx.x % chunks * chunk_rows
+    subspace, first = cuda.blockIdx.x // chunks, cuda.blockIdx.x % chunks * chunk_rows
     for point in range(first + cuda.threadIdx.x, min(first + chunk_rows, count), BLOCK_THREADS):
-        label = labels[problem * count + point]
-        place = starts[problem * size + label] + tallies[cuda.blockIdx.x * size + label]
-        order[problem * count + place + ranks[problem * count + point]] = point
+        label = labels[subspace * count + point]
+        place = starts[subspace * size + label] + tallies[cuda.blockIdx.x * size + label]
+        order[subspace * count + place + ranks[subspace * count + point]] = point
 
 
 @device
 def _component(
-    data: int, itemsize: int, dimension: int, gains: F64s, unit: int, row: int, j: int
+    data: int, itemsize: int, dimension: int, inv_norms: F64s, unit: int, row: int, j: int
 ) -> float:
     value = ptx.load_float(data + (row * dimension + j) * itemsize, itemsize)
-    return value * gains[row] if unit else value
+    return value * inv_norms[row] if unit else value
 
 
 def find_means(
@@ -104,7 +104,7 @@ def find_means(
     itemsize: Int,
     count: Int,
     dimension: Int,
-    gains: F64s,
+    inv_norms: F64s,
     unit: Int,
     width: Int,
     size: Int,
@@ -123,18 +123,20 @@ def find_means(
     squares = cuda.shared.array(BLOCK_THREADS, np.float64)
     thread, columns = cuda.threadIdx.x, 1 << column_bits
     cluster = cuda.blockIdx.x // slices
-    problem, members = cluster // size, counts[cluster]
+    subspace, members = cluster // size, counts[cluster]
     j = cuda.blockIdx.x % slices * columns + (thread & (columns - 1))
-    first, stride = problem * count + starts[cluster], BLOCK_THREADS >> column_bits
+    first, stride = subspace * count + starts[cluster], BLOCK_THREADS >> column_bits
     centre, shift, square = 0.0, 0.0, 0.0
     if j < width:
-        centre, column = centroids[cluster * width + j], problem * width + j
+        centre, column = centroids[cluster * width + j], subspace * width + j
         for start in range(thread >> column_bits, members, 4 * stride):
             for i in range(4):  # without a branch, so that the four loads overlap
                 member = start + i * stride
                 row = order[first + min(member, members - 1)]
                 # Offsets from the centroid keep their precision however far away the origin is.
-                offset = _component(data, itemsize, dimension, gains, unit, row, column) - centre
+                offset = (
+                    _component(data, itemsize, dimension, inv_norms, unit, row, column) - centre
+                )
                 offset = offset if member < members else 0.0
                 shift += offset
                 square += offset * offset
@@ -160,12 +162,12 @@ def place_centroids(
     itemsize: Int,
     count: Int,
     dimension: Int,
-    gains: F64s,
+    inv_norms: F64s,
     unit: Int,
     width: Int,
     old_size: Int,
     size: Int,
-    problems: Int,
+    subspaces: Int,
     donors: I32s,
     ranks: I32s,
     weights: F32s,
@@ -177,18 +179,20 @@ def place_centroids(
 ) -> None:
     """A warp per centroid carries out a `Placement`. With no old clusters, ranks are points."""
     index = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
-    if index >= problems * size:
+    if index >= subspaces * size:
         return
-    problem, lane, weight = index // size, cuda.threadIdx.x & 31, weights[index]
-    donor, row = problem * old_size + donors[index], ranks[index]
+    subspace, lane, weight = index // size, cuda.threadIdx.x & 31, weights[index]
+    donor, row = subspace * old_size + donors[index], ranks[index]
     if old_size and weight > 0:
-        row = order[problem * count + starts[donor] + row]
+        row = order[subspace * count + starts[donor] + row]
     squares = 0.0
     for j in range(lane, width, 32):
         # `means` may be `centroids` itself; then only a warp's own is read.
         value = means[donor * width + j] if weight < 1 else 0.0
         if weight > 0:
-            member = _component(data, itemsize, dimension, gains, unit, row, problem * width + j)
+            member = _component(
+                data, itemsize, dimension, inv_norms, unit, row, subspace * width + j
+            )
             value = member + (1.0 - weight) * (value - member)
         elif weight < 0:
             value += weight * (centroids[index * width + j] - value)

@@ -2,8 +2,8 @@
 
 import math
 
-from lance_cuvs.backends.contract import RowStatus
 from lance_cuvs.model import MAX_MAGNITUDE, MIN_LENGTH
+from lance_cuvs.screening import RowStatus
 from lance_cuvs_jit.kernels import ptx
 from lance_cuvs_jit.kernels.ptx import (
     WARP,
@@ -34,7 +34,7 @@ def _narrow(
     stride: int,
     itemsize: int,
     width: int,
-    gain: float,
+    factor: float,
     centre: F64s,
     scale: float,
     panels: I32s,
@@ -44,21 +44,23 @@ def _narrow(
 ) -> tuple[float, float, float, float]:
     """One warp writes one vector, zero from `width` on.
 
-    Returns a lane's share, in the frame, of its squared length and its product with the centre;
+    Returns a lane's share, once scaled, of its squared length and its product with the centre;
     then in float32, of the squares of its length and of what was lost.
     """
     lane = cuda.threadIdx.x & 31
     word = index * 32 + (((lane >> 2) ^ (index & 7)) << 2) + (lane & 3)
-    squares, lean, rough, lost = 0.0, 0.0, f32(0), f32(0)
+    squares, dot_centre, rough, lost = 0.0, 0.0, f32(0), f32(0)
     for first in range(0, dimension, PANEL_WIDTH):
         j = first + 2 * lane
         a, b = 0.0, 0.0
         if j < width:
-            a = (ptx.load_float(source + j * stride, itemsize) * gain - centre[j]) * scale
-            lean += a * centre[j]
+            a = (ptx.load_float(source + j * stride, itemsize) * factor - centre[j]) * scale
+            dot_centre += a * centre[j]
         if j + 1 < width:
-            b = (ptx.load_float(source + (j + 1) * stride, itemsize) * gain - centre[j + 1]) * scale
-            lean += b * centre[j + 1]
+            b = (
+                ptx.load_float(source + (j + 1) * stride, itemsize) * factor - centre[j + 1]
+            ) * scale
+            dot_centre += b * centre[j + 1]
         squares += a * a + b * b
         rough += f32(a) * f32(a) + f32(b) * f32(b)
         pair, kept_a, kept_b = ptx.to_halves(
@@ -68,7 +70,7 @@ def _narrow(
         lost += (f32(a) - kept_a) * (f32(a) - kept_a) + (f32(b) - kept_b) * (f32(b) - kept_b)
         panels[word] = pair
         word += padded * 32
-    return squares, lean, rough, lost
+    return squares, dot_centre, rough, lost
 
 
 def screen_rows(
@@ -81,14 +83,14 @@ def screen_rows(
     normalize: Int,
     refuse_zero: Int,
     status: U8s,
-    gains: F64s,
+    inv_norms: F64s,
 ) -> None:
-    """A warp per row finds its status, and the gain that makes it of unit length or leaves it."""
+    """A warp per row finds its status, and the factor that makes it of unit length, or else 1."""
     row = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
     if row >= count:
         return
     source, lane = data + row * row_stride, cuda.threadIdx.x & 31
-    verdict, gain, is_finite = 0, 1.0, True
+    verdict, inv_norm, is_finite = 0, 1.0, True
     if itemsize < 8 and not normalize:  # none can be too large, and most GPUs are slow at float64
         for j in range(lane, dimension, 32):
             is_finite &= abs(ptx.load_single(source + j * stride, itemsize)) < f32(math.inf)
@@ -103,13 +105,13 @@ def screen_rows(
             for j in range(lane, dimension, 32):
                 is_finite &= abs(ptx.load_float(source + j * stride, itemsize)) < math.inf
         elif squares < MIN_LENGTH * MIN_LENGTH:
-            verdict, gain = _ZERO_NORM if refuse_zero else 0, 0.0 if normalize else 1.0
+            verdict, inv_norm = _ZERO_NORM if refuse_zero else 0, 0.0 if normalize else 1.0
         elif normalize:
-            gain = 1 / math.sqrt(squares)
+            inv_norm = 1 / math.sqrt(squares)
     if cuda.any_sync(WARP, not is_finite):
         verdict = _NON_FINITE
     if lane == 0:
-        status[row], gains[row] = verdict, gain
+        status[row], inv_norms[row] = verdict, inv_norm
 
 
 def narrow_rows(
@@ -120,7 +122,7 @@ def narrow_rows(
     count: Int,
     dimension: Int,
     status: U8s,
-    gains: F64s,
+    inv_norms: F64s,
     centre: F64s,
     scale: Real,
     panels: I32s,
@@ -130,12 +132,12 @@ def narrow_rows(
 ) -> None:
     """A warp per row, padding included. Bad rows and padding become zeros."""
     row = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
-    width, gain = 0, 0.0
+    width, inv_norm = 0, 0.0
     if row < count and status[row] == 0:
-        width, gain = dimension, gains[row]
+        width, inv_norm = dimension, inv_norms[row]
     source = data + row * row_stride
     _, _, squares, lost = _narrow(
-        source, stride, itemsize, width, gain, centre, scale, panels, row, padded, dimension
+        source, stride, itemsize, width, inv_norm, centre, scale, panels, row, padded, dimension
     )
     squares, lost = ptx.warp_sum(squares, 32), math.sqrt(ptx.warp_sum(lost, 32))
     if cuda.threadIdx.x & 31 == 0:
@@ -148,29 +150,29 @@ def narrow_centroids(
     count: Int,
     dimension: Int,
     by_dot: Int,
-    gain: Real,
+    dot_factor: Real,
     centre: F64s,
     scale: Real,
     panels: I32s,
     padded: Int,
     lengths: F32s,
     biases: F32s,
-    limits: F32Address,
+    maxima: F32Address,
 ) -> None:
-    """A warp per float64 centroid. `limits`, zeroed, gets the largest length, loss and bias."""
+    """A warp per float64 centroid. `maxima`, zeroed, gets the largest length, loss and bias."""
     index = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
     width = dimension if index < count else 0
     source = centroids + index * dimension * 8
-    squares, lean, _, lost = _narrow(
-        source, 8, 8, width, gain, centre, scale, panels, index, padded, dimension
+    squares, dot_centre, _, lost = _narrow(
+        source, 8, 8, width, dot_factor, centre, scale, panels, index, padded, dimension
     )
-    squares, lean = ptx.warp_sum(squares, 32), ptx.warp_sum(lean, 32) * scale
+    squares, dot_centre = ptx.warp_sum(squares, 32), ptx.warp_sum(dot_centre, 32) * scale
     lost = math.sqrt(ptx.warp_sum(lost, 32))
     if cuda.threadIdx.x & 31 == 0:
-        bias = lean if by_dot else -squares / 2
+        bias = dot_centre if by_dot else -squares / 2
         kept = f32(min(max(bias, -_LARGEST_BIAS), _LARGEST_BIAS))
         biases[index] = kept if index < count else f32(PADDING_BIAS)
         lengths[index] = math.sqrt(squares)
-        ptx.atomic_max(limits, math.sqrt(squares))
-        ptx.atomic_max(limits + 4, lost)
-        ptx.atomic_max(limits + 8, abs(bias) if abs(bias) < _LARGEST_BIAS else math.inf)
+        ptx.atomic_max(maxima, math.sqrt(squares))
+        ptx.atomic_max(maxima + 4, lost)
+        ptx.atomic_max(maxima + 8, abs(bias) if abs(bias) < _LARGEST_BIAS else math.inf)

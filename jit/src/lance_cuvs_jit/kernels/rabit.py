@@ -37,26 +37,26 @@ def _load_direction(rows: Rows, row: int, work: int) -> float:
         value = quantized(rows, row, j)
         squares += value * value
     length = math.sqrt(ptx.warp_sum(squares, 32))
-    gain = 1 / length if length > 0 else 0.0
+    inv_norm = 1 / length if length > 0 else 0.0
     for j in range(lane, dimension, 32):
-        ptx.store_shared(work + 4 * j, quantized(rows, row, j) * gain)
+        ptx.store_shared(work + 4 * j, quantized(rows, row, j) * inv_norm)
     return length
 
 
 @device
-def _butterfly(first: int, second: int, gain: float) -> None:
+def _butterfly(first: int, second: int, inv_norm: float) -> None:
     a, b = ptx.load_shared(first), ptx.load_shared(second)
-    ptx.store_shared(first, (a + b) * gain)
-    ptx.store_shared(second, (a - b) * gain)
+    ptx.store_shared(first, (a + b) * inv_norm)
+    ptx.store_shared(second, (a - b) * inv_norm)
 
 
 @device
 def _hadamard(start: int, window: int) -> None:
     """Across the lanes by shuffles, and then each lane down its own bank of shared memory."""
-    lane, gain = cuda.threadIdx.x, f32(1) / math.sqrt(f32(window))
+    lane, inv_norm = cuda.threadIdx.x, f32(1) / math.sqrt(f32(window))
     mine = start + 4 * lane
     for j in range(0, window, 32):
-        value = ptx.load_shared(mine + 4 * j) * gain if lane < window else f32(0)
+        value = ptx.load_shared(mine + 4 * j) * inv_norm if lane < window else f32(0)
         for stage in range(5):
             other = cuda.shfl_xor_sync(WARP, value, 1 << stage)
             if 1 << stage < window:
@@ -108,9 +108,9 @@ def _best_stretch(work: int, dimension: int, top: float, first: float, last: flo
             miss = _level(stretched, top) - stretched
             squares += miss * miss
             along += miss * abs(value)
-    reach = stretch + along
-    tangent = (squares - along * along) / (reach * reach)
-    stretch = min(max((f32(1) + tangent) * reach, first), last)
+    projected = stretch + along
+    tangent = (squares - along * along) / (projected * projected)
+    stretch = min(max((f32(1) + tangent) * projected, first), last)
     for stage in range(5):
         rival = cuda.shfl_xor_sync(WARP, tangent, 1 << stage)
         theirs = cuda.shfl_xor_sync(WARP, stretch, 1 << stage)
@@ -127,12 +127,12 @@ def _store_factors(
     base: float,
     weighted: float,
     along: float,
-    lean: float,
+    dot_centroid: float,
     error: float,
 ) -> None:
     """`add`, `scale` and, if `count` is 3, `error`. A byte to a lane, as `at` is not aligned."""
     scale = -weighted / along if along > 0 else 0.0
-    add = base - scale * lean
+    add = base - scale * dot_centroid
     if not (abs(add) <= LARGEST_FACTOR and max(abs(scale), error) <= LARGEST_FACTOR):
         add, scale, error = LARGEST_FACTOR, 0.0, 0.0
     lane = cuda.threadIdx.x
@@ -161,7 +161,7 @@ def code_rabit(
     count: Int,
     dimension: Int,
     status: U8s,
-    gains: F64s,
+    inv_norms: F64s,
     unit: Int,
     labels: I32s,
     centroids: F64s,
@@ -179,7 +179,19 @@ def code_rabit(
     row, lane, work = cuda.blockIdx.x, cuda.threadIdx.x, ptx.shared_memory()
     if status[row]:
         return
-    rows = (data, row_stride, stride, itemsize, count, dimension, gains, labels, centroids, unit, 1)
+    rows = (
+        data,
+        row_stride,
+        stride,
+        itemsize,
+        count,
+        dimension,
+        inv_norms,
+        labels,
+        centroids,
+        unit,
+        1,
+    )
     length = _load_direction(rows, row, work)
     _rotate(work, signs, dimension, window)
     top, stretch = f32((1 << extra_bits) - 1), f32(0)
@@ -188,7 +200,13 @@ def code_rabit(
     cuda.syncthreads()
 
     # Products of the direction, and of the rotated centroid, with the two grid points.
-    along, lean, along_extra, lean_extra, outward = f32(0), f32(0), f32(0), f32(0), f32(0)
+    along, dot_centroid, along_extra, dot_centroid_extra, outward = (
+        f32(0),
+        f32(0),
+        f32(0),
+        f32(0),
+        f32(0),
+    )
     at, centroid = row * code_bytes, labels[row] * dimension
     for start in range(0, (dimension + BLOCK - 1) & -BLOCK, 32):
         j, positive, stored = start + lane, False, f32(0)
@@ -196,8 +214,11 @@ def code_rabit(
             value, centre = ptx.load_shared(work + 4 * j), rotated_centroids[centroid + j]
             positive, level = ptx.bits_of(value) >= 0, _level(stretch * abs(value), top)
             signed = centre if positive else -centre
-            along, lean = along + _HALF * abs(value), lean + _HALF * signed
-            along_extra, lean_extra = along_extra + level * abs(value), lean_extra + level * signed
+            along, dot_centroid = along + _HALF * abs(value), dot_centroid + _HALF * signed
+            along_extra, dot_centroid_extra = (
+                along_extra + level * abs(value),
+                dot_centroid_extra + level * signed,
+            )
             outward += value * centre
             stored = level - _HALF if positive else top + _HALF - level
         ptx.store_shared(work + 4 * j, stored)
@@ -208,13 +229,16 @@ def code_rabit(
 
     weighted = length if by_dot else 2 * length
     base = 1 - length * ptx.warp_sum(outward, 32) if by_dot else length * length
-    along, lean = ptx.warp_sum(along, 32), ptx.warp_sum(lean, 32)
+    along, dot_centroid = ptx.warp_sum(along, 32), ptx.warp_sum(dot_centroid, 32)
     tangents = max(dimension / (4.0 * along * along) - 1, 0.0) if along > 0 else 0.0
     error = weighted * CONFIDENCE * math.sqrt(tangents / (dimension - 1))
     at += dimension >> 3
-    _store_factors(out, at, 3, base, weighted, along, lean, error)
+    _store_factors(out, at, 3, base, weighted, along, dot_centroid, error)
     if extra_bits:
         size = code_bytes - (dimension >> 3) - 20
         _store_extras(work, bit_sources, extra_bits, size, out, at + 12)
-        along_extra, lean_extra = ptx.warp_sum(along_extra, 32), ptx.warp_sum(lean_extra, 32)
-        _store_factors(out, at + 12 + size, 2, base, weighted, along_extra, lean_extra, 0.0)
+        along_extra, dot_centroid_extra = (
+            ptx.warp_sum(along_extra, 32),
+            ptx.warp_sum(dot_centroid_extra, 32),
+        )
+        _store_factors(out, at + 12 + size, 2, base, weighted, along_extra, dot_centroid_extra, 0.0)

@@ -58,7 +58,7 @@ def rescan(
     itemsize: Int,
     count: Int,
     dimension: Int,
-    gains: F64s,
+    inv_norms: F64s,
     row_panels: I32Address,
     padded_rows: Int,
     centroid_panels: I32Address,
@@ -107,7 +107,7 @@ def rescan(
                 for j in range(lane, dimension, 32):
                     value = ptx.load_float(data + row * row_stride + j * stride, itemsize)
                     component = centroids[candidate * dimension + j]
-                    offset = value * gains[row] - component
+                    offset = value * inv_norms[row] - component
                     total += -value * component if by_dot else offset * offset
                 total = ptx.warp_sum(total, 32)
                 if lane == place and (total < cost or (total == cost and candidate < label)):

@@ -13,7 +13,7 @@ def gather_quantized(
     itemsize: Int,
     count: Int,
     dimension: Int,
-    gains: F64s,
+    inv_norms: F64s,
     labels: I32s,
     centroids: F64s,
     unit: Int,
@@ -25,7 +25,7 @@ def gather_quantized(
 ) -> None:
     """A block per chosen row writes what is quantized, times `scale`."""
     rows = (
-        data, row_stride, stride, itemsize, count, dimension, gains, labels, centroids, unit,
+        data, row_stride, stride, itemsize, count, dimension, inv_norms, labels, centroids, unit,
         residual,
     )  # fmt: skip
     for j in range(cuda.threadIdx.x, dimension, BLOCK_THREADS):
@@ -40,7 +40,7 @@ def square_quantized(
     itemsize: Int,
     count: Int,
     dimension: Int,
-    gains: F64s,
+    inv_norms: F64s,
     labels: I32s,
     centroids: F64s,
     unit: Int,
@@ -51,7 +51,7 @@ def square_quantized(
 ) -> None:
     """A warp per chosen row writes the squared length of what is quantized."""
     rows = (
-        data, row_stride, stride, itemsize, count, dimension, gains, labels, centroids, unit,
+        data, row_stride, stride, itemsize, count, dimension, inv_norms, labels, centroids, unit,
         residual,
     )  # fmt: skip
     place = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
@@ -73,7 +73,7 @@ def cost_pairs(
     itemsize: Int,
     count: Int,
     dimension: Int,
-    gains: F64s,
+    inv_norms: F64s,
     labels: I32s,
     centroids: F64s,
     unit: Int,
@@ -93,7 +93,7 @@ def cost_pairs(
 ) -> None:
     """A warp per pair writes a query's cost for a chosen row, or if `decoding` for its code."""
     rows = (
-        data, row_stride, stride, itemsize, count, dimension, gains, labels, centroids, unit,
+        data, row_stride, stride, itemsize, count, dimension, inv_norms, labels, centroids, unit,
         residual,
     )  # fmt: skip
     pair = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)

@@ -25,16 +25,16 @@ _COMPONENTS_PER_CHECK = 64
 
 @device
 def score_error(
-    length: float, loss: float, reach: float, bias: float, limits: F32s, dimension: int
+    length: float, loss: float, longest: float, bias: float, maxima: F32s, dimension: int
 ) -> float:
-    """The most that a row's score can be out by, for any centroid no longer than `reach`."""
-    centroid_loss = limits[1]
-    if reach < f32(65504):  # nothing was clamped, so only rounding and underflow lost anything
-        rounding = reach * f32(2.0**-11) + math.sqrt(f32(dimension)) * f32(2.0**-25)
+    """The most that a row's score can be out by, for any centroid no longer than `longest`."""
+    centroid_loss = maxima[1]
+    if longest < f32(65504):  # nothing was clamped, so only rounding and underflow lost anything
+        rounding = longest * f32(2.0**-11) + math.sqrt(f32(dimension)) * f32(2.0**-25)
         centroid_loss = min(centroid_loss, rounding)
     # Tensor cores truncate each float32 addition; the 64 covers the tag and float32 inputs.
-    adding = f32(dimension + 64) * f32(2.0**-23) * ((length + loss) * reach + bias)
-    return f32(1.01) * (loss * reach + (length + loss) * centroid_loss + adding) + f32(1e-30)
+    adding = f32(dimension + 64) * f32(2.0**-23) * ((length + loss) * longest + bias)
+    return f32(1.01) * (loss * longest + (length + loss) * centroid_loss + adding) + f32(1e-30)
 
 
 @device
@@ -54,7 +54,7 @@ def _try_four(
     source: int,
     stride: int,
     itemsize: int,
-    gain: float,
+    inv_norm: float,
     centroids: F64s,
     dimension: int,
     by_dot: int,
@@ -73,7 +73,7 @@ def _try_four(
             for j in range(first + (cuda.threadIdx.x & 7), last, 8):
                 value = ptx.load_float(source + j * stride, itemsize)
                 component = centroids[candidate * dimension + j]
-                offset = value * gain - component
+                offset = value * inv_norm - component
                 part += -value * component if by_dot else offset * offset
         total += ptx.warp_sum(part, 8)
         first += _COMPONENTS_PER_CHECK
@@ -91,7 +91,7 @@ def find_close(
     num_centroids: Int,
     by_dot: Int,
     centroid_lengths: F32s,
-    limits: F32s,
+    maxima: F32s,
     best: F32s,
     second: F32s,
     shortlist: I32s,
@@ -117,12 +117,12 @@ def find_close(
         if other > top or (other == top and other_leader < leader):
             top, leader = other, other_leader
 
-    reach, bias = limits[0], limits[2]
+    longest, bias = maxima[0], maxima[2]
     if not by_dot:
         # By the triangle inequality no longer centroid is nearer than the leader.
-        reach = min(reach, f32(2) * lengths[row] + centroid_lengths[leader])
-        bias = reach * reach / f32(2) if reach < f32(1e18) else f32(math.inf)
-    floor = top - f32(2) * score_error(lengths[row], losses[row], reach, bias, limits, dimension)
+        longest = min(longest, f32(2) * lengths[row] + centroid_lengths[leader])
+        bias = longest * longest / f32(2) if longest < f32(1e18) else f32(math.inf)
+    floor = top - f32(2) * score_error(lengths[row], losses[row], longest, bias, maxima, dimension)
     valid = row < count and status[row] == 0
     # Negated, so that a bound that overflowed to NaN keeps every candidate.
     close = valid and not best[slot] < floor and shortlist[slot] < num_centroids
@@ -145,7 +145,7 @@ def settle(
     itemsize: Int,
     count: Int,
     dimension: Int,
-    gains: F64s,
+    inv_norms: F64s,
     centroids: F64s,
     by_dot: Int,
     shortlist: I32s,
@@ -174,8 +174,8 @@ def settle(
                 left &= left - 1
             candidate = shortlist[row * GROUPS + cuda.ffs(mine) - 1] if mine else -1
             cost, label = _try_four(
-                data + row * row_stride, stride, itemsize, gains[row], centroids, dimension, by_dot,
-                candidate, cost, label,
+                data + row * row_stride, stride, itemsize, inv_norms[row], centroids, dimension,
+                by_dot, candidate, cost, label,
             )  # fmt: skip
         if lane == 0:
             labels[row] = label
@@ -188,12 +188,12 @@ def mark_within(
     status: U8s,
     lengths: F32s,
     losses: F32s,
-    limits: F32s,
+    maxima: F32s,
     largest_bias: Real,
     best: F32s,
     marks: U8s,
 ) -> None:
-    """A thread per row, scored against queries whose biases include their limits (see `Sieve`)."""
+    """A thread per row, scored against queries whose biases include their radii (see `Sieve`)."""
     row = cuda.blockIdx.x * BLOCK_THREADS + cuda.threadIdx.x
     if row >= count:
         return
@@ -202,6 +202,6 @@ def mark_within(
         top = max(top, best[row * GROUPS + group])
     needed = f32(0) if by_dot else length * length / f32(2)
     error = score_error(
-        length, losses[row], limits[0], f32(largest_bias) + needed, limits, dimension
+        length, losses[row], maxima[0], f32(largest_bias) + needed, maxima, dimension
     )
     marks[row] = status[row] == 0 and not top + error < needed

@@ -1,1 +1,1 @@
-"""The `cpu` backend: compiled loops and threads, in bounded memory."""
+"""The `cpu` backend: the loops of `host`, in bounded memory."""

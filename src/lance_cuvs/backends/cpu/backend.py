@@ -11,26 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import runs
-from lance_cuvs.backends.contract import (
-    Encoded,
-    KernelCache,
-    Memory,
-    Queries,
-    Trained,
-    TrainingOptions,
-)
+from lance_cuvs.arrays import slices
+from lance_cuvs.backends.contract import Encoded, Memory, Queries
 from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions
-from lance_cuvs.backends.cpu.nearest import Nearest, scratch_bytes
 from lance_cuvs.backends.cpu.sample import HostSample
-from lance_cuvs.backends.cpu.threads import Threads, open_threads, single_threaded_blas
-from lance_cuvs.backends.groups import Grouping, Groups
-from lance_cuvs.backends.hubs import poll_bytes
-from lance_cuvs.backends.screening import as_points, screen
-from lance_cuvs.backends.training import train_model
+from lance_cuvs.backends.kernel_cache import KernelCache
 from lance_cuvs.device import CPU, Device, DeviceRows
+from lance_cuvs.host.nearest import Nearest, scratch_bytes
+from lance_cuvs.host.threads import Threads, open_threads, single_threaded_blas
+from lance_cuvs.kmeans.contract import Trained, TrainingOptions
+from lance_cuvs.kmeans.groups import Grouping, Groups
+from lance_cuvs.kmeans.hubs import poll_bytes
+from lance_cuvs.kmeans.training import train_model
 from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.quantizers.base import NARROWEST_CODED, Coder
+from lance_cuvs.screening import as_points, screen
 
 _GROUP_LANES = 4
 """They share the threads, which one alone would leave idle between its steps."""
@@ -157,7 +152,7 @@ class _Encoder:
         rechecked = 0
         valid = np.flatnonzero(status == 0)
         stride = max(1, VALUES_PER_TASK // max(shape.dimension, NARROWEST_CODED))
-        for part in runs(len(valid), stride):
+        for part in slices(len(valid), stride):
             block = valid[part]
             points = as_points(self.buffer[block], shape.metric)
             (labels,), settled = self.model.partitions.find(points[None])
@@ -174,10 +169,8 @@ class _LoadedQueries:
 
     @contextmanager
     def sieve(self, batch_rows: int) -> Iterator[_Sieve]:
-        landmarks = self.queries.landmarks
-        yield _Sieve(
-            self.queries.metric, np.empty((batch_rows, landmarks.shape[1]), landmarks.dtype)
-        )
+        examples = self.queries.examples
+        yield _Sieve(self.queries.metric, np.empty((batch_rows, examples.shape[1]), examples.dtype))
 
 
 @dataclass
@@ -188,7 +181,7 @@ class _Sieve:
     buffer: Floats
 
     def sift(
-        self, count: int, limits: NDArray[np.float64]
+        self, count: int, radii: NDArray[np.float64]
     ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
         status = screen(self.buffer[:count], self.metric)
         return status, status == 0

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import runs, sub_vectors
-from lance_cuvs.backends.cpu.nearest import Nearest, strides_of
-from lance_cuvs.backends.cpu.threads import Threads
-from lance_cuvs.backends.frame import Frame
-from lance_cuvs.backends.kmeans import Placement, Step
-from lance_cuvs.backends.screening import unit_gains, unit_rows
+from lance_cuvs.arrays import slices, sub_vectors
+from lance_cuvs.host.nearest import Nearest, strides_of
+from lance_cuvs.host.threads import Threads
+from lance_cuvs.kmeans.loop import Placement, Step
 from lance_cuvs.model import Floats, ModelShape
+from lance_cuvs.scaler import Scaler
+from lance_cuvs.screening import inverse_norms, unit_rows
 
 VALUES_PER_TASK = 1 << 19
 # From a millisecond, which repays handing it out, to a tenth of a second, for Ctrl-C.
@@ -24,33 +24,33 @@ _FEWEST_PRODUCTS_PER_TASK, _MOST_PRODUCTS_PER_TASK = 1 << 25, 1 << 32
 
 
 class _HostClusters:
-    """Points are `(problems, points, width)`."""
+    """Points are `(subspaces, points, width)`."""
 
-    _gains: NDArray[np.float64] | None = None
+    _inv_norms: NDArray[np.float64] | None = None
     """If there are any, they make the points of unit length."""
     _by_dot = False
 
     def __init__(self, points: Floats, threads: Threads) -> None:
-        self.num_problems, self.num_points, self._width = points.shape
+        self.num_subspaces, self.num_points, self._width = points.shape
         self._points, self._threads = points, threads
         self._task_rows = max(1, VALUES_PER_TASK // self._width)
         self._labels = np.zeros(points.shape[:2], np.uint32)
         self._rechecked = 0
 
     def _values(
-        self, problems: NDArray[np.integer] | int, rows: NDArray[np.integer]
+        self, subspaces: NDArray[np.integer] | int, rows: NDArray[np.integer]
     ) -> NDArray[np.float64]:
-        values = self._points[problems, rows].astype(np.float64, copy=False)
-        return values if self._gains is None else values * self._gains[rows, None]
+        values = self._points[subspaces, rows].astype(np.float64, copy=False)
+        return values if self._inv_norms is None else values * self._inv_norms[rows, None]
 
-    def _gains_of(self, rows: slice) -> NDArray[np.float64] | None:
-        return None if self._gains is None else self._gains[rows]
+    def _inv_norms_of(self, rows: slice) -> NDArray[np.float64] | None:
+        return None if self._inv_norms is None else self._inv_norms[rows]
 
     def _finished(self, centroids: NDArray[np.float64]) -> NDArray[np.float64]:
         return centroids
 
     def seed(self, points: NDArray[np.int32]) -> None:
-        seeds = self._values(np.arange(self.num_problems)[:, None], points)
+        seeds = self._values(np.arange(self.num_subspaces)[:, None], points)
         self._centroids = self._finished(seeds)
 
     def centroids(self) -> NDArray[np.float64]:
@@ -64,13 +64,15 @@ class _HostClusters:
         nearest, per_row = self._nearest(), self._centroids[0].size + 32 * self._width
 
         def assign(task: tuple[int, slice]) -> tuple[NDArray[np.uint32], NDArray[np.bool_]]:
-            problem, rows = task
-            return nearest.find(self._points[problem, None, rows], self._gains_of(rows), problem)
+            subspace, rows = task
+            return nearest.find(
+                self._points[subspace, None, rows], self._inv_norms_of(rows), subspace
+            )
 
-        share = self.num_problems * self.num_points * per_row // self._threads.count + per_row
+        share = self.num_subspaces * self.num_points * per_row // self._threads.count + per_row
         products = min(max(share, _FEWEST_PRODUCTS_PER_TASK), _MOST_PRODUCTS_PER_TASK)
-        parts = runs(self.num_points, max(products // per_row, 64))
-        tasks, self._rechecked = [*product(range(self.num_problems), parts)], 0
+        parts = slices(self.num_points, max(products // per_row, 64))
+        tasks, self._rechecked = [*product(range(self.num_subspaces), parts)], 0
         # Copied here, because a task that did so would queue for the GIL twice more.
         for task, (labels, settled) in zip(tasks, self._threads.map(assign, tasks), strict=True):
             self._labels[task] = labels[0]
@@ -81,40 +83,40 @@ class _HostClusters:
         counts = np.zeros(self._centroids.shape[:2], np.int64)
         shifts, errors = np.zeros(self._centroids.shape), np.zeros(counts.shape)
         self._assign(partial(self._add_members, counts, shifts, errors))
-        gains = np.empty(counts.shape)
+        improvements = np.empty(counts.shape)
 
         def finish(part: slice) -> None:
             shift = shifts[:, part]
             shift /= np.maximum(counts[:, part, None], 1)
-            gains[:, part] = counts[:, part] * np.vecdot(shift, shift)
+            improvements[:, part] = counts[:, part] * np.vecdot(shift, shift)
             shift += self._centroids[:, part]
 
         self._in_parts(finish, counts.shape[1])
         self._means = shifts
-        return Step(counts, errors, gains)
+        return Step(counts, errors, improvements)
 
     def _add_members(
         self, counts: NDArray[np.int64], shifts: Floats, errors: Floats, rows: slice
     ) -> None:
         """A task takes a range of the clusters, so each is summed in the order of its points."""
-        from lance_cuvs.backends.cpu import kernels
-        from lance_cuvs.backends.cpu.compiler import run
+        from lance_cuvs.host import kernels
+        from lance_cuvs.host.compiler import run
 
         points, size = self._points[:, rows], counts.shape[1]
 
         def add(task: tuple[int, slice]) -> None:
-            problem, clusters = task
+            subspace, clusters = task
             run(
-                kernels.add_members, points=points[problem], row_stride=strides_of(points)[1],
-                count=points.shape[1], width=self._width, gains=self._gains_of(rows),
-                labels=self._labels[problem, rows], first=clusters.start, last=clusters.stop,
-                centroids=self._centroids[problem], counts=counts[problem],
-                shifts=shifts[problem], errors=errors[problem],
+                kernels.add_members, points=points[subspace], row_stride=strides_of(points)[1],
+                count=points.shape[1], width=self._width, inv_norms=self._inv_norms_of(rows),
+                labels=self._labels[subspace, rows], first=clusters.start, last=clusters.stop,
+                centroids=self._centroids[subspace], counts=counts[subspace],
+                shifts=shifts[subspace], errors=errors[subspace],
             )  # fmt: skip
 
-        ranges = min(self._threads.count // self.num_problems, points[0].size // VALUES_PER_TASK)
-        parts = [*runs(size, -(-size // max(ranges, 1)))]
-        self._threads.map(add, product(range(self.num_problems), parts))
+        ranges = min(self._threads.count // self.num_subspaces, points[0].size // VALUES_PER_TASK)
+        parts = [*slices(size, -(-size // max(ranges, 1)))]
+        self._threads.map(add, product(range(self.num_subspaces), parts))
 
     def place(self, placement: Placement) -> None:
         means = self._centroids if placement.frozen else self._means
@@ -125,7 +127,7 @@ class _HostClusters:
 
         def place(part: slice) -> None:
             weights = placement.weights[:, part].astype(np.float64)
-            placed = means[np.arange(self.num_problems)[:, None], placement.donors[:, part]]
+            placed = means[np.arange(self.num_subspaces)[:, None], placement.donors[:, part]]
             if (weights < 0).any():
                 placed += weights.clip(max=0)[:, :, None] * (self._centroids[:, part] - placed)
             splits = np.nonzero(weights > 0)
@@ -136,18 +138,18 @@ class _HostClusters:
         self._in_parts(place, centroids.shape[1])
         self._centroids = centroids
 
-    def _find_members(self, placement: Placement, members: NDArray[np.intp], problem: int) -> None:
-        slots, size = np.flatnonzero(placement.weights[problem] > 0), self._centroids.shape[1]
-        donors, is_donor = placement.donors[problem, slots], np.zeros(size, bool)
+    def _find_members(self, placement: Placement, members: NDArray[np.intp], subspace: int) -> None:
+        slots, size = np.flatnonzero(placement.weights[subspace] > 0), self._centroids.shape[1]
+        donors, is_donor = placement.donors[subspace, slots], np.zeros(size, bool)
         is_donor[donors] = True
-        rows = np.flatnonzero(is_donor[self._labels[problem]])
-        labels = self._labels[problem, rows].astype(np.min_scalar_type(size - 1))  # radix-sorted
+        rows = np.flatnonzero(is_donor[self._labels[subspace]])
+        labels = self._labels[subspace, rows].astype(np.min_scalar_type(size - 1))  # radix-sorted
         order = np.argsort(labels, kind="stable")
         firsts = labels[order].searchsorted(donors.astype(labels.dtype))
-        members[problem, slots] = rows[order[firsts + placement.ranks[problem, slots]]]
+        members[subspace, slots] = rows[order[firsts + placement.ranks[subspace, slots]]]
 
     def _in_parts(self, work: Callable[[slice], None], size: int) -> None:
-        self._threads.map(work, runs(size, max(self._task_rows // self.num_problems, 1)))
+        self._threads.map(work, slices(size, max(self._task_rows // self.num_subspaces, 1)))
 
 
 class HostPartitions(_HostClusters):
@@ -155,8 +157,8 @@ class HostPartitions(_HostClusters):
         super().__init__(sample[None], threads)
         self._shape, self._by_dot = shape, shape.metric is Metric.DOT
         if shape.metric is not Metric.L2:
-            blocks = [sample[rows] for rows in runs(len(sample), self._task_rows)]
-            self._gains = np.concatenate(threads.map(unit_gains, blocks))
+            blocks = [sample[rows] for rows in slices(len(sample), self._task_rows)]
+            self._inv_norms = np.concatenate(threads.map(inverse_norms, blocks))
 
     def _finished(self, centroids: NDArray[np.float64]) -> NDArray[np.float64]:
         if self._by_dot:
@@ -186,7 +188,7 @@ class HostPartitions(_HostClusters):
             values = self.quantized(points[part])
             return np.asarray(np.vecdot(values, values))
 
-        return np.concatenate(self._threads.map(measure, runs(len(points), self._task_rows)))
+        return np.concatenate(self._threads.map(measure, slices(len(points), self._task_rows)))
 
     def codebook_clusters(self, points: NDArray[np.int32]) -> HostCodebook:
         spaces = self._shape.sub_spaces
@@ -195,15 +197,15 @@ class HostPartitions(_HostClusters):
         def fill(part: slice) -> None:
             quantized[:, part] = sub_vectors(self.quantized(points[part]), spaces.count)
 
-        self._threads.map(fill, runs(len(points), self._task_rows))
+        self._threads.map(fill, slices(len(points), self._task_rows))
         return HostCodebook(quantized, self._threads)
 
 
 class HostCodebook(_HostClusters):
     def seed(self, points: NDArray[np.int32]) -> None:
         super().seed(points)
-        self._frame = Frame.around(self._centroids)
+        self._scaler = Scaler.fit(self._centroids)
 
     def _nearest(self) -> Nearest:
         """Which of two nearly tied codewords a point pulls on does not matter."""
-        return Nearest(self._centroids, frame=self._frame, is_exact=False)
+        return Nearest(self._centroids, scaler=self._scaler, is_exact=False)

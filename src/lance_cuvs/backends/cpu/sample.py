@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import runs
-from lance_cuvs.backends.contract import SHORTLIST, Pricer
+from lance_cuvs.arrays import slices
 from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions
-from lance_cuvs.backends.cpu.nearest import Scores
-from lance_cuvs.backends.frame import Frame
-from lance_cuvs.backends.screening import as_points
+from lance_cuvs.host.nearest import Scores
+from lance_cuvs.kmeans.contract import SHORTLIST, Pricer
 from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.quantizers.search.descent import Descent
+from lance_cuvs.scaler import Scaler
+from lance_cuvs.screening import as_points
 from lance_cuvs.threads import each_file
 
 _ROWS_PER_TASK = 1024
@@ -88,12 +88,12 @@ class HostSample:
         self, queries: NDArray[np.float64], chunks: list[NDArray[np.int32]]
     ) -> Iterator[tuple[NDArray[np.float32], NDArray[np.intp]]]:
         by_dot = self._metric is Metric.DOT
-        frame = Frame.around(self._points(chunks[0])[None], by_dot)
+        scaler = Scaler.fit(self._points(chunks[0])[None], by_dot)
         narrow = None
         for chunk in chunks:
             # Neighbours may lie side by side, so groups interleave. The last few rows have none.
             order = np.arange(len(chunk) // SHORTLIST * SHORTLIST).reshape(-1, SHORTLIST).T.ravel()
-            scorer = Scores(self._points(chunk[order]), by_dot, frame)
+            scorer = Scores(self._points(chunk[order]), by_dot, scaler)
             narrow = scorer.narrowed(queries) if narrow is None else narrow
             best, places = self._shortlist(scorer, narrow, len(order))
             yield best, order[places]
@@ -117,4 +117,4 @@ class HostSample:
         return as_points(self._rows[points], self._metric)
 
     def _in_tasks(self, work: Callable[[slice], Any], count: int, length: int) -> list[Any]:
-        return each_file(work, runs(count, length), self._threads)
+        return each_file(work, slices(count, length), self._threads)

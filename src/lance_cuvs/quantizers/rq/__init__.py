@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -23,8 +22,6 @@ from lance_cuvs.wording import counted
 
 MAX_DIMENSION = 12_288
 """A row of float32 then fills the shared memory that every GPU gives a block."""
-_VARIANT = {"rotation_type": "fast", "query_estimator": "raw_query"}
-"""Without the second, Lance silently misreads the factors."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +31,7 @@ class RabitQuantizer(Quantizer):
     index_type = "IVF_RQ"
     defaults: ClassVar = {"num_bits": 5}
     bit_choices = range(1, 10)
-    index_version = 2
     group_rows = packing.GROUP
-    interleaved_key = "packed"
     observed_rows = placement.OBSERVED_ROWS
 
     num_bits: int = 5
@@ -47,16 +42,6 @@ class RabitQuantizer(Quantizer):
                 f"IVF_RQ needs a dimension that is a multiple of 8, up to {MAX_DIMENSION:,}, and "
                 f"these vectors have {self.dimension:,}; use index_type=IVF_SQ, IVF_PQ or IVF_FLAT."
             )
-
-    @classmethod
-    def from_metadata(
-        cls, dimension: int, described: Mapping[str, Any], tensor: Callable[[int], Floats]
-    ) -> tuple[Self, NDArray[np.uint8]]:
-        if any(described.get(key) != value for key, value in _VARIANT.items()):
-            raise ValueError("it has an older rotation or older factors")
-        quantizer = cls(dimension, described["num_bits"])
-        signs = np.array(described["fast_rotation_signs"], np.uint8)
-        return quantizer, signs.reshape(quantizer.codebook_shape)
 
     def __str__(self) -> str:
         return f"{counted(self.num_bits, 'bit')} a component"
@@ -93,20 +78,6 @@ class RabitQuantizer(Quantizer):
             kinds["__blocked_ex_codes"] = pa.list_(pa.uint8(), extra_bytes)
             kinds |= dict.fromkeys(["__add_factors_ex", "__scale_factors_ex"], pa.float32())
         return [pa.field(*each) for each in kinds.items()]
-
-    def metadata(self, model: Model, interleaved: bool) -> tuple[dict[str, Any], list[Floats]]:
-        described = {
-            "rotate_mat_position": None,
-            "fast_rotation_signs": model.codebook.ravel().tolist(),
-            "code_dim": self.dimension,
-            "num_bits": self.num_bits,
-            "packed": interleaved,
-            **_VARIANT,
-        }
-        return described, []
-
-    def details(self) -> tuple[int, list[int]]:
-        return 6, [self.num_bits]
 
     def interleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:
         packing.interleave_signs(first_field, sizes)

@@ -131,10 +131,10 @@ class RabitCoder:
             sums += [dots(misses, misses), dots(misses, magnitudes)]
         squares, along = xp.stack(sums[0::2]), xp.stack(sums[1::2])
         tried, lengths = xp.asarray(stretches)[:, None], dots(magnitudes, magnitudes)
-        reach = tried * lengths + along
-        tangents = (squares * lengths - along * along) / (reach * reach)
+        projected = tried * lengths + along
+        tangents = (squares * lengths - along * along) / (projected * projected)
         # The stretch at which the best point lies nearest to the ray can only give a better one.
-        refined = (1 + tangents) * reach / lengths
+        refined = (1 + tangents) * projected / lengths
         best = xp.take_along_axis(refined, tangents.argmin(axis=0)[None], axis=0)
         magnitudes *= xp.fmin(xp.fmax(best.T, np.float32(first)), np.float32(last))
         return _levels_of(magnitudes, top, xp)

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import runs
-from lance_cuvs.backends.screening import as_points
+from lance_cuvs.arrays import slices
 from lance_cuvs.model import Floats, Model
+from lance_cuvs.screening import as_points
 
 OBSERVED_ROWS = 128
 _SHORT = 0.25
@@ -68,5 +68,5 @@ def _nearest(points: NDArray[np.float64], centroids: Floats) -> Floats:
     """Each point's centroid. Among unit centroids, that is also the one for dot."""
     targets = centroids.astype(np.float64, copy=False)
     halves = np.vecdot(targets, targets) / 2
-    parts = runs(len(points), max(_SCORES_AT_ONCE // len(targets), 1))
+    parts = slices(len(points), max(_SCORES_AT_ONCE // len(targets), 1))
     return np.vstack([targets[(points[part] @ targets.T - halves).argmax(1)] for part in parts])

@@ -91,9 +91,9 @@ class RabitJudge(_Reader):
         cosines = np.vecdot(residuals, grid_points) / lengths / _lengths(grid_points)
         due_scale = np.where(lengths, -weight * lengths / (cosines * _lengths(grid_points)), 0)
         base = 1 - np.vecdot(residuals, centroids) if by_dot else lengths * lengths
-        reach = _lengths(centroids) * _lengths(grid_points)
-        size = np.abs(base) + np.abs(due_scale) * reach
-        slack = slack + _SMALLEST_FACTOR * (1 + reach)
+        largest_dot = _lengths(centroids) * _lengths(grid_points)
+        size = np.abs(base) + np.abs(due_scale) * largest_dot
+        slack = slack + _SMALLEST_FACTOR * (1 + largest_dot)
 
         agrees = np.abs(scale - due_scale) <= _BLUR / 2 * np.abs(due_scale) + slack
         blur = by_dot * _BLUR * lengths * _lengths(centroids) / np.sqrt(dimension)
@@ -103,7 +103,9 @@ class RabitJudge(_Reader):
             unit = weight * CONFIDENCE * lengths / np.sqrt(dimension - 1)
             close = np.abs((error[0] / unit) ** 2 + 1 - 1 / cosines**2) <= _BLUR / cosines**2
             agrees &= (close & (error[0] >= 0)) | (np.abs(error[0]) + unit <= slack)
-        overflows = np.maximum(size + np.abs(due_scale) + lengths, reach) > LARGEST_FACTOR / 16
+        overflows = (
+            np.maximum(size + np.abs(due_scale) + lengths, largest_dot) > LARGEST_FACTOR / 16
+        )
         is_farthest = (add == LARGEST_FACTOR) & ~factors[:, 1:].any(axis=1)
         return np.asarray(agrees | (overflows & is_farthest))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from types import ModuleType
 
 import numpy as np
@@ -12,6 +12,7 @@ from lance_cuvs.model import Model
 from lance_cuvs.quantizers.base import Coder, Judge
 from lance_cuvs.quantizers.pq import ProductQuantizer
 from lance_cuvs.quantizers.search.descent import Descent
+from lance_cuvs.quantizers.search.loss import SearchLoss
 
 MAX_DIMENSION, MAX_WIDTH = 4096, 32
 
@@ -54,3 +55,11 @@ class SearchQuantizer(ProductQuantizer):
 
     def judge(self, model: Model) -> Judge:
         return Descent(model)
+
+
+def with_loss(model: Model, loss: SearchLoss | None) -> Model:
+    """An IVF_PQ model with search codes; or with None, any model as Lance sees it."""
+    if loss is model.loss:
+        return model
+    kind = ProductQuantizer if loss is None else SearchQuantizer
+    return replace(model, quantizer=kind(**asdict(model.quantizer)), loss=loss)

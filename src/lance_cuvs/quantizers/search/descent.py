@@ -1,7 +1,9 @@
 """Codes by coordinate descent on the search loss, on the host.
 
 The first sweep chooses each codeword as if the later sub-vectors had no error, which ends lower
-than starting from the nearest codes. The next chooses each again, given all the others.
+than starting from the nearest codes. The next chooses each again, given all the others. `jit`
+chooses in float32, so a judge repeats the choice however near ties may fall, and allows some
+more loss.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import runs, sub_vectors
+from lance_cuvs.arrays import slices, sub_vectors
 from lance_cuvs.model import Floats, Model
 from lance_cuvs.quantizers.base import Codes
 from lance_cuvs.quantizers.pq import packed, unpacked
@@ -48,8 +50,8 @@ class Codewords(NamedTuple):
 
 class _Rows(NamedTuple):
     values: Floats
-    """In the codewords' frame."""
-    lean: Floats
+    """Centred and scaled as the codewords are."""
+    query_mean: Floats
     target: Floats
 
     def at(self, rows: slice | NDArray[np.intp]) -> _Rows:
@@ -93,44 +95,46 @@ class Descent:
         loss, centroids = self._loss, self._model.centroids[partition_ids].astype(np.float64)
         quantized = points - centroids if self._by_distance else points
         with np.errstate(over="ignore"):
-            lean, target = loss.lean_and_target(quantized * loss.scale, centroids)
+            query_mean, target = loss.query_mean_and_target(quantized * loss.scale, centroids)
         values = clamped((quantized - self._words.centre) * loss.scale)
-        return _Rows(*(each.astype(self._dtype, copy=False) for each in (values, lean, target)))
+        return _Rows(
+            *(each.astype(self._dtype, copy=False) for each in (values, query_mean, target))
+        )
 
-    def _means(self, errors: Floats, lean: Floats) -> Floats:
-        return np.asarray(np.vecdot(errors, self._by_distance * errors - 2 * lean))
+    def _means(self, errors: Floats, query_mean: Floats) -> Floats:
+        return np.asarray(np.vecdot(errors, self._by_distance * errors - 2 * query_mean))
 
     def _losses(self, rows: _Rows, words: NDArray[np.uint8]) -> Floats:
         errors = self._values[np.arange(self._spaces.count), words].reshape(rows.values.shape)
         errors -= rows.values
-        means = self._means(errors, rows.lean) - rows.target
+        means = self._means(errors, rows.query_mean) - rows.target
         variances = 4 * np.vecdot(errors @ self._covariance, errors)
         return np.asarray(variances + self._loss.weight * means**2)
 
     def _descend(self, rows: _Rows, jitter: np.random.Generator | None = None) -> NDArray[np.uint8]:
         """`(rows, sub-vectors)`."""
-        blocks = runs(len(rows.values), _SCORES_PER_BLOCK // self._spaces.size)
+        blocks = slices(len(rows.values), _SCORES_PER_BLOCK // self._spaces.size)
         return np.concatenate([self._descend_block(rows.at(each), jitter) for each in blocks])
 
     def _descend_block(self, rows: _Rows, jitter: np.random.Generator | None) -> NDArray[np.uint8]:
         (count, size, width), length = self._spaces.shape, len(rows.values)
         root = float(self._loss.weight) ** 0.5
         errors, words = np.zeros_like(rows.values), np.empty((length, count), np.uint8)
-        by_part = [sub_vectors(each, count) for each in (rows.values, rows.lean, errors)]
+        by_part = [sub_vectors(each, count) for each in (rows.values, rows.query_mean, errors)]
         means = np.zeros(length, self._dtype)
         costs, excess = np.empty((2, length, size), self._dtype)
         pulls, terms = (np.ones((length, width + more), self._dtype) for more in (1, 2))
         terms[:, width] = root
         for sweep in range(SWEEPS):
-            for part, (values, lean, error) in enumerate(zip(*by_part, strict=True)):
+            for part, (values, query_mean, error) in enumerate(zip(*by_part, strict=True)):
                 own = slice(part * width, (part + 1) * width)
                 known = slice(None if sweep else own.stop)
-                means -= self._means(error, lean)
+                means -= self._means(error, query_mean)
                 error[...] = -values  # as if the codeword were zero
                 pulls[:, :width] = 8 * (errors[:, known] @ self._covariance[own, known].T)
                 target = rows.target * (1 if sweep else (part + 1) / count)
-                terms[:, :width] = -2 * root * (self._by_distance * values + lean)
-                terms[:, -1] = root * (means + self._means(error, lean) - target)
+                terms[:, :width] = -2 * root * (self._by_distance * values + query_mean)
+                terms[:, -1] = root * (means + self._means(error, query_mean) - target)
                 np.matmul(pulls, self._variance_table[part], out=costs)
                 np.matmul(terms, self._mean_table[part], out=excess)
                 if jitter:
@@ -140,5 +144,5 @@ class Descent:
                 costs += np.square(excess, out=excess)
                 words[:, part] = costs.argmin(axis=1)
                 error += self._values[part].take(words[:, part], axis=0)
-                means += self._means(error, lean)
+                means += self._means(error, query_mean)
         return words

@@ -1,4 +1,4 @@
-"""The lean and the covariance of a search loss, from queries and the rows that they find."""
+"""The query mean and the covariance of a search loss, from queries and the rows that they find."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import runs
+from lance_cuvs.arrays import slices
 from lance_cuvs.model import Floats, Model
 from lance_cuvs.quantizers.search.loss import FARTHEST, SHORTEST, SearchLoss
 
@@ -33,7 +33,7 @@ class _Pairs:
     by_dot: bool
 
     def offsets(self, some: slice) -> Singles:
-        """What the lean predicts. Also clamps these rows."""
+        """What the query mean predicts. Also clamps these rows."""
         rows, queries = self.rows[some], self.queries[some, None]
         rows.clip(-FARTHEST, FARTHEST, out=rows)
         if self.by_dot:
@@ -48,7 +48,7 @@ class _Pairs:
         return np.asarray(1 / (np.minimum(lengths, FARTHEST) + SHORTEST))[..., None]
 
     def blocks(self, count: int) -> Iterator[slice]:
-        return runs(count, max(_VALUES_PER_TASK // self.rows[0].size, 1))
+        return slices(count, max(_VALUES_PER_TASK // self.rows[0].size, 1))
 
 
 def fit_loss(
@@ -64,14 +64,14 @@ def fit_loss(
     `rows` is `(queries, neighbours, dimension)`: what is quantized, scaled. It is overwritten.
     """
     by_dot, dimension = model.metric is Metric.DOT, rows.shape[2]
-    centre, gain = (0.0, 1.0) if by_dot else (np.median(queries[:33], axis=0), scale)
+    centre, factor = (0.0, 1.0) if by_dot else (np.median(queries[:33], axis=0), scale)
 
-    def framed(vectors: Floats) -> Singles:
+    def centred(vectors: Floats) -> Singles:
         moved = np.subtract(vectors, centre, dtype=np.float64)
-        moved *= gain
+        moved *= factor
         return moved.clip(-1e12, 1e12, out=moved).astype(np.float32)
 
-    pairs = _Pairs(rows, labels, framed(queries), framed(model.centroids), by_dot)
+    pairs = _Pairs(rows, labels, centred(queries), centred(model.centroids), by_dot)
     first = pairs.offsets(slice(64))
     squares = np.vecdot(first, first)
     if not (squares > SHORTEST).any():
@@ -83,14 +83,14 @@ def fit_loss(
         return np.asarray((squares > SHORTEST) * (far / np.maximum(squares, far)), np.float32)
 
     slopes = _slopes(pairs, weights_of, pool)
-    leaning = np.float32(slopes[2]) * pairs.centroids
+    by_centroids = np.float32(slopes[2]) * pairs.centroids
 
     def to_noise(some: slice) -> tuple[float, Singles]:
         offsets, own = pairs.offsets(some), rows[some]
         weights = weights_of(offsets)
         own *= float(slopes[0]) + float(slopes[1]) * pairs.inverse_lengths(some)
         offsets -= own
-        offsets -= leaning.take(labels[some], axis=0, out=own, mode="clip")
+        offsets -= by_centroids.take(labels[some], axis=0, out=own, mode="clip")
         np.multiply(offsets, np.sqrt(weights)[..., None], out=own)
         return float(weights.sum()), weights.ravel() @ offsets.reshape(-1, dimension)
 
@@ -98,7 +98,7 @@ def fit_loss(
     intercept = np.sum(sums, axis=0, dtype=np.float64) / sum(totals)
     covariance = _products(rows.reshape(-1, dimension), pool) / np.float32(sum(totals))
     covariance -= np.outer(intercept, intercept).astype(np.float32)
-    by_centroid = slopes[2] * gain
+    by_centroid = slopes[2] * factor
     return SearchLoss(
         scale, np.r_[slopes[:2], by_centroid], intercept - by_centroid * centre,
         _shrunk(covariance, len(rows)), 0.0, np.zeros(3),
@@ -137,7 +137,7 @@ def _products(columns: Singles, pool: Executor) -> Singles:
     def fill(part: slice) -> None:
         products[part, part.start :] = columns[:, part].T @ columns[:, part.start :]
 
-    list(pool.map(fill, runs(len(products), _COLUMNS_PER_TASK)))
+    list(pool.map(fill, slices(len(products), _COLUMNS_PER_TASK)))
     return np.triu(products) + np.triu(products, 1).T
 
 

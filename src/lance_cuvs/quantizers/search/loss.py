@@ -2,13 +2,18 @@
 
 With `e = reconstruction - x`, a query `q` finds the squared distance to `x` out by
 `|e|^2 - 2 (q - x) . e`, or minus the dot product out by `-q . e`. Write `q - x`, or for dot the
-unit `q`, as a `lean` that follows from the row, plus noise of one `covariance`. Then
+unit `q`, as a `query_mean` that follows from the row, plus noise of one `covariance`. Then
 
-    loss = 4 e' covariance e + weight * (|e|^2 - 2 lean . e - target)^2,
+    loss = 4 e' covariance e + weight * (|e|^2 - 2 query_mean . e - target)^2,
 
 without the `|e|^2` for dot. The first term is the error's variance. The second is its mean, which
 does no harm where neighbouring rows share it. ScaNN's anisotropic loss (Guo et al., 2020) is a
 special case.
+
+Both stored forms are zlib streams, little-endian. They begin with float64 values: `scale`,
+`weight`, the gain, `slopes`, `targets` and `intercept`. The whole loss goes on with the covariance
+in float32. The summary has instead each component's standard deviation and each factor's step, in
+float32, and then the correlation's leading factors as `(dimension, factors)` signed bytes.
 """
 
 from __future__ import annotations
@@ -34,7 +39,7 @@ _FEWEST_FACTORS, _POWER_STEPS = 4, 3
 class SearchLoss:
     """For `r`, what is quantized times `scale`, of length `n`, in a partition with centroid `c`:
 
-    lean = (slopes[0] + slopes[1] / n) * r + slopes[2] * c + intercept
+    query_mean = (slopes[0] + slopes[1] / n) * r + slopes[2] * c + intercept
     target = targets[0] + targets[1] * n + targets[2] * n^2
     """
 
@@ -53,11 +58,11 @@ class SearchLoss:
         identity = np.eye(dimension, dtype=np.float32)
         return cls(scale, np.zeros(3), np.zeros(dimension), identity, 0.0, np.zeros(3))
 
-    def lean_and_target(self, scaled: Floats, centroids: Floats) -> tuple[Floats, Floats]:
+    def query_mean_and_target(self, scaled: Floats, centroids: Floats) -> tuple[Floats, Floats]:
         lengths = np.minimum(np.sqrt(np.vecdot(scaled, scaled)), FARTHEST)
-        lean = self.slopes[2] * centroids + self.intercept
-        lean += (self.slopes[0] + self.slopes[1] / (lengths + SHORTEST))[:, None] * scaled
-        return clamped(lean), np.polyval(self.targets[::-1], lengths)
+        query_mean = self.slopes[2] * centroids + self.intercept
+        query_mean += (self.slopes[0] + self.slopes[1] / (lengths + SHORTEST))[:, None] * scaled
+        return clamped(query_mean), np.polyval(self.targets[::-1], lengths)
 
     def plain_bytes(self) -> bytes:
         return self._terms() + self.covariance.astype("<f4", copy=False).tobytes()

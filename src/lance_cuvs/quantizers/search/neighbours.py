@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.backends.contract import SHORTLIST, TrainedSample
-from lance_cuvs.backends.emphasis import evenly_drawn
+from lance_cuvs.kmeans.contract import SHORTLIST, TrainedSample
+from lance_cuvs.kmeans.emphasis import evenly_drawn
 
 _CHUNKS = 31
 GROUPS = _CHUNKS * SHORTLIST

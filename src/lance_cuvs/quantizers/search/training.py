@@ -1,4 +1,12 @@
-"""From a trained IVF_PQ model to one whose codes are chosen for search, where that gains recall."""
+"""From a trained IVF_PQ model to one whose codes are chosen for search, where that gains recall.
+
+Four fifths of the queries fit the loss, and the rest measure recall for several weights of it and
+for wider codebooks. A gain within chance, or one that refining loses again, does not count.
+
+These gain nothing: a covariance for each partition, a full matrix for the query mean, and
+retraining the codebook under the loss, which diverges. A covariance of low rank loses a fifth of
+the gain on real embeddings.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +19,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import runs, sub_vectors
-from lance_cuvs.backends.contract import Progress, TrainedSample
-from lance_cuvs.backends.cpu.nearest import Nearest
-from lance_cuvs.backends.cpu.threads import single_threaded_blas
-from lance_cuvs.backends.emphasis import evenly_drawn
-from lance_cuvs.backends.screening import unit_rows
+from lance_cuvs.arrays import slices, sub_vectors
+from lance_cuvs.host.nearest import Nearest
+from lance_cuvs.host.threads import single_threaded_blas
+from lance_cuvs.kmeans.contract import TrainedSample
+from lance_cuvs.kmeans.emphasis import evenly_drawn
 from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.progress import Progress
+from lance_cuvs.quantizers.search import with_loss
 from lance_cuvs.quantizers.search.fitting import fit_loss
 from lance_cuvs.quantizers.search.loss import SearchLoss, clamped
 from lance_cuvs.quantizers.search.neighbours import GROUPS, neighbours
 from lance_cuvs.quantizers.search.trials import PLACES, Ranks, Trials
+from lance_cuvs.screening import unit_rows
 
 STAGE = "train_search"
 FEWEST_ROWS, FEWEST_QUERIES = 2000, 200
@@ -105,9 +115,9 @@ def _train(
     queries, own = _queries(model, sample, given, scale, rng)
     found, judges = neighbours(sample, queries, own, rng), min(len(queries) // 2, _MOST_JUDGES)
 
-    fitted, typical = found[judges:, :_NEIGHBOURS], found[judges:, 0][:_TYPICAL_ROWS]
-    rows = sample.quantized(fitted.ravel(), scale).reshape(*fitted.shape, -1)
-    loss = fit_loss(model, scale, queries[judges:], rows, sample.labels(fitted), pool)
+    for_column, typical = found[judges:, :_NEIGHBOURS], found[judges:, 0][:_TYPICAL_ROWS]
+    rows = sample.quantized(for_column.ravel(), scale).reshape(*for_column.shape, -1)
+    loss = fit_loss(model, scale, queries[judges:], rows, sample.labels(for_column), pool)
     if loss is None:
         return Outcome(model, _declined("the rows' neighbours are all copies of them"))
     maker = _Maker(model, loss, sample.quantized(typical, scale), sample.labels(typical), pool)
@@ -185,7 +195,7 @@ class _Maker:
         centred = clamped(rows - self._centre.ravel() * loss.scale)
         words = clamped(self._offsets * loss.scale)
         nearest, parts = Nearest(words), sub_vectors(centred, count)
-        found = pool.map(lambda some: nearest.find(parts[:, some])[0], runs(len(rows), 64))
+        found = pool.map(lambda some: nearest.find(parts[:, some])[0], slices(len(rows), 64))
         decoded = words[np.arange(count), np.hstack([*found]).T].reshape(rows.shape)
         errors = decoded - centred
         shares = np.vecdot(errors, errors) / (np.vecdot(centred, centred) + 1e-20)
@@ -193,12 +203,12 @@ class _Maker:
         self._lengths = np.sqrt(np.vecdot(rows, rows)) + 1e-3
 
         # Each row's mean error, as a polynomial in how much wider the codebook is.
-        lean, _ = loss.lean_and_target(rows, model.centroids[labels].astype(np.float64))
+        query_mean, _ = loss.query_mean_and_target(rows, model.centroids[labels].astype(np.float64))
         square = model.metric is not Metric.DOT
         self._means = (
             square * np.vecdot(decoded, decoded),
-            2 * np.vecdot(decoded, square * errors - lean),
-            np.vecdot(errors, square * errors - 2 * lean),
+            2 * np.vecdot(decoded, square * errors - query_mean),
+            np.vecdot(errors, square * errors - 2 * query_mean),
         )
 
     def model(self, choice: _Choice, gain: float = 0.0) -> Model:
@@ -209,4 +219,4 @@ class _Maker:
         targets = np.zeros(3)
         targets[choice.power] = np.median(means / self._lengths**choice.power)
         loss = replace(self._loss, weight=choice.weight, targets=targets, gain=gain)
-        return replace(model, codebook=codebook.astype(model.codebook.dtype)).with_loss(loss)
+        return with_loss(replace(model, codebook=codebook.astype(model.codebook.dtype)), loss)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lance_cuvs.backends.contract import Pricer
+from lance_cuvs.kmeans.contract import Pricer
 from lance_cuvs.model import Floats, Model
 from lance_cuvs.quantizers.search.neighbours import GROUPS
 

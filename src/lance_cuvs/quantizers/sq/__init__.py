@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -27,15 +26,6 @@ class ScalarQuantizer(Quantizer):
     bit_choices = (8,)
     observed_rows = 1 << 16
 
-    @classmethod
-    def from_metadata(
-        cls, dimension: int, described: Mapping[str, Any], tensor: Callable[[int], Floats]
-    ) -> tuple[Self, Floats]:
-        low, high = described["bounds"]["start"], described["bounds"]["end"]
-        if not low < high:
-            raise ValueError("its bounds enclose nothing")
-        return cls(dimension, described["num_bits"]), np.array([[low, high]], np.float64)
-
     def __str__(self) -> str:
         return "8 bits a component"
 
@@ -52,13 +42,6 @@ class ScalarQuantizer(Quantizer):
 
     def fields(self, element: pa.DataType) -> list[pa.Field]:
         return [pa.field("__sq_code", pa.list_(pa.uint8(), self.dimension))]
-
-    def metadata(self, model: Model, interleaved: bool) -> tuple[dict[str, Any], list[Floats]]:
-        low, high = model.codebook[0].tolist()
-        return {"dim": self.dimension, "num_bits": 8, "bounds": {"start": low, "end": high}}, []
-
-    def details(self) -> tuple[int, list[int]]:
-        return 5, [8]
 
     def coder(self, model: Model, xp: ModuleType) -> _Levels:
         return _Levels(model)

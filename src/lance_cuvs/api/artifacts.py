@@ -1,0 +1,103 @@
+"""`build_ivf_pq_artifact` and `encode_vectors`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+
+from lance_cuvs import calls
+from lance_cuvs.arguments import boolean
+from lance_cuvs.artifact import handoff
+from lance_cuvs.artifact_output import IvfPqArtifactOutput
+from lance_cuvs.backends.request import DeviceList, Request
+from lance_cuvs.errors import ExistingIndexWarning, warn
+from lance_cuvs.progress import Progress, reporting
+from lance_cuvs.run.artifacts import ArtifactJob, build_artifact
+from lance_cuvs.run.memory import Size
+from lance_cuvs.run.vectors import encode_in_memory
+from lance_cuvs.segment.live import ColumnIndexes
+from lance_cuvs.source import Dataset, Source
+from lance_cuvs.training_output import IvfTrainingOutput
+
+
+def build_ivf_pq_artifact(
+    dataset_uri: Dataset,
+    column: str,
+    *,
+    artifact_uri: str | os.PathLike[str],
+    training: IvfTrainingOutput,
+    batch_size: int | None = None,
+    filter_nan: bool = True,
+    storage_options: dict[str, str] | None = None,
+    backend: str = "auto",
+    overwrite: bool = False,
+    progress: Progress | bool | None = None,
+    devices: DeviceList = None,
+    shard_strategy: str = "auto",
+    executor: str = "local",
+    fragment_ids: Iterable[int] | None = None,
+    memory_limit: Size = None,
+    host_memory_limit: Size = None,
+    artifact_storage_options: dict[str, str] | None = None,
+) -> IvfPqArtifactOutput:
+    """Encode a vector column into an artifact, from which an index can be made.
+
+    The dataset is only read. Repeating an interrupted call resumes it, and repeating a finished
+    one returns its artifact. Arguments not described here are as for `train_ivf`.
+
+    Args:
+        artifact_uri: A new or empty directory outside the dataset, or one of our own.
+        training: A model of any index type. It is rounded to the column's element type, as Lance
+            requires.
+        batch_size: The most rows in a batch. It never changes the result.
+        overwrite: Replace an artifact of ours. Other people's files are never replaced.
+        shard_strategy: `single` uses one GPU, `forced` all that are allowed, and `auto` as many
+            as repay their start-up.
+        executor: `local`, or `ray` for the Ray cluster that this process is connected to.
+        fragment_ids: Encode only these fragments, as one segment of an index.
+        artifact_storage_options: For `artifact_uri` in place of `storage_options`, where it is in
+            another store than the dataset.
+    """
+    model = calls.parse_model(training)
+    resources = calls.parse_resources(backend, devices, memory_limit, host_memory_limit, batch_size)
+    filter_nan, overwrite = boolean("filter_nan", filter_nan), boolean("overwrite", overwrite)
+    runner = calls.parse_executor(executor, shard_strategy, resources)
+    artifact_options = calls.artifact_options(storage_options, artifact_storage_options)
+    with reporting(progress) as report_progress:
+        source = Source.open(
+            dataset_uri, column, storage_options=storage_options, fragment_ids=fragment_ids
+        )
+        job = ArtifactJob(
+            source=source,
+            model=calls.for_column(model, source),
+            training_report=training.report,
+            artifact_uri=artifact_uri,
+            storage_options=artifact_options,
+            filter_nan=filter_nan,
+            overwrite=overwrite,
+            # An open dataset chooses the version that its caller will finalize on.
+            resumes_older=isinstance(dataset_uri, str | os.PathLike),
+        )
+        indexes = ColumnIndexes.of(source)
+        warn(ExistingIndexWarning, *indexes.change_of_metric(None, model.metric))
+        stored = build_artifact(job, runner, report_progress)
+    handoff.warn_if_overtaken(stored, source.snapshot)
+    return IvfPqArtifactOutput(stored, storage_options, source.snapshot)
+
+
+def encode_vectors(vectors: Any, *, training: IvfTrainingOutput, backend: str = "auto") -> pa.Table:
+    """Encode vectors in memory exactly as a column of their element type would be.
+
+    Args:
+        vectors: `(rows, dimension)` in NumPy, Arrow, pandas or lists; or a CUDA array, which is
+            read in place.
+
+    Returns:
+        A row for each vector: `partition_id`, `code` and `valid`. For `IVF_RQ`, `code` is a struct
+        of Lance's columns. Rows that an index would leave out are not valid, and hold zeros. The
+        schema's metadata has the report, as JSON, under `lance_cuvs.report`.
+    """
+    return encode_in_memory(vectors, calls.parse_model(training), Request.parse(backend))

@@ -1,0 +1,113 @@
+"""The installed flavours, and the GPUs that each can use."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from importlib import metadata
+
+from lance_cuvs.backends.contract import Backend
+from lance_cuvs.device import Device
+from lance_cuvs.errors import (
+    BackendUnavailableError,
+    DeviceError,
+)
+
+ENTRY_POINTS = "lance_cuvs.backends"
+PACKAGES = {"jit": "lance-cuvs-jit", "prebuilt": "lance-cuvs-full"}
+
+
+def flavour(name: str) -> Backend:
+    """An installed flavour, whether or not it has a GPU."""
+    loaded, broken = load_flavours(name)
+    if not loaded:
+        raise one_error(broken)
+    return loaded[0]
+
+
+def survey() -> dict[str, list[Device] | BackendUnavailableError]:
+    """Each installed flavour's devices or why it has none, in the order that `auto` tries them."""
+    flavours, broken = load_flavours("gpu")
+    outcomes: dict[str, list[Device] | BackendUnavailableError] = {}
+    for backend in flavours:
+        try:
+            outcomes[backend.name] = devices_of(backend)
+        except BackendUnavailableError as error:
+            outcomes[backend.name] = error
+    return outcomes | broken
+
+
+class Devices(list[Device]):
+    """A list of GPUs. When it is empty, `reason` and `explanation` say why."""
+
+    reason: str | None = None
+    explanation: str | None = None
+
+    def __repr__(self) -> str:
+        return super().__repr__() + (f"  # {self.explanation}" if self.explanation else "")
+
+
+def devices() -> Devices:
+    """The GPUs that an installed flavour can use, within `CUDA_VISIBLE_DEVICES`."""
+    found: dict[str, Device] = {}
+    failures = {}
+    for name, outcome in survey().items():
+        if isinstance(outcome, BackendUnavailableError):
+            failures[name] = outcome
+            continue
+        for device in outcome:
+            flavours = found.get(device.id, device).flavours
+            found[device.id] = replace(device, flavours=(*flavours, name))
+    listed = Devices(sorted(found.values(), key=lambda device: device.index or 0))
+    if not listed:
+        failure = one_error(failures)
+        listed.reason, listed.explanation = failure.reason, str(failure)
+    return listed
+
+
+@functools.cache
+def entry_points() -> dict[str, metadata.EntryPoint]:
+    return {entry.name: entry for entry in metadata.entry_points(group=ENTRY_POINTS)}
+
+
+def load_flavours(wanted: str) -> tuple[list[Backend], dict[str, BackendUnavailableError]]:
+    """The flavours that import, by preference, and why any others that were wanted do not."""
+    names = [name for name in sorted(entry_points()) if wanted in ("auto", "gpu", name)]
+    if not names:
+        package = PACKAGES.get(wanted, " or ".join(PACKAGES.values()))
+        which = f"The {wanted} flavour is not" if wanted in PACKAGES else "No GPU flavour is"
+        remedy = f"install {package}, as docs/install.md in the repository shows"
+        error = BackendUnavailableError("no_flavour", f"{which} installed; {remedy}.")
+        return [], {wanted if wanted in PACKAGES else "gpu": error}
+    loaded, broken = [], {}
+    for name in names:
+        try:
+            loaded.append(entry_points()[name].load()())
+        except Exception as error:
+            broken[name] = import_failure(name, error)
+    return sorted(loaded, key=lambda backend: backend.preference), broken
+
+
+def devices_of(backend: Backend) -> list[Device]:
+    """A flavour loads its CUDA libraries now, and a wrong version of one can fail in any way."""
+    try:
+        return backend.devices()
+    except BackendUnavailableError:
+        raise
+    except DeviceError as error:
+        raise BackendUnavailableError("device_failed", str(error)) from error
+    except Exception as error:
+        raise import_failure(backend.name, error) from error
+
+
+def import_failure(name: str, error: Exception) -> BackendUnavailableError:
+    return BackendUnavailableError(
+        "import_failed",
+        f"The {name} flavour does not import ({type(error).__name__}: {error}); reinstall "
+        f"{PACKAGES.get(name, 'it')} with its dependencies (with pip, its cu13 or cu12 extra).",
+    )
+
+
+def one_error(failures: dict[str, BackendUnavailableError]) -> BackendUnavailableError:
+    messages = dict.fromkeys(str(error) for error in failures.values())
+    return BackendUnavailableError(next(iter(failures.values())).reason, " ".join(messages))

@@ -1,0 +1,175 @@
+"""One run of `index`: making a segment, keeping up with other writers, and the recall check."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lance_cuvs.cli.committing import CommitOptions, EmptyCommitError, commit, rehearsed
+from lance_cuvs.cli.deciding import IndexRequest, Step, decide
+from lance_cuvs.cli.terminal import Interrupted, notice
+from lance_cuvs.errors import (
+    InvalidDataError,
+    LanceCuvsError,
+    StaleDatasetError,
+    StorageError,
+)
+from lance_cuvs.progress import reporting
+from lance_cuvs.quality.measured import Score, Scorer, Setting
+from lance_cuvs.run.shards import Resources
+from lance_cuvs.segment_output import Segment, remove_uncommitted
+from lance_cuvs.source import Source
+from lance_cuvs.source.column import path_of
+from lance_cuvs.upkeep.evaluation import plan_trial
+from lance_cuvs.upkeep.index import OpenIndex
+
+_ATTEMPTS = 8
+
+
+class RecallError(LanceCuvsError):
+    """The new index is below `--min-recall`."""
+
+
+@dataclass(frozen=True)
+class RecallCheck:
+    min_recall: float
+    setting: Setting
+    query_options: dict[str, Any]
+    """For `plan_trial`."""
+    resources: Resources
+    progress: bool
+
+    def passed(self, source: Source, options: CommitOptions) -> Score:
+        request, limits = self.resources.request, self.resources.limits
+        with rehearsed(source.snapshot, options) as index, reporting(self.progress) as progress:
+            trial = plan_trial(index, **self.query_options)
+            # The clone has the same rows, but only the original's pages can be read directly.
+            trial = replace(trial, search=replace(trial.search, source=source))
+            score = Scorer(trial, request, limits, progress).score(self.setting)
+        if score.recall < self.min_recall:
+            raise RecallError(
+                f"The new index has recall {score.recall:.3f} at {self.setting}, below "
+                f"--min-recall {self.min_recall:g}, so nothing was committed. Pass the --nprobes "
+                "and --refine-factor that your searches use, or rebuild with a larger code."
+            )
+        return score
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: Step
+    index: OpenIndex | None
+    """As it is now."""
+    segment: Segment | None = None
+    uuid: str | None = None
+    score: Score | None = None
+
+
+@dataclass(frozen=True)
+class IndexRun:
+    request: IndexRequest
+    make: Callable[[Step, Segment | None], Segment | None]
+    """Builds or updates, given an earlier segment to take codes from. None for a dry run."""
+    check: RecallCheck | None
+
+    def run(self, source: Source) -> Outcome:
+        step = decide(self.request, source)
+        try:
+            return self._take_if_trainable(step)
+        except RecallError:
+            if not (step.action == "update" and self.request.rebuild_if_needed):
+                raise
+        notice("The update is below --min-recall; rebuilding instead.")
+        return self._take(replace(step, action="rebuild", reason="an update was below the recall"))
+
+    def _take_if_trainable(self, step: Step) -> Outcome:
+        try:
+            return self._take(step)
+        except InvalidDataError as error:
+            if not error.is_too_few_rows or (self.request.rebuild and step.index):
+                raise
+            reason = f"the table is too small to train on yet. {error}".removesuffix(".")
+        if step.action == "rebuild":
+            return self._take(decide(self._without_rebuilding, step.source))
+        return Outcome(replace(step, action="none", reason=reason), step.index)
+
+    def _take(self, step: Step) -> Outcome:
+        made: list[Segment] = []
+        try:
+            outcome = self._commit(step, made)
+        except BaseException as error:
+            if not _discard(made) and isinstance(error, KeyboardInterrupt):
+                raise Interrupted("Interrupted, but the index was already committed.") from None
+            raise
+        _discard(made)
+        return outcome
+
+    def _commit(self, step: Step, made: list[Segment]) -> Outcome:
+        segment: Segment | None = None
+        scores: dict[str, Score] = {}  # by model: catching up changes little else
+        for _ in range(_ATTEMPTS):
+            try:
+                segment = segment or self._made(step, None, made)
+                if segment is not None:
+                    step, segment = self._caught_up(step, segment, made)
+                if segment is None:
+                    return Outcome(step, step.index)
+                snapshot, model = step.source.snapshot, segment.training.to_model().fingerprint()
+                options = segment.commit_options(
+                    snapshot.dataset, catch_up=not self.request.in_parts
+                )
+                if self.check and model not in scores:
+                    scores[model] = self.check.passed(step.source, options)
+                index = commit(snapshot, options)
+                return Outcome(step, index, segment, options["segments"][0].uuid, scores.get(model))
+            except EmptyCommitError:
+                segment = None
+            except StaleDatasetError:
+                pass
+            except StorageError:
+                if step.source.snapshot.reopened(step.source.version):  # or it was cleaned up
+                    raise
+            if segment is None:
+                step = decide(self.request, _latest(step.source))
+        raise StaleDatasetError(
+            f"Other writers got in the way of the commit {_ATTEMPTS} times, and the index is as it "
+            "was; repeat the command when they are quieter."
+        )
+
+    def _caught_up(
+        self, step: Step, segment: Segment, made: list[Segment]
+    ) -> tuple[Step, Segment | None]:
+        """For the latest version. A build is kept, and catches up as it commits."""
+        source = _latest(step.source)
+        if source is not step.source and not self.request.rebuild:
+            again = decide(self._without_rebuilding, source)
+            # A build gives way to one that someone else has committed meanwhile.
+            if step.action == "update" or again.centroids not in (None, step.centroids):
+                return again, self._made(again, segment, made)
+        return replace(step, source=source), segment
+
+    def _made(self, step: Step, earlier: Segment | None, made: list[Segment]) -> Segment | None:
+        segment = None if step.action == "none" else self.make(step, earlier)
+        made += [segment] if segment else []
+        return segment
+
+    @property
+    def _without_rebuilding(self) -> IndexRequest:
+        return replace(self.request, rebuild_if_needed=False)
+
+
+def _latest(source: Source) -> Source:
+    latest = source.snapshot.reopened()
+    if latest is None or latest.committed_ns == source.snapshot.committed_ns:
+        return source
+    column = path_of(latest.dataset.lance_schema, source.field_id)
+    return Source(latest, column or source.column.path, None)
+
+
+def _discard(segments: list[Segment]) -> bool:
+    """Remove whatever was not committed, and return whether that was everything."""
+    kept = []
+    for segment in segments:
+        with suppress(StorageError):  # keep the outcome that matters
+            kept += remove_uncommitted(segment)
+    return not kept

@@ -1,0 +1,1 @@
+"""Loops that llvmlite compiles for the local CPU, and the threads that run them."""

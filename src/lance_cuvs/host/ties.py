@@ -1,0 +1,54 @@
+"""Whether a chosen centroid or codeword is, near ties aside, the best."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.host.nearest import Nearest
+from lance_cuvs.model import Floats
+from lance_cuvs.scaler import Scaler
+
+# `prebuilt` multiplies in TF32, which may cut 2**-10 off each factor, and the rest in float32.
+_PRODUCT_ERROR = 2.0**-9
+_FLOAT32_ERROR = 2.0**-20
+
+
+class Targets:
+    """Centroids or codewords, as `(subspaces, targets, width)`. Safe to share between threads."""
+
+    def __init__(self, targets: Floats, by_dot: bool) -> None:
+        self._nearest, self._by_dot = Nearest(targets, by_dot), by_dot
+        self.values = self._nearest.targets
+        self.centre = Scaler.fit(targets).centre[:, None]
+
+    def beaten(
+        self, points: Floats, blur: Floats, labels: NDArray[np.integer]
+    ) -> NDArray[np.bool_]:
+        """For `(subspaces, points, width)`: which points have a clearly better target somewhere.
+
+        `blur` is the size of what float32 may have rounded in each component.
+        """
+        subspaces = np.arange(len(points))[:, None]
+        given = self.values[subspaces, labels]
+        best = self.values[subspaces, self._nearest.find(points)[0]]
+        step, both_lengths = (
+            best - given,
+            _lengths(given - self.centre) + _lengths(best - self.centre),
+        )
+        if self._by_dot:
+            excess = np.vecdot(points, step)
+            allowed = _PRODUCT_ERROR * _lengths(points) * both_lengths
+        else:  # halved, like the dot product that it comes from
+            excess = np.vecdot((points - given) + (points - best), step) / 2
+            length = _lengths(points - self.centre)
+            allowed = (
+                _PRODUCT_ERROR * (length + both_lengths / 4) * both_lengths
+                + _FLOAT32_ERROR * length**2
+            )
+        allowed += _FLOAT32_ERROR * np.vecdot(blur, np.abs(step))
+        return np.asarray((excess > allowed).any(axis=0))
+
+
+def _lengths(vectors: Floats) -> Floats:
+    return np.sqrt(np.vecdot(vectors, vectors))

@@ -1,0 +1,64 @@
+"""Encoding a source's shards on any executor, wherever they then go."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from lance_cuvs.errors import (
+    InvalidDataError,
+)
+from lance_cuvs.model import ModelShape
+from lance_cuvs.report import Report
+from lance_cuvs.run.concerns import balance_concerns, left_out_concerns, reasons
+from lance_cuvs.run.defaults import shard_rows_for
+from lance_cuvs.run.ledger import Ledger
+from lance_cuvs.run.shards import EncodingJob, Shard
+from lance_cuvs.run.tally import Tally
+from lance_cuvs.segment.pages import Workers
+from lance_cuvs.source import Source
+
+
+class Executor(Protocol):
+    shard_strategy: str
+
+    @property
+    def workers(self) -> Workers | None:
+        """Other processes, which could merge the shards."""
+
+    def start(self, source: Source, shape: ModelShape, shard_rows: int) -> int:
+        """Fail now if the job cannot run. Return `shard_rows`, or fewer to fit in memory."""
+
+    def run(self, job: EncodingJob, shards: Sequence[Shard], ledger: Ledger) -> Report:
+        """Record every shard in the ledger, and report where they ran."""
+
+
+def start_encoding(source: Source, shape: ModelShape, executor: Executor) -> int:
+    """Fail now if the job cannot run, and return the most rows in a shard."""
+    _require_rows(source, source.num_rows, Tally())
+    return executor.start(source, shape, shard_rows_for(shape, source.num_rows, source.num_vectors))
+
+
+def encode_shards(
+    job: EncodingJob, executor: Executor, shards: Sequence[Shard], ledger: Ledger
+) -> tuple[Report, list[str]]:
+    """Record `shards` in the ledger. Also returns what the caller should be warned of."""
+    with ledger.tally.timing("encode"):
+        report = executor.run(job, shards, ledger)
+    _require_rows(job.source, ledger.rows_indexed, ledger.tally)
+    concerns = left_out_concerns("the rows", ledger.rows_indexed, ledger.tally.left_out)
+    if job.source.fragment_ids is None:  # a few fragments may well lie in a few partitions
+        remedy = "look for duplicates, or train on this data"
+        concerns += balance_concerns(ledger.partition_sizes, remedy)
+    return replace(ledger.completed(report), notes=[*report.notes, *concerns]), concerns
+
+
+def _require_rows(source: Source, rows: int, tally: Tally) -> None:
+    """A segment may be empty; a whole index that finds nothing is surely a mistake."""
+    if not rows and source.fragment_ids is None:
+        left_out = f" (left out: {reasons(tally.left_out)})" if tally.left_out else ""
+        raise InvalidDataError(
+            f"Column {source.column.path!r} has no valid rows to index{left_out}; add some.",
+            is_too_few_rows=not tally.unusable,
+        )

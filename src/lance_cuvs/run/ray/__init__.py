@@ -1,0 +1,1 @@
+"""Shards on a Ray cluster. Nothing imports this unless it is asked for."""

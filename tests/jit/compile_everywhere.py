@@ -1,0 +1,56 @@
+"""Compile the kernels for every architecture, and print what came of each as JSON.
+
+A program of its own, because importing and adapting numba changes a process.
+"""
+
+import json
+import os
+
+from lance_cuvs.quantizers import CODINGS
+from lance_cuvs_jit.compiler import ARCHITECTURES, compile_kernel, kernel_specs
+from lance_cuvs_jit.kernels import ptx  # noqa: F401 (it has to adapt NumPy before numba loads)
+from lance_cuvs_jit.tiling import families_for, nearest_tiling
+
+EM_CUDA = 190
+FOR_EVERY_KERNEL = (
+    ARCHITECTURES if os.environ.get("LANCE_CUVS_EVERY_CASE") == "1" else [(7, 5), (9, 0), (12, 0)]
+)
+"""The oldest, the newest and one between. Only `nearest` has other source for another GPU."""
+
+
+def lower_each_kernel_once():
+    """Python to NVVM IR takes most of the time, and is the same for any architecture."""
+    from numba.cuda import compiler
+
+    lower, lowered = compiler._compile_pyfunc_with_fixup, {}
+
+    def once(function, signature, **options):
+        key = function.__code__, repr([cell.cell_contents for cell in function.__closure__ or ()])
+        if key not in lowered:
+            lowered[key] = lower(function, signature, **options)
+        return lowered[key]
+
+    compiler._compile_pyfunc_with_fixup = once
+
+
+def architecture_of(cubin):
+    """From the ELF header's flags, which have two layouts."""
+    assert cubin[:4] == b"\x7fELF" and cubin[18] == EM_CUDA
+    return cubin[49] if cubin[8] >= 8 else cubin[48]
+
+
+if __name__ == "__main__":
+    lower_each_kernel_once()
+    found = {}
+    for capability in ARCHITECTURES:
+        tilings = {nearest_tiling(families_for(capability)[0], width) for width in (1, 4096)}
+        specs = {spec for each in tilings for kind in CODINGS for spec in kernel_specs(each, kind)}
+        specs = {spec for spec in specs if spec.tiling or capability in FOR_EVERY_KERNEL}
+        cubins = {spec: compile_kernel(spec, capability).cubin for spec in specs}
+        assert all(f".text.{spec.name}".encode() in cubin for spec, cubin in cubins.items())
+        found["{}{}".format(*capability)] = {
+            "architectures": sorted({architecture_of(cubin) for cubin in cubins.values()}),
+            "kernels": sorted({spec.name for spec in specs}),
+            "shared_bytes": max(each.shared_bytes for each in tilings),
+        }
+    print(json.dumps(found))
