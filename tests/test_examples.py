@@ -1,6 +1,7 @@
 """The manual's Python and the examples run as they are written."""
 
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,10 @@ from pathlib import Path
 import lance
 import numpy as np
 import pytest
+import typer
 
+import lance_cuvs
+from lance_cuvs.cli import app
 from samples import blobs, write
 
 ROOT = Path(__file__).parents[1]
@@ -20,71 +24,90 @@ def python_in(page):
 
 
 def run(folder, *arguments):
-    ran = subprocess.run(
-        [sys.executable, *arguments], cwd=folder, capture_output=True, text=True, timeout=300
-    )
+    ran = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
     return ran.stdout
 
 
-def indexed_rows(folder):
-    statistics = lance.dataset(folder / "vectors.lance").stats.index_stats("vector_idx")
-    return statistics["num_indexed_rows"]
+def assert_indexed(index_type, rows=10_000):
+    dataset = lance.dataset("example.lance")
+    assert [each.index_type for each in dataset.describe_indices()] == [index_type]
+    assert dataset.stats.index_stats("vector_idx")["num_indexed_rows"] == rows
 
 
 @pytest.fixture
-def folder(tmp_path):
-    write(tmp_path / "vectors.lance", blobs(9000, 16), max_rows_per_file=3000)
-    return tmp_path
+def follow(tmp_path, monkeypatch, capsys):
+    """Runs blocks of Python in one namespace, after the README's, and returns what they print."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LANCE_CUVS_BACKEND", "cpu")
+    names = {}
+
+    def follow(*blocks):
+        for block in blocks:
+            exec(block, names)
+        return capsys.readouterr().out
+
+    (example,) = python_in("README.md")
+    assert follow(example) == example.rpartition("# ")[2]
+    names.clear()
+    return follow
 
 
-def test_the_readme_and_the_manual_build_an_index(folder):
-    first, *rest = python_in("docs/indexing.md")
-    assert first == python_in("README.md")[0]
-    run(folder, "-c", "".join([first, *rest]))
-    assert indexed_rows(folder) == 9000
-
-
-def test_the_manual_builds_another_type_and_hands_centroids_to_hnsw(folder):
-    shown = "print(dataset.describe_indices()[0].index_type)\n"
-    program = "".join(block + shown for block in python_in("docs/index-types.md"))
-    assert run(folder, "-c", program).split() == ["IVF_RQ", "IVF_HNSW_SQ"]
-    assert indexed_rows(folder) == 9000
-
-
-def test_the_manual_finalizes_what_the_command_built(folder):
-    run(folder, "-m", "lance_cuvs", "build", "vectors.lance", "--output", "out")
-    run(folder, "-c", python_in("docs/finalizing.md")[0])
-    assert indexed_rows(folder) == 9000
-    run(folder, "-m", "lance_cuvs", "build", "vectors.lance", "--output", "out", "--overwrite")
-    load = python_in("docs/finalizing.md")[0].partition("segment =")[0]
-    run(folder, "-c", load + python_in("docs/finalizing.md")[1])
-    assert indexed_rows(folder) == 9000
-
-
-@pytest.mark.parametrize("page", ["tuning", "search-codes"])
-def test_the_pages_on_recall_build_an_index(tmp_path, page):
-    write(tmp_path / "vectors.lance", blobs(2100, 8))
-    run(tmp_path, "-c", "".join(python_in(f"docs/{page}.md")))
-    assert indexed_rows(tmp_path) == 2100
-
-
-def test_the_upkeep_page_updates_the_index(folder):
-    append = "dataset.insert(dataset.head(500))\n"
-    program = "".join([python_in("README.md")[0], append, *python_in("docs/upkeep.md")])
-    assert "milliseconds" in run(folder, "-c", program)
-    assert indexed_rows(folder) == 9500
-
-
-def test_the_api_page_runs_from_top_to_bottom(folder):
-    assert "nprobes" in run(folder, "-c", "".join(python_in("docs/api.md")))
-
-
-def test_lancedb_searches_the_index(folder):
+def test_building_and_searching_from_lance_and_lancedb(follow):
     pytest.importorskip("lancedb")
-    program = python_in("README.md")[1] + "print(nearest.explain_plan())"
-    assert "ANNSubIndex: name=vector_idx" in run(folder, "-c", program)
-    assert indexed_rows(folder) == 9000
+    plan = follow(*python_in("docs/build.md"), "print(search.explain_plan())")
+    assert plan.count("id: [[0,") == 2 and "ANNSubIndex: name=vector_idx" in plan
+    assert_indexed("IVF_RQ")
+
+
+def test_choosing_search_codes_and_then_hnsw(follow):
+    write("example.lance", blobs(2100, 16), mode="overwrite")  # search codes take the CPU longer
+    for block, index_type in zip(
+        python_in("docs/choose.md"), ["IVF_PQ", "IVF_HNSW_SQ"], strict=True
+    ):
+        follow(block)
+        assert_indexed(index_type, 2100)
+
+
+def test_keeping_it_healthy(follow):
+    dataset = lance.dataset("example.lance")
+    dataset.insert(dataset.head(50))
+    (block,) = python_in("docs/upkeep.md")
+    assert "milliseconds" in follow(block.replace("nprobes=", "num_queries=20, nprobes="))
+    assert_indexed("IVF_RQ", 10_050)
+
+
+def test_building_in_parts(follow):
+    dataset = lance.dataset("example.lance")
+    dataset.insert(dataset.head(50))
+    follow(*python_in("docs/scale.md"))
+    assert_indexed("IVF_RQ", 10_050)
+
+
+@pytest.mark.parametrize("way", ["segment", "create_index"])
+def test_an_artifact_becomes_an_index(follow, way):
+    write("example.lance", blobs(1000, 16), mode="overwrite")
+    first, second = python_in("docs/artifacts.md")
+    if way == "create_index":
+        first = first.partition("segment =")[0] + second + "pinned.create_index(**options)"
+    assert "recall" in follow(first)
+    assert_indexed("IVF_PQ", 1000)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_line_parses(page):
+    for line in re.findall(
+        r"(?:^|`)lance-cuvs (?!builds)([a-z]+ [^`#\n]+)", page.read_text(), re.M
+    ):
+        command, words = typer.main.get_command(app), shlex.split(line)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        command.make_context(command.name, words)
+
+
+def test_the_reference_names_all_that_is_public():
+    text = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in lance_cuvs.__all__ if f"`{name}`" not in text] == []
 
 
 def test_the_demo_finds_its_query(tmp_path):
