@@ -27,6 +27,10 @@ def _block_pool(process_id: int) -> ThreadPoolExecutor:
 @contextmanager
 def each_block(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Iterator[Result]]:
     """Results in order, as they become ready. No `work` is still running after the block."""
+    items = list(items)
+    if len(items) == 1:  # no quicker on another thread, whose allocator would keep what it frees
+        yield map(work, items)
+        return
     futures = [_block_pool(os.getpid()).submit(work, item) for item in items]
     try:
         yield (future.result() for future in futures)

@@ -46,7 +46,7 @@ def _checksum(
         return hashlib.sha256(read(offset, min(BLOCK_BYTES, size - offset))).digest()
 
     offsets = range(0, max(size, 1), BLOCK_BYTES)
-    if len(offsets) == 1 or not threaded:
+    if len(offsets) <= 2 or not threaded:  # other threads would keep the memory, and save little
         return hashlib.sha256(b"".join(map(digest, offsets))).hexdigest()
     with each_block(digest, offsets) as digests:
         return hashlib.sha256(b"".join(digests)).hexdigest()

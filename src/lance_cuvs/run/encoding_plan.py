@@ -104,9 +104,10 @@ def plan_encoding(
 
 
 def _left_by_writing(plan: EncodingPlan, shape: ModelShape) -> int:
-    """Any thread may sort or write a page, and its allocator then keeps about half of that."""
-    page_mebibytes = min(plan.shard_rows * shape.code_bytes, PAGE_BYTES) >> 20
-    return min(usable_cores(), MAX_THREADS) * (page_mebibytes << 19)
+    """Threads share a shard of several pages, and each one's allocator then keeps a page."""
+    if plan.shard_rows * (16 + shape.code_bytes) <= PAGE_BYTES:
+        return 0
+    return min(usable_cores(), MAX_THREADS) * PAGE_BYTES
 
 
 def _gpu_batch_bytes(source_bytes: int) -> int:
