@@ -1,4 +1,5 @@
 import fcntl
+import functools
 import gc
 import os
 import signal
@@ -67,12 +68,18 @@ def on_gpu(names):
     return [pytest.param(name, marks=pytest.mark.gpu) for name in names]
 
 
+@functools.cache
+def why_no_gpu(name):
+    try:
+        flavour(name).devices()
+    except BackendUnavailableError as error:
+        return f"{name} needs a GPU: {error}"
+    return None
+
+
 def with_gpu(name):
-    if name != "cpu":
-        try:
-            flavour(name).devices()
-        except BackendUnavailableError as error:
-            (pytest.fail if REQUIRE_GPU else pytest.skip)(f"{name} needs a GPU: {error}")
+    if name != "cpu" and (why := why_no_gpu(name)):
+        (pytest.fail if REQUIRE_GPU else pytest.skip)(why)
     return name
 
 

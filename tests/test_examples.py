@@ -114,6 +114,7 @@ def test_the_demo_finds_its_query(tmp_path):
     assert "Nearest to row 42: [42, " in run(tmp_path, ROOT / "examples/demo.py")
 
 
+@pytest.mark.slow
 def test_the_embeddings_example_takes_a_file_and_matches_lance(tmp_path, backend):
     np.save(tmp_path / "own.npy", blobs(3000, 32, count=200))
     printed = run(

@@ -29,6 +29,7 @@ def growth(folder, rows, dimension, limits, **options):
     return found
 
 
+@pytest.mark.slow
 def test_the_host_stays_within_its_limit(tmp_path, backend):
     """Both the sample and the codes are twice the limit."""
     free, limited = growth(

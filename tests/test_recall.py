@@ -15,6 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
     ("name", "metric"),
     [("unequal_lengths", "l2"), ("uneven_blobs", "l2"), ("heavy_tails", "dot")],
 )
+@pytest.mark.slow
 def test_recall_is_no_worse_than_lances(tmp_path, backend, name, metric):
     case = Case(SETS[name], metric, tmp_path, str(tmp_path / "source"))
     assert np.subtract(case.by_us(backend), case.by_lance()).min() > -0.01

@@ -13,6 +13,7 @@ ROWS, QUERIES = flat_data()
 
 
 @pytest.mark.parametrize(("metric", "bits"), [*((each, 4) for each in METRICS), ("l2", 8)])
+@pytest.mark.slow
 def test_lance_finds_more_and_about_as_many_as_was_reported(tmp_path, exact_backend, metric, bits):
     uri = write(tmp_path, ROWS)
     options = {"metric_type": metric, "backend": exact_backend, "num_bits": bits}

@@ -31,6 +31,7 @@ def measured(uri, row, queries, metric, backend, k=10):
     return (wanted == found["_rowid"].to_numpy()[:, None]).sum() / len(exact)
 
 
+@pytest.mark.slow
 def test_every_row_keeps_its_promise_and_the_dataset_is_untouched(tmp_path, backend):
     rows, fresh = (each[:, :8].copy() for each in flat_data(13_000))
     nulls = np.arange(len(rows)) % 97 == 0
@@ -53,6 +54,7 @@ def test_every_row_keeps_its_promise_and_the_dataset_is_untouched(tmp_path, back
         )
 
 
+@pytest.mark.slow
 def test_a_sample_tells_the_recall_of_the_whole_table(tmp_path, exact_backend):
     rows, fresh = flat_data(60_000)
     uri, options = write(tmp_path, rows), {"k": 3, "backend": exact_backend}
@@ -98,6 +100,7 @@ def test_bad_arguments_are_refused(tmp_path, options):
 
 
 @pytest.mark.parametrize("metric", ["l2", "dot"])
+@pytest.mark.slow
 def test_copies_of_a_drawn_query_are_no_free_hits(tmp_path, metric):
     rng = np.random.default_rng(0)
     distinct, fresh = np.split(rng.standard_normal((1700, 16), np.float32), [700])

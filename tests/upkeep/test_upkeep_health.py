@@ -138,6 +138,7 @@ def test_drift_is_still_seen_once_old_rows_lie_after_the_new(tmp_path, merge, mo
 
 @pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
 @pytest.mark.parametrize("unlike_nights", [(), (0, 1, 2), (7, 8, 9), range(10)], ids=str)
+@pytest.mark.slow
 def test_nights_of_rewriting_show_the_drift_of_all_their_rows_at_once(tmp_path, unlike_nights):
     nightly, at_once = (
         build(lance.dataset(write(tmp_path / name, OLD, max_rows_per_file=1000))) for name in "ab"

@@ -118,6 +118,7 @@ def test_an_update_makes_no_version_and_pickles(dataset):
 
 
 @either_row_id
+@pytest.mark.slow
 def test_thirty_nights_encode_only_their_own_rows(tmp_path, stable):
     dataset, written = create(tmp_path, stable), []
     commit(dataset, build(dataset))
