@@ -100,13 +100,13 @@ def run_two_levels(
     """As `run_kmeans`."""
     inside = min(_GROUP_ITERATIONS, -(-max_iters // 4))
     shares = _divide(partitions, groups, size, max_iters, rng)
-    for_column = _fit_each(
+    fitted = _fit_each(
         groups, shares, inside, lambda done: on_iteration(inside * done // len(shares))
     )
     shares.clear()
     # Where the groups had too few distinct rows, copies stand in. They are empty, and so move.
-    partitions.adopt(np.resize(np.concatenate(for_column), (size, for_column[0].shape[1])))
-    del for_column
+    partitions.adopt(np.resize(np.concatenate(fitted), (size, fitted[0].shape[1])))
+    del fitted
     step, flat = iterate(
         partitions, partitions.step(), balanced=True, rng=rng,
         max_iters=min(_MOST_FLAT_ITERATIONS, max_iters - inside), tolerance=_TOLERANCE,
@@ -156,7 +156,7 @@ def _divide(
 def _fit_each(
     groups: Groups, shares: list[_Share], max_iters: int, on_done: Callable[[int], object]
 ) -> list[NDArray[np.float64]]:
-    ended, for_column = threading.Event(), []
+    ended, fitted = threading.Event(), []
 
     def check(done: int) -> None:
         if ended.is_set():  # or Ctrl-C would wait for whole groups
@@ -173,8 +173,8 @@ def _fit_each(
     with Lanes(groups.lanes, groups.open_lane) as lanes:
         try:
             for centroids in lanes.map(fit, shares):
-                for_column.append(centroids)
-                on_done(len(for_column))
+                fitted.append(centroids)
+                on_done(len(fitted))
         finally:
             ended.set()
-    return for_column
+    return fitted

@@ -115,9 +115,9 @@ def _train(
     queries, own = _queries(model, sample, given, scale, rng)
     found, judges = neighbours(sample, queries, own, rng), min(len(queries) // 2, _MOST_JUDGES)
 
-    for_column, typical = found[judges:, :_NEIGHBOURS], found[judges:, 0][:_TYPICAL_ROWS]
-    rows = sample.quantized(for_column.ravel(), scale).reshape(*for_column.shape, -1)
-    loss = fit_loss(model, scale, queries[judges:], rows, sample.labels(for_column), pool)
+    fitted, typical = found[judges:, :_NEIGHBOURS], found[judges:, 0][:_TYPICAL_ROWS]
+    rows = sample.quantized(fitted.ravel(), scale).reshape(*fitted.shape, -1)
+    loss = fit_loss(model, scale, queries[judges:], rows, sample.labels(fitted), pool)
     if loss is None:
         return Outcome(model, _declined("the rows' neighbours are all copies of them"))
     maker = _Maker(model, loss, sample.quantized(typical, scale), sample.labels(typical), pool)
