@@ -40,7 +40,7 @@ def opened(uri, **changes):
         "origin_at": None,
         "shard_rows": SHARD_ROWS,
     }
-    return ArtifactWriter.open(uri, **settings | changes)
+    return ArtifactWriter(uri, **settings | changes)
 
 
 def write(writer, index, columns=None):

@@ -51,7 +51,7 @@ def forged(artifact, change, training=None):
     stored, uri = StoredArtifact.load(artifact.artifact_uri), f"{artifact.artifact_uri}-forged"
     shards = [[each[np.argsort(rows[0])] for each in rows] for _, *rows in stored.shard_rows()]
     change(shards)
-    with ArtifactWriter.open(
+    with ArtifactWriter(
         uri, origin=stored.origin, training=training or stored.training, overwrite=False,
         storage_options=None, origin_at=None, shard_rows=stored.shard_size,
     ) as build:  # fmt: skip

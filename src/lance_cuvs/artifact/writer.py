@@ -47,33 +47,10 @@ OriginAt = Callable[[int], Origin | None]
 
 
 class ArtifactWriter:
-    """Holds the directory's lock from `open` until the end of its `with` block."""
+    """Holds the directory's lock until the end of its `with` block."""
 
-    def __init__(self, root: Root, origin: Origin, training: IvfTrainingOutput) -> None:
-        model = training.to_model()
-        self.finished: StoredArtifact | None = None
-        """The artifact that was asked for, if it is already there. Nothing is left to do."""
-        self.origin = origin
-        self.inventory: Inventory | None = None
-        """Of the work that was begun or resumed."""
-        self.met_bad_row = False
-        """Whether a row stopped the work that was resumed."""
-        self.receipts: dict[int, Receipt] = {}
-        """The resumed shards."""
-        self.partition_sizes = np.zeros(training.num_partitions, np.int64)
-        """Of the resumed shards."""
-        self._root, self._training = root, training
-        self._shape, self._fingerprint = model.shape, model.fingerprint()
-        self._format = model.quantizer.format_version
-        self._recorded: dict[int, Receipt] = {}
-        self._writable = False
-        self._held = ExitStack()
-        self._syncer = ThreadPoolExecutor(4, "lance-cuvs-sync")
-        self._syncs: list[Future[None]] = []
-
-    @classmethod
-    def open(
-        cls,
+    def __init__(
+        self,
         artifact_uri: storage.Uri,
         *,
         origin: Origin,
@@ -83,28 +60,45 @@ class ArtifactWriter:
         origin_at: OriginAt | None,
         shard_rows: int,
         inventory: Inventory | None = None,
-    ) -> ArtifactWriter:
+    ) -> None:
         """Find the finished artifact, resume matching work, or start.
 
         `training` is already rounded to the column's type. `origin_at` describes another version
         of the source, or gives None if it is gone; without it only `origin.version` is resumed.
         """
-        root = Root(artifact_uri, storage_options)
-        build = cls(root, origin, training)
-        build.inventory = inventory
+        model = training.to_model()
+        self.finished: StoredArtifact | None = None
+        """The artifact that was asked for, if it is already there. Nothing is left to do."""
+        self.origin = origin
+        self.inventory = inventory
+        """Of the work that was begun or resumed."""
+        self.met_bad_row = False
+        """Whether a row stopped the work that was resumed."""
+        self.receipts: dict[int, Receipt] = {}
+        """The resumed shards."""
+        self.partition_sizes = np.zeros(training.num_partitions, np.int64)
+        """Of the resumed shards."""
+        self._root, self._training = Root(artifact_uri, storage_options), training
+        self._shape, self._fingerprint = model.shape, model.fingerprint()
+        self._format = model.quantizer.format_version
+        self._recorded: dict[int, Receipt] = {}
+        self._held = ExitStack()
+        self._syncer = ThreadPoolExecutor(4, "lance-cuvs-sync")
+        self._syncs: list[Future[None]] = []
+        self._confirm_lock: Callable[[], object] | None = None
+        """Only while the directory may be written."""
         with ExitStack() as on_failure:
-            on_failure.push(build)
-            with root.guarded("write"):
+            on_failure.push(self)
+            with self._root.guarded("write"):
                 refuse_overlap(artifact_uri, origin.uri)
-                build._claim(overwrite, origin_at, shard_rows)
+                self._plan = self._claim(overwrite, origin_at, shard_rows)
             on_failure.pop_all()
-        return build
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._writable = False
+        self._confirm_lock = None
         # Ctrl-C does not wait for the disk: a resumed shard is trusted only by its checksum.
         self._syncer.shutdown(wait=False, cancel_futures=True)
         self._held.close()
@@ -154,7 +148,7 @@ class ArtifactWriter:
                 sync.result()
             self._confirm_writable()
             root.commit(version_file)
-            self._writable = False
+            self._confirm_lock = None
         # The artifact is whole by now, and what is left beside it only takes room.
         with suppress(StorageError), root.guarded("tidy"):
             root.delete(present - set(artifact.files))
@@ -165,7 +159,7 @@ class ArtifactWriter:
         """Remove the unfinished work, so that no later call resumes it."""
         with self._root.guarded("clear"):
             self._confirm_writable()
-            self._writable = False
+            self._confirm_lock = None
             self._root.delete(self._root.own_files())
 
     def note_bad_row(self) -> None:
@@ -186,19 +180,19 @@ class ArtifactWriter:
             self.origin, self.inventory = origin, inventory
             self.receipts, self._recorded = {}, {}
             self.partition_sizes = np.zeros_like(self.partition_sizes)
-            self._begin(secrets.token_hex(8), shard_rows)
+            self._plan = self._begin(secrets.token_hex(8), shard_rows)
             self._root.delete(dropped)
 
-    def _claim(self, overwrite: bool, origin_at: OriginAt | None, shard_rows: int) -> None:
+    def _claim(self, overwrite: bool, origin_at: OriginAt | None, shard_rows: int) -> Plan:
         root = self._root
         # The first look creates nothing, and a finished artifact may be on read-only storage.
         if VERSION_FILE in root.survey() and not overwrite:
             return self._adopt_finished()
-        self._confirm_lock = self._held.enter_context(locked(root))
+        confirm_lock = self._held.enter_context(locked(root))
         present = root.survey()
         if VERSION_FILE in present and not overwrite:
             return self._adopt_finished()
-        self._writable = True
+        self._confirm_lock = confirm_lock
         if PLAN in present and VERSION_FILE not in present:
             plan = root.readable(Plan, PLAN)
             obstacle = self._obstacle(plan, origin_at) if plan else f"with a damaged {PLAN}"
@@ -209,15 +203,15 @@ class ArtifactWriter:
         if present:
             root.refuse_newer_format()
             root.delete(present)
-        self._begin(secrets.token_hex(8), shard_rows)
+        return self._begin(secrets.token_hex(8), shard_rows)
 
-    def _adopt_finished(self) -> None:
+    def _adopt_finished(self) -> Plan:
         artifact = StoredArtifact.load(self._root.uri, self._root.options)
         if obstacle := self._obstacle(artifact.manifest.plan, None):
             raise self._root.occupied(f"an artifact {obstacle}")
         artifact.check_files()
-        self.finished, self._plan = artifact, artifact.manifest.plan
-        self.inventory = artifact.manifest.inventory
+        self.finished, self.inventory = artifact, artifact.manifest.inventory
+        return artifact.manifest.plan
 
     def _obstacle(self, plan: Plan, origin_at: OriginAt | None) -> str | None:
         """Why the work of `plan` is not the work that was asked for."""
@@ -237,18 +231,17 @@ class ArtifactWriter:
             return f"for other data than version {found.version} of the source now holds"
         return None
 
-    def _begin(self, build_id: str, shard_rows: int) -> None:
+    def _begin(self, build_id: str, shard_rows: int) -> Plan:
         model = self._training.to_bytes()
         origin = replace(self.origin, uri=storage.canonical(self.origin.uri))
         model_file = checksums.of_bytes(MODEL, model)
-        self._plan = Plan(
-            build_id, origin, shard_rows, self._fingerprint, model_file, self.inventory
-        )
+        plan = Plan(build_id, origin, shard_rows, self._fingerprint, model_file, self.inventory)
         self._root.write(MODEL, model)
-        self._root.write(PLAN, to_json(self._plan, self._format))
+        self._root.write(PLAN, to_json(plan, self._format))
         self._sync_soon(MODEL, PLAN, OWN)
+        return plan
 
-    def _resume(self, plan: Plan, present: set[str]) -> None:
+    def _resume(self, plan: Plan, present: set[str]) -> Plan:
         self.origin = replace(plan.origin, uri=self.origin.uri)
         self.met_bad_row = plan.met_bad_row
         self.inventory = plan.inventory and replace(plan.inventory, met_bad_row=False)
@@ -261,8 +254,9 @@ class ArtifactWriter:
         # A full disk needs the space of half-written shards back before anything is written.
         self._root.delete(present - kept - journals - {MODEL, PLAN})
         # The model has the same values, but its file may be damaged or hold another report.
-        self._begin(plan.build_id, plan.shard_rows)
+        rewritten = self._begin(plan.build_id, plan.shard_rows)
         self._sync_soon(*kept)
+        return rewritten
 
     def _write_sizes(self, report: Report) -> StoredFile:
         sizes = np.array(report.partition_sizes, "<i8").tobytes()
@@ -283,9 +277,10 @@ class ArtifactWriter:
         self._syncs.append(self._syncer.submit(self._root.sync, *names))
 
     def _confirm_writable(self) -> None:
-        if not self._writable:
+        confirm_lock = self._confirm_lock  # read once: another thread may end the build
+        if confirm_lock is None:
             raise InvalidArtifactError(f"The build at {self._root.shown} has already ended.")
-        self._confirm_lock()
+        confirm_lock()
 
 
 def saved_training(

@@ -23,7 +23,7 @@ from lance_cuvs.errors import (
 from lance_cuvs.model import Model
 from lance_cuvs.progress import Progress
 from lance_cuvs.report import Report
-from lance_cuvs.run.encoding import Executor, encode_shards, start_encoding
+from lance_cuvs.run.encoding import Executor, StartedEncoding, encode_shards, start_encoding
 from lance_cuvs.run.ledger import Ledger
 from lance_cuvs.run.shards import EncodingJob, Shard
 from lance_cuvs.run.tally import Tally
@@ -48,9 +48,10 @@ class ArtifactJob:
 
 def build_artifact(job: ArtifactJob, executor: Executor, progress: Progress) -> StoredArtifact:
     source, shape, started = job.source, job.model.shape, time.perf_counter()
-    shard_rows = start_encoding(source, shape, executor)
+    encoding = start_encoding(source, shape, executor)
+    shard_rows = encoding.shard_rows
     inventory = _inventory(source, shard_rows)
-    with ArtifactWriter.open(
+    with ArtifactWriter(
         job.artifact_uri,
         origin=_origin(source),
         training=IvfTrainingOutput.from_model(job.model, job.training_report),
@@ -60,7 +61,7 @@ def build_artifact(job: ArtifactJob, executor: Executor, progress: Progress) -> 
         shard_rows=shard_rows,
         inventory=inventory,
     ) as build:
-        finish = partial(_finish, build, executor, progress, started)
+        finish = partial(_finish, build, encoding, progress, started)
         if build.origin.version != source.version:
             # A row that stops the older version may have been repaired since.
             if job.filter_nan or not build.met_bad_row:
@@ -76,7 +77,7 @@ def build_artifact(job: ArtifactJob, executor: Executor, progress: Progress) -> 
 
 def _finish(
     build: ArtifactWriter,
-    executor: Executor,
+    encoding: StartedEncoding,
     progress: Progress,
     started: float,
     job: ArtifactJob,
@@ -98,10 +99,10 @@ def _finish(
     ledger = Ledger(build, source.num_rows, shape.num_partitions, progress)
     ledger.tally.seconds["start"] = time.perf_counter() - started
     pending = [shard for shard in shards if shard.index not in build.receipts]
-    encoding = EncodingJob(source, job.model, build.writer, job.filter_nan)
+    encoding_job = EncodingJob(source, job.model, build.writer, job.filter_nan)
     try:
         _refuse_rows_left_out(job, shards, build.receipts.values())
-        report, concerns = encode_shards(encoding, executor, pending, ledger)
+        report, concerns = encode_shards(encoding_job, encoding, pending, ledger)
     except InvalidDataError:
         build.note_bad_row()
         raise

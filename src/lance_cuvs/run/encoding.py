@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
-from lance_cuvs.errors import (
-    InvalidDataError,
-)
+from lance_cuvs.errors import InvalidDataError
 from lance_cuvs.model import ModelShape
 from lance_cuvs.report import Report
 from lance_cuvs.run.concerns import balance_concerns, left_out_concerns, reasons
@@ -20,6 +18,16 @@ from lance_cuvs.segment.pages import Workers
 from lance_cuvs.source import Source
 
 
+@dataclass(frozen=True)
+class StartedEncoding:
+    shard_rows: int
+    """The most in a shard: as many as were asked for, or fewer to fit in memory."""
+    run: Callable[[EncodingJob, Sequence[Shard], Ledger], Report]
+    """Records every shard in the ledger, and reports where they ran."""
+    spare_host_bytes: int = 0
+    """What this host's encoders leave of its budget."""
+
+
 class Executor(Protocol):
     shard_strategy: str
 
@@ -27,25 +35,21 @@ class Executor(Protocol):
     def workers(self) -> Workers | None:
         """Other processes, which could merge the shards."""
 
-    def start(self, source: Source, shape: ModelShape, shard_rows: int) -> int:
-        """Fail now if the job cannot run. Return `shard_rows`, or fewer to fit in memory."""
-
-    def run(self, job: EncodingJob, shards: Sequence[Shard], ledger: Ledger) -> Report:
-        """Record every shard in the ledger, and report where they ran."""
+    def start(self, source: Source, shape: ModelShape, shard_rows: int) -> StartedEncoding:
+        """Fail now if the job cannot run. Holds nothing, as the job may never be run."""
 
 
-def start_encoding(source: Source, shape: ModelShape, executor: Executor) -> int:
-    """Fail now if the job cannot run, and return the most rows in a shard."""
+def start_encoding(source: Source, shape: ModelShape, executor: Executor) -> StartedEncoding:
     _require_rows(source, source.num_rows, Tally())
     return executor.start(source, shape, shard_rows_for(shape, source.num_rows, source.num_vectors))
 
 
 def encode_shards(
-    job: EncodingJob, executor: Executor, shards: Sequence[Shard], ledger: Ledger
+    job: EncodingJob, encoding: StartedEncoding, shards: Sequence[Shard], ledger: Ledger
 ) -> tuple[Report, list[str]]:
     """Record `shards` in the ledger. Also returns what the caller should be warned of."""
     with ledger.tally.timing("encode"):
-        report = executor.run(job, shards, ledger)
+        report = encoding.run(job, shards, ledger)
     _require_rows(job.source, ledger.rows_indexed, ledger.tally)
     concerns = left_out_concerns("the rows", ledger.rows_indexed, ledger.tally.left_out)
     if job.source.fragment_ids is None:  # a few fragments may well lie in a few partitions

@@ -14,6 +14,7 @@ from lance_cuvs.backends.selector import Choice, choose
 from lance_cuvs.model import ModelShape
 from lance_cuvs.report import DeviceReport, Report
 from lance_cuvs.run.costs import cpu_seconds, worthwhile_devices
+from lance_cuvs.run.encoding import StartedEncoding
 from lance_cuvs.run.ledger import Ledger
 from lance_cuvs.run.shards import (
     DEVICE_FAULTS,
@@ -31,42 +32,46 @@ class LocalExecutor:
 
     def __init__(self, resources: Resources, shard_strategy: str) -> None:
         self._resources, self.shard_strategy = resources, shard_strategy
-        self.spare_host_bytes = 0
-        """After `start`: what the encoders leave of the host's budget."""
 
     def leaving_room(self, held_bytes: int) -> LocalExecutor:
         return LocalExecutor(replace(self._resources, held_bytes=held_bytes), self.shard_strategy)
 
-    def start(self, source: Source, shape: ModelShape, shard_rows: int) -> int:
+    def start(self, source: Source, shape: ModelShape, shard_rows: int) -> StartedEncoding:
         choice = choose(self._resources.request, shape, cpu_seconds(shape, source.num_vectors))
         count = 1 if self.shard_strategy == "single" else len(choice.devices)
         if self.shard_strategy == "auto" and count > 1:
             count = worthwhile_devices(shape, source.num_vectors, count)
-        self._choice = choice = replace(choice, devices=choice.devices[:count])
+        choice = replace(choice, devices=choice.devices[:count])
         worker = self._resources.worker(choice, 0, source, shape, shard_rows, fixed_shards=False)
-        self.spare_host_bytes = count * worker.plan.spare_host_bytes
-        return worker.plan.shard_rows
+        spare_host_bytes = count * worker.plan.spare_host_bytes
+        return StartedEncoding(worker.plan.shard_rows, partial(self._run, choice), spare_host_bytes)
 
-    def run(self, job: EncodingJob, shards: Sequence[Shard], ledger: Ledger) -> Report:
-        devices = DevicePool(self._choice, self._resources, job, ledger).run(shards)
-        return self._choice.report(devices)
+    def _run(
+        self, choice: Choice, job: EncodingJob, shards: Sequence[Shard], ledger: Ledger
+    ) -> Report:
+        return choice.report(DevicePool(choice, self._resources, job, shards, ledger).run())
 
 
 class DevicePool:
     """A thread per device feeds it. The calling thread reports progress and takes Ctrl-C."""
 
     def __init__(
-        self, choice: Choice, resources: Resources, job: EncodingJob, ledger: Ledger
+        self,
+        choice: Choice,
+        resources: Resources,
+        job: EncodingJob,
+        shards: Sequence[Shard],
+        ledger: Ledger,
     ) -> None:
         self._choice, self._resources, self._job, self._ledger = choice, resources, job, ledger
         self._reports = [DeviceReport(device.id, device.name) for device in choice.devices]
         self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._encoders: list[ShardEncoder] = []
-        self._stopping = False
-
-    def run(self, shards: Sequence[Shard]) -> list[DeviceReport]:
         self._waiting = deque(shards)
         self._shard_rows = max((shard.rows for shard in shards), default=1)
+        self._running, self._stopping = 0, False
+
+    def run(self) -> list[DeviceReport]:
         with ThreadPoolExecutor(len(self._reports), "lance-cuvs-device") as pool:
             try:
                 # A second round is for the shards of a device that failed after the others left.

@@ -77,18 +77,17 @@ def from_source(
             report = Report("cpu", partition_sizes=[0] * shape.num_partitions)
             return _write(job, provenance, kept, _with_kept(report, kept), budget, progress)
     encoded_bytes = source.num_vectors * shape.encoded_bytes
-    executor = executor.leaving_room(encoded_bytes)
-    shard_rows = start_encoding(source, shape, executor)
-    shards = [Shard(*each) for each in enumerate(source.shards(shard_rows))]
+    encoding = start_encoding(source, shape, executor.leaving_room(encoded_bytes))
+    shards = [Shard(*each) for each in enumerate(source.shards(encoding.shard_rows))]
     ledger = Ledger(None, source.num_rows, shape.num_partitions, progress)
     ledger.tally.seconds["start"] = time.perf_counter() - started
     vectors = source.num_vectors + sum(run.rows for run in kept)
-    room = min(executor.spare_host_bytes, bytes_beside_writing(shape, vectors, budget))
+    room = min(encoding.spare_host_bytes, bytes_beside_writing(shape, vectors, budget))
     if 2 * room < encoded_bytes:
         room = 0  # holding the lesser part would save little, and shrink the merge's windows
     with HeldShards(shape, room) as held:
-        encoding = EncodingJob(source, job.model, held, filter_nan)
-        report, concerns = encode_shards(encoding, executor, shards, ledger)
+        encoding_job = EncodingJob(source, job.model, held, filter_nan)
+        report, concerns = encode_shards(encoding_job, encoding, shards, ledger)
         if warns:  # before any file exists, as a warning may be an error
             warn(QualityWarning, *concerns)
         if held.spilled_rows:

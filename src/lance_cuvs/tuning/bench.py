@@ -69,21 +69,20 @@ class Bench:
         rng = np.random.default_rng(0)
         positions = draw_positions(rng, source.num_rows, even_rows, np.empty(0, np.int64))
         self._timed = self._table = ScratchTable(
-            folder / "even.lance", source, rows_at(source, search.metric, positions)
+            folder / "even.lance", source, search.metric, rows_at(source, search.metric, positions)
         )
         self._stands_for = source.num_rows / len(positions)
-        self._near, self._centroids = near, None
+        self._near, self._centroids, self._num_partitions = near, None, num_partitions
         if self.is_sampled:
             others = rows_with(source, np.setdiff1d(near.row_ids, self._timed.row_ids))
             rows = chain(rows_at(source, search.metric, positions), others)
-            self._table = ScratchTable(folder / "near.lance", source, rows)
-            self._centroids = self._fewer_centroids(search, num_partitions)
+            self._table = ScratchTable(folder / "near.lance", source, search.metric, rows)
+            self._centroids = self._fewer_centroids(search)
         self.rows = len(self._table.row_ids)
 
-    def _fewer_centroids(self, search: Search, num_partitions: int) -> Floats:
-        count = max(round(num_partitions / self._stands_for), _FEWEST_TIMED_PARTITIONS)
-        count = min(count, num_partitions, len(self._timed.row_ids))
-        self._enlargement = self._stands_for * count / num_partitions
+    def _fewer_centroids(self, search: Search) -> Floats:
+        count = max(round(self._num_partitions / self._stands_for), _FEWEST_TIMED_PARTITIONS)
+        count = min(count, self._num_partitions, len(self._timed.row_ids))
         options = {"index_type": "IVF_FLAT", "metric_type": search.metric, "num_partitions": count}
         job, _ = calls.training_job(self._timed.source, options, filter_nan=True)
         return train(job, self._resources.request, self._resources.limits, silent)[0].centroids
@@ -132,7 +131,9 @@ class Bench:
 
         if self._centroids is None:
             return timed(setting.nprobes)
-        nprobes, most = round((setting.nprobes or 1) * self._enlargement) or 1, len(self._centroids)
+        most = len(self._centroids)
+        enlargement = self._stands_for * most / self._num_partitions
+        nprobes = round((setting.nprobes or 1) * enlargement) or 1
         if nprobes <= most:
             return timed(nprobes)
         least, longest = timed(1), timed(most)

@@ -49,8 +49,9 @@ def rows_with(source: Source, row_ids: NDArray[np.uint64]) -> Iterator[Rows]:
 
 
 class ScratchTable:
-    def __init__(self, path: Path, like: Source, rows: Iterable[Rows]) -> None:
-        self._path, ids, failures = path, [np.empty(0, np.uint64)], list[BaseException]()
+    def __init__(self, path: Path, like: Source, metric: Metric, rows: Iterable[Rows]) -> None:
+        self._path, self._metric = path, metric
+        ids, failures = [np.empty(0, np.uint64)], list[BaseException]()
         kind = pa.list_(pa.from_numpy_dtype(like.column.dtype), like.column.dimension)
 
         def batches() -> Iterator[pa.RecordBatch]:
@@ -76,7 +77,7 @@ class ScratchTable:
     def index(self, model: Model, resources: Resources) -> None:
         """In place of the one before."""
         shutil.rmtree(self._path / INDICES, ignore_errors=True)
-        snapshot, self._metric = self.source.snapshot, model.metric
+        snapshot = self.source.snapshot
         job = segments.SegmentJob(snapshot=snapshot, model=model, limits=resources.limits)
         written, _ = segments.from_source(
             job, self.source, LocalExecutor(resources, "single"), silent, filter_nan=True,

@@ -18,6 +18,7 @@ from lance_cuvs.device import CPU
 from lance_cuvs.errors import BackendUnavailableError, FallbackWarning, InvalidArgumentError
 from lance_cuvs.model import ModelShape
 from lance_cuvs.report import DeviceReport, Report
+from lance_cuvs.run.encoding import StartedEncoding
 from lance_cuvs.run.encoding_plan import SHARDS_IN_FLIGHT
 from lance_cuvs.run.ledger import Ledger
 from lance_cuvs.run.shards import EncodingJob, Resources, Shard
@@ -65,24 +66,27 @@ class RayExecutor:
         self._slots = slots[:1] if shard_strategy == "single" else slots
         self.workers = RayWorkers(resources, self._slots, max(map(slots[0].count_on, nodes)))
 
-    def start(self, source: Source, shape: ModelShape, shard_rows: int) -> int:
+    def start(self, source: Source, shape: ModelShape, shard_rows: int) -> StartedEncoding:
         # An actor of its own: `run` may never follow, and must then leave no GPU reserved.
         with ActorPool(self._resources, self._slots[-1:], self._placed) as pool:
             pool.call(pool.members[0], "fit", source, shape, shard_rows)
             while (answer := pool.answer()) is None:
                 pass
-        return answer[1]
+        member, shard_rows = answer
+        assert member.where is not None
+        return StartedEncoding(shard_rows, partial(self._run, member.where))
 
-    def run(self, job: EncodingJob, shards: Sequence[Shard], ledger: Ledger) -> Report:
+    def _run(
+        self, planned: Report, job: EncodingJob, shards: Sequence[Shard], ledger: Ledger
+    ) -> Report:
         with ActorPool(self._resources, self._slots[: len(shards)], self._placed) as pool:
             if shards:
                 # As bytes, or the model's arrays would arrive as read-only views of Ray's store.
                 handle = JobHandle(ray.put(pickle.dumps(job)), max(each.rows for each in shards))
                 _encode(pool, handle, shards, ledger)
-        return self._report(pool.members)
+        return self._report(pool.members, planned)
 
     def _placed(self, where: Report) -> None:
-        self._last_place = where
         self._passed_over |= where.passed_over
         self._fallback_reason = self._fallback_reason or where.fallback_reason
         if where.backend == "cpu" and self._passed_over and not self._warned:
@@ -91,7 +95,7 @@ class RayExecutor:
             message = f"A Ray worker is running on the CPU. {causes}"
             warnings.warn(message, FallbackWarning, stacklevel=1)
 
-    def _report(self, members: list[Member]) -> Report:
+    def _report(self, members: list[Member], planned: Report) -> Report:
         started = [each for each in members if each.where or each.failure]
         busiest = max(started, key=lambda each: each.rows).where if started else None
         notes = [note for each in started if each.where for note in each.where.notes]
@@ -100,7 +104,7 @@ class RayExecutor:
         if absent := len(members) - len(started):
             notes.append(f"{absent} of {len(members)} workers had not started by the end.")
         return Report(
-            backend=(busiest or self._last_place).backend,
+            backend=(busiest or planned).backend,
             devices=[_device_report(*each) for each in enumerate(started)],
             fallback_reason=self._fallback_reason,
             passed_over=self._passed_over,

@@ -66,6 +66,7 @@ class ShardActor:
             self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
         self._where: Report | None = None
         self._subject: object = None
+        self._job: JobHandle | None = None
         # A thread of its own holds the encoder open, until the driver ends the process.
         self._holder = Lanes(1, self._opened).__enter__()
 
@@ -101,6 +102,7 @@ class ShardActor:
 
     @contextmanager
     def _opened(self) -> Iterator[ShardEncoder]:
+        assert self._job is not None
         job: EncodingJob = pickle.loads(ray.get(self._job.pickled))
         if not (isinstance(job.writer, ShardWriter) and job.writer.reachable()):
             raise StorageError(
