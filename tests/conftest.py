@@ -105,6 +105,15 @@ def exact_backend(request):
     return with_gpu(request.param)
 
 
+@pytest.fixture
+def pretend_cores(monkeypatch):
+    def pretend(count):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(count)))
+        monkeypatch.setattr("lance_cuvs.device._cpu_quota", lambda: count)
+
+    return pretend
+
+
 @pytest.fixture(params=INDEX_TYPES)
 def index_type(request):
     return request.param

@@ -206,8 +206,8 @@ def test_a_codebook_that_saw_few_rows_is_warned_of(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("mebibytes", [110, 130, 160, 256, 1024])
 @pytest.mark.parametrize("dimension", [8, 128, 768])
-def test_streaming_starves_no_stage(monkeypatch, dimension, mebibytes):
-    monkeypatch.setattr("lance_cuvs.run.training_plan.usable_cores", lambda: 16)
+def test_streaming_starves_no_stage(pretend_cores, dimension, mebibytes):
+    pretend_cores(16)
     shape = ModelShape(Metric.L2, 64, ProductQuantizer(dimension, 8, 8), np.dtype(np.float32))
     backend, budget = CpuBackend(), Budget(Memory(mebibytes << 20))
     resident = plan_training(backend, shape, budget, 300_000, 1 << 16)
@@ -248,11 +248,11 @@ def test_groups_spread_over_devices_and_give_the_same_model(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("name", FLAVOURS)
-def test_a_million_wide_partitions_fit_the_default_limits(monkeypatch, name):
+def test_a_million_wide_partitions_fit_the_default_limits(monkeypatch, pretend_cores, name):
     shape = ModelShape(Metric.COSINE, 10**6, ProductQuantizer(768, 8, 96), np.dtype(np.float32))
     backend, gpu, rows = flavour(name), lance_cuvs.Device("GPU-0", 0, "Test"), 256 * 10**6
     monkeypatch.setattr("lance_cuvs.run.memory.free_host_memory", lambda: 120 << 30)
-    monkeypatch.setattr("lance_cuvs.run.encoding_plan.usable_cores", lambda: 16)
+    pretend_cores(16)
     monkeypatch.setattr("lance_cuvs.cuda.workspace.free_memory", lambda _: 79 << 30)
 
     budget = Limits().budget(gpu, may_grow=True)

@@ -48,8 +48,8 @@ def test_other_sizes_are_refused(size):
 @pytest.mark.each_environment
 @pytest.mark.parametrize("name", ["cpu", *FLAVOURS])
 @pytest.mark.parametrize("cores", [2, 192])
-def test_plans_shrink_to_their_budget(monkeypatch, name, cores):
-    monkeypatch.setattr("lance_cuvs.run.encoding_plan.usable_cores", lambda: cores)
+def test_plans_shrink_to_their_budget(pretend_cores, name, cores):
+    pretend_cores(cores)
     backend = CpuBackend() if name == "cpu" else flavour(name)
     device = CPU if name == "cpu" else lance_cuvs.Device("GPU-0", 0, "Test")
     tight, sizes = Memory(256 << 20, 512 << 20), {"num_vectors": 10**9, "batch_size": 10**6}
@@ -67,8 +67,8 @@ def test_plans_shrink_to_their_budget(monkeypatch, name, cores):
 
 @pytest.mark.each_environment
 @pytest.mark.parametrize("name", FLAVOURS)
-def test_a_gpu_gives_up_lanes_only_if_the_codes_then_stay_in_memory(monkeypatch, name):
-    monkeypatch.setattr("lance_cuvs.run.encoding_plan.usable_cores", lambda: 16)
+def test_a_gpu_gives_up_lanes_only_if_the_codes_then_stay_in_memory(pretend_cores, name):
+    pretend_cores(16)
     shape = replace(WIDE, quantizer=RabitQuantizer(768, 5))
     small, large, huge = (
         plan_encoding(

@@ -38,6 +38,15 @@ class EncodedRows(NamedTuple):
         return EncodedRows(self.row_ids[rows], self.partition_ids[rows], self.codes[rows])
 
 
+def sorting_row_bytes(shape: ModelShape) -> int:
+    """An encoded row, and its key in the sort."""
+    return shape.encoded_bytes + 4
+
+
+def page_rows(shape: ModelShape) -> int:
+    return max(PAGE_BYTES // sorting_row_bytes(shape), 1)
+
+
 class PartitionSort:
     """A stable sort by partition, as sorted keys with the row's position in their low bits.
 
@@ -56,7 +65,7 @@ class PartitionSort:
         np.left_shift(rows.partition_ids, self._shift, out=self._keys, dtype=dtype)
         self._keys |= np.arange(count, dtype=np.uint32)
         self._keys.sort()
-        self._page_rows = max(PAGE_BYTES // (16 + shape.code_bytes), 1)
+        self._page_rows = page_rows(shape)
         self.page_starts = range(0, count, self._page_rows)
 
     def page(self, start: int) -> EncodedRows:

@@ -18,10 +18,14 @@ MAX_THREADS = 16
 """For any one stage. More only queue for the GIL, the disk or the GPU."""
 
 
+def stage_threads() -> int:
+    return min(usable_cores(), MAX_THREADS)
+
+
 @cache
 def _block_pool(process_id: int) -> ThreadPoolExecutor:
     # One for each process, because a forked child inherits a pool without its threads.
-    return ThreadPoolExecutor(min(usable_cores(), MAX_THREADS), "lance-cuvs-block")
+    return ThreadPoolExecutor(stage_threads(), "lance-cuvs-block")
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from lance_cuvs.cli.options import Stores
 from lance_cuvs.cli.terminal import Result, facts, with_flags
 from lance_cuvs.report import Report
 from lance_cuvs.training_output import IvfTrainingOutput
-from lance_cuvs.wording import counted
+from lance_cuvs.wording import by_reason, counted
 
 _DONE = {"build": "Built", "rebuild": "Rebuilt", "update": "Updated"}
 
@@ -139,7 +139,7 @@ def _model(model: IvfTrainingOutput) -> dict[str, Any]:
 
 
 def _rows(report: Report) -> str:
-    reasons = ", ".join(f"{count:,} {why}" for why, count in report.left_out_reasons.items())
+    reasons = by_reason(report.left_out_reasons)
     rows = counted(report.rows_indexed, "row")
     return f"{rows}; left out: {reasons}" if reasons else rows
 

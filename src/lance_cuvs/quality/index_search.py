@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from lance_cuvs.arguments import Metric
 from lance_cuvs.arrays import slices
 from lance_cuvs.artifact import StoredArtifact
-from lance_cuvs.device import usable_cores
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Model
 from lance_cuvs.progress import Progress
@@ -25,7 +24,7 @@ from lance_cuvs.quality.comparison import QUERIES_AT_ONCE, Comparison
 from lance_cuvs.quality.nearest import NearestRows
 from lance_cuvs.quality.ranking import Entries, Ranking
 from lance_cuvs.scaler import EXAMPLES, Scaler
-from lance_cuvs.threads import MAX_THREADS
+from lance_cuvs.threads import stage_threads
 
 _GROUP_BYTES = 256 << 20
 
@@ -60,7 +59,7 @@ class IndexSearch:
 
     def scan(self, stored: StoredArtifact, progress: Progress) -> None:
         total, done = sum(shard.rows for shard in stored.manifest.shards), 0
-        with Lanes(min(usable_cores(), MAX_THREADS), nullcontext) as lanes:
+        with Lanes(stage_threads(), nullcontext) as lanes:
             for shards in _shard_groups(stored, len(self._sizes)):
                 sizes = sum(np.diff(shard.bounds) for shard in shards)
                 self._sizes += sizes

@@ -15,7 +15,6 @@ from lance_cuvs import storage
 from lance_cuvs.arguments import Metric
 from lance_cuvs.arrays import slices
 from lance_cuvs.artifact import StoredArtifact
-from lance_cuvs.device import usable_cores
 from lance_cuvs.errors import InvalidArtifactError
 from lance_cuvs.host.threads import single_threaded_blas
 from lance_cuvs.host.ties import Targets
@@ -24,7 +23,7 @@ from lance_cuvs.model import Floats
 from lance_cuvs.screening import RowStatus, as_points, screen
 from lance_cuvs.source import Bundle, Source, Span
 from lance_cuvs.source.batches import NO_ROW_IDS
-from lance_cuvs.threads import MAX_THREADS
+from lance_cuvs.threads import stage_threads
 
 _SAMPLE_VECTORS = 8192
 _BATCH_BYTES = 8 << 20
@@ -56,7 +55,7 @@ def verify_rows(stored: StoredArtifact, source: Source) -> None:
     def open_buffer() -> nullcontext[Floats]:
         return nullcontext(np.empty((batch_rows, column.dimension), column.dtype))
 
-    with single_threaded_blas(), Lanes(min(usable_cores(), MAX_THREADS), open_buffer) as lanes:
+    with single_threaded_blas(), Lanes(stage_threads(), open_buffer) as lanes:
         cut = stored.inventory.shards if stored.inventory else source.shards(stored.shard_size)
         for spans, rows in zip_longest(cut, stored.shard_rows()):
             if rows is None:

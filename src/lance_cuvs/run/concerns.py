@@ -7,6 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from lance_cuvs.wording import by_reason
+
 _MAX_SHARE_LEFT_OUT = 0.1
 _MAX_IMBALANCE = 6
 
@@ -16,13 +18,14 @@ def left_out_concerns(what: str, kept: int, left_out: Mapping[str, int]) -> list
     if lost <= _MAX_SHARE_LEFT_OUT * (kept + lost):
         return []
     return [
-        f"{lost / (kept + lost):.0%} of {what} were left out ({reasons(left_out)}), and no search "
-        "will find them; check how the vectors were made."
+        f"{lost / (kept + lost):.0%} of {what} were left out ({by_reason(left_out)}), and no "
+        "search will find them; check how the vectors were made."
     ]
 
 
-def reasons(left_out: Mapping[str, int]) -> str:
-    return ", ".join(f"{count:,} {reason}" for reason, count in sorted(left_out.items()))
+def left_out_aside(left_out: Mapping[str, int]) -> str:
+    """For an error about too few rows, after their number."""
+    return f" (left out: {by_reason(left_out)})" if left_out else ""
 
 
 def emptiness_concerns(sizes: NDArray[np.int64]) -> list[str]:

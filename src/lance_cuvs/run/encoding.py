@@ -9,7 +9,7 @@ from typing import Protocol
 from lance_cuvs.errors import InvalidDataError
 from lance_cuvs.model import ModelShape
 from lance_cuvs.report import Report
-from lance_cuvs.run.concerns import balance_concerns, left_out_concerns, reasons
+from lance_cuvs.run.concerns import balance_concerns, left_out_aside, left_out_concerns
 from lance_cuvs.run.defaults import shard_rows_for
 from lance_cuvs.run.ledger import Ledger
 from lance_cuvs.run.shards import EncodingJob, Shard
@@ -61,7 +61,7 @@ def encode_shards(
 def _require_rows(source: Source, rows: int, tally: Tally) -> None:
     """A segment may be empty; a whole index that finds nothing is surely a mistake."""
     if not rows and source.fragment_ids is None:
-        left_out = f" (left out: {reasons(tally.left_out)})" if tally.left_out else ""
+        left_out = left_out_aside(tally.left_out)
         raise InvalidDataError(
             f"Column {source.column.path!r} has no valid rows to index{left_out}; add some.",
             is_too_few_rows=not tally.unusable,

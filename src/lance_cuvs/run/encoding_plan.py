@@ -10,8 +10,8 @@ from lance_cuvs.device import Device, usable_cores
 from lance_cuvs.model import ModelShape
 from lance_cuvs.run.costs import core_seconds
 from lance_cuvs.run.memory import Budget
-from lance_cuvs.sorting import PAGE_BYTES
-from lance_cuvs.threads import MAX_THREADS
+from lance_cuvs.sorting import PAGE_BYTES, page_rows, sorting_row_bytes
+from lance_cuvs.threads import MAX_THREADS, stage_threads
 
 SHARDS_IN_FLIGHT = 2
 """Per device: one can be encoded while another is written, and a kill loses no more."""
@@ -76,7 +76,7 @@ def plan_encoding(
             return encoders
         # A shard is held as encoded, perhaps compacted, and sorted.
         rows = plan.shards_in_flight * plan.shard_rows * vectors_per_row
-        shards = int(3 * rows * (16 + shape.code_bytes)) + _left_by_writing(plan, shape)
+        shards = int(3 * rows * sorting_row_bytes(shape)) + _left_by_writing(plan, shape)
         scanner = min(4 * plan.batch_rows * shape.row_bytes, SCANNER_BYTES)
         return replace(encoders, host=encoders.host + shards + plan.lanes * scanner)
 
@@ -105,9 +105,7 @@ def plan_encoding(
 
 def _left_by_writing(plan: EncodingPlan, shape: ModelShape) -> int:
     """Threads share a shard of several pages, and each one's allocator then keeps a page."""
-    if plan.shard_rows * (16 + shape.code_bytes) <= PAGE_BYTES:
-        return 0
-    return min(usable_cores(), MAX_THREADS) * PAGE_BYTES
+    return stage_threads() * PAGE_BYTES if plan.shard_rows > page_rows(shape) else 0
 
 
 def _gpu_batch_bytes(source_bytes: int) -> int:

@@ -19,7 +19,12 @@ from lance_cuvs.quantizers import QUANTIZERS
 from lance_cuvs.quantizers.base import Learnt
 from lance_cuvs.quantizers.search import training as search
 from lance_cuvs.report import Report
-from lance_cuvs.run.concerns import balance_concerns, emptiness_concerns, left_out_concerns, reasons
+from lance_cuvs.run.concerns import (
+    balance_concerns,
+    emptiness_concerns,
+    left_out_aside,
+    left_out_concerns,
+)
 from lance_cuvs.run.costs import cpu_seconds
 from lance_cuvs.run.memory import Limits
 from lance_cuvs.run.sample_place import SamplePlace
@@ -167,7 +172,7 @@ def _require_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
     shape = job.shape
     if rows >= (needed := fewest_sample_rows(shape)):
         return
-    left_out = f" (left out: {reasons(tally.left_out)})" if tally.left_out else ""
+    left_out = left_out_aside(tally.left_out)
     remedies = ["add rows"]
     if 0 < rows < shape.num_partitions:
         remedies.append("lower num_partitions")

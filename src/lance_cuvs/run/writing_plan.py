@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.backends.contract import Memory
-from lance_cuvs.device import CPU, usable_cores
+from lance_cuvs.device import CPU
 from lance_cuvs.model import ModelShape
 from lance_cuvs.run.memory import Budget, Limits
 from lance_cuvs.segment.pages import WritingPlan
-from lance_cuvs.threads import MAX_THREADS
+from lance_cuvs.threads import MAX_THREADS, stage_threads
 
 _PAGE_BYTES = 8 << 20  # at 1 MiB, waiting for the GIL made writing two to three times slower
 _WINDOW_BYTES = 1 << 30
@@ -37,7 +37,7 @@ def plan_writing(shape: ModelShape, sizes: NDArray[np.int64], budget: Budget) ->
     # Transposing also indexes each byte position of each partition.
     indexing = 32 * shape.code_bytes * int(np.count_nonzero(sizes)) // max(int(sizes.sum()), 1)
     row_bytes = _merged_row_bytes(shape) + indexing
-    threads = max(min(usable_cores(), MAX_THREADS, share // _THREAD_BYTES), 1)
+    threads = max(min(stage_threads(), share // _THREAD_BYTES), 1)
     page_rows = max(min(_PAGE_BYTES // (8 + shape.code_bytes), share // (threads * row_bytes)), 1)
     threads = max(min(threads, share // (max(page_rows, largest) * row_bytes)), 1)
     read_row_bytes = 3 * shape.encoded_bytes  # in two windows, and as Lance reads it
