@@ -66,6 +66,7 @@ def test_help_imports_nothing_heavy():
         ("build d.lance -o 'a\nb'", 1, "control character"),
         ("build d.lance -o a --column id", 1, "not a vector"),
         ("build d.lance -o a --metric manhattan", 1, "--metric-type 'manhattan'"),
+        ("tune d.lance --target-recall 0.9 --distance-type manhattan", 1, "type 'manhattan'"),
         ("build d.lance -o a --num-sub-vectors 5", 1, "--num-sub-vectors 5 must divide"),
         ("build d.lance -o a --memory-limit lots", 1, "--memory-limit 'lots' is not a size"),
         ("build d.lance -o a --batch-size 0", 2, "--batch-size"),
@@ -104,6 +105,12 @@ def test_bad_input_gets_one_line_and_one_document_before_any_work(cli, line, sta
 def test_a_mistyped_line_does_not_repeat_its_secret(cli, words):
     outcome = cli(f"build d.lance -o a --json {words}", status=1 if "--column" in words else 2)
     assert "hunter2" not in outcome.out + outcome.err
+
+
+@pytest.mark.parametrize("flag", ["--metric", "--metric-type", "--distance-type"])
+def test_the_metric_goes_by_lances_and_lancedbs_names(cli, flag):
+    trained = cli(f"train d.lance -o m {flag} dot {QUICK} --json")
+    assert trained.document["model"]["metric_type"] == "Dot"
 
 
 def test_json_stays_alone_when_other_code_prints(cli, monkeypatch):
