@@ -60,7 +60,10 @@ def local_ray(num_gpus=0, **environment):
 
 @contextmanager
 def another_node(ray):
-    """One more CPU for the cluster of `local_ray`, on its settings. Gives what kills the node."""
+    """One more CPU for the cluster of `local_ray`, on its settings.
+
+    Gives what kills the node, and returns the workers that were on it.
+    """
     head = ray._private.worker.global_worker.node
     parameters = ray._private.parameter.RayParams(
         gcs_address=head.gcs_address,
@@ -80,12 +83,13 @@ def another_node(ray):
     node = ray._private.node.Node(parameters, head=False)
 
     def kill():
-        workers = worker_pids(ray, node.node_id)
+        lost = workers(ray, node.node_id)
         node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
         # They outlive their node by up to a second, which is enough to finish a small build.
-        for pid in workers:
+        for pid in lost:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
+        return lost
 
     try:
         ray._private.services.wait_for_node(node.gcs_address, node.plasma_store_socket_name, 60)
@@ -135,15 +139,31 @@ def rows_of(*artifacts, storage_options=None):
     return pa.concat_tables(each.to_table() for each in datasets).sort_by("row_id")
 
 
-def worker_pids(ray, node_id=None):
+def workers(ray, node_id=None):
+    """The id of each actor, by its process id."""
     alive = [each for each in ray._private.state.actors().values() if each["State"] == "ALIVE"]
-    return [each["Pid"] for each in alive if node_id in (None, each["Address"]["NodeID"])]
+    here = [each for each in alive if node_id in (None, each["Address"]["NodeID"])]
+    return {each["Pid"]: each["ActorID"] for each in here}
+
+
+def run_out_of_patience(monkeypatch, actor_ids):
+    """With these actors alone: on a busy machine, a lower limit would drop healthy ones too."""
+    from lance_cuvs.run.ray.pool import ActorPool, wait_seconds
+
+    def check_late(pool):
+        for member in pool.members:
+            if member.actor._actor_id.hex() in actor_ids:
+                member.pinged_at -= wait_seconds()
+        check(pool)
+
+    check = ActorPool._check_pings
+    monkeypatch.setattr(ActorPool, "_check_pings", check_late)
 
 
 def becomes_idle(ray):
     deadline = time.monotonic() + 30
     while time.monotonic() < deadline:
-        if not worker_pids(ray) and ray.available_resources().get("CPU") == 2:
+        if not workers(ray) and ray.available_resources().get("CPU") == 2:
             return True
         time.sleep(0.05)
     return False

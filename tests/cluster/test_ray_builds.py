@@ -19,8 +19,9 @@ from local_ray import (
     merge_on_workers,
     once,
     rows_of,
+    run_out_of_patience,
     stored_rows,
-    worker_pids,
+    workers,
 )
 
 import lance_cuvs
@@ -67,7 +68,7 @@ def test_cpu_workers_give_the_rows_progress_and_report_of_one_build(job, tmp_pat
 
 
 def test_a_killed_worker_is_restarted_and_no_row_is_lost_or_repeated(ray, job, tmp_path):
-    kill = once(lambda: os.kill(worker_pids(ray)[0], signal.SIGKILL))
+    kill = once(lambda: os.kill(min(workers(ray)), signal.SIGKILL))
     artifact = job.build(tmp_path, progress=kill, shard_strategy="single")
     assert rows_of(artifact).equals(job.expected)
     assert [device.rows for device in artifact.report.devices] == [job.total - 1]
@@ -76,16 +77,17 @@ def test_a_killed_worker_is_restarted_and_no_row_is_lost_or_repeated(ray, job, t
 
 def test_losing_the_last_worker_for_good_is_an_error(ray, job, tmp_path, monkeypatch):
     monkeypatch.setattr("lance_cuvs.run.ray.pool.MAX_RESTARTS", 0)
-    kill = once(lambda: os.kill(worker_pids(ray)[0], signal.SIGKILL))
+    kill = once(lambda: os.kill(min(workers(ray)), signal.SIGKILL))
     with pytest.raises(lance_cuvs.DeviceError, match=r"A Ray worker failed.*resume"):
         job.build(tmp_path, progress=kill, shard_strategy="single")
 
 
 def test_the_shards_of_a_silent_worker_go_to_the_other(ray, job, tmp_path, monkeypatch):
     def freeze():
-        monkeypatch.setenv(WAIT, "2")
-        frozen.append(worker_pids(ray)[0])
-        os.kill(frozen[0], signal.SIGSTOP)
+        pid, actor_id = workers(ray).popitem()
+        frozen.append(pid)
+        os.kill(pid, signal.SIGSTOP)
+        run_out_of_patience(monkeypatch, [actor_id])
 
     give_every_worker_shards(monkeypatch)
     frozen = []

@@ -2,7 +2,7 @@ import os
 import signal
 
 import numpy as np
-from local_ray import local_ray, made_up_job, once, rows_of, worker_pids
+from local_ray import local_ray, made_up_job, once, rows_of, workers
 
 import lance_cuvs
 
@@ -10,7 +10,7 @@ import lance_cuvs
 def test_a_gpu_worker_gives_the_rows_of_one_build_even_if_killed(gpu_backend, tmp_path):
     with local_ray(num_gpus=1) as ray:
         job = made_up_job(tmp_path)
-        kill = once(lambda: os.kill(worker_pids(ray)[0], signal.SIGKILL))
+        kill = once(lambda: os.kill(min(workers(ray)), signal.SIGKILL))
         artifact = job.build(tmp_path / "artifact", backend=gpu_backend, progress=kill)
 
     report, rows = artifact.report, rows_of(artifact)

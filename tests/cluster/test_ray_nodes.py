@@ -2,11 +2,11 @@ import lance
 import numpy as np
 import pyarrow as pa
 from local_ray import (
-    WAIT,
     another_node,
     give_every_worker_shards,
     local_ray,
     merge_on_workers,
+    run_out_of_patience,
     stored_rows,
 )
 
@@ -25,7 +25,6 @@ def test_a_build_on_s3_outlives_a_node_lost_in_each_stage(s3, monkeypatch):
 
     def started(pool):
         """With a worker on every node that is left, so that each has work when one is lost."""
-        monkeypatch.delenv(WAIT, raising=False)  # starting may take longer than a loss is given
         pools.append(enter(pool))
         pings = [member.ping for member in pool.members]
         ray.wait(pings, num_returns=min(len(pings), 2 + len(kills)), timeout=60)
@@ -34,8 +33,8 @@ def test_a_build_on_s3_outlives_a_node_lost_in_each_stage(s3, monkeypatch):
 
     def progress(stage, done, total):
         if stage in kills:
-            kills.pop(stage)()
-            monkeypatch.setenv(WAIT, "4")
+            lost = kills.pop(stage)()
+            run_out_of_patience(monkeypatch, lost.values())
 
     with local_ray() as ray, another_node(ray) as first, another_node(ray) as second:
         from lance_cuvs.run.ray.pool import ActorPool
