@@ -25,6 +25,18 @@ for night in itertools.count(1):
 WRITES = [audits.append] * 3 + [audits.update_vectors, audits.compact, audits.compact_deferred]
 
 
+def lines_up_to_an_update(child, uri):
+    """On a busy machine, a rebuild may come first and take every row that was written."""
+    action = "rebuild"
+    for _ in range(1000):
+        if action == "rebuild":
+            with suppress(OSError):
+                audits.append(lance.dataset(uri))
+        yield (line := child.stdout.readline())
+        if (action := json.loads(line).get("action")) in ("update", None):
+            return
+
+
 @pytest.mark.kills
 @pytest.mark.timeout(300 + 10 * KILLS)
 def test_every_version_is_right_and_the_next_run_finishes(tmp_path):
@@ -39,6 +51,8 @@ def test_every_version_is_right_and_the_next_run_finishes(tmp_path):
                 stack.callback(child.kill)
             printed += [child.stdout.readline() for child in children]
             for child in children:
+                if child is children[-1]:  # the other is gone, and cannot take the rows
+                    printed += lines_up_to_an_update(child, uri)
                 for write in rng.choice(WRITES, 6):
                     time.sleep(rng.uniform(0, 0.15))
                     with suppress(OSError):  # a writer can lose a race too
