@@ -129,10 +129,8 @@ class ArtifactWriter:
             receipts = self._all_receipts(num_shards)
             version_file = lance_version(receipts, self._shape)
             version = checksums.of_bytes(VERSION_FILE, version_file)
-            plan, report = (
-                replace(self._plan, inventory=None),
-                report.with_text(partial(storage.redacted, options=root.options)),
-            )
+            plan = replace(self._plan, inventory=None)
+            report = report.with_text(partial(storage.redacted, options=root.options))
             sizes_file = self._write_sizes(report) if report.has_many_partitions else None
             manifest = Manifest(plan, receipts, version, report, self.inventory, sizes_file)
             artifact = StoredArtifact(root, manifest, self._training)

@@ -15,6 +15,8 @@ from typer import Argument, Option
 
 from lance_cuvs.cli.terminal import Result
 
+METRIC_FLAGS = ("--metric", "--metric-type", "--distance-type")
+
 
 def option(metavar: str, description: str, *names: str, **settings: Any) -> Any:
     return Option(*names, metavar=metavar, help=description, show_default=False, **settings)
@@ -79,9 +81,7 @@ class Training(Group):
         option(
             "NAME",
             "L2, cosine or dot; `index` keeps the live one. [default: L2]",
-            "--metric",
-            "--metric-type",
-            "--distance-type",
+            *METRIC_FLAGS,
         ),
     ] = None
     num_partitions: Annotated[

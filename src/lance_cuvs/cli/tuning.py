@@ -5,7 +5,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from lance_cuvs.cli.measuring import K, Queries, read_queries, search_code, share
-from lance_cuvs.cli.options import Backend, Column, Dataset, Progress, Store, option, words
+from lance_cuvs.cli.options import (
+    METRIC_FLAGS,
+    Backend,
+    Column,
+    Dataset,
+    Progress,
+    Store,
+    option,
+    words,
+)
 from lance_cuvs.cli.terminal import Result, facts, option_name, with_flags
 
 if TYPE_CHECKING:
@@ -24,9 +33,7 @@ def tune(
         option(
             "NAME",
             "L2, cosine or dot. [default: the index's, or L2]",
-            "--metric",
-            "--metric-type",
-            "--distance-type",
+            *METRIC_FLAGS,
         ),
     ] = None,
     k: K = None,

@@ -32,10 +32,8 @@ class Targets:
         subspaces = np.arange(len(points))[:, None]
         given = self.values[subspaces, labels]
         best = self.values[subspaces, self._nearest.find(points)[0]]
-        step, both_lengths = (
-            best - given,
-            _lengths(given - self.centre) + _lengths(best - self.centre),
-        )
+        step = best - given
+        both_lengths = _lengths(given - self.centre) + _lengths(best - self.centre)
         if self._by_dot:
             excess = np.vecdot(points, step)
             allowed = _PRODUCT_ERROR * _lengths(points) * both_lengths

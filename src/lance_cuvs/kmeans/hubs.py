@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from lance_cuvs.arguments import Metric
 from lance_cuvs.arrays import slices
 from lance_cuvs.model import Floats, ModelShape
-from lance_cuvs.scaler import Scaler
+from lance_cuvs.scaler import EXAMPLES, Scaler
 from lance_cuvs.screening import as_points, unit_rows
 
 Singles = NDArray[np.float32]
@@ -64,10 +64,9 @@ def poll(polled: Floats, table_rows: int, metric: Metric, seed: int) -> Votes | 
     if len(polled) < _FEWEST_POLLED:
         return None
     by_dot, order = metric is Metric.DOT, np.random.default_rng([seed, 3]).permutation(len(polled))
-    scaler = Scaler.fit(as_points(polled[order[:32]], metric)[None], by_dot)
-    centre, scale = (
-        (0.0, scaler.dot_factor) if by_dot else (scaler.centre[0], float(scaler.scale[0]))
-    )
+    scaler = Scaler.fit(as_points(polled[order[:EXAMPLES]], metric)[None], by_dot)
+    centre = 0.0 if by_dot else scaler.centre[0]
+    scale = scaler.dot_factor if by_dot else float(scaler.scale[0])
     rows = np.empty(polled.shape, np.float32)
     for block in slices(len(rows), max(SCORES_PER_BLOCK // 4 // rows.shape[1], 1)):
         rows[block] = narrowed(as_points(polled[order[block]], metric), centre, scale)
