@@ -10,10 +10,11 @@ from reference import assert_encoded
 from samples import blobs, model_near, rows_of, write
 
 
-def test_rows_times_partitions_in_one_batch_past_two_to_the_32(gpu_backend):
+@pytest.mark.parametrize("metric", ["l2", "dot"])  # cuVS finds their partitions by different calls
+def test_rows_times_partitions_in_one_batch_past_two_to_the_32(gpu_backend, metric):
     vectors, backend = blobs(70_000, 8), flavour(gpu_backend)
-    training, device = model_near(vectors, partitions=65_536, sub_vectors=2), backend.devices()[0]
-    model = training.to_model()
+    training = model_near(vectors, metric, partitions=65_536, sub_vectors=2)
+    model, device = training.to_model(), backend.devices()[0]
     backend.prepare(model.shape, device)
     with backend.load(model, device) as loaded, loaded.encoder(len(vectors)) as encoder:
         encoder.buffer[:] = vectors

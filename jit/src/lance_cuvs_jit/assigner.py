@@ -33,7 +33,14 @@ _RESCAN_BLOCKS = 128
 
 
 class CentroidTable:
-    """Up to `capacity` float64 centroids in `values`, and their scaled float16 copy."""
+    """Up to `capacity` float64 centroids in `values`, and their scaled float16 copy.
+
+    Call `use_scaler` once, and `refresh` whenever `values` has changed.
+    """
+
+    centre: DeviceArray
+    scale: float
+    _dot_factor: float
 
     def __init__(
         self, kernels: Kernels, workspace: Workspace, capacity: int, dimension: int, by_dot: bool
@@ -78,6 +85,11 @@ class CentroidTable:
 class Assigner:
     """Scratch for up to `capacity` rows. Call `screen`, `narrow`, then `assign`, once or often."""
 
+    # Of the rows last screened.
+    _count: int
+    _status: DeviceArray
+    _screened: dict[str, Any]
+
     def __init__(
         self, kernels: Kernels, workspace: Workspace, capacity: int, dimension: int
     ) -> None:
@@ -97,10 +109,7 @@ class Assigner:
 
     def screen(self, rows: DeviceRows, status: DeviceArray, metric: Metric) -> None:
         self._count, self._status = rows.count, status
-        self._screened: dict[str, Any] = row_arguments(rows) | {
-            "status": status,
-            "inv_norms": self.inv_norms,
-        }
+        self._screened = row_arguments(rows) | {"status": status, "inv_norms": self.inv_norms}
         self._launch(
             "screen_rows", blocks_of(rows.count, BLOCK_WARPS), **self._screened,
             normalize=metric is not Metric.L2, refuse_zero=metric is Metric.COSINE,

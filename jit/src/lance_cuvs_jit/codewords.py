@@ -22,7 +22,15 @@ def staged_values(spaces: SubSpaces, rows: int) -> int:
 
 
 class CodeTable:
-    """A float64 codebook in `values`, and its scaled float32 copy."""
+    """A float64 codebook in `values`, and its scaled float32 copy.
+
+    Call `use_scaler` once, and `refresh` whenever `values` has changed.
+    """
+
+    _centre: DeviceArray
+    _scales: DeviceArray
+    _repeated: DeviceArray
+    _tabulated: dict[str, Any]
 
     def __init__(self, kernels: Kernels, workspace: Workspace, spaces: SubSpaces) -> None:
         self._kernels, self._workspace, self._spaces = kernels, workspace, spaces
@@ -41,7 +49,7 @@ class CodeTable:
 
     def refresh(self, count: int) -> None:
         """Narrow `values`, which holds `count` codewords for each sub-vector."""
-        self._tabulated: dict[str, Any] = {
+        self._tabulated = {
             "codebook": self.values, "num_codes": count, "width": self._spaces.width,
             "centre": self._centre, "scales": self._scales, "table": self._table,
             "padded": self._spaces.size,

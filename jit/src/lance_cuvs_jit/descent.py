@@ -54,6 +54,10 @@ class DescentTables:
     BAND)`, with zeros for a band's own components. `table` is `(sub-vectors, runs of codewords,
     2 + width, CODES_AT_ONCE)`: their variances, their weighted squares, and their components."""
 
+    # Of the loss last given to `use`.
+    _scale: float
+    _root: float
+
     def __init__(self, kernels: Kernels, workspace: Workspace, shape: ModelShape) -> None:
         self._kernels, self._workspace, self._shape = kernels, workspace, shape
         empty = partial(DeviceArray.empty, workspace)

@@ -53,6 +53,11 @@ def gather(workspace: Workspace, points: Any, rows: NDArray[Any], out: Any, *les
 
 class CuvsPartitions:
     num_subspaces = 1
+    _centroids: NDArray[np.float64]
+    # What the last `step` found, for `place`.
+    _host_labels: NDArray[np.int32]
+    _counts: NDArray[np.int64]
+    _means: NDArray[np.float64]
 
     def __init__(
         self,

@@ -39,6 +39,8 @@ from lance_cuvs.run.training_plan import StreamingPlan
 class StreamedTrainer:
     """A `Trainer` for the length of its `with` block."""
 
+    _sample: Floats
+
     def __init__(
         self, backend: Backend, shape: ModelShape, devices: list[Device], plan: StreamingPlan
     ) -> None:

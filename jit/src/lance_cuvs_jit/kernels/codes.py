@@ -41,19 +41,8 @@ and whether to normalise and to subtract the centroid."""
 @device
 def quantized(rows: Rows, row: int, j: int) -> float:
     """Component `j` of what Lance quantizes for a row."""
-    (
-        data,
-        row_stride,
-        stride,
-        itemsize,
-        _,
-        dimension,
-        inv_norms,
-        labels,
-        centroids,
-        unit,
-        residual,
-    ) = rows
+    data, row_stride, stride, itemsize, _, dimension = rows[:6]
+    inv_norms, labels, centroids, unit, residual = rows[6:]
     value = ptx.load_float(data + row * row_stride + j * stride, itemsize)
     if unit:
         value *= inv_norms[row]

@@ -44,19 +44,19 @@ def _load_direction(rows: Rows, row: int, work: int) -> float:
 
 
 @device
-def _butterfly(first: int, second: int, inv_norm: float) -> None:
+def _butterfly(first: int, second: int, factor: float) -> None:
     a, b = ptx.load_shared(first), ptx.load_shared(second)
-    ptx.store_shared(first, (a + b) * inv_norm)
-    ptx.store_shared(second, (a - b) * inv_norm)
+    ptx.store_shared(first, (a + b) * factor)
+    ptx.store_shared(second, (a - b) * factor)
 
 
 @device
 def _hadamard(start: int, window: int) -> None:
     """Across the lanes by shuffles, and then each lane down its own bank of shared memory."""
-    lane, inv_norm = cuda.threadIdx.x, f32(1) / math.sqrt(f32(window))
+    lane, factor = cuda.threadIdx.x, f32(1) / math.sqrt(f32(window))
     mine = start + 4 * lane
     for j in range(0, window, 32):
-        value = ptx.load_shared(mine + 4 * j) * inv_norm if lane < window else f32(0)
+        value = ptx.load_shared(mine + 4 * j) * factor if lane < window else f32(0)
         for stage in range(5):
             other = cuda.shfl_xor_sync(WARP, value, 1 << stage)
             if 1 << stage < window:
@@ -180,18 +180,8 @@ def code_rabit(
     if status[row]:
         return
     rows = (
-        data,
-        row_stride,
-        stride,
-        itemsize,
-        count,
-        dimension,
-        inv_norms,
-        labels,
-        centroids,
-        unit,
-        1,
-    )
+        data, row_stride, stride, itemsize, count, dimension, inv_norms, labels, centroids, unit, 1,
+    )  # fmt: skip
     length = _load_direction(rows, row, work)
     _rotate(work, signs, dimension, window)
     top, stretch = f32((1 << extra_bits) - 1), f32(0)
@@ -200,13 +190,7 @@ def code_rabit(
     cuda.syncthreads()
 
     # Products of the direction, and of the rotated centroid, with the two grid points.
-    along, dot_centroid, along_extra, dot_centroid_extra, outward = (
-        f32(0),
-        f32(0),
-        f32(0),
-        f32(0),
-        f32(0),
-    )
+    along = dot_centroid = along_extra = dot_centroid_extra = outward = f32(0)
     at, centroid = row * code_bytes, labels[row] * dimension
     for start in range(0, (dimension + BLOCK - 1) & -BLOCK, 32):
         j, positive, stored = start + lane, False, f32(0)
@@ -214,11 +198,10 @@ def code_rabit(
             value, centre = ptx.load_shared(work + 4 * j), rotated_centroids[centroid + j]
             positive, level = ptx.bits_of(value) >= 0, _level(stretch * abs(value), top)
             signed = centre if positive else -centre
-            along, dot_centroid = along + _HALF * abs(value), dot_centroid + _HALF * signed
-            along_extra, dot_centroid_extra = (
-                along_extra + level * abs(value),
-                dot_centroid_extra + level * signed,
-            )
+            along += _HALF * abs(value)
+            dot_centroid += _HALF * signed
+            along_extra += level * abs(value)
+            dot_centroid_extra += level * signed
             outward += value * centre
             stored = level - _HALF if positive else top + _HALF - level
         ptx.store_shared(work + 4 * j, stored)
@@ -237,8 +220,6 @@ def code_rabit(
     if extra_bits:
         size = code_bytes - (dimension >> 3) - 20
         _store_extras(work, bit_sources, extra_bits, size, out, at + 12)
-        along_extra, dot_centroid_extra = (
-            ptx.warp_sum(along_extra, 32),
-            ptx.warp_sum(dot_centroid_extra, 32),
-        )
+        along_extra = ptx.warp_sum(along_extra, 32)
+        dot_centroid_extra = ptx.warp_sum(dot_centroid_extra, 32)
         _store_factors(out, at + 12 + size, 2, base, weighted, along_extra, dot_centroid_extra, 0.0)

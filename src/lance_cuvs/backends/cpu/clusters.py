@@ -26,6 +26,9 @@ _FEWEST_PRODUCTS_PER_TASK, _MOST_PRODUCTS_PER_TASK = 1 << 25, 1 << 32
 class _HostClusters:
     """Points are `(subspaces, points, width)`."""
 
+    _centroids: NDArray[np.float64]
+    _means: NDArray[np.float64]
+    """What the last `step` found, for `place`."""
     _inv_norms: NDArray[np.float64] | None = None
     """If there are any, they make the points of unit length."""
     _by_dot = False
@@ -202,6 +205,9 @@ class HostPartitions(_HostClusters):
 
 
 class HostCodebook(_HostClusters):
+    _scaler: Scaler
+    """Fitted to the seeds."""
+
     def seed(self, points: NDArray[np.int32]) -> None:
         super().seed(points)
         self._scaler = Scaler.fit(self._centroids)
