@@ -1,5 +1,6 @@
 import tracemalloc
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -79,6 +80,27 @@ def test_a_gpu_gives_up_lanes_only_if_the_codes_then_stay_in_memory(pretend_core
     )  # fmt: skip
     assert small == huge and small.spare_host_bytes < 2 << 30 <= large.spare_host_bytes
     assert (large.batch_rows, small.lanes) == (small.batch_rows, 16) and 8 < large.lanes < 16
+
+
+@pytest.mark.each_environment
+@pytest.mark.parametrize("name", ["cpu", *FLAVOURS])
+def test_a_plan_for_the_shrunk_shards_leaves_what_was_promised_to_codes(pretend_cores, name):
+    pretend_cores(16)
+    backend = CpuBackend() if name == "cpu" else flavour(name)
+    device = CPU if name == "cpu" else lance_cuvs.Device("GPU-0", 0, "Test")
+    shape, regrown = replace(WIDE, quantizer=RabitQuantizer(768, 5)), 0
+    for host in range(160 << 20, 1600 << 20, 16 << 20):
+        budget = Budget(replace(DEFAULTS, host=host))
+        plan = partial(
+            plan_encoding, backend, shape, device, budget, num_vectors=10**7, batch_size=None
+        )
+        first = plan(shard_rows=1 << 17)
+        again = partial(plan, shard_rows=first.shard_rows, fixed_shards=True)
+        regrown += again().spare_host_bytes < first.spare_host_bytes
+        reserving = again(reserved_bytes=first.spare_host_bytes)
+        assert reserving.spare_host_bytes >= first.spare_host_bytes
+        assert again(reserved_bytes=host).lanes == 1  # and no error
+    assert regrown
 
 
 def test_a_limit_that_is_too_low_is_refused_with_the_need(tmp_path, backend, index_type):

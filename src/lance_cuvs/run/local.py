@@ -114,8 +114,9 @@ class DevicePool:
         job, started = self._job, time.perf_counter()
         try:
             worker = self._resources.worker(
-                self._choice, slot, job.source, job.model.shape, self._shard_rows, fixed_shards=True
-            )
+                self._choice, slot, job.source, job.model.shape, self._shard_rows,
+                fixed_shards=True, reserved_bytes=job.reserved_bytes,
+            )  # fmt: skip
             in_flight = worker.plan.shards_in_flight
             with (
                 shard_encoder(job, worker) as encoder,

@@ -86,7 +86,7 @@ def from_source(
     if 2 * room < encoded_bytes:
         room = 0  # holding the lesser part would save little, and shrink the merge's windows
     with HeldShards(shape, room) as held:
-        encoding_job = EncodingJob(source, job.model, held, filter_nan)
+        encoding_job = EncodingJob(source, job.model, held, filter_nan, min(room, encoded_bytes))
         report, concerns = encode_shards(encoding_job, encoding, shards, ledger)
         if warns:  # before any file exists, as a warning may be an error
             warn(QualityWarning, *concerns)

@@ -53,6 +53,8 @@ class EncodingJob:
     model: Model
     writer: ShardWriter | HeldShards
     filter_nan: bool
+    reserved_bytes: int = 0
+    """The most that the writer keeps in memory."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class Resources:
         shard_rows: int,
         *,
         fixed_shards: bool,
+        reserved_bytes: int = 0,
     ) -> Worker:
         """Ready one of the chosen devices, which share the host's memory, and plan its lanes."""
         backend, device = choice.backend, choice.devices[slot]
@@ -97,6 +100,7 @@ class Resources:
             vectors_per_row=source.num_vectors / max(source.num_rows, 1),
             fixed_shards=fixed_shards,
             held_bytes=self.held_bytes // len(choice.devices),
+            reserved_bytes=reserved_bytes // len(choice.devices),
         )
         return Worker(backend, device, plan)
 
