@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from benchmarks.run import host_bytes
 
 import lance_cuvs
 from conftest import FLAVOURS
@@ -16,7 +17,7 @@ from lance_cuvs.model import ModelShape
 from lance_cuvs.quantizers.pq import ProductQuantizer
 from lance_cuvs.quantizers.rq import RabitQuantizer
 from lance_cuvs.run.encoding_plan import plan_encoding
-from lance_cuvs.run.memory import DEFAULTS, Budget, parse_size
+from lance_cuvs.run.memory import DEFAULTS, Budget, Limits, parse_size
 from lance_cuvs.run.training_plan import plan_training
 from reference import assert_encoded
 from samples import blobs, model_near, rows_of, write
@@ -89,17 +90,15 @@ def test_a_plan_for_the_shrunk_shards_leaves_what_was_promised_to_codes(pretend_
     backend = CpuBackend() if name == "cpu" else flavour(name)
     device = CPU if name == "cpu" else lance_cuvs.Device("GPU-0", 0, "Test")
     shape, regrown = replace(WIDE, quantizer=RabitQuantizer(768, 5)), 0
+    plan = partial(plan_encoding, backend, shape, device, num_vectors=10**7, batch_size=None)
     for host in range(160 << 20, 1600 << 20, 16 << 20):
-        budget = Budget(replace(DEFAULTS, host=host))
-        plan = partial(
-            plan_encoding, backend, shape, device, budget, num_vectors=10**7, batch_size=None
-        )
-        first = plan(shard_rows=1 << 17)
+        allowed = replace(DEFAULTS, host=host)
+        first = plan(Budget(allowed), shard_rows=1 << 17)
         again = partial(plan, shard_rows=first.shard_rows, fixed_shards=True)
-        regrown += again().spare_host_bytes < first.spare_host_bytes
-        reserving = again(reserved_bytes=first.spare_host_bytes)
-        assert reserving.spare_host_bytes >= first.spare_host_bytes
-        assert again(reserved_bytes=host).lanes == 1  # and no error
+        regrown += again(Budget(allowed)).lanes > first.lanes
+        kept = again(Budget(allowed, first.spare_host_bytes))
+        assert kept.lanes * kept.batch_rows <= first.lanes * first.batch_rows
+        assert again(Budget(allowed, host)).lanes == 1  # and no error
     assert regrown
 
 
@@ -136,7 +135,25 @@ def test_coding_on_the_cpu_takes_no_more_than_was_planned(index_type, dimension)
         with backend.load(model, CPU) as loaded, loaded.encoder(len(vectors)) as encoder:
             encoder.buffer[:] = vectors
             encoder.encode(len(vectors))
-        peak = tracemalloc.get_traced_memory()[1]
+        peak = tracemalloc.get_traced_memory()[1] + encoder.buffer.nbytes  # which is not traced
     finally:
         tracemalloc.stop()
-    assert vectors.nbytes < peak < backend.encoding_memory(model.shape, len(vectors), 1).host
+    assert 2 * vectors.nbytes < peak < backend.encoding_memory(model.shape, len(vectors), 1).host
+
+
+def test_a_lane_on_the_cpu_gives_its_buffer_back():
+    model = model_near(blobs(100, 256)).to_model()
+    np.ones(30 << 20, np.uint8)  # once it is freed, malloc keeps blocks of up to this size
+    with CpuBackend().load(model, CPU) as loaded, loaded.encoder(16_384) as encoder:
+        encoder.buffer[:] = 1
+        size, filled = encoder.buffer.nbytes, host_bytes()
+    del encoder
+    assert filled - host_bytes() > size / 2
+
+
+def test_plans_leave_an_eighth_of_a_limit_but_no_job_is_refused_for_that():
+    budget = Limits(host=160 << 20).budget(CPU)
+    assert budget.covers(Memory(140 << 20)) and not budget.covers(Memory(141 << 20))
+    budget.require("Encoding", Memory(160 << 20))
+    with pytest.raises(lance_cuvs.MemoryLimitError, match="allow 160"):
+        budget.require("Encoding", Memory(161 << 20))

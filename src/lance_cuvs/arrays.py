@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+import mmap
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
+_HUGE_PAGE = 2 << 20
 _CACHED_BYTES = 512 << 10
 """NumPy's transposing reads its input once for each column, so that has to stay in the cache."""
 
@@ -22,6 +25,16 @@ def pooled(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Arrow's allocator reuses large blocks, whose pages NumPy's would fault in each time."""
     buffer = pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize)
     return np.ndarray(shape, dtype, buffer)
+
+
+def mapped(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """In pages of its own, which go with it. malloc would keep a lane's buffer for each thread."""
+    size = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    if size >= _HUGE_PAGE:
+        with suppress(OSError):  # only a hint
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray(shape, dtype, memory)
 
 
 def sub_vectors(rows: NDArray[Any], count: int) -> NDArray[Any]:

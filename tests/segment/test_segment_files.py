@@ -5,6 +5,7 @@ import tempfile
 import uuid
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import lance
 import numpy as np
@@ -16,6 +17,7 @@ import lance_cuvs
 from audits import commit
 from histories import lance_rows, random_history, vector_array
 from lance_cuvs.arrays import transpose_groups
+from lance_cuvs.run.encoding_plan import plan_encoding
 from lance_cuvs.segment.merge import HeldRun, Merge
 from lance_cuvs.sorting import EncodedRows
 from lance_oracle import described_files, read_index
@@ -219,7 +221,10 @@ def test_codes_stay_in_memory_only_if_most_of_them_fit(tmp_path, monkeypatch, sh
     room = int(share * len(vectors) * (12 + 4))
     monkeypatch.setenv("LANCE_CUVS_SHARD_ROWS", "500")
     monkeypatch.setattr("lance_cuvs.run.segments.bytes_beside_writing", lambda *_: room)
+    planner = Mock(wraps=plan_encoding)
+    monkeypatch.setattr("lance_cuvs.run.shards.plan_encoding", planner)
     segment = lance_cuvs.build_segment(uri, "vector", training=training, backend="cpu")
+    assert planner.call_args.args[3].reserved == (room if share > 0.5 else 0)
     assert f"The codes of {spilled} rows went through a temporary folder." in segment.report.notes
     found = read_index(commit(lance.dataset(uri), segment), "vector_idx")
     assert_encoded(vectors, training, found.partition_ids, found.codes)

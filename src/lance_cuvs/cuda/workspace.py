@@ -5,17 +5,16 @@ from __future__ import annotations
 import math
 import mmap
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 from numpy.typing import DTypeLike, NDArray
 
+from lance_cuvs.arrays import mapped
 from lance_cuvs.cuda.driver import checked
 from lance_cuvs.device import Device
-
-_HUGE_PAGE = 2 << 20
 
 
 @contextmanager
@@ -76,18 +75,13 @@ class Workspace:
 
     def pinned(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """Pin memory that Python owns, so that a view which outlives the workspace stays valid."""
-        count = math.prod(shape)
-        size = max(count * np.dtype(dtype).itemsize, 1)
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        if size >= _HUGE_PAGE:
-            with suppress(OSError):  # only a hint
-                memory.madvise(mmap.MADV_HUGEPAGE)
-        whole = np.frombuffer(memory, np.uint8)
+        size = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
+        whole = mapped((size,), np.uint8)
         whole[:: mmap.PAGESIZE] = 0  # faulted here in parallel, not under the driver's lock
         checked(driver.cuMemHostRegister(whole.ctypes.data, size, 0), "pinning host memory")
         self._cleanup.callback(lambda: driver.cuMemHostUnregister(whole.ctypes.data))
         self._pinned.append(range(whole.ctypes.data, whole.ctypes.data + size + 1))
-        return np.frombuffer(memory, dtype, count).reshape(shape)
+        return np.ndarray(shape, dtype, whole)
 
     def to_device(self, values: NDArray[Any], dtype: DTypeLike) -> int:
         """Allocate and fill."""

@@ -50,14 +50,12 @@ def plan_encoding(
     vectors_per_row: float = 1.0,
     fixed_shards: bool = False,
     held_bytes: int = 0,
-    reserved_bytes: int = 0,
     most_gpu_lanes: int = MAX_THREADS,
 ) -> EncodingPlan:
     """Shrink batches, then shards and lanes, until they fit. No shards are `shard_rows=0`.
 
     A GPU also gives up to half of its lanes if that makes room for `held_bytes` of codes, which
-    costs less than putting them in files. `reserved_bytes` were promised to codes from what an
-    earlier plan had to spare. They are left at any cost short of failing, as free memory varies.
+    costs less than putting them in files.
     """
     if device.index is None:
         most = max(int(_CPU_BATCH_SECONDS / core_seconds(shape)), _FEWEST_BATCH_ROWS)
@@ -83,10 +81,7 @@ def plan_encoding(
         return replace(encoders, host=encoders.host + shards + plan.lanes * scanner)
 
     def spare(plan: EncodingPlan) -> int:
-        return budget.allowed.host - need(plan).host
-
-    def fits(plan: EncodingPlan) -> bool:
-        return budget.covers(need(plan)) and spare(plan) >= reserved_bytes
+        return budget.unreserved - need(plan).host
 
     if device.index is not None:
         narrower = (replace(plan, lanes=lanes) for lanes in range(plan.lanes, plan.lanes // 2, -1))
@@ -102,10 +97,10 @@ def plan_encoding(
         ("batch_rows", _FEWEST_BATCH_ROWS),
     ]
     for name, floor in floors:
-        while not fits(plan) and getattr(plan, name) > floor:
+        while not budget.covers(need(plan)) and getattr(plan, name) > floor:
             plan = replace(plan, **{name: max(getattr(plan, name) // 2, floor)})
     budget.require("Encoding", need(plan))
-    return replace(plan, spare_host_bytes=spare(plan))
+    return replace(plan, spare_host_bytes=max(spare(plan), 0))
 
 
 def _left_by_writing(plan: EncodingPlan, shape: ModelShape) -> int:

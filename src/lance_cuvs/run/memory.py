@@ -6,7 +6,7 @@ import math
 import re
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
 
@@ -21,6 +21,8 @@ _NONE = Memory()
 _SHARE_OF_FREE = 0.85
 _MOST_GPU_ROUNDING = 64 << 20
 """Kept back from a caller's limit: the driver rounds each of a lane's allocations up to 2 MiB."""
+_MOST_LEFT_BEHIND = 256 << 20
+"""Reserved in a caller's limit: allocators keep some of what each stage's threads have freed."""
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgt])(i?b?)|b?)\s*", re.IGNORECASE)
 
 Size = int | float | str | None
@@ -73,15 +75,25 @@ class Limits:
         host = allowed(self.host, DEFAULTS.host + sharing * model.host, free_host_memory())
         planned = self.device and self.device - min(self.device // 16, _MOST_GPU_ROUNDING)
         on_device = allowed(planned, DEFAULTS.device + model.device, free_on_device)
-        return Budget(Memory(host // sharing, on_device))
+        reserved = min(host // 8, _MOST_LEFT_BEHIND) if self.host else 0
+        return Budget(Memory(host // sharing, on_device), reserved // sharing)
 
 
 @dataclass(frozen=True)
 class Budget:
     allowed: Memory
+    reserved: int = 0
+    """Of the host's memory. Plans shrink to leave it, but no job is refused for it."""
+
+    @property
+    def unreserved(self) -> int:
+        return self.allowed.host - self.reserved
+
+    def with_host(self, host: int) -> Budget:
+        return replace(self, allowed=replace(self.allowed, host=host))
 
     def covers(self, need: Memory) -> bool:
-        return need.host <= self.allowed.host and need.device <= self.allowed.device
+        return need.host <= self.unreserved and need.device <= self.allowed.device
 
     def shortfall(self, need: Memory) -> tuple[str, int, int]:
         """The setting that is too low, the need and what is allowed."""
@@ -90,8 +102,8 @@ class Budget:
         return "host_memory_limit", need.host, self.allowed.host
 
     def require(self, doing: str, need: Memory, *, partitions: str = "fewer") -> None:
-        if not self.covers(need):
-            setting, needed, allowed = self.shortfall(need)
+        setting, needed, allowed = self.shortfall(need)
+        if needed > allowed:
             where = "host" if setting.startswith("host") else "GPU"
             raise MemoryLimitError(
                 f"{doing} needs at least {format_bytes(needed)} of {where} memory, but {setting} "

@@ -6,11 +6,11 @@ import shutil
 import tempfile
 from contextlib import AbstractContextManager, suppress
 
-from lance_cuvs.backends.contract import Memory, Trainer
+from lance_cuvs.backends.contract import Trainer
 from lance_cuvs.backends.selector import Choice
 from lance_cuvs.model import ModelShape
 from lance_cuvs.report import DeviceReport
-from lance_cuvs.run.memory import Budget, Limits
+from lance_cuvs.run.memory import Limits
 from lance_cuvs.run.streaming import StreamedTrainer
 from lance_cuvs.run.training_plan import plan_streaming, plan_training, training_devices
 
@@ -27,13 +27,13 @@ class SamplePlace:
         backend, devices = choice.backend, choice.devices
         if len(devices) > 1:
             devices = devices[: training_devices(shape, rows, len(devices))]
-        allowed = [limits.budget(device, may_grow=True).allowed for device in devices]
+        budgets = [limits.budget(device, may_grow=True) for device in devices]
         self._backend, self._shape, self._wanted, self._devices = backend, shape, rows, devices[:1]
         self._streamed: StreamedTrainer | None = None
-        self.plan = plan_training(backend, shape, Budget(allowed[0]), rows, codebook_rows)
+        self.plan = plan_training(backend, shape, budgets[0], rows, codebook_rows)
         if self.plan.sample_rows == rows and len(devices) == 1:
             return
-        least = Budget(Memory(allowed[0].host, min(each.device for each in allowed)))
+        least = min(budgets, key=lambda each: each.allowed.device)
         plan = plan_streaming(backend, shape, devices, least, rows, codebook_rows, _free_disk())
         # It has to hold the whole sample, or else much more of it.
         if plan and plan.sampling.sample_rows >= min(rows, 2 * self.plan.sample_rows):

@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 
 from lance_cuvs.artifact import StoredArtifact
-from lance_cuvs.backends.contract import Memory
 from lance_cuvs.errors import QualityWarning, warn
 from lance_cuvs.model import Model
 from lance_cuvs.progress import Progress
@@ -95,7 +94,7 @@ def from_source(
             report = replace(report, notes=[*report.notes, note])
             ctypes.CDLL(None).malloc_trim(0)  # memory is short, and writing cannot reuse the lanes'
         pa.default_memory_pool().release_unused()  # what sorting left, as the plan counts on
-        budget = Budget(Memory(host=budget.allowed.host - held.held_bytes))
+        budget = budget.with_host(budget.allowed.host - held.held_bytes)
         runs = [*kept, *held.runs]
         return _write(job, provenance, runs, _with_kept(report, kept), budget, progress)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -54,7 +54,7 @@ class EncodingJob:
     writer: ShardWriter | HeldShards
     filter_nan: bool
     reserved_bytes: int = 0
-    """The most that the writer keeps in memory."""
+    """The most that the writer keeps in memory, which the encoders' plans must leave."""
 
 
 @dataclass(frozen=True)
@@ -86,21 +86,21 @@ class Resources:
         reserved_bytes: int = 0,
     ) -> Worker:
         """Ready one of the chosen devices, which share the host's memory, and plan its lanes."""
-        backend, device = choice.backend, choice.devices[slot]
+        backend, device, sharing = choice.backend, choice.devices[slot], len(choice.devices)
         backend.prepare(shape, device)
         model = backend.encoding_memory(shape, batch_rows=0, lanes=0)
+        budget = self.limits.budget(device, model=model, sharing=sharing)
         plan = plan_encoding(
             backend,
             shape,
             device,
-            self.limits.budget(device, model=model, sharing=len(choice.devices)),
+            replace(budget, reserved=budget.reserved + reserved_bytes // sharing),
             num_vectors=source.num_vectors,
             batch_size=self.batch_size,
             shard_rows=shard_rows,
             vectors_per_row=source.num_vectors / max(source.num_rows, 1),
             fixed_shards=fixed_shards,
-            held_bytes=self.held_bytes // len(choice.devices),
-            reserved_bytes=reserved_bytes // len(choice.devices),
+            held_bytes=self.held_bytes // sharing,
         )
         return Worker(backend, device, plan)
 

@@ -118,12 +118,12 @@ def plan_streaming(
     left -= held
 
     batch_rows, cores = _batch_rows(shape, budget, rows), usable_cores()
-    width = max(min(left // (batch_rows * shape.row_bytes + SCANNER_BYTES), max(cores, 4)), 1)
+    lanes = (left - budget.reserved) // (batch_rows * shape.row_bytes + SCANNER_BYTES)
+    width = max(min(lanes, max(cores, 4)), 1)
     sampling = TrainingPlan(rows, 0, batch_rows, min(width, MAX_THREADS), min(width, cores))
     each = (left - sampling.threads * _THREAD_BYTES) // len(devices)
-    lane, last = (
-        Budget(replace(budget.allowed, host=size)) for size in (each, host - held - model)
-    )
+    lane = replace(budget.with_host(each), reserved=budget.reserved // len(devices))
+    last = budget.with_host(host - held - model)
     uncoded = replace(shape, quantizer=NoCodes(shape.dimension))
     grouped = replace(
         uncoded, num_partitions=most_centroids(shape.num_partitions, backend.group_size)

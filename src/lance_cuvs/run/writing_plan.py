@@ -33,7 +33,7 @@ def plan_writing(shape: ModelShape, sizes: NDArray[np.int64], budget: Budget) ->
     """
     largest = shape.quantizer.group_rows or int(sizes.max())
     _require_room(shape, largest, budget)
-    share = (budget.allowed.host - _model_bytes(shape)) // 6
+    share = max(budget.unreserved - _model_bytes(shape), 0) // 6
     # Transposing also indexes each byte position of each partition.
     indexing = 32 * shape.code_bytes * int(np.count_nonzero(sizes)) // max(int(sizes.sum()), 1)
     row_bytes = _merged_row_bytes(shape) + indexing
@@ -67,8 +67,8 @@ def bytes_beside_writing(shape: ModelShape, num_vectors: int, budget: Budget) ->
     """What may stay in memory while a segment is written. Raises if that cannot fit at all."""
     mean = num_vectors // shape.num_partitions
     _require_room(shape, mean, budget)
-    reserved = _fewest_bytes(shape, min(_LIKELY_SKEW * mean, num_vectors))
-    return max(budget.allowed.host - max(reserved, budget.allowed.host // 4), 0)
+    needed = _fewest_bytes(shape, min(_LIKELY_SKEW * mean, num_vectors))
+    return max(budget.unreserved - max(needed, budget.unreserved // 4), 0)
 
 
 def _require_room(shape: ModelShape, partition_rows: int, budget: Budget) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import slices
+from lance_cuvs.arrays import mapped, slices
 from lance_cuvs.backends.contract import Encoded, Memory, Queries
 from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions
 from lance_cuvs.backends.cpu.sample import HostSample
@@ -90,7 +90,7 @@ def _thread_bytes(shape: ModelShape) -> int:
 class HostLoader:
     def __init__(self, sample: Floats, batch_rows: int) -> None:
         self._sample = sample
-        self.buffer = np.empty((batch_rows, sample.shape[1]), sample.dtype)
+        self.buffer = mapped((batch_rows, sample.shape[1]), sample.dtype)
 
     def store(self, count: int, offset: int) -> None:
         self._sample[offset : offset + count] = self.buffer[:count]
@@ -135,7 +135,7 @@ class _LoadedModel:
 
     @contextmanager
     def encoder(self, batch_rows: int) -> Iterator[_Encoder]:
-        yield _Encoder(self, np.empty((batch_rows, self.shape.dimension), self.shape.dtype))
+        yield _Encoder(self, mapped((batch_rows, self.shape.dimension), self.shape.dtype))
 
 
 @dataclass
@@ -170,7 +170,7 @@ class _LoadedQueries:
     @contextmanager
     def sieve(self, batch_rows: int) -> Iterator[_Sieve]:
         examples = self.queries.examples
-        yield _Sieve(self.queries.metric, np.empty((batch_rows, examples.shape[1]), examples.dtype))
+        yield _Sieve(self.queries.metric, mapped((batch_rows, examples.shape[1]), examples.dtype))
 
 
 @dataclass
