@@ -1,6 +1,7 @@
 import tracemalloc
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,12 +13,14 @@ from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Memory
 from lance_cuvs.backends.cpu.backend import CpuBackend
 from lance_cuvs.backends.flavours import flavour
+from lance_cuvs.backends.selector import Choice
 from lance_cuvs.device import CPU
 from lance_cuvs.model import ModelShape
 from lance_cuvs.quantizers.pq import ProductQuantizer
 from lance_cuvs.quantizers.rq import RabitQuantizer
 from lance_cuvs.run.encoding_plan import plan_encoding
 from lance_cuvs.run.memory import DEFAULTS, Budget, Limits, parse_size
+from lance_cuvs.run.shards import Resources
 from lance_cuvs.run.training_plan import plan_training
 from reference import assert_encoded
 from samples import blobs, model_near, rows_of, write
@@ -81,6 +84,23 @@ def test_a_gpu_gives_up_lanes_only_if_the_codes_then_stay_in_memory(pretend_core
     )  # fmt: skip
     assert small == huge and small.spare_host_bytes < 2 << 30 <= large.spare_host_bytes
     assert (large.batch_rows, small.lanes) == (small.batch_rows, 16) and 8 < large.lanes < 16
+
+
+@pytest.mark.each_environment
+@pytest.mark.parametrize("name", FLAVOURS)
+def test_a_gpu_keeps_its_plan_once_the_codes_have_their_room(pretend_cores, monkeypatch, name):
+    pretend_cores(16)
+    monkeypatch.setattr("lance_cuvs.cuda.workspace.free_memory", lambda _: 64 << 30)
+    monkeypatch.setattr("lance_cuvs.run.memory.free_host_memory", lambda: 64 << 30)
+    monkeypatch.setattr(type(flavour(name)), "prepare", lambda *_: None)
+    choice = Choice(flavour(name), [lance_cuvs.Device("GPU-0", 0, "Test")])
+    source = SimpleNamespace(num_rows=4_000_000, num_vectors=4_000_000)
+    shape = replace(WIDE, quantizer=RabitQuantizer(768, 5))
+    resources = Resources(None, Limits(), None, held_bytes=2 << 30)
+    worker = partial(resources.worker, choice, 0, source, shape, 1 << 17)
+    first = worker(fixed_shards=False).plan
+    again = worker(fixed_shards=True, reserved_bytes=2 << 30).plan
+    assert again == replace(first, spare_host_bytes=first.spare_host_bytes - (2 << 30))
 
 
 @pytest.mark.each_environment
@@ -151,9 +171,9 @@ def test_a_lane_on_the_cpu_gives_its_buffer_back():
     assert filled - host_bytes() > size / 2
 
 
-def test_plans_leave_an_eighth_of_a_limit_but_no_job_is_refused_for_that():
+def test_plans_leave_a_quarter_of_a_limit_but_no_job_is_refused_for_that():
     budget = Limits(host=160 << 20).budget(CPU)
-    assert budget.covers(Memory(140 << 20)) and not budget.covers(Memory(141 << 20))
+    assert budget.covers(Memory(120 << 20)) and not budget.covers(Memory(121 << 20))
     budget.require("Encoding", Memory(160 << 20))
     with pytest.raises(lance_cuvs.MemoryLimitError, match="allow 160"):
         budget.require("Encoding", Memory(161 << 20))

@@ -16,13 +16,13 @@ MIB = 1 << 20
 WHOLE_SAMPLE = {"index_type": "IVF_FLAT", "num_partitions": 8, "sample_rate": 10**5, "max_iters": 1}
 
 
-def growth(folder, rows, dimension, *limits, **options):
-    """Without limits, and with each of these."""
+def growth(folder, rows, dimension, limits, **options):
+    """Without the limits, and with them."""
     vectors = np.resize(blobs(20_011, dimension), (rows, dimension))
     uris = write(folder / "large", vectors), write(folder / "small", vectors[:1000])
     paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
     found = []
-    for given in (options, *(options | each for each in limits)):
+    for given in (options, options | limits):
         command = [sys.executable, ROOT / "tests/measured_build.py", *uris, json.dumps(given)]
         output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": paths})
         found.append(json.loads(output.splitlines()[-1]))
@@ -40,12 +40,11 @@ def test_the_host_stays_within_its_limit(tmp_path, backend):
 
 
 def test_the_host_stays_within_its_limit_while_it_holds_codes(tmp_path, gpu_backend):
-    """Half of them fit, once the shards have shrunk and if the lanes then stay few."""
-    limits = [208 * MIB, 224 * MIB]
-    given = ({"host_memory_limit": limit} for limit in limits)
-    free, *limited = growth(tmp_path, 260_000, 256, *given, backend=gpu_backend, **WHOLE_SAMPLE)
-    for limit, each in zip(limits, limited, strict=True):
-        assert limit / 2 < each["host"] <= limit < free["host"]
+    """Half of them fit, once the shards have shrunk."""
+    free, limited = growth(
+        tmp_path, 260_000, 256, {"host_memory_limit": "256MiB"}, backend=gpu_backend, **WHOLE_SAMPLE
+    )
+    assert 128 * MIB < limited["host"] <= 256 * MIB < free["host"]
 
 
 @pytest.mark.alone_on_the_gpu

@@ -21,7 +21,7 @@ _NONE = Memory()
 _SHARE_OF_FREE = 0.85
 _MOST_GPU_ROUNDING = 64 << 20
 """Kept back from a caller's limit: the driver rounds each of a lane's allocations up to 2 MiB."""
-_MOST_LEFT_BEHIND = 256 << 20
+_MOST_LEFT_BEHIND = 128 << 20
 """Reserved in a caller's limit: allocators keep some of what each stage's threads have freed."""
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgt])(i?b?)|b?)\s*", re.IGNORECASE)
 
@@ -75,7 +75,7 @@ class Limits:
         host = allowed(self.host, DEFAULTS.host + sharing * model.host, free_host_memory())
         planned = self.device and self.device - min(self.device // 16, _MOST_GPU_ROUNDING)
         on_device = allowed(planned, DEFAULTS.device + model.device, free_on_device)
-        reserved = min(host // 8, _MOST_LEFT_BEHIND) if self.host else 0
+        reserved = min(host // 4, _MOST_LEFT_BEHIND) if self.host else 0
         return Budget(Memory(host // sharing, on_device), reserved // sharing)
 
 

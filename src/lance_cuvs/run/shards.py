@@ -100,7 +100,7 @@ class Resources:
             shard_rows=shard_rows,
             vectors_per_row=source.num_vectors / max(source.num_rows, 1),
             fixed_shards=fixed_shards,
-            held_bytes=self.held_bytes // sharing,
+            held_bytes=(self.held_bytes - reserved_bytes) // sharing,
         )
         return Worker(backend, device, plan)
 
