@@ -171,6 +171,17 @@ def test_a_lane_on_the_cpu_gives_its_buffer_back():
     assert filled - host_bytes() > size / 2
 
 
+def test_the_reserve_costs_training_threads_and_no_rows(pretend_cores):
+    pretend_cores(16)
+    for rows in (1 << 15, 1 << 19):
+        whole, reserving = (
+            plan_training(CpuBackend(), WIDE, Budget(Memory(1 << 30), reserved), rows, 1 << 14)
+            for reserved in (0, 128 << 20)
+        )
+        assert replace(reserving, lanes=whole.lanes, threads=whole.threads) == whole
+        assert reserving.threads < whole.threads or whole.sample_rows < rows
+
+
 def test_plans_leave_a_quarter_of_a_limit_but_no_job_is_refused_for_that():
     budget = Limits(host=160 << 20).budget(CPU)
     assert budget.covers(Memory(120 << 20)) and not budget.covers(Memory(121 << 20))

@@ -50,7 +50,10 @@ def fewest_sample_rows(shape: ModelShape) -> int:
 def plan_training(
     backend: Backend, shape: ModelShape, budget: Budget, sample_rows: int, codebook_rows: int
 ) -> TrainingPlan:
-    """Shrink the lanes and threads, and only then the sample, until they fit."""
+    """Shrink the lanes and threads, and only then the sample, until they fit.
+
+    What the budget reserves costs only speed, never rows.
+    """
     sample_rows = max(sample_rows, fewest_sample_rows(shape))
     batch_rows, cores = _batch_rows(shape, budget, sample_rows), usable_cores()
 
@@ -68,14 +71,15 @@ def plan_training(
         searching = search.host_bytes(shape, rows) if shape.quantizer.codes == "search" else 0
         return replace(training, host=training.host + loading + polled + searching)
 
-    def fits(rows: int, width: int = 1, repeats: int = 1) -> bool:
-        return budget.covers(need(plan(rows, width, repeats)))
+    def fits(rows: int, repeats: int = 1) -> bool:
+        return Budget(budget.allowed).covers(need(plan(rows, 1, repeats)))
 
     fewest = fewest_sample_rows(shape)
     budget.require("Training", need(plan(fewest, 1)))
     rows = _largest(fewest, min(sample_rows, MAX_SAMPLE_ROWS), fits)
-    repeats = _largest(1, MOST_REPEATS, partial(fits, rows, 1))
-    return plan(rows, _largest(1, max(cores, 4), lambda width: fits(rows, width, repeats)), repeats)
+    repeats = _largest(1, MOST_REPEATS, partial(fits, rows))
+    width = _largest(1, max(cores, 4), lambda each: budget.covers(need(plan(rows, each, repeats))))
+    return plan(rows, width, repeats)
 
 
 @dataclass(frozen=True)
@@ -123,7 +127,8 @@ def plan_streaming(
     sampling = TrainingPlan(rows, 0, batch_rows, min(width, MAX_THREADS), min(width, cores))
     each = (left - sampling.threads * _THREAD_BYTES) // len(devices)
     lane = replace(budget.with_host(each), reserved=budget.reserved // len(devices))
-    last = budget.with_host(host - held - model)
+    # The codebook comes after the passes, whose threads leave memory behind.
+    last = Budget(replace(budget.allowed, host=budget.unreserved - held - model))
     uncoded = replace(shape, quantizer=NoCodes(shape.dimension))
     grouped = replace(
         uncoded, num_partitions=most_centroids(shape.num_partitions, backend.group_size)
