@@ -11,6 +11,7 @@ import pytest
 import lance_cuvs
 from conftest import FLAVOURS, with_gpu
 from lance_cuvs.arguments import Metric
+from lance_cuvs.backends import flavours
 from lance_cuvs.model import ModelShape
 from lance_cuvs.quantizers.pq import ProductQuantizer
 from samples import blobs, model_near, write
@@ -158,3 +159,14 @@ def test_auto_prefers_jit_and_then_the_other_flavour(setup, backend, reason):
     report = json.loads(finished.stdout)
     assert (report["backend"], report["fallback_reason"]) == (backend, reason)
     assert "FallbackWarning" not in finished.stderr
+
+
+@pytest.mark.skipif(not FLAVOURS, reason="needs a flavour")
+def test_a_flavour_installs_and_runs_only_beside_its_own_version_of_the_core(monkeypatch):
+    package = flavours.entry_points()[FLAVOURS[0]].dist
+    assert f"lance-cuvs-core=={lance_cuvs.__version__}" in package.requires
+    assert package.version == lance_cuvs.__version__
+    monkeypatch.setattr(flavours, "_core_version", lambda: "9.9.9")
+    with pytest.raises(lance_cuvs.BackendUnavailableError, match=r"core 9\.9\.9") as caught:
+        report_of(FLAVOURS[0])
+    assert caught.value.reason == "unsupported_version"

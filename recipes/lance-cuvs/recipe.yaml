@@ -1,5 +1,5 @@
 context:
-  version: 0.1.0
+  version: ${{ env.get("LANCE_CUVS_VERSION") }}  # `pixi run package` reads it from VERSION
   python_min: "3.11"
   install: python -m pip install --no-deps --no-build-isolation
 

@@ -8,24 +8,29 @@ import yaml
 from fresh_environments import CHECKOUT
 
 RECIPE = yaml.safe_load((CHECKOUT / "recipes/lance-cuvs/recipe.yaml").read_text())
-VERSION = RECIPE["context"]["version"]
-CORE, JIT, FULL = (
-    tomllib.loads((CHECKOUT / folder / "pyproject.toml").read_text())["project"]
-    for folder in (".", "jit", "prebuilt")
-)
 
 
-def test_every_distribution_has_the_version_of_the_recipe():
-    assert {CORE["version"], JIT["version"], FULL["version"]} == {VERSION}
-    assert f"lance-cuvs-core=={VERSION}" in JIT["dependencies"]
-    assert f"lance-cuvs-core=={VERSION}" in FULL["dependencies"]
+def project(folder):
+    """A flavour's dependencies are listed for its hook, which adds the core."""
+    whole = tomllib.loads((CHECKOUT / folder / "pyproject.toml").read_text())
+    hook = whole["tool"]["hatch"].get("metadata", {}).get("hooks", {}).get("custom", {})
+    return {"dependencies": hook.get("dependencies"), **whole["project"]}
+
+
+CORE, JIT, FULL = map(project, (".", "jit", "prebuilt"))
 
 
 @pytest.mark.parametrize("project", [CORE, JIT, FULL], ids=lambda project: project["name"])
 def test_the_conda_package_requires_all_that_the_wheel_does(project):
     [output] = [each for each in RECIPE["outputs"] if each["package"]["name"] == project["name"]]
     in_recipe = {each.replace(" ", "") for each in output["requirements"]["run"]}
-    assert set(project["dependencies"]) - {f"lance-cuvs-core=={VERSION}"} <= in_recipe
+    assert set(project["dependencies"]) <= in_recipe
+
+
+def test_every_conda_package_has_the_one_version():
+    version = (CHECKOUT / "VERSION").read_text().strip()
+    built = {path.name.rsplit("-", 1)[0] for path in CHECKOUT.glob("dist/channel/noarch/*.conda")}
+    assert built == {f"{each['name']}-{version}" for each in (CORE, JIT, FULL)}
 
 
 def test_the_oldest_environment_has_every_floor():
@@ -36,6 +41,6 @@ def test_the_oldest_environment_has_every_floor():
         *JIT["dependencies"],
     ]
     floors = dict(re.findall(r"([\w-]+)>=([\d.]+)", " ".join(requirements)))
-    assert len(floors) == len(requirements) - 1  # but for the core itself
+    assert len(floors) == len(requirements)
     assert {name: pinned["pypi-dependencies"][name].removeprefix("==") for name in floors} == floors
     assert pinned["dependencies"]["python"] == CORE["requires-python"].removeprefix(">=") + ".*"

@@ -81,11 +81,31 @@ def load_flavours(wanted: str) -> tuple[list[Backend], dict[str, BackendUnavaila
         return [], {wanted if wanted in PACKAGES else "gpu": error}
     loaded, broken = [], {}
     for name in names:
+        if mismatch := _version_mismatch(entry_points()[name]):
+            broken[name] = mismatch
+            continue
         try:
             loaded.append(entry_points()[name].load()())
         except Exception as error:
             broken[name] = import_failure(name, error)
     return sorted(loaded, key=lambda backend: backend.preference), broken
+
+
+@functools.cache
+def _core_version() -> str:
+    return metadata.version("lance-cuvs-core")
+
+
+def _version_mismatch(entry: metadata.EntryPoint) -> BackendUnavailableError | None:
+    """A flavour uses the core's private modules, and pip upgrades the core without it."""
+    package = entry.dist if entry.name in PACKAGES else None
+    if package is None or package.version == _core_version():
+        return None
+    return BackendUnavailableError(
+        "unsupported_version",
+        f"{package.name} {package.version} does not work with lance-cuvs-core {_core_version()}; "
+        "install the same version of both.",
+    )
 
 
 def devices_of(backend: Backend) -> list[Device]:
