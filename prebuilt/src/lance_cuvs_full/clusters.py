@@ -28,7 +28,7 @@ def member_sums(
 ) -> NDArray[np.float64]:
     """Fill and fetch `(parts, clusters, width + 2)`: the members' sum, count and squares.
 
-    With `centroids`, for one part only, they are of offsets from those.
+    They are of offsets from `centroids`, which are `(parts, clusters, width)`.
     """
     parts, size, width = sums.shape
     workspace.zero(sums.data.ptr, sums.nbytes)

@@ -133,13 +133,14 @@ extern "C" __global__ void add_members(
         long long label = label_bits == 32 ? ((const int*)labels)[at]
             : label_bits == 8 ? labels[at] & 255 : labels[at / 2] >> at % 2 * 4 & 15;
         double value = points[row * parts * width + j];
-        if (centroids) value -= centroids[label * width + j];
+        value -= centroids[(part * size + label) * width + column];
         sum = sums + (part * size + label) * (width + 2);
         atomicAdd(sum + column, value);
         if (column == 0) atomicAdd(sum + width, 1.0);
-        squares += value * value;
+        if (parts > 1) atomicAdd(sum + width + 1, value * value);
+        else squares += value * value;
     }}
-    if (centroids && sum) atomicAdd(sum + width + 1, squares);
+    if (parts == 1 && sum) atomicAdd(sum + width + 1, squares);
 }}
 """
 )

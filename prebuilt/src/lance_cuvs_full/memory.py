@@ -67,4 +67,7 @@ def training_memory(shape: ModelShape, rows: int, codebook_rows: int, threads: i
     sample += codebook_rows * (12 * shape.dimension + 48 + result_bytes(shape))
     scratch = min(rows * _scratch_per_row(shape), 2 * _SCRATCH_BYTES) + _LIBRARY_BYTES
     model = _model_bytes(shape)
-    return Memory(2 * model + 16 * rows + poll_bytes(shape, rows), sample + scratch + 4 * model)
+    codes = 3 * codebook_rows * shape.sub_spaces.count  # fetched for each split, and unpacked
+    return Memory(
+        2 * model + 16 * rows + codes + poll_bytes(shape, rows), sample + scratch + 4 * model
+    )

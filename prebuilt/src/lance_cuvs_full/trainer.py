@@ -21,10 +21,9 @@ from lance_cuvs.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.device import DeviceRows
 from lance_cuvs.kmeans.contract import Trained, TrainingOptions
 from lance_cuvs.kmeans.emphasis import codebook_points
-from lance_cuvs.kmeans.loop import OVERSHOOT, repair
-from lance_cuvs.kmeans.training import fit_partitions, serve_hubs
+from lance_cuvs.kmeans.loop import repair
+from lance_cuvs.kmeans.training import fit_codewords, fit_partitions, serve_hubs
 from lance_cuvs.model import ModelShape
-from lance_cuvs.quantizers.base import SubSpaces
 from lance_cuvs.scaler import EXAMPLES, Scaler
 from lance_cuvs.screening import unit_rows
 from lance_cuvs_full import kernels, native
@@ -33,14 +32,12 @@ from lance_cuvs_full.arrays import (
     DeviceScaler,
     allocated,
     device_copy,
-    refill,
     reporting_failures,
 )
-from lance_cuvs_full.clusters import CuvsPartitions, gather, member_sums
+from lance_cuvs_full.clusters import CuvsPartitions, gather
+from lance_cuvs_full.codebook import open_codebook
 
 _BALANCED_ITERATIONS = 10
-_CODEBOOK_ITERATIONS = 2
-_CODEBOOK_PASSES = 25
 # An iteration this size takes an H100 about 10 ms, so the shared loop is affordable. With few
 # partitions it is also needed: balanced k-means alone lost 0.02 of recall on GPT-2's embeddings.
 _OPERATIONS_FOR_THE_LOOP = 2.5e11
@@ -133,7 +130,6 @@ class _Training:
 
         most = self._options.codebook_rows
         rows = codebook_points(shape, len(points), most, squares_of, self._rng)
-        rows = self._rng.permutation(rows)  # cuVS takes evenly spaced rows
         quantized = allocated(workspace, (len(rows), shape.dimension), np.float32)
         if not by_dot:
             return self._codebook(gather(workspace, points, rows, quantized, *less)) / scaler.scale
@@ -149,8 +145,7 @@ class _Training:
             )
             return step.counts[0]
         self._iterations["train_ivf"] = iterations = min(options.max_iters, _BALANCED_ITERATIONS)
-        # This build's codebook is thrown away, so it is one sub-vector, trained on few rows.
-        partitions.adopt_scaled(self._build(points, size, SubSpaces(1, 256), iterations, 4)[0])
+        partitions.adopt_scaled(self._balanced(points, iterations))
         if partitions.is_crowded():
             sizes = repair(partitions, partitions.step(), self._rng).counts[0]
         else:
@@ -159,47 +154,24 @@ class _Training:
         return served.counts[0] if served else sizes
 
     def _codebook(self, points: Any) -> NDArray[np.float64]:
-        """cuVS trains sub-vectors one after another, but assigns them all at once."""
-        shape, workspace, most = self._shape, self._workspace, self._options.max_iters
-        balanced, per_code = (
-            min(most, _CODEBOOK_ITERATIONS),
-            -(-len(points) // shape.sub_spaces.size),
-        )
-        mean, codebook = self._build(points, 1, shape.sub_spaces, balanced, per_code)
-        codebook += mean.reshape(shape.sub_spaces.count, 1, -1)
-        passes = min(most - balanced, _CODEBOOK_PASSES)
-        self._iterations["train_pq"] = balanced + passes
+        with open_codebook(self._workspace, self._resources, points, self._shape) as codes:
+            self._iterations["train_pq"] = fit_codewords(
+                codes, self._shape, self._options.max_iters, self._rng
+            )
+            return codes.centroids()
 
-        parts = [device_copy(workspace, each) for each in native.index_parts(0 * mean, codebook)]
-        zeros = allocated(workspace, (len(points),), np.uint32)
-        codes = allocated(workspace, (len(points), shape.code_bytes), np.uint8)
-        scratch = allocated(
-            workspace, (*codebook.shape[:2], shape.sub_spaces.width + 2), np.float64
-        )
-        with native.precomputed_index(self._resources, shape.sub_spaces.bits, *parts) as index:
-            for left in reversed(range(passes)):
-                native.transform(self._resources, index, points, zeros, codes)
-                sums = member_sums(workspace, points, codes, shape.sub_spaces.bits, None, scratch)
-                members, means = sums[..., -2:-1], codebook.copy()
-                np.divide(sums[..., :-2], members, means, where=members > 0)
-                codebook = means + OVERSHOOT * (left > 1) * (means - codebook)
-                refill(workspace, parts[0], codebook.swapaxes(1, 2))  # the index only borrows it
-        return codebook
-
-    def _build(
-        self, points: Any, partitions: int, spaces: SubSpaces, iterations: int, rows_per_code: int
-    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    def _balanced(self, points: Any, iterations: int) -> NDArray[np.float64]:
+        """The centroids of cuVS's own k-means."""
+        # This build's codebook is thrown away, so it is one sub-vector, trained on few rows.
         parameters = ivf_pq.IndexParams(
-            n_lists=partitions,
-            pq_dim=spaces.count,
-            pq_bits=spaces.bits,
+            n_lists=self._shape.num_partitions,
+            pq_dim=1,
+            pq_bits=8,
             kmeans_n_iters=iterations,
             kmeans_trainset_fraction=1.0,
-            max_train_points_per_pq_code=rows_per_code,
+            max_train_points_per_pq_code=4,
             add_data_on_build=False,
         )
         index = ivf_pq.build(parameters, points)
         # `index.centers` is a view whose strides the bindings report wrongly.
-        centroids = cupy.asarray(index.centers_padded).get()[:, : points.shape[1]]
-        codebook = cupy.asarray(index.pq_centers).get().swapaxes(1, 2)
-        return centroids.astype(np.float64), codebook.astype(np.float64)
+        return cupy.asarray(index.centers_padded).get()[:, : points.shape[1]].astype(np.float64)

@@ -86,6 +86,20 @@ def serve_hubs(
     return partitions.step()
 
 
+def fit_codewords(
+    codes: Clusters,
+    shape: ModelShape,
+    max_iters: int,
+    rng: np.random.Generator,
+    on_iteration: Callable[[int], object] = lambda done: None,
+) -> int:
+    """Return the number of iterations run."""
+    return run_kmeans(
+        codes, shape.sub_spaces.size, balanced=False, max_iters=max_iters, rng=rng,
+        fewest_seeds=_FEWEST_CODEWORD_SEEDS, on_iteration=on_iteration,
+    )[1]  # fmt: skip
+
+
 def train_model(
     partitions: PartitionClusters,
     shape: ModelShape,
@@ -114,11 +128,7 @@ def train_model(
             shape, partitions.num_points, options.codebook_rows, partitions.quantized_squares, rng
         )
         codes = partitions.codebook_clusters(points)
-        _, done = run_kmeans(
-            codes, shape.sub_spaces.size, balanced=False, max_iters=most, rng=rng,
-            fewest_seeds=_FEWEST_CODEWORD_SEEDS, on_iteration=reporting("train_pq"),
-        )  # fmt: skip
-        finish("train_pq", done)
+        finish("train_pq", fit_codewords(codes, shape, most, rng, reporting("train_pq")))
         codewords = codes.centroids()
     seconds = dict(zip(iterations, np.diff(marks).tolist(), strict=True))
     centroids, sizes = partitions.stored(), step.counts[0]
