@@ -26,6 +26,7 @@ CONTENDERS = {
     "prebuilt": Contender(partial(ours.build, backend="prebuilt")),
     "cpu": Contender(partial(ours.build, backend="cpu"), on_gpu=False),
     "jit-index": Contender(partial(ours.index, backend="jit")),
+    "jit-default": Contender(partial(ours.index, backend="jit", is_named=False)),
     "jit-search": Contender(partial(ours.index, backend="jit", codes="search")),
     "prebuilt-index": Contender(partial(ours.index, backend="prebuilt")),
     "cpu-index": Contender(partial(ours.index, backend="cpu"), on_gpu=False),

@@ -72,6 +72,53 @@ def outliers(rng: np.random.Generator, rows: int) -> np.ndarray:
     return blobs(rng, rows) * np.where(rng.random((rows, 1)) < 0.01, 50, 1)
 
 
+def far_away(rng: np.random.Generator, rows: int) -> np.ndarray:
+    return blobs(rng, rows, 64) + 40
+
+
+def short(rng: np.random.Generator, rows: int) -> np.ndarray:
+    return 0.01 * blobs(rng, rows, 64)
+
+
+def tiny(rng: np.random.Generator, rows: int) -> np.ndarray:
+    """Lance's own encoder gives up on such residuals."""
+    return 1e-5 * blobs(rng, rows, 64)
+
+
+def odd_dimension(rng: np.random.Generator, rows: int) -> np.ndarray:
+    return blobs(rng, rows, 50)
+
+
+def spikes(rng: np.random.Generator, rows: int) -> np.ndarray:
+    """One row in a hundred has a component of 300 or -300. IVF_RQ does not take the dimension."""
+    vectors, chosen = blobs(rng, rows, 60), rng.choice(rows, rows // 100, replace=False)
+    vectors[chosen, rng.integers(60, size=len(chosen))] = rng.choice([-300, 300], len(chosen))
+    return vectors
+
+
+def features(rng: np.random.Generator, rows: int) -> np.ndarray:
+    """A table that nobody scaled: a price, four Gaussians and a one-hot category, then zeros."""
+    columns = rng.lognormal(10, 0.5, (rows, 1)), rng.standard_normal((rows, 4))
+    return np.hstack([*columns, np.eye(20, 43)[rng.integers(20, size=rows)]])
+
+
+def half_copies(rng: np.random.Generator, rows: int) -> np.ndarray:
+    vectors = blobs(rng, rows, 24)
+    vectors[rng.random(rows) < 0.5] = vectors[0]
+    return vectors
+
+
+def near_copies(rng: np.random.Generator, rows: int) -> np.ndarray:
+    """Groups of about thirty, whose members differ by a hundredth."""
+    originals = blobs(rng, rows // 30, 64)
+    return originals[rng.integers(len(originals), size=rows)] + rng.normal(0, 0.01, (rows, 64))
+
+
+def flat(rng: np.random.Generator, rows: int) -> np.ndarray:
+    """A plane, on which neighbours lie very close."""
+    return rng.standard_normal((rows, 2)) @ rng.standard_normal((2, 32)) + rng.standard_normal(32)
+
+
 @dataclass(frozen=True)
 class VectorSet:
     name: str
@@ -126,10 +173,16 @@ MADE_UP = [
     _made_up(offset, num_sub_vectors=16),
     _made_up(sparse, num_sub_vectors=16),
 ]
+HARD = [
+    *map(_made_up, [far_away, short, tiny, near_copies, flat]),
+    *(_made_up(each, 6) for each in (spikes, features, half_copies)),
+    _made_up(odd_dimension, 10),
+]
+"""These strain the choice of the type."""
 TOKENS = [
     VectorSet("minilm_tokens", partial(_tokens, *_MINILM), 32, 48, 8),
     VectorSet("t5_tokens", partial(_tokens, "google-t5/t5-small", "shared.weight"), 32, 64, 8),
     VectorSet("gpt2_tokens", partial(_tokens, "openai-community/gpt2", "wte.weight"), 64, 96, 8),
 ]
 SENTENCES = VectorSet("sentences", _sentences, 64, 48, 8)
-SETS = {each.name: each for each in [*MADE_UP, *TOKENS, SENTENCES]}
+SETS = {each.name: each for each in [*MADE_UP, *HARD, *TOKENS, SENTENCES]}

@@ -18,19 +18,20 @@ _SUMMED_OVER_THREADS = ("lanes_reading", "lanes_computing", "writing")
 
 
 def index(
-    workload: Workload, out: str, *, backend: str, pages: bool = True, codes: str = "nearest"
+    workload: Workload,
+    out: str,
+    *,
+    backend: str,
+    pages: bool = True,
+    codes: str = "nearest",
+    is_named: bool = True,
 ) -> Outcome:
-    """From the dataset to a committed index."""
+    """From the dataset to a committed index. Unless its type `is_named`, that is chosen."""
     os.environ["LANCE_CUVS_READ_PAGES"] = str(int(pages))
     dataset = lance.dataset(workload.uri)
+    kind = {"index_type": workload.index_type, "codes": codes} if is_named else {}
     segment = lance_cuvs.build_segment(
-        dataset,
-        "vector",
-        index_type=workload.index_type,
-        metric_type=workload.metric,
-        backend=backend,
-        codes=codes,
-        **workload.sizes,
+        dataset, "vector", metric_type=workload.metric, backend=backend, **kind, **workload.sizes
     )
     started = time.perf_counter()
     dataset.commit_existing_index_segments(**segment.commit_options(dataset))

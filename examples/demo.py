@@ -23,6 +23,7 @@ with tempfile.TemporaryDirectory() as folder:
     report = segment.report
     seconds = report.seconds["total"]
     print(f"Indexed {report.rows_indexed:,} rows on {report.backend} in {seconds:.1f} s")
+    print(*report.notes, sep="\n")
     nearest = {"column": "vector", "q": vectors[42], "k": 5, "nprobes": 4, "refine_factor": 10}
     found = dataset.to_table(columns=["id", "_distance"], nearest=nearest)
     print("Nearest to row 42:", found["id"].to_pylist())

@@ -180,6 +180,12 @@ def described_files(dataset: lance.LanceDataset, name: str) -> dict[str, Any]:
                 f"storage_metadata.{key}": each for key, each in json.loads(stored).items()
             }
         facts |= {f"{file}: {key}": value for key, value in metadata.items()}
+    # Our checksums, which Lance does not look for.
+    if number := facts.pop("index.idx: lance_cuvs:auxiliary_checksums", None):
+        del (
+            facts[f"index.idx: global buffer {int(number)}"],
+            facts["index.idx: lance_cuvs:checksum"],
+        )
     # It ends with the k-means loss, which nothing reads back.
     facts["index.idx: global buffer 1"] = facts["index.idx: global buffer 1"][:-8]
     return facts

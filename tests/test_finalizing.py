@@ -70,9 +70,9 @@ def test_a_dataset_in_memory_is_encoded_verified_and_finalized(tmp_path):
         artifact.verify(dataset_uri=dataset)
 
 
-def test_an_artifact_pickled_without_the_newer_attributes_works(uri):
+def test_an_artifact_without_an_inventory_works(uri):
     artifact = pickle.loads(pickle.dumps(encode(uri)))
-    del vars(artifact)["_snapshot"], vars(artifact._stored.manifest)["inventory"]
+    del vars(artifact._stored.manifest)["inventory"]
     artifact.verify()
     assert_right(commit(lance.dataset(uri), artifact.write_segment()))
 

@@ -68,3 +68,15 @@ def test_stopping_cancels_the_waiting_and_leaving_waits_for_the_running():
         lanes.stop()
         stopped.set()
     assert running.result(0) is True and isinstance(waiting.exception(0), CancelledError)
+
+
+def test_a_failure_to_close_a_resource_is_raised_unless_it_would_hide_another():
+    @contextmanager
+    def resource():
+        yield 1
+        raise OSError("cannot free")
+
+    with pytest.raises(OSError, match="cannot free"), Lanes(2, resource) as lanes:
+        assert lanes.run_all([str]) == ["1"]
+    with pytest.raises(ZeroDivisionError), Lanes(2, resource) as lanes:
+        lanes.run_all([lambda one: one / 0])

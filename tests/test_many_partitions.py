@@ -132,7 +132,7 @@ def test_centroids_are_shared_by_load_within_each_groups_rows(seed):
     assert (np.minimum(most, 1) <= sizes).all() and (sizes <= most).all()
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:Under dot, Lance.s optimize_indices")
 @pytest.mark.parametrize(
     ("metric", "index_type", "dtype", "partitions"),
     [("l2", "IVF_PQ", "f4", 200), ("cosine", "IVF_RQ", "f2", 200), ("dot", "IVF_PQ", "f8", 20)],

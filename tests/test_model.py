@@ -1,6 +1,7 @@
 import pickle
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import lance_cuvs
@@ -11,9 +12,9 @@ from samples import blobs, encoded, model_near, write
 CENTROIDS, CODEBOOK = arrays_of(model_near(blobs(100, 12), sub_vectors=4, bits=4))
 
 
-def adopt(centroids=CENTROIDS, codebook=CODEBOOK, num_bits=4):
+def adopt(centroids=CENTROIDS, codebook=CODEBOOK, num_bits=4, **sizes):
     return IvfPqTrainingOutput.from_arrays(
-        centroids, codebook, metric_type="dot", num_bits=num_bits
+        centroids, codebook, metric_type="dot", num_bits=num_bits, **sizes
     )
 
 
@@ -62,9 +63,20 @@ def test_from_arrays_refuses_what_does_not_fit(options, message):
         adopt(**options)
 
 
-def test_a_codebook_typed_as_lance_types_it_is_not_silently_one_sub_vector():
-    with pytest.warns(lance_cuvs.QualityWarning, match="PqModel"):
-        adopt(codebook=np.zeros((256, 12), np.float32), num_bits=8)
+def test_a_codebook_typed_as_lance_types_it_needs_its_sub_vectors():
+    as_lance, count = pa.FixedSizeListArray.from_arrays(CODEBOOK.ravel(), 12), len(CODEBOOK)
+    with pytest.raises(lance_cuvs.InvalidModelError, match=r"ambiguous.*pass num_sub_vectors"):
+        adopt(codebook=as_lance)
+    assert_same(adopt(codebook=as_lance, num_sub_vectors=count), adopt())
+    assert adopt(codebook=as_lance, num_bits=4, num_sub_vectors=2).num_sub_vectors == 2
+    with pytest.raises(lance_cuvs.InvalidModelError, match=f"is {count} sub-vectors"):
+        adopt(num_sub_vectors=12)
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1)])
+def test_a_codebook_can_be_a_tensor_array(axes):
+    laid_out = np.ascontiguousarray(CODEBOOK.transpose(axes)).transpose(axes)
+    assert_same(adopt(codebook=pa.FixedShapeTensorArray.from_numpy_ndarray(laid_out)), adopt())
 
 
 @pytest.mark.parametrize("seed", range(40))

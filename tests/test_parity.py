@@ -124,7 +124,7 @@ def test_scaling_a_row_leaves_its_cosine_code_alone(backend, index_type):
         np.testing.assert_array_equal(plain, scaled)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:Under dot, Lance.s optimize_indices")
 @pytest.mark.parametrize("metric", METRICS)
 def test_a_model_from_one_backend_encodes_on_another(tmp_path, backend, other_backend, metric):
     vectors = blobs(1500, 32) + 50

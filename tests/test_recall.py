@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from benchmarks.distributions import SETS
+from benchmarks.distributions import QUERIES, SETS, VectorSet, features, half_copies
 from benchmarks.recall import Case, shortfalls, true_neighbours
 
 import lance_cuvs
@@ -19,6 +19,23 @@ pytestmark = pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
 def test_recall_is_no_worse_than_lances(tmp_path, backend, name, metric):
     case = Case(SETS[name], metric, tmp_path, str(tmp_path / "source"))
     assert np.subtract(case.by_us(backend), case.by_lance()).min() > -0.01
+
+
+@pytest.mark.parametrize(
+    ("draw", "rows", "partitions", "nprobes"),
+    [(features, 6000, 12, 12), (half_copies, 5000, 10, 3)],
+)
+def test_the_gpus_codebooks_serve_a_long_tail_and_copies(
+    tmp_path, gpu_backend, draw, rows, partitions, nprobes
+):
+    vectors = draw(np.random.default_rng(0), rows + QUERIES).astype(np.float32)
+    case = Case(
+        VectorSet(draw.__name__, lambda _: vectors, partitions, 6, nprobes),
+        "l2",
+        tmp_path,
+        str(tmp_path / "source"),
+    )
+    assert case.by_us(gpu_backend)[0] > case.by_lance()[0] - 0.01
 
 
 def test_a_shortfall_is_against_lance_or_the_same_backends_nearest_codes():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import lance_cuvs
-from lance_cuvs.run.sampling import draw_positions
+from lance_cuvs.run.drawing import draw_positions
 from reference import arrays_of
 from samples import METRICS, blobs, digest_of, encoded, write
 

@@ -15,7 +15,13 @@ from lance_cuvs import calls, storage
 from lance_cuvs.arguments import whole_number
 from lance_cuvs.artifact import StoredArtifact, handoff, source_version
 from lance_cuvs.backends.request import Request
-from lance_cuvs.errors import ExistingIndexWarning, LanceCuvsError, StaleSourceWarning, warn
+from lance_cuvs.errors import (
+    ExistingIndexWarning,
+    LanceCuvsError,
+    QualityWarning,
+    StaleSourceWarning,
+    warn,
+)
 from lance_cuvs.progress import Progress, reporting
 from lance_cuvs.quality.exact import Search
 from lance_cuvs.quality.queries import MAX_QUERIES, draw_queries, parse_queries, refuse_multivectors
@@ -26,17 +32,21 @@ from lance_cuvs.run import segments
 from lance_cuvs.run.memory import Size
 from lance_cuvs.segment.files import require_room
 from lance_cuvs.segment.live import ColumnIndexes
+from lance_cuvs.segment.old_releases import Readers
 from lance_cuvs.segment.written import parse_partition_size
 from lance_cuvs.segment_output import Segment
-from lance_cuvs.source import Dataset, Snapshot
+from lance_cuvs.source import Dataset, Snapshot, Source
 from lance_cuvs.source.column import path_of
 from lance_cuvs.training_output import IvfTrainingOutput
+from lance_cuvs.upkeep.index import OpenIndex
+from lance_cuvs.upkeep.inheritance import inheriting
 
 
 class IvfPqArtifactOutput:
-    """The partition and code of every valid row of one version of a dataset, for any index type."""
+    """The partition and code of every valid row of one version of a dataset, for any index type.
 
-    _snapshot: Snapshot | None = None  # a pickle may lack it
+    It pickles without credentials, so its calls also take the two storage options of `load`.
+    """
 
     def __init__(
         self,
@@ -107,6 +117,8 @@ class IvfPqArtifactOutput:
         dataset_uri: Dataset | None = None,
         host_memory_limit: Size = None,
         progress: Progress | bool | None = None,
+        storage_options: dict[str, str] | None = None,
+        artifact_storage_options: dict[str, str] | None = None,
     ) -> Segment:
         """Merge the shards, checking each, into a new `_indices/<uuid>/` of the source.
 
@@ -115,6 +127,7 @@ class IvfPqArtifactOutput:
         Args:
             dataset_uri: Where the source is now, if it has moved.
         """
+        self._admit(storage_options, artifact_storage_options)
         stored, started = self._stored, time.perf_counter()
         target, model = parse_partition_size(target_partition_size), self.training.to_model()
         backend = "cpu" if stored.report.backend == "cpu" else "auto"
@@ -136,12 +149,21 @@ class IvfPqArtifactOutput:
                 limits=resources.limits,
                 codes=self.training.codes_asked,
             )
+            warn(QualityWarning, *Readers(latest).concerns(model))
+            if live := indexes.by_name.get(name):
+                job = inheriting(job, OpenIndex(Source(latest, column, None), live))
             written, report = segments.from_artifact(job, stored, provenance, report_progress)
         total = report.seconds.get("total", 0) + time.perf_counter() - started
         report = replace(report, seconds=report.seconds | {"total": total})
         return Segment(name, written, self.training.report, report, latest, resources)
 
-    def index_options(self, *, dataset_uri: Dataset | None = None) -> dict[str, Any]:
+    def index_options(
+        self,
+        *,
+        dataset_uri: Dataset | None = None,
+        storage_options: dict[str, str] | None = None,
+        artifact_storage_options: dict[str, str] | None = None,
+    ) -> dict[str, Any]:
         """Every argument of Lance's `create_index`, to be called on `dataset_version`.
 
         For `IVF_PQ` only, and `write_segment` is faster and safer. With `fragment_ids`, pass these
@@ -152,18 +174,32 @@ class IvfPqArtifactOutput:
         Args:
             dataset_uri: Where the source is now, if it has moved.
         """
+        self._admit(storage_options, artifact_storage_options)
         options = self._stored.index_options()
         check = handoff.Check(self._stored, partial(self._reachable_latest, dataset_uri))
         options |= handoff.partition_size_option(self._stored, check.run())
         return handoff.IndexOptions(options, check.repeat)
 
-    def download(self, path: str | os.PathLike[str]) -> IvfPqArtifactOutput:
+    def download(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        storage_options: dict[str, str] | None = None,
+        artifact_storage_options: dict[str, str] | None = None,
+    ) -> IvfPqArtifactOutput:
         """Copy to a local directory, from where `create_index` can read it."""
+        self._admit(storage_options, artifact_storage_options)
         return IvfPqArtifactOutput(
             self._stored.download(path), self._storage_options, self._snapshot
         )
 
-    def verify(self, *, dataset_uri: Dataset | None = None) -> None:
+    def verify(
+        self,
+        *,
+        dataset_uri: Dataset | None = None,
+        storage_options: dict[str, str] | None = None,
+        artifact_storage_options: dict[str, str] | None = None,
+    ) -> None:
         """Raise `InvalidArtifactError` unless this is what its source's version encodes to.
 
         Every file and every row id is checked, and the partitions and codes of a sample, for which
@@ -172,6 +208,7 @@ class IvfPqArtifactOutput:
         Args:
             dataset_uri: Where the source is now, if it has moved.
         """
+        self._admit(storage_options, artifact_storage_options)
         self._stored.check_files()
         latest = self._latest(dataset_uri)
         source = source_version.encoded_source(self._stored.origin, latest)
@@ -190,6 +227,8 @@ class IvfPqArtifactOutput:
         backend: str = "auto",
         dataset_uri: Dataset | None = None,
         progress: Progress | bool | None = None,
+        storage_options: dict[str, str] | None = None,
+        artifact_storage_options: dict[str, str] | None = None,
     ) -> pa.Table:
         """Predict the recall that Lance's searches will have once this artifact is finalized.
 
@@ -210,6 +249,7 @@ class IvfPqArtifactOutput:
             `scanned`, the mean share of rows in the probed partitions. The schema's metadata has
             the exact search's report, as JSON, under `lance_cuvs.report`.
         """
+        self._admit(storage_options, artifact_storage_options)
         k, seed = whole_number("k", k), whole_number("seed", seed, least=0)
         settings = parse_nprobes(nprobes, self.training.num_partitions)
         factor = 1 if refine_factor is None else whole_number("refine_factor", refine_factor)
@@ -226,6 +266,22 @@ class IvfPqArtifactOutput:
             search = Search(source, metric, vectors, min(k, max(source.num_rows, 1)))
             evaluation = Evaluation(search, own_ids, settings, factor)
             return predict_recall(self._stored, evaluation, request, report_progress)
+
+    def _admit(self, storage_options: object, artifact_storage_options: object) -> None:
+        """Use these credentials from now on."""
+        given = storage.checked_options(storage_options)
+        if own := calls.artifact_options(given, artifact_storage_options):
+            self._stored = self._stored.with_options(own)
+        if given:
+            self._storage_options = (self._storage_options or {}) | given
+            self._snapshot = self._snapshot and self._snapshot.with_options(given)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "_stored": self._stored.without_secrets(),
+            "_storage_options": storage.public_options(self._storage_options),
+            "_snapshot": self._snapshot and self._snapshot.without_secrets(),
+        }
 
     def _latest(self, dataset_uri: Dataset | None) -> Snapshot:
         known = self._snapshot if dataset_uri is None else dataset_uri

@@ -23,6 +23,8 @@ from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.progress import Progress
 from lance_cuvs.quality.queries import parse_queries
 from lance_cuvs.quantizers import QUANTIZERS, parse_index_type
+from lance_cuvs.quantizers.base import Quantizer
+from lance_cuvs.quantizers.choice import CHOSEN, Undecided
 from lance_cuvs.quantizers.pq import ProductQuantizer
 from lance_cuvs.quantizers.search import SearchQuantizer
 from lance_cuvs.quantizers.search.training import FEWEST_QUERIES
@@ -35,6 +37,7 @@ from lance_cuvs.run.train import TrainingJob, train
 from lance_cuvs.source import Source
 from lance_cuvs.training_output import IvfTrainingOutput
 
+_KINDS: dict[str, type[Quantizer]] = {**QUANTIZERS, CHOSEN: Undecided}
 _TRAINING_PARSERS = {
     "index_type": lambda name, value: parse_index_type(value),
     "metric_type": lambda name, value: parse_metric(value).value,
@@ -62,7 +65,7 @@ def training_defaults(index_type: str) -> dict[str, Any]:
         "index_type": index_type,
         "metric_type": Metric.L2.value,
         "num_partitions": None,
-        **QUANTIZERS[index_type].defaults,
+        **_KINDS[index_type].defaults,
         "sample_rate": 256,
         "max_iters": 50,
         "seed": 0,
@@ -146,7 +149,9 @@ def training_job(
 ) -> tuple[TrainingJob, dict[str, Any]]:
     """Also returns `options`, which are parsed, with defaults, as a report has them."""
     options = training_defaults(options["index_type"]) | options
-    kind = QUANTIZERS[options.pop("index_type")]  # a model knows its own, so reports leave it out
+    kind = _KINDS[options["index_type"]]
+    if kind is not Undecided:
+        del options["index_type"]  # a model knows its own, so reports leave it out
     kind.check_options(options)
     if options.get("codes") == "search":
         kind = SearchQuantizer

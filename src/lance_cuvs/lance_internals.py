@@ -15,6 +15,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+_WRITER = re.compile(rb"\x6a.\x0a\x05lance\x12.(\d+)\.(\d+)\.(\d+)", re.S)
+
 
 class Namespace(NamedTuple):
     """The catalogue that a table was opened through, and that renews its credentials."""
@@ -65,6 +67,12 @@ def committed_ns(dataset: lance.LanceDataset) -> int:
     return int(dataset._ds.current_version()["timestamp"])
 
 
+def writer_version(dataset: lance.LanceDataset) -> tuple[int, ...] | None:
+    """The release of Lance that wrote this version, as field 13 of its manifest has it."""
+    found = _WRITER.findall(dataset._ds.serialized_manifest())
+    return tuple(map(int, found[-1])) if found else None
+
+
 def take_by_row_id(
     dataset: lance.LanceDataset, row_ids: NDArray[np.uint64], columns: list[str]
 ) -> pa.Table:
@@ -87,7 +95,3 @@ def is_failure(error: BaseException) -> bool:
 def is_missing_dataset(error: Exception) -> bool:
     pattern = "Dataset at path .* was not found"
     return isinstance(error, ValueError) and bool(re.match(pattern, str(error)))
-
-
-def is_commit_conflict(error: Exception) -> bool:
-    return "conflict" in str(error).lower()

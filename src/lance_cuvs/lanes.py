@@ -28,6 +28,7 @@ class Lanes(Generic[Resource]):
         self._waiting: deque[tuple[Callable[[Resource], Any], Future[Any]]] = deque()
         self._changed = threading.Condition()
         self._stopped: BaseException | None = None
+        self._closing_failures: list[BaseException] = []
         self._threads = [
             threading.Thread(target=self._serve, name=f"lance-cuvs-lane-{index}", daemon=True)
             for index in range(count)
@@ -42,11 +43,16 @@ class Lanes(Generic[Resource]):
             raise
         return self
 
-    def __exit__(self, *_: object) -> None:
-        """Wait for the running tasks, so that every resource is freed on return."""
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Wait for the running tasks, so that every resource is freed on return.
+
+        A failure to free one is raised, unless that would hide an earlier failure.
+        """
         self.stop()
         for thread in self._threads:
             thread.join()
+        if self._closing_failures and kind is None:
+            raise self._closing_failures[0]
 
     def submit(self, task: Callable[[Resource], Result]) -> Future[Result]:
         outcome: Future[Result] = Future()
@@ -88,6 +94,12 @@ class Lanes(Generic[Resource]):
             self._changed.notify_all()
 
     def _serve(self) -> None:
+        try:
+            self._take_tasks()
+        except BaseException as error:  # a task's own goes to its future
+            self._closing_failures.append(error)
+
+    def _take_tasks(self) -> None:
         with ExitStack() as held:
             resource = None
             while True:

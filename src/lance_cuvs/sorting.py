@@ -33,6 +33,13 @@ class EncodedRows(NamedTuple):
     def nbytes(self) -> int:
         return sum(column.nbytes for column in self)
 
+    @classmethod
+    def joined(cls, parts: list[EncodedRows]) -> EncodedRows:
+        return cls(*(np.concatenate(column) for column in zip(*parts, strict=True)))
+
+    def take(self, places: NDArray[np.intp]) -> EncodedRows:
+        return EncodedRows(self.row_ids[places], self.partition_ids[places], self.codes[places])
+
     def slice(self, start: int, stop: int) -> EncodedRows:
         rows = slice(start, stop)
         return EncodedRows(self.row_ids[rows], self.partition_ids[rows], self.codes[rows])

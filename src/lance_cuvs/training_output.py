@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +13,7 @@ import pyarrow as pa
 from lance_cuvs import storage
 from lance_cuvs.arguments import Metric, parse_metric, whole_number
 from lance_cuvs.arrays import to_lists
-from lance_cuvs.errors import InvalidModelError, QualityWarning
+from lance_cuvs.errors import InvalidModelError
 from lance_cuvs.matrices import to_matrix
 from lance_cuvs.model import Floats, Model
 from lance_cuvs.quantizers import QUANTIZERS
@@ -38,7 +37,7 @@ class IvfTrainingOutput:
     _centroids: pa.FixedSizeListArray
     _codebook: pa.FixedSizeListArray
     report: Report = field(default_factory=lambda: Report(backend="external"))
-    _index_type: str = ProductQuantizer.index_type  # which a pickle or a file may lack
+    _index_type: str = ProductQuantizer.index_type
     _loss: SearchLoss | None = None
 
     @property
@@ -217,12 +216,19 @@ class IvfPqTrainingOutput(IvfTrainingOutput):
 
     @classmethod
     def from_arrays(
-        cls, centroids: Any, codebook: Any, *, metric_type: str, num_bits: int
+        cls,
+        centroids: Any,
+        codebook: Any,
+        *,
+        metric_type: str,
+        num_bits: int,
+        num_sub_vectors: int | None = None,
     ) -> IvfPqTrainingOutput:
         """Adopt a copy of a model trained elsewhere, given as NumPy or Arrow.
 
         `centroids` is `k x dim`. `codebook` is `m x 2**num_bits x dsub`, or the same values in
-        the same order as `(m * 2**num_bits) x dsub`.
+        the same order as `(m * 2**num_bits) x dsub`. Lance's `PqModel` has them in that order too,
+        but as `2**num_bits x dim` whatever `m` is, so that shape needs `num_sub_vectors`.
         """
         ProductQuantizer.check_options({"num_bits": num_bits})
         metric, num_bits = parse_metric(metric_type), whole_number("num_bits", num_bits)
@@ -243,15 +249,21 @@ class IvfPqTrainingOutput(IvfTrainingOutput):
                 f"codebook has shape {fine.shape}; for num_bits={num_bits} and dimension "
                 f"{dimension} it must be (m, {num_codes}, {dimension} / m)."
             )
-        if fine.shape == (num_codes, dimension):
-            # Lance types every codebook this way, so m=1 may well not be what is meant.
-            warnings.warn(
-                f"A codebook of shape {fine.shape} is taken to have one sub-vector. If it came "
-                f"from Lance's PqModel, reshape its values to (m, {num_codes}, {dimension} / m).",
-                QualityWarning,
-                stacklevel=2,
+        count = dimension // fine.shape[-1]
+        is_ambiguous = fine.shape == (num_codes, dimension) and dimension > 1
+        if num_sub_vectors is not None:
+            num_sub_vectors = whole_number("num_sub_vectors", num_sub_vectors)
+            if num_sub_vectors != count and not is_ambiguous:
+                raise InvalidModelError(
+                    f"codebook has shape {fine.shape}, which is {count} sub-vectors and not "
+                    f"num_sub_vectors={num_sub_vectors}; leave that out, or pass another codebook."
+                )
+        elif is_ambiguous:
+            raise InvalidModelError(
+                f"A codebook of shape {fine.shape} is ambiguous, as Lance's PqModel has that shape "
+                "for any number of sub-vectors; pass num_sub_vectors."
             )
-        quantizer = ProductQuantizer(dimension, num_bits, dimension // fine.shape[-1])
+        quantizer = ProductQuantizer(dimension, num_bits, num_sub_vectors or count)
         model = Model(metric, coarse, quantizer, fine.reshape(quantizer.codebook_shape))
         model = model.stored_as(np.result_type(coarse, fine))
         return cls(metric, num_bits, to_lists(model.centroids), to_lists(model.codebook))
@@ -267,4 +279,9 @@ def _copied(name: str, array: Any) -> Floats:
     values, nulls = to_matrix(name, array)
     if nulls is not None:
         raise InvalidModelError(f"Null rows in the {name}; a model must be complete.")
+    kind = getattr(array, "type", None)
+    if isinstance(kind, pa.FixedShapeTensorType) and len(kind.shape) > 1:
+        # Its values are in the order of `shape`, whose axes a permutation then reorders.
+        axes = kind.permutation or range(len(kind.shape))
+        values = values.reshape(-1, *kind.shape).transpose(0, *(axis + 1 for axis in axes))
     return values.copy()

@@ -1,6 +1,5 @@
 """What earlier releases stored. Each sample opens, verifies, resumes and becomes an index."""
 
-import pickle
 import shutil
 from dataclasses import replace
 
@@ -91,20 +90,3 @@ def test_an_artifact_and_a_model_of_format_2_become_segments(dataset, index_type
     assert_right(commit(dataset, artifact.write_segment(dataset_uri=dataset)))
     assert_right(commit(dataset, build(dataset, training=artifact.training)))
     assert dataset.describe_indices()[0].index_type == index_type
-
-
-def test_the_classes_that_the_first_release_pickled_are_found_where_it_had_them():
-    for module, names in {
-        "arguments": "Metric",
-        "artifact.records": "Manifest Origin Plan Receipt StoredFile",
-        "artifact.root": "Root",
-        "artifact.stored": "StoredArtifact",
-        "artifact_output": "IvfPqArtifactOutput",
-        "backends.contract": "CacheInfo",
-        "backends.selector": "Devices",
-        "device": "Device",
-        "report": "DeviceReport Report",
-        "training_output": "IvfPqTrainingOutput",
-    }.items():
-        for name in names.split():
-            assert pickle.loads(f"clance_cuvs.{module}\n{name}\n.".encode()).__name__ == name

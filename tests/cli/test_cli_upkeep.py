@@ -200,9 +200,7 @@ def test_a_build_that_takes_an_updates_place_is_measured_too(cli, monkeypatch):
     cli(FLAT)
     append()
     before_the_commit(monkeypatch, lambda dataset: dataset.drop_index("vector_idx"))
-    assert (
-        "below --min-recall" in cli("index d.lance --min-recall 0.9 --num-queries 20", status=1).err
-    )
+    assert "below --min-recall" in cli("index d.lance --min-recall 1", status=1).err
 
 
 def test_a_rebuild_that_we_chose_gives_way_to_someone_elses(cli, monkeypatch):
@@ -313,3 +311,46 @@ def test_a_dry_run_refuses_what_the_real_one_would(cli, option):
         cli(f"{INDEX} --dry-run {option}", status=1).err == cli(f"{INDEX} {option}", status=1).err
     )
     assert "--artifact-uri" in cli(f"{INDEX} --dry-run --executor ray", status=1).err
+
+
+def test_the_search_that_status_prints_is_not_spoilt_by_a_filter(cli):
+    cli(f"{FLAT} --num-partitions 30")
+    document = cli("status d.lance --target-recall 0.5 --num-queries 20 --json").document
+    dataset, query = lance.dataset("d.lance"), vectors()[77]
+    narrow = {"filter": "id % 75 = 0", "prefilter": True}
+    line = document["lance"].removesuffix(")") + ", **narrow)"
+    assert len(eval(line, {"dataset": dataset, "query": query, "narrow": narrow})) == 10
+    assert f".minimum_nprobes({document['setting']['nprobes']})" in document["lancedb"]
+
+
+@pytest.mark.parametrize("option", ["--refine-factor 4000000000", f"--nprobes {10**19}"])
+def test_a_search_past_lances_limits_is_refused_before_the_build(cli, option):
+    refused = cli(f"{FLAT} --min-recall 0.5 {option}", status=1)
+    assert "past the limit" in refused.err and not refused.trained
+
+
+def test_the_largest_refine_factor_with_the_largest_k_is_no_larger_than_the_table(cli):
+    line = f"{FLAT} --min-recall 1 --num-queries 2 -k 1000000 --refine-factor {1 << 20}"
+    assert cli(line).document["recall"] == 1
+
+
+def test_an_update_says_that_it_does_not_use_ray(cli):
+    cli(FLAT)
+    append()
+    assert "only builds run on Ray" in cli(f"{FLAT} --executor ray -o a").document["warnings"][0]
+
+
+def test_nobody_is_told_to_turn_bits_into_floats(cli):
+    bits = np.random.default_rng(0).integers(256, size=(300, 8), dtype=np.uint8)
+    dataset = lance.write_dataset(pa.table({"vector": vector_array(bits)}), "bits.lance")
+    dataset.create_index("vector", "IVF_FLAT", metric="hamming", num_partitions=1)
+    for command in ("status", "index"):
+        said = cli(f"{command} bits.lance", status=1).err
+        assert "hamming" in said and "float" not in said
+
+
+@pytest.mark.parametrize("others", [{}, {"bytes": vector_array(np.ones((1, 4), np.int8))}])
+def test_a_column_past_the_limit_is_named_without_being_asked_for(cli, others):
+    wide = vector_array(np.ones((1, 65_537), np.float32))
+    lance.write_dataset(pa.table({"vector": wide, **others}), "wide.lance")
+    assert "1 to 65,536" in cli("index wide.lance", status=1).err

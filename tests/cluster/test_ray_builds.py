@@ -152,7 +152,7 @@ def test_artifacts_of_fragments_add_up_to_one_build(job, tmp_path):
 def test_workers_merge_what_one_process_would(job, tmp_path, monkeypatch):
     merge_on_workers(monkeypatch)
     dataset = lance.write_dataset(lance.dataset(job.uri).to_table(), tmp_path / "source")
-    options = {"num_partitions": 4, "max_iters": 2, "backend": "cpu"}
+    options = {"index_type": "IVF_PQ", "num_partitions": 4, "max_iters": 2, "backend": "cpu"}
     built = []
     for place in ({}, {"executor": "ray", "artifact_uri": tmp_path / "shards"}):
         segment = lance_cuvs.build_segment(dataset, "vector", **options, **place)

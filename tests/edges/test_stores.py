@@ -71,8 +71,8 @@ def test_a_build_outlives_the_credentials_of_its_namespace(s3, tmp_path):
 
     artifact.verify()
     IvfPqArtifactOutput.load(tmp_path / "artifact").verify(dataset_uri=dataset)
-    # Another process gets the credentials of the moment.
-    pickle.loads(pickle.dumps(artifact.write_segment())).discard()
+    copy = pickle.loads(pickle.dumps(artifact.write_segment()))
+    copy.discard(storage_options=catalogue.options)
     catalogue.revoke_and_renew()
     assert_right(commit(dataset, segment))
     assert lance_cuvs.describe_index(dataset).advice == "none"

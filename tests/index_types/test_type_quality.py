@@ -94,6 +94,14 @@ def test_sq_bounds_pass_over_an_outlier(tmp_path, metric, rows):
     np.testing.assert_allclose(bounds(tmp_path, vectors, metric), clean, rtol=0.35)
 
 
+@pytest.mark.parametrize(("count", "signs"), [(30, [-1, 1]), (30, [1]), (150, [-1, 1])])
+def test_sq_bounds_do_not_ruin_most_rows_for_a_few(tmp_path, backend, count, signs):
+    rng, (queries, vectors) = np.random.default_rng(0), np.split(blobs(3030, 64), [30])
+    vectors[:count, 5] = 300 * rng.choice(signs, count)
+    dataset = indexed(tmp_path, vectors, index_type="IVF_SQ", backend=backend)
+    assert recall(dataset, vectors, queries, "l2") > 0.9
+
+
 def test_sq_bounds_serve_the_many_where_tails_are_heavy(tmp_path):
     queries, vectors = np.split(
         np.random.default_rng(0).standard_t(2, (4030, 32)).astype("f4"), [30]

@@ -90,13 +90,8 @@ def test_the_error_for_a_damaged_manifest_is_a_failure_and_no_missing_dataset(da
     assert not lance_internals.is_missing_dataset(caught.value)
 
 
-def test_the_error_for_a_commit_conflict_is_recognised(dataset):
-    options = audits.build(dataset).commit_options(dataset)
-    audits.compact(lance.dataset(dataset.uri))
-    with pytest.raises(Exception) as caught:
-        dataset.commit_existing_index_segments(**options)
-    assert lance_internals.is_failure(caught.value)
-    assert lance_internals.is_commit_conflict(caught.value)
+def test_a_manifest_names_the_release_that_wrote_it(dataset):
+    assert ".".join(map(str, lance_internals.writer_version(dataset))) == lance.__version__
 
 
 @pytest.mark.parametrize("version", ["2.0", "2.1", "2.2"])

@@ -84,6 +84,6 @@ def test_a_damaged_loss_is_not_used(tmp_path):
     covariance = built(uri, codes="search").to_model().loss.covariance
     (path,) = tmp_path.glob("_indices/*/index.idx")
     path.write_bytes(path.read_bytes().replace(covariance.tobytes(), np.negative(covariance).data))
-    with pytest.raises(lance_cuvs.StorageError, match="search loss is damaged"):
+    with pytest.raises(lance_cuvs.InvalidModelError, match="is damaged"):
         appended_and_updated(uri, ROWS[3000:3100])
     assert built(uri).codes == "search"

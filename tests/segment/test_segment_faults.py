@@ -276,3 +276,29 @@ def test_bad_arguments_are_refused_before_any_work(tmp_path, options, message):
     with pytest.raises(lance_cuvs.InvalidArgumentError, match=message):
         build(dataset, progress=lambda *call: calls.append(call), **options)
     assert not calls
+
+
+def test_a_handle_that_was_cleaned_up_is_stale_on_a_table_with_a_branch_too(dataset):
+    dataset.create_branch("b")
+    audits.append(dataset)
+    segment, other = build(dataset), lance.dataset(dataset.uri)
+    audits.append(other)
+    audits.clean_up(other)
+    with pytest.raises(lance_cuvs.StaleDatasetError, match="checkout_latest"):
+        segment.commit_options(dataset)
+    dataset.checkout_latest()
+    audits.assert_right(commit(dataset, segment))
+
+
+def test_the_fragments_are_gone_through_once_however_many_parts_are_committed(dataset, monkeypatch):
+    first, *others = (build(dataset, fragment_ids=[each]) for each in dataset.fragment_ids())
+    audits.append(dataset)
+    calls = []
+    for name in ("get_fragments", "describe_indices", "__init__"):
+        method = getattr(lance.LanceDataset, name)
+        counted = lambda *a, method=method, **k: calls.append(method) or method(*a, **k)  # noqa: E731
+        monkeypatch.setattr(lance.LanceDataset, name, counted)
+    first.commit_options(dataset)
+    alone = len(calls)
+    first.commit_options(dataset, *others)
+    assert len(calls) == 2 * alone

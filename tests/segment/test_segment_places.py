@@ -79,7 +79,7 @@ def test_an_object_store_needs_no_download(s3, with_artifact, index_type):
         damaged.commit_options(dataset)
     assert SECRET_KEY not in f"{caught.value} {segment!r} {segment.report.to_json()}"
     for each in (dropped, damaged):
-        pickle.loads(pickle.dumps(each)).discard()
+        pickle.loads(pickle.dumps(each)).discard(**remote)
 
     assert_right(commit(dataset, segment))
     assert {name.split("/")[1] for name in session.list("_indices")} == {segment.uuid}

@@ -40,7 +40,9 @@ def test_a_rebuild_takes_the_name_and_metric_of_the_live_index(dataset, index_ty
 
 def test_the_metric_changes_when_asked_and_a_model_that_changes_it_warns(dataset):
     lance_index(dataset, metric="cosine")
-    assert metrics(commit(dataset, build(dataset, metric_type="dot", **TRAINED))) == {NAME: "DOT"}
+    with pytest.warns(lance_cuvs.QualityWarning, match="wrong codes"):
+        segment = build(dataset, metric_type="dot", **TRAINED)
+    assert metrics(commit(dataset, segment)) == {NAME: "DOT"}
     with pytest.warns(ExistingIndexWarning, match="for Dot distance, but this model is for L2"):
         build(dataset)
 
@@ -194,7 +196,7 @@ def test_what_was_taken_over_is_encoded_once_and_merges_with_the_parts(dataset, 
         audits.append(dataset)
         audits.optimize(dataset)
         options = first.commit_options(dataset, second)
-    assert [span.fragment_id for span in spans] == [4, 5] and len(options["segments"]) == 3
+    assert [span.fragment_id for span in spans] == [4, 5] and len(options["segments"]) == 4
     assert first.commit_options(dataset, second)["segments"] == options["segments"]
     options["segments"] = [dataset.merge_existing_index_segments(options["segments"])]
     assert unindexed(dataset.commit_existing_index_segments(**options)) == 0

@@ -9,7 +9,7 @@ import audits
 import lance_cuvs
 from histories import vector_array
 from lance_cuvs import InvalidArgumentError, InvalidDataError, evaluate_index
-from samples import METRICS, blobs, digest_of
+from samples import METRICS, blobs, digest_of, write
 
 VECTORS, QUERIES = np.split(blobs(1212, 16, count=100), [1200])
 
@@ -115,3 +115,14 @@ def test_bad_input(tmp_path, options, error, message):
     dataset = audits.lance_index(audits.create(tmp_path))
     with pytest.raises(error, match=message):
         recall(dataset, **options)
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine", "dot"])
+def test_rows_that_float32_cannot_rank_are_ties(tmp_path, metric):
+    vectors = np.r_[blobs(1500, 32), blobs(50, 32, seed=1).repeat(30, axis=0)]
+    vectors[1500:] += np.random.default_rng(0).normal(0, 1e-6, (1500, 32))
+    dataset = lance.dataset(write(tmp_path, vectors))
+    options = {"index_type": "IVF_FLAT", "metric_type": metric, "backend": "cpu"}
+    audits.commit(dataset, lance_cuvs.build_segment(dataset, "vector", **options))
+    measured = lance_cuvs.evaluate_index(dataset, nprobes=1, num_queries=100, backend="cpu")
+    assert measured["recall"][0].as_py() > 0.99

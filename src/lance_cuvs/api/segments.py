@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,13 +18,13 @@ from lance_cuvs.errors import (
     ExistingIndexWarning,
     InvalidArgumentError,
     LanceCuvsError,
+    QualityWarning,
     StaleSourceWarning,
-    StorageError,
     warn,
 )
-from lance_cuvs.model import Model
 from lance_cuvs.progress import Progress, reporting
 from lance_cuvs.quantizers import DEFAULT_INDEX_TYPE, QUANTIZERS
+from lance_cuvs.quantizers.choice import CHOSEN, REASON
 from lance_cuvs.report import Report
 from lance_cuvs.run import segments
 from lance_cuvs.run.artifacts import ArtifactJob, build_artifact, worth_of
@@ -36,13 +35,16 @@ from lance_cuvs.run.shards import Resources
 from lance_cuvs.run.train import available_rows
 from lance_cuvs.segment.coding_hints import codes_asked
 from lance_cuvs.segment.files import require_room
-from lance_cuvs.segment.live import ColumnIndexes, LiveIndex
+from lance_cuvs.segment.live import ColumnIndexes
+from lance_cuvs.segment.old_releases import Readers
 from lance_cuvs.segment.written import WrittenSegment, parse_partition_size
 from lance_cuvs.segment_output import Segment
 from lance_cuvs.source import Dataset, Source
 from lance_cuvs.training_output import IvfTrainingOutput
-from lance_cuvs.upkeep.drift import measure_drift
 from lance_cuvs.upkeep.index import OpenIndex
+from lance_cuvs.upkeep.inheritance import inheriting
+
+_OPTIONS_OF_PQ = {"num_sub_vectors", "num_bits", "codes", "queries"}
 
 
 def build_segment(
@@ -89,7 +91,9 @@ def build_segment(
     Args:
         dataset: A path or URI, an open dataset or a LanceDB table.
         index_type: `IVF_PQ`, `IVF_RQ`, `IVF_SQ` or `IVF_FLAT`. By default that of `training`, or
-            else of the column's vector index, with its code size. Without either, `IVF_PQ`.
+            else of the column's vector index, with its code size. Without either it is chosen
+            from the training sample, and `report.notes` says why: usually `IVF_RQ`. A call with
+            `num_sub_vectors`, `num_bits`, `codes` or `queries` then means `IVF_PQ`.
         name: By default that of the column's vector index, which the commit then replaces, or
             else `<column>_idx`. Required where the column has several.
         training: A model to use instead of training one.
@@ -98,7 +102,8 @@ def build_segment(
             through a temporary folder.
         fragment_ids: Encode only these fragments. Training still samples the whole dataset.
         target_partition_size: The rows in a partition, which Lance's upkeep then maintains. It
-            sets `num_partitions` unless that is given. By default the mean of this build.
+            sets `num_partitions` unless that is given. By default one that was chosen for the
+            column's vector index, or else the mean of this build.
         metric_type: By default that of the column's vector index. Without one, `L2`, or `cosine`
             for multivectors.
         codes: By default as was asked for the column's vector index. Without one, `nearest`.
@@ -172,12 +177,18 @@ def _build(
     indexes = ColumnIndexes.of(source)
     name = indexes.name_for(name)
     warn(ExistingIndexWarning, *indexes.shadowing(name))
-    training, is_new = _model_for(source, indexes, name, given, progress)
+    if given.training is None:
+        live = _live_index(source, indexes, name)
+        target = _partition_size(live, given.training_options, given.target_partition_size)
+        given = replace(given, target_partition_size=target)
+    readers = Readers(source.snapshot)
+    training, is_new = _model_for(source, indexes, name, given, readers, progress)
     if given.artifact_uri is not None and not given.overwrite:
         source = _version_to_finish(source, Root(given.artifact_uri, given.artifact_options))
     model = calls.for_column(training.to_model(), source)
     if "metric_type" not in given.training_options:
         warn(ExistingIndexWarning, *indexes.change_of_metric(name, model.metric))
+    warn(QualityWarning, *readers.concerns(model))
 
     job = segments.SegmentJob(
         snapshot=source.snapshot,
@@ -185,13 +196,15 @@ def _build(
         interleaved=source.fragment_ids is None,
         target_partition_size=given.target_partition_size,
         limits=given.resources.limits,
-        hints=None if is_new else _hints_kept(source, indexes.by_name.get(name), model),
         codes=training.codes_asked,
     )
+    if not is_new:
+        job = inheriting(job, _live_index(source, indexes, name))
     written, report = _write(job, source, training, given, progress)
     seconds = {"train": training.report.seconds["total"]} if is_new else {}
     seconds["total"] = time.perf_counter() - started
-    report = replace(report, seconds=report.seconds | seconds)
+    reasons = [note for note in training.report.notes if note.startswith(REASON)]
+    report = replace(report, seconds=report.seconds | seconds, notes=[*reasons, *report.notes])
     return Segment(
         name, written, training.report, report, source.snapshot, given.resources,
         filter_nan=given.filter_nan,
@@ -199,7 +212,12 @@ def _build(
 
 
 def _model_for(
-    source: Source, indexes: ColumnIndexes, name: str, given: _Arguments, progress: Progress
+    source: Source,
+    indexes: ColumnIndexes,
+    name: str,
+    given: _Arguments,
+    readers: Readers,
+    progress: Progress,
 ) -> tuple[IvfTrainingOutput, bool]:
     """The caller's model, the artifact's or a new one; and whether it is new."""
     training, options, target = given.training, given.training_options, given.target_partition_size
@@ -222,7 +240,8 @@ def _model_for(
     job, options = calls.training_job(
         source.whole(), defaults() | options, filter_nan=given.filter_nan
     )
-    job = replace(job, queries=queries, may_spread=given.executor.shard_strategy != "single")
+    may_spread = given.executor.shard_strategy != "single"
+    job = replace(job, queries=queries, may_spread=may_spread, misread=readers.fault)
     if target and "num_partitions" not in given.training_options:
         job = replace(job, partition_rows=target)
     return calls.run_training(job, options, given.resources, progress), True
@@ -254,15 +273,17 @@ def _write(
     return segments.from_artifact(job, stored, provenance, progress, executor.workers)
 
 
-def _hints_kept(source: Source, live: LiveIndex | None, model: Model) -> dict[str, str] | None:
-    """The live index's own model grows no younger by being used again."""
-    if live is None:
-        return None
-    index = OpenIndex(source.whole(), live)
-    with suppress(StorageError):  # a rebuild is the remedy for a damaged index
-        if index.largest.has_model(model):
-            return measure_drift(index).hints
-    return None
+def _partition_size(
+    index: OpenIndex | None, options: dict[str, Any], target: int | None
+) -> int | None:
+    """For a new model: the one given, or else one that the user chose for the live index."""
+    if target or not index or "num_partitions" in options:
+        return target
+    return index.chosen_partition_size
+
+
+def _live_index(source: Source, indexes: ColumnIndexes, name: str) -> OpenIndex | None:
+    return OpenIndex(source.whole(), indexes.by_name[name]) if name in indexes.by_name else None
 
 
 def check_build(
@@ -279,6 +300,7 @@ def check_build(
         calls.for_column(training.to_model(), source)
         return
     indexes = ColumnIndexes.of(source)
+    target = _partition_size(_live_index(source, indexes, name), options, target)
     options = _defaults(source, indexes, name, options, target) | options
     available_rows(calls.training_job(source, options, filter_nan=True)[0])
 
@@ -315,8 +337,9 @@ def _defaults(
 ) -> dict[str, Any]:
     """For training. A rebuild is like the index that it replaces."""
     live = indexes.by_name.get(name)
-    index_type = options.get("index_type") or (live.index_type if live else DEFAULT_INDEX_TYPE)
-    if index_type not in QUANTIZERS:
+    unnamed = DEFAULT_INDEX_TYPE if options.keys() & _OPTIONS_OF_PQ else CHOSEN
+    index_type = options.get("index_type") or (live.index_type if live else unnamed)
+    if index_type not in (*QUANTIZERS, CHOSEN):
         raise InvalidArgumentError(
             f"The index {name!r} is {index_type}, which lance-cuvs does not build; to replace it "
             f"with another type, pass index_type as one of {', '.join(QUANTIZERS)}."

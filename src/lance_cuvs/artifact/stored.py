@@ -60,6 +60,17 @@ class StoredArtifact:
                 manifest = replace(manifest, report=replace(manifest.report, partition_sizes=sizes))
         return cls(root, manifest, IvfTrainingOutput.from_bytes(model, f"{root.shown}/{MODEL}"))
 
+    def without_secrets(self) -> StoredArtifact:
+        return self._reached_by(self._root.shown, storage.public_options(self._root.options))
+
+    def with_options(self, storage_options: storage.Options) -> StoredArtifact:
+        return self._reached_by(self.uri, self._root.options | dict(storage_options or {}))
+
+    def _reached_by(self, uri: str, options: storage.Options) -> StoredArtifact:
+        if self.is_local:
+            return self
+        return StoredArtifact(Root(uri, options), self.manifest, self.training)
+
     def index_options(self) -> dict[str, Any]:
         """The arguments of Lance's `create_index`."""
         if not isinstance(self.training, IvfPqTrainingOutput):

@@ -15,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
-from lance_cuvs.backends.kernel_cache import CacheInfo as CacheInfo  # pickles name it here
 from lance_cuvs.backends.kernel_cache import KernelCache
 from lance_cuvs.device import Device, DeviceRows
 from lance_cuvs.kmeans.contract import Trained, TrainingOptions

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from lance_cuvs.backends.contract import Backend
 from lance_cuvs.backends.cpu.backend import CpuBackend
-from lance_cuvs.backends.flavours import Devices as Devices  # pickles name it here
 from lance_cuvs.backends.flavours import (
     devices_of,
     load_flavours,

@@ -10,6 +10,7 @@ from lance_cuvs.artifact.source_version import encoded_source
 from lance_cuvs.calls import for_column
 from lance_cuvs.errors import InvalidArgumentError, InvalidArtifactError
 from lance_cuvs.run.defaults import default_partitions
+from lance_cuvs.segment.age import Age
 from lance_cuvs.segment.coding_hints import codes_asked
 from lance_cuvs.segment.live import ColumnIndexes
 from lance_cuvs.source import Source
@@ -64,6 +65,8 @@ def decide(request: IndexRequest, source: Source) -> Step:
     if request.rebuild:
         return Step("rebuild", "it was asked for", source, name, index)
     _require_agreement(request, index)
+    if index.damaged and not index.largest.is_readable:
+        return Step("rebuild", str(index.reason_to_update), source, name, index)
     if not (index.live.fragment_ids or index.largest.is_readable):
         return Step("build", "the index is untrained", source, name, index)
     if request.rebuild_if_needed:
@@ -75,11 +78,17 @@ def decide(request: IndexRequest, source: Source) -> Step:
 def training_options(request: IndexRequest, step: Step) -> dict[str, Any]:
     """A rebuild that we chose keeps to the scale of the partitions that the user chose."""
     is_chosen = step.action == "rebuild" and not request.rebuild
-    if not (is_chosen and step.index and step.index.largest.is_readable):
+    index = step.index
+    if not (is_chosen and index) or request.model:
         return request.training
-    if request.target_partition_size is not None:
+    if request.target_partition_size or index.chosen_partition_size:
         return request.training
-    count, growth = step.index.num_partitions, health.growth(step.index)
+    if index.largest.is_readable:
+        count, growth = index.num_partitions, health.growth(index)
+    elif age := Age.from_hints(index.live.hints):
+        count, growth = age.trained_partitions, step.source.num_rows / max(age.trained_rows, 1)
+    else:
+        return request.training
     choices = count * growth**0.5, default_partitions(step.source.num_vectors), count * growth
     return {"num_partitions": max(round(statistics.median(choices)), 1), **request.training}
 
@@ -118,9 +127,8 @@ def _require_agreement(request: IndexRequest, index: OpenIndex) -> None:
         for name, value in has.items()
         if asked.get(name) not in (None, value)
     ]
-    if request.model and not index.largest.has_model(
-        for_column(request.model.to_model(), index.source)
-    ):
+    model = request.model and for_column(request.model.to_model(), index.source)
+    if model and not (index.largest.damage or index.largest.has_model(model)):
         faults.append("has another model than --model")
     if request.in_parts:
         faults.append("is updated as a whole, not by --fragment-ids")

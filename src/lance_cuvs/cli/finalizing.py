@@ -5,9 +5,6 @@ import re
 from lance_cuvs import storage
 from lance_cuvs.artifact_output import IvfPqArtifactOutput
 
-# Any other option may be a secret, whatever its name.
-_PUBLIC = re.compile(r"(\w+_)?(endpoint(_url)?|region|allow_http|account_name|timeout)", re.I)
-
 
 def finalizing_code(
     artifact: IvfPqArtifactOutput, options: dict[str, str], artifact_options: dict[str, str]
@@ -45,8 +42,7 @@ def _assignment(name: str, options: dict[str, str], prefix: str) -> list[str]:
 
 def _expression(key: str, options: dict[str, str], prefix: str) -> str:
     value = options[key]
-    is_public = _PUBLIC.fullmatch(key) and storage.redacted(value, options) == value
-    if is_public or value.lower() in ("true", "false"):
+    if key in storage.public_options(options) and storage.redacted(value, options) == value:
         return repr(value)
     variable = prefix + re.sub(r"\W", "_", key).upper()
     return f"os.environ[{variable!r}]"

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lance_cuvs.cli.committing import CommitOptions, EmptyCommitError, commit, rehearsed
+from lance_cuvs.cli.committing import EmptyCommitError, commit, rehearsed
 from lance_cuvs.cli.deciding import IndexRequest, Step, decide
-from lance_cuvs.cli.terminal import Interrupted, notice
+from lance_cuvs.cli.terminal import notice
 from lance_cuvs.errors import (
     InvalidDataError,
     LanceCuvsError,
@@ -17,7 +17,8 @@ from lance_cuvs.errors import (
 from lance_cuvs.progress import reporting
 from lance_cuvs.quality.measured import Score, Scorer, Setting
 from lance_cuvs.run.shards import Resources
-from lance_cuvs.segment_output import Segment, remove_uncommitted
+from lance_cuvs.segment import files
+from lance_cuvs.segment_output import Segment
 from lance_cuvs.source import Source
 from lance_cuvs.source.column import path_of
 from lance_cuvs.upkeep.evaluation import plan_trial
@@ -39,7 +40,7 @@ class RecallCheck:
     resources: Resources
     progress: bool
 
-    def passed(self, source: Source, options: CommitOptions) -> Score:
+    def passed(self, source: Source, options: dict[str, Any]) -> Score:
         request, limits = self.resources.request, self.resources.limits
         with rehearsed(source.snapshot, options) as index, reporting(self.progress) as progress:
             trial = plan_trial(index, **self.query_options)
@@ -71,6 +72,8 @@ class IndexRun:
     make: Callable[[Step, Segment | None], Segment | None]
     """Builds or updates, given an earlier segment to take codes from. None for a dry run."""
     check: RecallCheck | None
+    needed: set[str] = field(default_factory=set)
+    """The UUIDs of the segments that a version has, or may yet get. All others are removed."""
 
     def run(self, source: Source) -> Outcome:
         step = decide(self.request, source)
@@ -88,30 +91,34 @@ class IndexRun:
         except InvalidDataError as error:
             if not error.is_too_few_rows or (self.request.rebuild and step.index):
                 raise
+            if step.index and step.index.damaged and not step.index.largest.is_readable:
+                raise InvalidDataError(
+                    f"The index is damaged, and too few rows are left to build another; call "
+                    f"dataset.drop_index({step.name!r}) to make searches work. {error}"
+                ) from None
             reason = f"the table is too small to train on yet. {error}".removesuffix(".")
         if step.action == "rebuild":
             return self._take(decide(self._without_rebuilding, step.source))
         return Outcome(replace(step, action="none", reason=reason), step.index)
 
     def _take(self, step: Step) -> Outcome:
-        made: list[Segment] = []
-        try:
-            outcome = self._commit(step, made)
-        except BaseException as error:
-            if not _discard(made) and isinstance(error, KeyboardInterrupt):
-                raise Interrupted("Interrupted, but the index was already committed.") from None
-            raise
-        _discard(made)
-        return outcome
+        with files.recorded() as written:
+            try:
+                return self._commit(step)
+            finally:
+                for each in written:
+                    if each.uuid not in self.needed:
+                        with suppress(StorageError):  # keep the outcome that matters
+                            each.remove(step.source.snapshot)
 
-    def _commit(self, step: Step, made: list[Segment]) -> Outcome:
+    def _commit(self, step: Step) -> Outcome:
         segment: Segment | None = None
         scores: dict[str, Score] = {}  # by model: catching up changes little else
         for _ in range(_ATTEMPTS):
             try:
-                segment = segment or self._made(step, None, made)
+                segment = segment or self._made(step, None)
                 if segment is not None:
-                    step, segment = self._caught_up(step, segment, made)
+                    step, segment = self._caught_up(step, segment)
                 if segment is None:
                     return Outcome(step, step.index)
                 snapshot, model = step.source.snapshot, segment.training.to_model().fingerprint()
@@ -120,7 +127,7 @@ class IndexRun:
                 )
                 if self.check and model not in scores:
                     scores[model] = self.check.passed(step.source, options)
-                index = commit(snapshot, options)
+                index = commit(snapshot, options, self.needed)
                 return Outcome(step, index, segment, options["segments"][0].uuid, scores.get(model))
             except EmptyCommitError:
                 segment = None
@@ -136,22 +143,18 @@ class IndexRun:
             "was; repeat the command when they are quieter."
         )
 
-    def _caught_up(
-        self, step: Step, segment: Segment, made: list[Segment]
-    ) -> tuple[Step, Segment | None]:
+    def _caught_up(self, step: Step, segment: Segment) -> tuple[Step, Segment | None]:
         """For the latest version. A build is kept, and catches up as it commits."""
         source = _latest(step.source)
         if source is not step.source and not self.request.rebuild:
             again = decide(self._without_rebuilding, source)
             # A build gives way to one that someone else has committed meanwhile.
             if step.action == "update" or again.centroids not in (None, step.centroids):
-                return again, self._made(again, segment, made)
+                return again, self._made(again, segment)
         return replace(step, source=source), segment
 
-    def _made(self, step: Step, earlier: Segment | None, made: list[Segment]) -> Segment | None:
-        segment = None if step.action == "none" else self.make(step, earlier)
-        made += [segment] if segment else []
-        return segment
+    def _made(self, step: Step, earlier: Segment | None) -> Segment | None:
+        return None if step.action == "none" else self.make(step, earlier)
 
     @property
     def _without_rebuilding(self) -> IndexRequest:
@@ -164,12 +167,3 @@ def _latest(source: Source) -> Source:
         return source
     column = path_of(latest.dataset.lance_schema, source.field_id)
     return Source(latest, column or source.column.path, None)
-
-
-def _discard(segments: list[Segment]) -> bool:
-    """Remove whatever was not committed, and return whether that was everything."""
-    kept = []
-    for segment in segments:
-        with suppress(StorageError):  # keep the outcome that matters
-            kept += remove_uncommitted(segment)
-    return not kept

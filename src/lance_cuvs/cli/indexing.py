@@ -12,6 +12,7 @@ from lance_cuvs.cli.options import (
     Column,
     Dataset,
     Encoding,
+    Executor,
     Group,
     Overwrite,
     RayAddress,
@@ -21,7 +22,8 @@ from lance_cuvs.cli.options import (
     option,
 )
 from lance_cuvs.cli.ray_connection import connected
-from lance_cuvs.cli.terminal import Result, interruption, notice, option_name
+from lance_cuvs.cli.terminal import Interrupted, Result, notice, option_name
+from lance_cuvs.errors import LanceCuvsWarning, warn
 
 if TYPE_CHECKING:
     from lance_cuvs import Segment
@@ -128,6 +130,8 @@ def index(
                 _ = step.index.model  # raises if it is of no use
             return None
         if step.action == "update":
+            if encoding.executor is Executor.RAY:
+                warn(LanceCuvsWarning, "An update runs on this host; only builds run on Ray.")
             local = {key: value for key, value in encoding.given().items() if key != "executor"}
             return lance_cuvs.update_segment(
                 snapshot,
@@ -138,9 +142,10 @@ def index(
                 **running.given(),
             )
         replaces = overwrite
-        if step.action == "rebuild" and not rebuild:
+        if is_unasked := step.action == "rebuild" and not rebuild:
             notice(f"Rebuilding, as {step.reason}.")
-        if rebuild_if_needed and not (rebuild or overwrite) and artifact_uri is not None:
+        may_replace = is_unasked or (rebuild_if_needed and not rebuild)
+        if may_replace and not overwrite and artifact_uri is not None:
             replaces = has_spent_artifact(step, Root(artifact_uri, store.artifact_options))
         with connected(encoding.executor, ray_address, running):
             return lance_cuvs.build_segment(
@@ -160,8 +165,12 @@ def index(
 
     run = IndexRun(request, make, _recall_check(source, recall, asked, resources, running))
     next_step = "Repeat the command to resume." if artifact_uri else "Repeat the command."
-    with interruption(f"Interrupted; the dataset is as it was. {next_step}"):
+    try:
         return describing.index_result(run.run(source), dry_run)
+    except KeyboardInterrupt:
+        if run.needed:
+            raise Interrupted("Interrupted. The index was already committed.") from None
+        raise Interrupted(f"Interrupted; the dataset is as it was. {next_step}") from None
 
 
 def _source(dataset: str, column: str | None, name: str | None, store: Stores) -> "Source":
@@ -205,12 +214,19 @@ def _recall_check(
     """Whatever would stop the measuring is refused now, and not after a build."""
     from lance_cuvs.cli.index_run import RecallCheck
     from lance_cuvs.quality.measured import Setting
-    from lance_cuvs.upkeep.evaluation import check_trial
+    from lance_cuvs.upkeep.evaluation import (
+        MAX_NPROBES,
+        MAX_REFINE_FACTOR,
+        check_trial,
+        parse_settings,
+    )
 
     if recall.min_recall is None:
         if idle := {**recall.given(), **asked}:
             raise typer.BadParameter("it needs --min-recall", param_hint=option_name(min(idle)))
         return None
     check_trial(source, **asked)
+    parse_settings("nprobes", recall.nprobes, MAX_NPROBES)
+    parse_settings("refine_factor", recall.refine_factor, MAX_REFINE_FACTOR)
     setting = Setting(recall.nprobes, recall.refine_factor)
     return RecallCheck(recall.min_recall, setting, asked, resources, running.progress)

@@ -59,7 +59,9 @@ def search_code(
     column: str, metric: str, setting: "Setting", k: int, filter: str | None = None
 ) -> dict[str, str]:
     """To paste, by library."""
-    settings, metric = setting.given(), metric.lower()
+    from lance_cuvs.quality.measured import ADVISED_PROBES
+
+    settings, metric = setting.given(ADVISED_PROBES), metric.lower()
     nearest = {"k": k, "metric": metric, **settings}
     entries = ", ".join(f"{key!r}: {value!r}" for key, value in nearest.items())
     calls = "".join(f".{key}({value})" for key, value in settings.items())

@@ -39,7 +39,7 @@ def numbers(values: list[str] | None) -> list[int] | None:
 
 
 def _pairs(values: list[str] | None) -> list[str] | None:
-    if not all(re.match(r"\s*[^\s=]+\s*=", value) for value in values or []):
+    if not all(re.match(r"\s*[\w.-]+\s*=", value) for value in values or []):
         # What was typed may be a secret, so it is not repeated.
         raise typer.BadParameter("write each as KEY=VALUE, in one word")
     return values
@@ -73,7 +73,8 @@ class Training(Group):
         str | None,
         option(
             "TYPE",
-            "IVF_PQ, IVF_RQ, IVF_SQ or IVF_FLAT; `index` keeps the live one. [default: IVF_PQ]",
+            "IVF_PQ, IVF_RQ, IVF_SQ or IVF_FLAT. [default: IVF_PQ, but `index` keeps the live one, "
+            "or chooses from the data]",
         ),
     ] = None
     metric_type: Annotated[

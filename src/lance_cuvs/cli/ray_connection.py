@@ -1,6 +1,7 @@
 """Joining a Ray cluster for `--executor ray`."""
 
 import logging
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,6 +20,7 @@ def connected(executor: Executor | None, address: str | None, running: Running) 
         return
     if running.devices:
         raise typer.BadParameter("Ray chooses the GPUs; leave it out", param_hint="--devices")
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         import ray
 
@@ -36,5 +38,7 @@ def connected(executor: Executor | None, address: str | None, running: Running) 
             f"Could not connect to Ray ({str(error).rstrip('.')}); start a cluster with `ray "
             "start --head`, or name one with --ray-address.",
         ) from error
+    if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray's own would exit without a result
+        signal.signal(signal.SIGTERM, on_sigterm)
     with connection:
         yield

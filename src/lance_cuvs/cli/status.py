@@ -1,5 +1,6 @@
 """`status`: the state of an index, and the cheapest search that reaches a recall."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -37,7 +38,7 @@ def status(
     from lance_cuvs import storage
     from lance_cuvs.backends.request import Request
     from lance_cuvs.progress import reporting
-    from lance_cuvs.quality.measured import Scorer
+    from lance_cuvs.quality.measured import ADVISED_PROBES, Scorer
     from lance_cuvs.run.memory import Limits
     from lance_cuvs.upkeep import evaluation, health
     from lance_cuvs.upkeep.index import OpenIndex
@@ -59,7 +60,7 @@ def status(
             QualityWarning,
             "Unindexed rows are always found, so recall will be lower after an update.",
         )
-    trial = evaluation.plan_trial(index, **asked)
+    trial = replace(evaluation.plan_trial(index, **asked), probes=ADVISED_PROBES)
     with reporting(progress) as report_progress:
         scorer = Scorer(trial, request, Limits(), report_progress)
         scores = evaluation.search_settings(index, scorer, target_recall, report_progress)
@@ -74,7 +75,8 @@ def status(
         "lancedb": code.get("LanceDB"),
     }
     shown = best or max(scores, key=lambda each: each.recall)
-    figures = f"{shown.setting}: recall {shown.recall:.3f} in {shown.milliseconds:.1f} ms"
+    setting = shown.setting.in_words(ADVISED_PROBES)
+    figures = f"{setting}: recall {shown.recall:.3f} in {shown.milliseconds:.1f} ms"
     if best:
         lines += ["", f"The cheapest search that reaches {target_recall:g} is {figures}."]
     else:

@@ -1,13 +1,18 @@
 """Everything that a command writes: its result, notices, warnings and errors."""
 
 import json
+import math
 import os
 import re
+import signal
 import sys
+import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, TextIO
 
 import typer
@@ -24,6 +29,13 @@ _KEYWORDS = (
 )
 # The first branch steps over quoted names, which are the user's own text.
 _KEYWORD = re.compile(rf"(?<!\w)'[^']*'|(?<!\S)({_KEYWORDS})(=True|=|(?=[ ,;]|\.?$))")
+_REPEATED_SECONDS = 1.0
+_PAIR = re.compile(r"(?<![^=,\s])([\w.-]+)\s*=(?=\s*(.*\S))", re.DOTALL)
+_JSON_PAIR = re.compile(r"""([\w.-]+)["']\s*:\s*["']([^"']+)""")
+_OPEN_PAIR = re.compile(r"([\w.-]+)\s*=\s*$")
+_STRAY_WORDS = re.compile(
+    r"(unexpected extra argument|No such command|No such option(?!:? '?--[a-z-]+(['. ]|$))).*", re.S
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +46,7 @@ class Result:
 
 
 class Interrupted(LanceCuvsError):
-    """Ctrl-C, with what to do next."""
+    """Ctrl-C or SIGTERM, with what to do next."""
 
 
 class Terminal:
@@ -44,17 +56,20 @@ class Terminal:
         self._pairs = {
             f"{at} {name}": value
             for at, word in enumerate(words)
-            for name, value in re.findall(
-                r"(?<![^=,\s])([\w.-]+)\s*=(?=\s*(.*\S))", word, re.DOTALL
-            )
+            for name, value in (*_PAIR.findall(word), *_JSON_PAIR.findall(word))
         }
+        # `KEY= VALUE`, with a space, makes the value a word of its own.
+        for at, (word, following) in enumerate(pairwise(words)):
+            if name := _OPEN_PAIR.search(word):
+                self._pairs[f"{at} {name[1]}"] = following
+        self._signal = signal.SIGINT
         self._warnings: list[str] = []
 
     def run(self, work: Callable[[], Result]) -> None:
         with _output_diverted(), warnings.catch_warnings():
             warnings.simplefilter("always", LanceCuvsWarning)
             warnings.showwarning = self._warn
-            with interruption("Interrupted."):
+            with interruption("Interrupted."), self._terminable():
                 result = work()
         if self._as_json:
             self._write_json(result.document)
@@ -63,11 +78,14 @@ class Terminal:
 
     def fail(self, error: Exception) -> int:
         """Report an error, and return the exit status."""
-        kind, status = type(error).__name__, 130 if isinstance(error, Interrupted) else 1
+        kind = type(error).__name__
+        status = 128 + self._signal if isinstance(error, Interrupted) else 1
         if isinstance(error, _UsageError):
             command = error.ctx.command_path if error.ctx else "lance-cuvs"
             kind, status = "UsageError", 2
-            message = f"{error.format_message().rstrip('.')} (see `{command} --help`)."
+            said = error.format_message()
+            message = _STRAY_WORDS.sub(r"\1, not shown as it may be a secret", said)
+            message = f"{message.rstrip('.')} (see `{command} --help`)."
         else:
             message = str(error) if isinstance(error, LanceCuvsError) else f"{kind}: {error}"
         message = self._presentable(message)
@@ -75,6 +93,27 @@ class Terminal:
         if self._as_json:
             self._write_json({"error": {"type": kind, "message": message}})
         return status
+
+    @contextmanager
+    def _terminable(self) -> Iterator[None]:
+        """SIGTERM, which schedulers send, is taken as Ctrl-C."""
+        last = -math.inf
+
+        def interrupt(*_: object) -> None:
+            nonlocal last
+            # `timeout` signals a process and then its group, which must not stop the cleaning up.
+            if time.monotonic() > last + _REPEATED_SECONDS:
+                self._signal, last = signal.SIGTERM, time.monotonic()
+                raise KeyboardInterrupt
+
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        before = signal.signal(signal.SIGTERM, interrupt)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, before)
 
     def _warn(self, message: Warning | str, *_: object, **__: object) -> None:
         if (text := self._presentable(str(message))) not in self._warnings:

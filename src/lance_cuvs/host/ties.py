@@ -1,10 +1,11 @@
-"""Whether a chosen centroid or codeword is, near ties aside, the best."""
+"""Near ties: between a row's centroids or codewords, and between a query's neighbours."""
 
 from __future__ import annotations
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lance_cuvs.arguments import Metric
 from lance_cuvs.host.nearest import Nearest
 from lance_cuvs.model import Floats
 from lance_cuvs.scaler import Scaler
@@ -12,6 +13,14 @@ from lance_cuvs.scaler import Scaler
 # `prebuilt` multiplies in TF32, which may cut 2**-10 off each factor, and the rest in float32.
 _PRODUCT_ERROR = 2.0**-9
 _FLOAT32_ERROR = 2.0**-20
+
+
+def float32_tie(costs: Floats, metric: Metric) -> Floats:
+    """How much more than these costs another may be, before Lance's float32 can tell them apart.
+
+    Under cosine it subtracts a product from 1, so however near the rows, the rounding is of 1.
+    """
+    return _FLOAT32_ERROR * (np.abs(costs) + (metric is Metric.COSINE))
 
 
 class Targets:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
 import lance
+import numpy as np
 import pyarrow as pa
 
 from lance_cuvs.arguments import Metric
@@ -25,14 +27,15 @@ INDICES = "_indices"
 INDEX_FILE, AUXILIARY_FILE = "index.idx", "auxiliary.idx"
 VECTOR_DETAILS = "/lance.index.pb.VectorIndexDetails"
 IVF_KEY, INDEX_KEY, STORAGE_KEY = "lance:ivf", "lance:index", "storage_metadata"
-LOSS_KEY = "lance_cuvs:search_loss"
+LOSS_KEY, EXTENTS_KEY = "lance_cuvs:search_loss", "lance_cuvs:auxiliary_checksums"
+CHECKSUM_KEY = "lance_cuvs:checksum"
 
 _METRIC_NUMBERS = {Metric.L2: 0, Metric.COSINE: 1, Metric.DOT: 2}
 TENSOR_TYPES = {"float16": 1, "float32": 2, "float64": 3}
 
 
-def index_file(model: Model) -> bytes:
-    """It has the centroids and any search loss, and no rows."""
+def index_file(model: Model, auxiliary_extents: Sequence[tuple[int, int, int]]) -> bytes:
+    """It has the centroids, any search loss and the checksums of both files, and no rows."""
     zeros = bytes(len(model.centroids))  # each partition's offset and length, as packed integers
     ivf = b"".join(
         [nested(2, zeros), nested(3, zeros), nested(4, _tensor(model.centroids)), double(5, 0.0)]
@@ -48,7 +51,13 @@ def index_file(model: Model) -> bytes:
     if model.loss is not None:
         buffers.append(model.loss.to_bytes())
         metadata[LOSS_KEY] = str(len(buffers))
+    buffers.append(np.array(auxiliary_extents, "<u8").tobytes())
+    metadata |= {EXTENTS_KEY: str(len(buffers)), CHECKSUM_KEY: checksum_of(buffers)}
     return PlainFile([marker], []).tail(metadata, buffers)
+
+
+def checksum_of(buffers: Iterable[bytes]) -> str:
+    return " ".join(str(zlib.crc32(each)) for each in buffers)
 
 
 def auxiliary_file(shape: ModelShape, page_rows: Sequence[int]) -> PlainFile:

@@ -49,6 +49,8 @@ def parsed(message: bytes | memoryview) -> dict[int, memoryview]:
             length, rest = _first_varint(rest)
         else:
             length = _FIXED_BYTES[wire_type]
+        if length > len(rest):
+            raise ValueError("a protobuf message is cut short")
         values[number], rest = rest[:length], rest[length:]
     return values
 

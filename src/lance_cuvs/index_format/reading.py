@@ -11,7 +11,16 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric, parse_metric
-from lance_cuvs.index_format.layout import INDEX_KEY, IVF_KEY, LOSS_KEY, STORAGE_KEY, TENSOR_TYPES
+from lance_cuvs.index_format.layout import (
+    CHECKSUM_KEY,
+    EXTENTS_KEY,
+    INDEX_KEY,
+    IVF_KEY,
+    LOSS_KEY,
+    STORAGE_KEY,
+    TENSOR_TYPES,
+    checksum_of,
+)
 from lance_cuvs.index_format.protobuf import parsed, unpacked
 from lance_cuvs.model import Floats
 
@@ -32,6 +41,16 @@ def loss_buffer(index_schema: pa.Schema) -> int | None:
     """Only a segment of ours, with search codes, has one."""
     number = index_schema.metadata.get(LOSS_KEY.encode())
     return None if number is None else int(number)
+
+
+def auxiliary_extents(index_schema: pa.Schema, buffers: Buffers) -> NDArray[np.uint64] | None:
+    """Rows of offset, length and CRC-32, where we wrote them. Raises if `index.idx` is damaged."""
+    if (last := index_schema.metadata.get(EXTENTS_KEY.encode())) is None:
+        return None
+    found = checksum_of(map(buffers, range(1, int(last) + 1)))
+    if found.encode() != index_schema.metadata[CHECKSUM_KEY.encode()]:
+        raise ValueError("its centroids or checksums have changed")
+    return np.frombuffer(buffers(int(last)), "<u8").reshape(-1, 3)
 
 
 def partition_sizes(auxiliary_schema: pa.Schema, buffers: Buffers, rows: int) -> NDArray[np.int64]:

@@ -77,9 +77,13 @@ def is_interleaved(described: Mapping[str, Any]) -> bool:
 
 
 def quantizer_of(
-    index_type: str, dimension: int, described: Mapping[str, Any], tensor: Callable[[int], Floats]
+    index_type: str,
+    dimension: int,
+    described: Mapping[str, Any],
+    tensor: Callable[[int | bytes], Floats],
 ) -> tuple[Quantizer, NDArray[Any]]:
-    """The inverse of `storage_metadata`, with the codebook. `tensor` reads a global buffer.
+    """The inverse of `storage_metadata`, with the codebook. `tensor` reads a global buffer by
+    its number, or a message.
 
     Raises `ValueError` for a type, or a variant of one, that we cannot code.
     """
@@ -90,7 +94,8 @@ def quantizer_of(
             quantizer = ProductQuantizer(
                 dimension, described["nbits"], described["num_sub_vectors"]
             )
-            codebook = tensor(described["codebook_position"])
+            # Older releases of Lance keep the codebook in the JSON itself.
+            codebook = tensor(described["codebook_position"] or bytes(described["codebook_tensor"]))
         case "IVF_SQ":
             low, high = described["bounds"]["start"], described["bounds"]["end"]
             if not low < high:

@@ -22,11 +22,11 @@ from lance_cuvs.model import Floats, ModelShape
 from lance_cuvs.progress import Progress
 from lance_cuvs.quality.comparison import SCRATCH_BYTES
 from lance_cuvs.quality.nearest import NearestRows
-from lance_cuvs.quality.queries import draw_rows
 from lance_cuvs.quality.ranking import ENTRY_BYTES, Entries
 from lance_cuvs.quantizers.flat import FlatQuantizer
 from lance_cuvs.report import DeviceReport, Report
 from lance_cuvs.run.costs import cpu_seconds
+from lance_cuvs.run.drawing import draw_rows
 from lance_cuvs.run.encoding_plan import EncodingPlan, plan_encoding
 from lance_cuvs.run.memory import Budget, Limits
 from lance_cuvs.run.tally import Tally

@@ -15,6 +15,7 @@ from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.request import Request
 from lance_cuvs.device import usable_cores
 from lance_cuvs.errors import InvalidDataError
+from lance_cuvs.host.ties import float32_tie
 from lance_cuvs.progress import Progress
 from lance_cuvs.quality.exact import Search, search_exactly
 from lance_cuvs.quality.ranking import Entries
@@ -24,7 +25,8 @@ from lance_cuvs.source import Snapshot
 from lance_cuvs.threads import each_file
 
 TIMED_QUERIES = 32
-TIE = 1e-12
+ADVISED_PROBES = "minimum_nprobes"
+"""Not `nprobes`, which also caps the probes, so that a search with a filter can miss rows."""
 
 
 class Setting(NamedTuple):
@@ -33,12 +35,17 @@ class Setting(NamedTuple):
     nprobes: int | None
     refine_factor: int | None
 
-    def given(self) -> dict[str, int]:
-        return {name: value for name, value in self._asdict().items() if value is not None}
+    def given(self, probes: str = "nprobes") -> dict[str, int]:
+        """Lance's arguments. `probes` names the one that takes `nprobes`."""
+        values = zip((probes, "refine_factor"), self, strict=True)
+        return {name: value for name, value in values if value is not None}
+
+    def in_words(self, probes: str = "nprobes") -> str:
+        words = " and ".join(f"{name}={value}" for name, value in self.given(probes).items())
+        return words or "Lance's default settings"
 
     def __str__(self) -> str:
-        words = " and ".join(f"{name}={value}" for name, value in self.given().items())
-        return words or "Lance's default settings"
+        return self.in_words()
 
 
 class Score(NamedTuple):
@@ -61,6 +68,8 @@ class Trial:
     """What has the index, and the rows of the search's source."""
     scan_options: dict[str, Any]
     """Further arguments of Lance's scanner."""
+    probes: str = "nprobes"
+    """The argument that takes a setting's `nprobes`."""
 
 
 class Scorer:
@@ -68,7 +77,7 @@ class Scorer:
 
     def __init__(self, trial: Trial, request: Request, limits: Limits, progress: Progress) -> None:
         self._search, self._own_ids, self._options = trial.search, trial.own_ids, trial.scan_options
-        self._searched = trial.searched
+        self._searched, self._probes = trial.searched, trial.probes
         k, count = trial.search.k, len(trial.search.queries)
         self._asked = k + (trial.own_ids is not None)
         # One place more shows whether the last is tied.
@@ -97,12 +106,15 @@ class Scorer:
 
     def _found(self, setting: Setting, query: int) -> NDArray[np.uint64]:
         search = self._search
+        if setting.refine_factor:  # Lance allocates for as many rows as it is told to refine
+            enough = -(-search.source.num_rows // self._asked)
+            setting = setting._replace(refine_factor=min(setting.refine_factor, enough))
         nearest = {
             "column": search.source.column.path,
             "q": search.queries[query],
             "k": self._asked,
             "metric": search.metric.lower(),
-            **setting.given(),
+            **setting.given(self._probes),
         }
         with self._searched.guarded(f"search {search.source.snapshot}"):
             scanner = self._searched.dataset.scanner(
@@ -120,12 +132,12 @@ class Scorer:
         return len(found) - len(others) + self._count_tied(query, truth, others)
 
     def _count_tied(self, query: int, truth: Entries, others: NDArray[np.uint64]) -> int:
-        """Among duplicates, any is as good as the ones that the exact search happened to keep."""
+        """Of rows that float32 cannot rank, any is as good as those that the exact search kept."""
         search = self._search
         if not len(others) or len(truth.costs) <= search.k:
             return 0
         last = truth.costs[search.k - 1]
-        limit = last + TIE * abs(last)
+        limit = last + float32_tie(last, search.metric)
         if truth.costs[search.k] > limit:
             return 0
         rows, vector = search.compared(search.source.vectors_of(others)[1]), search.queries[query]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,14 +11,13 @@ from lance_cuvs.arguments import MAX_PARTITIONS, Metric
 from lance_cuvs.errors import InvalidArgumentError, InvalidColumnError, InvalidDataError
 from lance_cuvs.matrices import to_matrix
 from lance_cuvs.model import MAX_MAGNITUDE, Floats
-from lance_cuvs.run.sampling import draw_positions
+from lance_cuvs.run.drawing import draw_rows
 from lance_cuvs.screening import RowStatus, screen, unit_rows
 from lance_cuvs.source import Source, VectorColumn
 
 MAX_QUERIES = MAX_PARTITIONS
 """Backends treat queries as centroids."""
 
-_ROWS_PER_TAKE = 1024
 _FAULTS = {
     RowStatus.NON_FINITE: "holds NaN, infinity or a null component",
     RowStatus.ZERO_NORM: "is a zero vector, which has no cosine distance",
@@ -67,36 +65,6 @@ def draw_queries(
             f"There are no valid rows to draw queries from, in {source.snapshot}."
         )
     return _as_compared(rows, metric), row_ids
-
-
-def draw_rows(
-    source: Source, metric: Metric, count: int, seed: int, *, most_reads: int
-) -> tuple[Floats, NDArray[np.uint64]]:
-    """`count` valid rows, evenly drawn, and their ids; fewer if `most_reads` rows hold fewer."""
-    rng = np.random.default_rng([seed, 2])
-    buffer = np.empty((min(count, _ROWS_PER_TAKE), source.column.dimension), source.column.dtype)
-    vectors, row_ids = [buffer[:0]], [np.empty(0, np.uint64)]
-    taken, found = np.empty(0, np.int64), 0
-    while found < count and len(taken) < min(most_reads, source.num_rows):
-        positions = draw_positions(rng, source.num_rows, max(count, len(taken)), taken)
-        for ids, rows in valid_rows_at(source, metric, positions, buffer):
-            vectors.append(rows)
-            row_ids.append(ids)
-            found += len(ids)
-        taken = np.sort(np.concatenate([taken, positions]))
-    kept = np.sort(rng.permutation(found)[:count])
-    return np.concatenate(vectors)[kept], np.concatenate(row_ids)[kept]
-
-
-def valid_rows_at(
-    source: Source, metric: Metric, positions: NDArray[np.int64], buffer: Floats
-) -> Iterator[tuple[NDArray[np.uint64], Floats]]:
-    """Their ids and copies of their vectors, a `buffer` at a time."""
-    for picks in source.pick(positions, len(buffer)):
-        for batch in source.take(picks, buffer):
-            rows = buffer[: len(batch.row_ids)]
-            valid = screen(rows, metric) == RowStatus.VALID
-            yield batch.row_ids[valid], rows[valid]
 
 
 def _as_compared(rows: Floats, metric: Metric) -> NDArray[np.float64]:

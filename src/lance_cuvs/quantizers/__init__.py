@@ -16,4 +16,8 @@ DEFAULT_INDEX_TYPE = ProductQuantizer.index_type
 
 
 def parse_index_type(index_type: object) -> str:
+    """Also takes LanceDB's spelling, such as `IvfRq`."""
+    unbroken = {name.replace("_", ""): name for name in QUANTIZERS}
+    if isinstance(index_type, str):
+        index_type = unbroken.get(index_type.strip().upper(), index_type)
     return one_of("index_type", index_type, list(QUANTIZERS))

@@ -197,12 +197,21 @@ class Quantizer(ABC):
         """Whether Lance's own upkeep gives new rows wrong codes."""
         return False
 
+    @classmethod
+    def oldest_reader(cls, metric: Metric) -> int:
+        """The first major release of Lance that searches the type rightly."""
+        return 0
+
     @abstractmethod
     def coder(self, model: Model, xp: ModuleType) -> Coder:
         """`xp` is NumPy or CuPy. This and the next two are safe to share between threads."""
 
     @abstractmethod
     def judge(self, model: Model) -> Judge: ...
+
+    def lenient_judge(self, model: Model) -> Judge:
+        """A judge that also passes the codes of Lance's own encoder."""
+        return self.judge(model)
 
     @abstractmethod
     def estimator(self, model: Model) -> Estimator: ...

@@ -14,6 +14,9 @@ from lance_cuvs.arguments import Metric
 from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.quantizers.base import Codes, Learnt, Quantizer
 
+LANCES_ROUNDINGS = 16
+"""Lance scales a row to length 1 in the column's type, where we round once."""
+
 
 @dataclass(frozen=True)
 class FlatQuantizer(Quantizer):
@@ -37,6 +40,9 @@ class FlatQuantizer(Quantizer):
 
     def judge(self, model: Model) -> _Vectors:
         return _Vectors(model)
+
+    def lenient_judge(self, model: Model) -> _Vectors:
+        return _Vectors(model, LANCES_ROUNDINGS)
 
     def estimator(self, model: Model) -> _Vectors:
         return _Vectors(model)
@@ -63,7 +69,8 @@ def rounding_error(points: NDArray[np.float64], shape: ModelShape) -> NDArray[np
 
 
 class _Vectors:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, roundings: int = 1) -> None:
+        self._roundings = roundings
         self._shape, self.by_dot = model.shape, model.metric is Metric.DOT
 
     def encode(self, points: Any, partition_ids: Any) -> tuple[Any, None]:
@@ -72,7 +79,8 @@ class _Vectors:
     def faults(
         self, points: NDArray[np.float64], partition_ids: NDArray[np.uint32], codes: Codes
     ) -> NDArray[np.bool_]:
-        close = np.abs(self.rows(codes) - points) <= rounding_error(points, self._shape)
+        allowed = self._roundings * rounding_error(points, self._shape)
+        close = np.abs(self.rows(codes) - points) <= allowed
         return np.asarray(~close.all(axis=1))
 
     def rows(self, codes: Codes) -> Floats:

@@ -79,6 +79,15 @@ class ProductQuantizer(Quantizer):
     def trained(self, shape: ModelShape, learnt: Learnt) -> tuple[Floats, Floats]:
         return learnt.centroids, learnt.codewords
 
+    def concerns(self, model: Model, observed: Floats) -> list[str]:
+        if not self.lance_miscodes(model.metric):
+            return []
+        return [
+            "Under dot, Lance's optimize_indices and LanceDB's optimize() give new rows of IVF_PQ "
+            "wrong codes, which crowd the results. Choose another index_type, or add rows only by "
+            "`lance-cuvs index` or update_segment."
+        ]
+
     def fields(self, element: pa.DataType) -> list[pa.Field]:
         code_bytes = self.num_sub_vectors * self.num_bits // 8
         return [pa.field("__pq_code", pa.list_(pa.uint8(), code_bytes))]

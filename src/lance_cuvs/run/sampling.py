@@ -17,32 +17,12 @@ from lance_cuvs.kmeans.hubs import polled_rows
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Floats, ModelShape
 from lance_cuvs.progress import Progress
+from lance_cuvs.quantizers.choice.neighbours import Neighbours
+from lance_cuvs.run.drawing import draw_positions
 from lance_cuvs.run.tally import Tally
 from lance_cuvs.run.training_plan import TrainingPlan
 from lance_cuvs.screening import screen
 from lance_cuvs.source import Bundle, Picks, Source
-
-
-def draw_positions(
-    rng: np.random.Generator, num_rows: int, count: int, taken: NDArray[np.int64]
-) -> NDArray[np.int64]:
-    """At most `count` rising positions, and nearly always that many, that are not yet `taken`."""
-    left = num_rows - len(taken)
-    if count >= left:
-        ranks = np.arange(left)
-    elif 2 * count > left:
-        ranks = np.sort(rng.choice(left, count, replace=False, shuffle=False))
-    else:
-        # Drawing with repeats and dropping them is several times quicker than `choice`.
-        draws = int(-left * math.log1p(-count / left) + 8 * math.sqrt(count))
-        ranks = rng.integers(left, size=draws, dtype=np.min_scalar_type(-left).type)
-        ranks.sort()
-        ranks = ranks[np.r_[True, ranks[1:] != ranks[:-1]]]
-        surplus = rng.choice(len(ranks), max(len(ranks) - count, 0), replace=False)
-        ranks = np.delete(ranks, surplus).astype(np.int64)
-    if len(taken):
-        ranks += np.searchsorted(taken - np.arange(len(taken)), ranks, side="right")
-    return ranks
 
 
 @dataclass
@@ -51,6 +31,7 @@ class Sampler:
     plan: TrainingPlan
     shape: ModelShape
     filter_nan: bool
+    neighbours: Neighbours | None = None
     _observed: dict[int, Floats] = field(default_factory=dict)
     """By offset in the sample."""
 
@@ -136,6 +117,8 @@ class Sampler:
     def _observe(self, rows: Floats, offset: int) -> None:
         polled = slice(*self._polled_places.searchsorted([offset, offset + len(rows)]))
         self._polled[polled] = rows[self._polled_places[polled] - offset]
+        if self.neighbours:
+            self.neighbours.compare(rows, offset)
         quantizer = self.shape.quantizer
         if quantizer.observed_rows:
             stride = max(self.plan.sample_rows // quantizer.observed_rows, 1)

@@ -28,6 +28,7 @@ from lance_cuvs.run.writing_plan import (
     plan_writing,
     writing_budget,
 )
+from lance_cuvs.segment import partition_size
 from lance_cuvs.segment.age import Age
 from lance_cuvs.segment.coding_hints import coding_hints
 from lance_cuvs.segment.kept import KeptRun
@@ -149,7 +150,8 @@ def _write(
     seconds = report.seconds | {"write": time.perf_counter() - started}
     hints = job.hints or Age(provenance.dataset_rows, shape.num_partitions).as_hints()
     if not job.is_update:
-        hints = hints | coding_hints(job.codes, job.model)
+        sizing = partition_size.as_hints(is_chosen=job.target_partition_size is not None)
+        hints = sizing | hints | coding_hints(job.codes, job.model)
     written = WrittenSegment(
         files, provenance, job.model, job.interleaved, target, hints, job.is_update
     )

@@ -11,12 +11,15 @@ from numpy.typing import NDArray
 from lance_cuvs.backends.request import Request
 from lance_cuvs.backends.selector import choose
 from lance_cuvs.errors import InvalidDataError
+from lance_cuvs.host.threads import single_threaded_blas
 from lance_cuvs.kmeans import hubs
 from lance_cuvs.kmeans.contract import TrainingOptions
 from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.progress import Progress
 from lance_cuvs.quantizers import QUANTIZERS
 from lance_cuvs.quantizers.base import Learnt
+from lance_cuvs.quantizers.choice import FEWEST_ROWS, Misreading, Undecided, choose_type
+from lance_cuvs.quantizers.choice.neighbours import FEWEST_COMPARED, Neighbours, num_queries
 from lance_cuvs.quantizers.search import training as search
 from lance_cuvs.report import Report
 from lance_cuvs.run.concerns import (
@@ -26,11 +29,12 @@ from lance_cuvs.run.concerns import (
     left_out_concerns,
 )
 from lance_cuvs.run.costs import cpu_seconds
+from lance_cuvs.run.drawing import draw_rows
 from lance_cuvs.run.memory import Limits
 from lance_cuvs.run.sample_place import SamplePlace
 from lance_cuvs.run.sampling import Sampler
 from lance_cuvs.run.tally import Tally
-from lance_cuvs.run.training_plan import fewest_sample_rows
+from lance_cuvs.run.training_plan import TrainingPlan, fewest_sample_rows
 from lance_cuvs.source import Source
 
 _TYPICAL_ITERATIONS = 20
@@ -54,6 +58,8 @@ class TrainingJob:
     """For search codes, as `parse_queries` gives them."""
     may_spread: bool = True
     """Over several GPUs."""
+    misread: Misreading = lambda index_type, metric: None
+    """For a type that is to be chosen."""
 
 
 class _FewerPartitions(Exception):
@@ -95,8 +101,9 @@ def _train(
             place = SamplePlace(choice, shape, limits, wanted, codebook_rows)
             plan = place.plan
         with place.trainer() as trainer:
-            with tally.timing("sample"):
-                sampler = Sampler(source, plan, shape, job.filter_nan)
+            with tally.timing("sample"), single_threaded_blas():
+                neighbours = _neighbours_to_gather(job, plan)
+                sampler = Sampler(source, plan, shape, job.filter_nan, neighbours)
                 rows = sampler.fill(trainer, job.seed, tally, progress)
             _follow_valid_rows(job, rows, tally)
             _require_rows(job, rows, tally)
@@ -110,6 +117,12 @@ def _train(
                 )  # fmt: skip
                 trained = trainer.train(rows, options)
             learnt = Learnt(trained.centroids, trained.codewords, sampler.observed(), job.seed)
+            if neighbours:
+                with tally.timing("choose"), single_threaded_blas():
+                    neighbours.finish(rows / (rows + tally.left_out.total()))
+                    chosen = choose_type(shape, learnt, neighbours, job.misread)
+                shape = replace(shape, quantizer=chosen.quantizer)
+                learnt = replace(learnt, observed=chosen.observed)
             model, iterations, notes = _model(shape, learnt), dict(trained.iterations), []
             if shape.quantizer.codes == "search":
                 assert trained.sample is not None
@@ -120,7 +133,10 @@ def _train(
                 model, iterations[search.STAGE], notes = found.model, found.trials, [found.note]
 
     concerns = left_out_concerns("the sampled rows", rows, tally.left_out)
-    concerns += shape.quantizer.concerns(model, learnt.observed)
+    if neighbours:
+        (concerns if shape.quantizer.index_type == "IVF_FLAT" else notes).append(chosen.reason)
+    else:
+        concerns += shape.quantizer.concerns(model, learnt.observed)
     concerns += emptiness_concerns(trained.partition_sizes)
     concerns += balance_concerns(trained.partition_sizes, "look for duplicate vectors")
     concerns += place.concerns(rows)
@@ -138,6 +154,18 @@ def _train(
     return model, report, concerns
 
 
+def _neighbours_to_gather(job: TrainingJob, plan: TrainingPlan) -> Neighbours | None:
+    """None unless the type is to be chosen, and some row is valid."""
+    source, shape = job.source, job.shape
+    if not isinstance(shape.quantizer, Undecided):
+        return None
+    count = num_queries(shape)
+    queries, _ = draw_rows(source, shape.metric, count, job.seed, most_reads=source.num_rows)
+    if not len(queries):
+        return None
+    return Neighbours(queries, shape, plan.sample_rows, source.num_vectors, plan.batch_rows)
+
+
 def _model(shape: ModelShape, learnt: Learnt) -> Model:
     """With the nearest codes."""
     quantizer = shape.quantizer
@@ -148,8 +176,9 @@ def _model(shape: ModelShape, learnt: Learnt) -> Model:
 
 def wanted_rows(job: TrainingJob) -> int:
     """For the sample, if memory allows."""
-    wanted = job.sample_rate * fewest_sample_rows(job.shape)
-    return min(max(wanted, job.shape.quantizer.observed_rows), available_rows(job))
+    quantizer, wanted = job.shape.quantizer, job.sample_rate * fewest_sample_rows(job.shape)
+    observed = FEWEST_COMPARED if isinstance(quantizer, Undecided) else quantizer.observed_rows
+    return min(max(wanted, observed), available_rows(job))
 
 
 def available_rows(job: TrainingJob) -> int:
@@ -170,7 +199,8 @@ def _follow_valid_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
 
 def _require_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
     shape = job.shape
-    if rows >= (needed := fewest_sample_rows(shape)):
+    is_choosing = isinstance(shape.quantizer, Undecided)
+    if rows >= (needed := max(fewest_sample_rows(shape), FEWEST_ROWS if is_choosing else 0)):
         return
     left_out = left_out_aside(tally.left_out)
     remedies = ["add rows"]
@@ -179,9 +209,11 @@ def _require_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
     if 16 <= rows < shape.sub_spaces.size:
         remedies.append("use num_bits=4")
     bits = f" and num_bits={shape.sub_spaces.bits}" if shape.sub_spaces.size else ""
+    task = f"Training with num_partitions={shape.num_partitions}{bits}"
+    if is_choosing and shape.num_partitions < needed:
+        task, remedies = "Choosing the type", [*remedies, "name an index_type"]
     raise InvalidDataError(
-        f"Training with num_partitions={shape.num_partitions}{bits} needs at least {needed} valid "
-        f"rows, but column {job.source.column.path!r} has {rows}{left_out}; "
-        f"{', or '.join(remedies)}.",
+        f"{task} needs at least {needed} valid rows, but column {job.source.column.path!r} has "
+        f"{rows}{left_out}; {', or '.join(remedies)}.",
         is_too_few_rows=rows + tally.unusable < needed,
     )

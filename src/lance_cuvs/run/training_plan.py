@@ -13,6 +13,7 @@ from lance_cuvs.kmeans.emphasis import MOST_REPEATS
 from lance_cuvs.kmeans.groups import Grouping, most_centroids
 from lance_cuvs.kmeans.hubs import poll_bytes, polled_rows
 from lance_cuvs.model import ModelShape
+from lance_cuvs.quantizers.choice import Undecided, neighbours
 from lance_cuvs.quantizers.flat import NoCodes
 from lance_cuvs.quantizers.search import training as search
 from lance_cuvs.quantizers.search.neighbours import MOST_SEARCHED
@@ -69,7 +70,8 @@ def plan_training(
         )
         polled = polled_rows(shape, rows) * shape.row_bytes
         searching = search.host_bytes(shape, rows) if shape.quantizer.codes == "search" else 0
-        return replace(training, host=training.host + loading + polled + searching)
+        choosing = _choosing_bytes(shape, tried.lanes, batch_rows)
+        return replace(training, host=training.host + loading + polled + searching + choosing)
 
     def fits(rows: int, repeats: int = 1) -> bool:
         return Budget(budget.allowed).covers(need(plan(rows, 1, repeats)))
@@ -111,7 +113,11 @@ def plan_streaming(
     """None if it cannot fit. A sample that would crowd the host's memory goes to a file."""
     host, model = budget.allowed.host, 8 * shape.num_partitions * shape.dimension
     polling = poll_bytes(shape, sample_rows) + polled_rows(shape, sample_rows) * shape.row_bytes
-    fixed = _MODEL_COPIES * model + polling
+    fixed = (
+        _MODEL_COPIES * model
+        + polling
+        + _choosing_bytes(shape, 1, _batch_rows(shape, budget, sample_rows))
+    )
     rows = min(sample_rows, MAX_SAMPLE_ROWS, (3 * host // 4 - fixed) // _BYTES_PER_ROW)
     left = host - fixed - rows * _BYTES_PER_ROW
     if in_file := devices[0].index is None or rows * shape.row_bytes > left // 2:
@@ -146,6 +152,11 @@ def plan_streaming(
     except MemoryLimitError:
         return None
     return StreamingPlan(sampling, in_file, backend.group_size, group, passes, codebook)
+
+
+def _choosing_bytes(shape: ModelShape, lanes: int, batch_rows: int) -> int:
+    is_choosing = isinstance(shape.quantizer, Undecided)
+    return neighbours.host_bytes(shape, lanes, batch_rows) if is_choosing else 0
 
 
 def _batch_rows(shape: ModelShape, budget: Budget, sample_rows: int) -> int:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
 
 from lance_cuvs import storage
 from lance_cuvs.errors import InvalidSegmentError, StaleDatasetError
 from lance_cuvs.model import Model
 from lance_cuvs.quantizers.search import with_loss
 from lance_cuvs.segment import history
-from lance_cuvs.segment.live import ColumnIndexes, LiveIndex
+from lance_cuvs.segment.live import ColumnIndexes, LiveIndex, segment_uuids
 from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.segment.written import WrittenSegment
 from lance_cuvs.source import Snapshot
 from lance_cuvs.source.column import path_of
+from lance_cuvs.source.provenance import current_in
 from lance_cuvs.wording import listed
 
 _BUILD_AGAIN = "build it again, with training=segment.training to keep the model"
@@ -56,11 +56,12 @@ def plan_commit(
     """
     _require_siblings(segments)
     latest, first = _latest_of(handle), segments[0]
+    committed = segment_uuids(latest)
     for segment in segments:
-        _require_uncommitted_files(segment, handle, latest)
+        _require_uncommitted_files(segment, handle, latest, committed)
     field_id = first.provenance.field_id
     column = path_of(handle.dataset.lance_schema, field_id)
-    coverage = [segment.provenance.current_in(handle) for segment in segments]
+    coverage = current_in(handle, [each.provenance for each in segments])
     ids = _fragments(handle, segments, coverage)
     if column is None or not (ids.covered or (catch_up and _model_still_serves(first, handle))):
         raise _covers_nothing(first, handle)
@@ -96,27 +97,38 @@ def _fragments(
     handle: Snapshot, segments: Sequence[WrittenSegment], coverage: list[set[int]]
 ) -> _Fragments:
     encoded = set().union(*(each.provenance.fragment_ids for each in segments))
-    others = set().union(*(each.provenance.other_fragment_ids for each in segments))
+    # With its own, one segment's other fragments are all those of its version.
+    by_version = {each.provenance.version: each.provenance for each in segments}
+    others = set().union(*(each.other_fragment_ids for each in by_version.values()))
     present = set(handle.dataset.fragment_ids())
     return _Fragments(encoded, set().union(*coverage), others - encoded, present)
 
 
 def _require_siblings(segments: Sequence[WrittenSegment]) -> None:
-    for one, other in combinations(segments, 2):
-        pair = f"Segments {one.files.uuid} and {other.files.uuid}"
-        if one.provenance.field_id != other.provenance.field_id:
-            raise InvalidSegmentError(f"{pair} are for different columns; commit them apart.")
-        kinds = [_kind(each.model) for each in (one, other)]
+    first, owners = segments[0], dict[int, WrittenSegment]()
+    for other in segments:
+        if first.provenance.field_id != other.provenance.field_id:
+            raise InvalidSegmentError(
+                f"{_pair(first, other)} are for different columns; commit them apart."
+            )
+        kinds = [_kind(each.model) for each in (first, other)]
         if kinds[0] != kinds[1]:
             raise InvalidSegmentError(
-                f"{pair} are {' and '.join(kinds)}; build all the segments of an index with one "
-                "model, passed as training."
+                f"{_pair(first, other)} are {' and '.join(kinds)}; build all the segments of an "
+                "index with one model, passed as training."
             )
-        if shared := one.provenance.fragment_ids & other.provenance.fragment_ids:
+        ids = other.provenance.fragment_ids
+        if one := next((owners[each] for each in ids if each in owners), None):
+            shared = listed(one.provenance.fragment_ids & ids)
             raise InvalidSegmentError(
-                f"{pair} both cover the fragments {listed(shared)}; commit only segments with "
+                f"{_pair(one, other)} both cover the fragments {shared}; commit only segments with "
                 "disjoint fragment_ids together."
             )
+        owners |= dict.fromkeys(ids, other)
+
+
+def _pair(one: WrittenSegment, other: WrittenSegment) -> str:
+    return f"Segments {one.files.uuid} and {other.files.uuid}"
 
 
 def _kind(model: Model) -> str:
@@ -139,7 +151,9 @@ def _latest_of(handle: Snapshot) -> Snapshot:
     return latest
 
 
-def _require_uncommitted_files(segment: WrittenSegment, handle: Snapshot, latest: Snapshot) -> None:
+def _require_uncommitted_files(
+    segment: WrittenSegment, handle: Snapshot, latest: Snapshot, committed: set[str]
+) -> None:
     uuid = segment.files.uuid
     if fault := segment.files.fault(handle):
         raise InvalidSegmentError(
@@ -147,7 +161,7 @@ def _require_uncommitted_files(segment: WrittenSegment, handle: Snapshot, latest
             "built for another dataset or branch, commit it there. If it was discarded, cleaned "
             f"up or damaged, or the dataset was recreated, {_remedy(segment)}."
         )
-    if segment.is_in(latest):
+    if uuid in committed:
         raise InvalidSegmentError(f"Segment {uuid} is already committed in {latest}.")
     if handle.version < segment.provenance.version <= latest.version:
         raise _stale(handle, f"the segment was built from version {segment.provenance.version}")
@@ -165,7 +179,7 @@ def _require_rebase(
     catch_up: bool,
 ) -> None:
     """Lance commits on top of the latest version, if what happened since allows."""
-    lasting = covered & set().union(*(each.provenance.current_in(latest) for each in segments))
+    lasting = covered & set().union(*current_in(latest, [each.provenance for each in segments]))
     if not (lasting or catch_up):
         raise _covers_nothing(segments[0], latest)
     if version := history.first_obstacle(handle, latest, name, covered - lasting):
@@ -236,7 +250,7 @@ def _mixed_models(
     handle: Snapshot, segments: Sequence[WrittenSegment], extended: LiveIndex | None
 ) -> list[str]:
     first, *others = (with_loss(each.model, None) for each in segments)
-    if all(first.fingerprint() == other.fingerprint() for other in others) and (
+    if len({each.fingerprint() for each in (first, *others)}) == 1 and (
         extended is None or _has_model(handle, extended, first)
     ):
         return []

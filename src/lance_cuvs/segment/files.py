@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import uuid
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -41,7 +43,7 @@ class SegmentFiles:
                     return f"{name} is missing"
                 if size != written:
                     return f"{name} has {size:,} bytes instead of {written:,}"
-                if not all(each_file(partial(_is_intact, folder, name), extents)):
+                if not are_intact(folder, name, extents):
                     return f"{name} no longer matches its checksum"
         return None
 
@@ -62,12 +64,37 @@ class SegmentFiles:
         return f"the segment {self.uuid} in {storage.shown(snapshot.uri)}"
 
 
+_recorded: ContextVar[list[SegmentFiles] | None] = ContextVar("recorded", default=None)
+
+
+def new_files() -> SegmentFiles:
+    files = SegmentFiles()
+    if (written := _recorded.get()) is not None:
+        written.append(files)
+    return files
+
+
+@contextmanager
+def recorded() -> Iterator[list[SegmentFiles]]:
+    """Every folder that this thread begins, also where a signal keeps it from being returned."""
+    written: list[SegmentFiles] = []
+    token = _recorded.set(written)
+    try:
+        yield written
+    finally:
+        _recorded.reset(token)
+
+
 def require_room(snapshot: Snapshot) -> None:
     """Refuse a dataset that no segment can be written in, before any time is spent on it."""
     with snapshot.guarded(f"write in {storage.shown(snapshot.uri)}"):
         folder = snapshot.folder(INDICES)
         if isinstance(folder, storage.LocalFolder):
             storage.require_writable(folder.root)
+
+
+def are_intact(folder: storage.Folder, name: str, extents: Sequence[Extent]) -> bool:
+    return all(each_file(partial(_is_intact, folder, name), extents))
 
 
 def _is_intact(folder: storage.Folder, name: str, extent: Extent) -> bool:

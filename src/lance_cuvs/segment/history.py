@@ -6,6 +6,7 @@ from typing import Any
 
 from lance import LanceOperation
 
+from lance_cuvs.segment.live import live_indexes
 from lance_cuvs.source import Provenance, Snapshot
 from lance_cuvs.source.column import path_of
 
@@ -13,6 +14,7 @@ from lance_cuvs.source.column import path_of
 _ROW_CHANGES = (LanceOperation.Append, LanceOperation.Delete, LanceOperation.Update)
 _SCHEMA_CHANGES = (LanceOperation.Merge, LanceOperation.Project)
 _REPLACEMENTS = (LanceOperation.Overwrite, LanceOperation.DataReplacement)
+_DEFERRED = "__lance_frag_reuse"
 
 
 def first_obstacle(handle: Snapshot, latest: Snapshot, name: str, changed: set[int]) -> int | None:
@@ -31,6 +33,22 @@ def _can_pass(operation: Any, name: str, changed: set[int]) -> bool:
     if isinstance(operation, _SCHEMA_CHANGES):
         return not changed
     return isinstance(operation, (*_ROW_CHANGES, LanceOperation.UpdateConfig))
+
+
+def has_conflict(latest: Snapshot, version: int, name: str, fragment_ids: set[int]) -> bool:
+    """Whether Lance is sure to refuse a commit of the index `name` from that earlier version."""
+    for at, operation in enumerate(latest.operations_after(version), version + 1):
+        if isinstance(operation, LanceOperation.Overwrite | LanceOperation.Restore):
+            return True
+        if isinstance(operation, LanceOperation.CreateIndex):
+            if name in {each.name for each in operation.new_indices}:
+                return True
+        elif isinstance(operation, LanceOperation.Rewrite):
+            gone = {each.id for group in operation.groups for each in group.old_fragments}
+            # Lance carries a commit past a compaction that defers its remapping.
+            if gone & fragment_ids and _DEFERRED not in live_indexes(latest.at_version(at)):
+                return True
+    return False
 
 
 def has_the_same_column(built: Provenance, handle: Snapshot) -> bool:

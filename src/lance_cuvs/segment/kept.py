@@ -10,6 +10,7 @@ import lance
 import numpy as np
 from numpy.typing import NDArray
 
+from lance_cuvs.model import Model
 from lance_cuvs.screening import RowStatus, screen
 from lance_cuvs.segment.merge import PartitionSlices, cut_into_groups
 from lance_cuvs.segment.stored import StoredSegment
@@ -95,15 +96,17 @@ def keep_current(segment: StoredSegment, source: Source, fragment_ids: set[int])
     return KeptRun(segment, _Rows(source, _fragments(source, fragment_ids)))
 
 
+def can_be_proven(source: Source, model: Model) -> bool:
+    """Whether `keep_proven` can tell the right entries of a segment with this model."""
+    return not (source.column.multivector or model.quantizer.lance_miscodes(model.metric))
+
+
 def keep_proven(segment: StoredSegment, source: Source, fragment_ids: set[int]) -> KeptRun:
     """For those of a live segment's fragments in which each valid row has its one current entry.
 
     Lance takes a fragment from a segment when it rewrites the column there. It does not when it
     defers remapping, lays an overlay on the fragment, or moves a row that keeps its id.
     """
-    model = segment.model
-    if source.column.multivector or model.quantizer.lance_miscodes(model.metric):
-        return keep_current(segment, source, set())
     with source.snapshot.reading():
         fragments = _fragments(source, fragment_ids)
         changed = each_file(lambda fragment: _may_have_changed(source, fragment), fragments)

@@ -22,6 +22,8 @@ class LiveSegment:
     version: int
     """Of the dataset, when it was built."""
     base_id: int | None
+    is_trained: bool
+    """Otherwise it has never had any files."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class LiveIndex:
     segments: dict[str, LiveSegment]
     """By UUID, in the manifest's order."""
     target_partition_size: int | None
+    is_hamming: bool
     hints: dict[str, str]
     """Like the details above, those of the first segment."""
 
@@ -60,16 +63,30 @@ def live_indexes(snapshot: Snapshot) -> dict[str, LiveIndex]:
                 _code_size(each.details),
                 {part.uuid: _segment(part, present) for part in each.segments},
                 each.details.get("target_partition_size"),
+                each.details.get("metric_type") == "HAMMING",
                 each.details.get("runtime_hints") or {},
             )
             for each in snapshot.dataset.describe_indices()
         }
 
 
+def segment_uuids(snapshot: Snapshot) -> set[str]:
+    return {uuid for index in live_indexes(snapshot).values() for uuid in index.segments}
+
+
+def version_with(latest: Snapshot, uuids: set[str], *, after: int) -> int | None:
+    """The newest version that has any of these segments in an index."""
+    with latest.reading("the versions up to "):
+        versions = sorted(each["version"] for each in latest.dataset.version_refs())
+    later = (version for version in reversed(versions) if version > after)
+    return next((each for each in later if uuids & segment_uuids(latest.at_version(each))), None)
+
+
 def _segment(described: Any, present: set[int]) -> LiveSegment:
     fragment_ids = present.intersection(described.fragment_ids)
     version = described.dataset_version_at_last_update
-    return LiveSegment(described.uuid, fragment_ids, version, described.base_id)
+    is_trained = bool(described.fragment_ids or described.size_bytes)
+    return LiveSegment(described.uuid, fragment_ids, version, described.base_id, is_trained)
 
 
 def _code_size(details: dict[str, Any]) -> dict[str, int]:

@@ -1,89 +1,49 @@
-"""A segment's files read back, whether Lance wrote them or we did."""
+"""A segment in a dataset, and whether its files are whole."""
 
 from __future__ import annotations
 
-import threading
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
-from lance.file import LanceFileReader
-from numpy.typing import NDArray
 
-from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import to_bytes, unchunked
-from lance_cuvs.errors import InvalidModelError
+from lance_cuvs.arrays import slices
+from lance_cuvs.errors import InvalidModelError, StorageError
 from lance_cuvs.index_format import reading
-from lance_cuvs.index_format.layout import AUXILIARY_FILE, INDEX_FILE, INDICES
-from lance_cuvs.index_format.types import is_interleaved, quantizer_of
-from lance_cuvs.model import Floats, Model
+from lance_cuvs.index_format.layout import AUXILIARY_FILE, INDEX_FILE
+from lance_cuvs.model import Model
+from lance_cuvs.quantizers.pq import unpacked
 from lance_cuvs.quantizers.search import with_loss
-from lance_cuvs.quantizers.search.loss import SearchLoss
-from lance_cuvs.source import Snapshot
-from lance_cuvs.storage import Folder
+from lance_cuvs.segment.files import Extent, are_intact
+from lance_cuvs.segment.reader import SegmentReader
+from lance_cuvs.threads import each_block
+
+_LEGACY_FOOTERS = [b"\0\0" + bytes([minor, 0]) + b"LANC" for minor in (1, 2)]
+_READ_BYTES, _DISK_BLOCK_BYTES = 4 << 20, 4096
+_TURN_BYTES = 128 << 20
+_ROWS_FOR_CODEWORDS = 4096
+_MOST_ZERO_CODEWORDS = 4
+"""In use in one sub-space. Of equal codewords, an encoder picks only one."""
 
 
-class StoredSegment:
-    """Reads each part on first use. Safe to share between threads."""
+class StoredSegment(SegmentReader):
+    """Checks of the codes take a `turn`: any number, which picks a part of bounded size.
 
-    def __init__(self, snapshot: Snapshot, uuid: str, base_id: int | None = None) -> None:
-        self.uuid, self._snapshot, self._base_id = uuid, snapshot, base_id
-        self._readers: dict[object, LanceFileReader] = {}
-
-    @cached_property
-    def is_readable(self) -> bool:
-        """Not so a segment in Lance's legacy format, or one made with `train=False`."""
-        with self._reading():
-            return self._folder.size(AUXILIARY_FILE) is not None
+    Successive turns cover the file, and None is all of it.
+    """
 
     @property
-    def metric(self) -> Metric:
-        with self._reading():
-            return reading.type_and_metric(self._index_schema)[1]
+    def is_readable(self) -> bool:
+        """Not so if it is damaged, in Lance's legacy format, or made with `train=False`."""
+        return self.damage is None and self._footers[INDEX_FILE] not in _LEGACY_FOOTERS
 
-    @cached_property
-    def centroids(self) -> Floats:
-        with self._reading():
-            return reading.centroids(self._index_schema, partial(self._buffer, INDEX_FILE))
-
-    @cached_property
-    def partition_sizes(self) -> NDArray[np.int64]:
-        """Entries of dead rows count too."""
-        with self._reading():
-            buffers, rows = partial(self._buffer, AUXILIARY_FILE), self._auxiliary_file.num_rows()
-            return reading.partition_sizes(self._schema, buffers, rows)
-
-    @cached_property
+    @property
     def model(self) -> Model:
         """Raises `InvalidModelError`, with the cause, if we could not code rows as it has them."""
         if not self.is_readable:
-            raise InvalidModelError("it is untrained, or in Lance's legacy format")
-        with self._reading():
-            index_type, metric = reading.type_and_metric(self._index_schema)
-        dimension = self.centroids.shape[1]
-        try:
-            quantizer, codebook = quantizer_of(index_type, dimension, self._coding, self._tensor)
-        except ValueError as error:
-            raise InvalidModelError(str(error)) from error
-        model = Model(metric, self.centroids, quantizer, codebook)
-        columns = [(each.name, each.type) for each in self._schema][1:]
-        if columns != [(each.name, each.type) for each in model.shape.fields]:
-            raise InvalidModelError(f"it has the unfamiliar columns {self._schema.names}")
-        return model
-
-    @property
-    def has_loss(self) -> bool:
-        """Whether we wrote it, with search codes."""
-        return reading.loss_buffer(self._index_schema) is not None
-
-    @cached_property
-    def loss(self) -> SearchLoss | None:
-        if (number := reading.loss_buffer(self._index_schema)) is None:
-            return None
-        with self._reading():
-            return SearchLoss.from_bytes(self._buffer(INDEX_FILE, number), self.centroids.shape[1])
+            raise InvalidModelError("it is untrained, damaged, or in Lance's legacy format")
+        return self._parsed_model
 
     def has_model(self, model: Model) -> bool:
         """As Lance sees it: codes chosen in any way can lie side by side."""
@@ -92,67 +52,119 @@ class StoredSegment:
         except InvalidModelError:
             return False
 
-    def row_ids(self, start: int, stop: int) -> NDArray[np.uint64]:
-        (row_ids,) = self._read(self._open(AUXILIARY_FILE, "_rowid"), start, stop)
-        return np.asarray(row_ids.to_numpy())
+    @cached_property
+    def damage(self) -> str | None:
+        """What keeps Lance from searching it, judged by all but its codes.
 
-    def rows(
-        self, start: int, sizes: NDArray[np.int64]
-    ) -> tuple[NDArray[np.uint64], NDArray[np.uint8]]:
-        """The ids and codes of parts of these sizes. No part may divide an interleaved group."""
-        quantizer = self.model.quantizer
-        row_ids, *fields = self._read(self._auxiliary_file, start, start + int(sizes.sum()))
-        first, *others = map(to_bytes, fields)
-        if is_interleaved(self._coding):
-            first = first.copy()
-            quantizer.deinterleave(first, sizes)
-        return row_ids.to_numpy(), np.hstack([first, *others]) if others else first
-
-    def _read(self, file: LanceFileReader, start: int, stop: int) -> list[pa.Array]:
-        with self._reading():
-            table = file.read_range(start, stop - start, batch_size=stop - start).to_table()
-        return [unchunked(column) for column in table.columns]
-
-    def _tensor(self, number: int) -> Floats:
-        with self._reading():
-            return reading.tensor(self._buffer(AUXILIARY_FILE, number))
-
-    def _buffer(self, name: str, number: int) -> bytes:
-        # Lance's `read_global_buffer` waits with the GIL held, which deadlocks beside a scan.
-        place = self._open(name).metadata().global_buffers[number]
-        return self._folder.read_range(name, place.position, place.size)
+        A store that does not answer raises, and is not taken for damage.
+        """
+        if self._footers[INDEX_FILE] in _LEGACY_FOOTERS:
+            return None
+        for name, footer in self._footers.items():
+            if footer is None:
+                return f"{name} is missing"
+            if not footer.endswith(b"LANC"):
+                return f"{name} is cut short or overwritten"
+        for _ in range(2):
+            with suppress(AttributeError, LookupError, StorageError, TypeError):
+                return self._inconsistency()
+            self._read_footers()  # raises if the store is at fault
+        return "its files do not parse, or no longer match their checksums"
 
     @cached_property
-    def _index_schema(self) -> pa.Schema:
+    def checksums(self) -> list[Extent] | None:
+        """Of the codes' file, in order. Lance writes none, and drops ours when it rewrites it."""
         with self._reading():
-            return self._open(INDEX_FILE).metadata().schema
+            found = reading.auxiliary_extents(self._index_schema, partial(self._buffer, INDEX_FILE))
+        return None if found is None else [Extent(*each) for each in found.tolist()]
 
-    @cached_property
-    def _coding(self) -> dict[str, Any]:
-        return reading.storage_metadata(self._schema)
-
-    @cached_property
-    def _schema(self) -> pa.Schema:
+    def matches(self, checksums: Sequence[Extent], turn: int | None = None) -> bool:
         with self._reading():
-            return self._auxiliary_file.metadata().schema
+            return are_intact(self._folder, AUXILIARY_FILE, checksums[self._parts_of(turn)])
 
-    @property
-    def _auxiliary_file(self) -> LanceFileReader:
-        return self._open(AUXILIARY_FILE)
+    def has_zeroed_block(self, turn: int | None = None) -> bool:
+        """A crash or a failing disk leaves such blocks, and codes seldom make one."""
+        size = self._size - self._size % _DISK_BLOCK_BYTES
 
-    def _open(self, name: str, *columns: str) -> LanceFileReader:
-        """Once for each thread: Lance's reader raises when two use it at a time."""
-        key = threading.get_ident(), name, columns
-        if key not in self._readers:
-            with self._reading():
-                self._readers[key] = self._folder.open_reader(name, list(columns) or None)
-        return self._readers[key]
+        def has_one(part: slice) -> bool:
+            read = self._folder.read_range(
+                AUXILIARY_FILE, part.start, min(part.stop, size) - part.start
+            )
+            words = np.frombuffer(read, np.uint64).reshape(-1, _DISK_BLOCK_BYTES // 8)
+            return not words.any(axis=1).all()
+
+        parts = [*slices(size, _READ_BYTES)]
+        with self._reading(), each_block(has_one, parts[self._parts_of(turn)]) as found:
+            return any(found)
+
+    def decodes(self, turn: int) -> bool:
+        """Whether Lance's reader gets through the rows, as a search has to."""
+        rows = int(self.partition_sizes.sum())
+
+        def read(part: slice) -> None:
+            self._read(self._auxiliary_file, part.start, min(part.stop, rows))
+
+        parts = [*slices(rows, max(rows * _READ_BYTES // self._size, 1))]
+        for _ in range(2):
+            with suppress(StorageError), each_block(read, parts[self._parts_of(turn)]) as done:
+                list(done)
+                return True
+            self._read_footers()  # raises if the store is at fault
+        return False
+
+    def _parts_of(self, turn: int | None) -> slice:
+        if turn is None:
+            return slice(None)
+        turns = -(-self._size // _TURN_BYTES)
+        turns += turns % 7 == 0  # or a weekly job would see only some
+        return slice(turn % turns, None, turns)
+
+    def _inconsistency(self) -> str | None:
+        if self.checksums and not self.matches(self.checksums[-1:]):  # the model's part
+            return f"{AUXILIARY_FILE} no longer matches its checksums"
+        if len(self.centroids) != len(self.partition_sizes):
+            return "its two files differ in their partitions"
+        if self.checksums is None and self._has_overwritten_model():
+            return "its centroids or codebook were overwritten"
+        return None
+
+    def _has_overwritten_model(self) -> bool:
+        """Without checksums, by what no build gives: rows shared among equal targets, or NaN."""
+        sizes = self.partition_sizes
+        filled = self.centroids[sizes > 0]
+        if not np.isfinite(filled).all() or np.count_nonzero(~filled.any(axis=1)) > 1:
+            return True
+        try:
+            model = self._parsed_model
+        except InvalidModelError:
+            return False
+        if not (spaces := model.shape.sub_spaces).count:
+            return False
+        are_zero = ~model.codebook.any(axis=2)
+        are_used = np.zeros_like(are_zero)
+        if are_zero.any() and sizes.any():
+            _, codes = self.rows(0, sizes[: sizes.cumsum().searchsorted(_ROWS_FOR_CODEWORDS) + 1])
+            are_used[np.arange(spaces.count), unpacked(codes, spaces)] = True
+        is_zeroed = (are_zero & are_used).sum(axis=1).max() > _MOST_ZERO_CODEWORDS
+        return bool(is_zeroed or not np.isfinite(model.codebook).all())
 
     @cached_property
-    def _folder(self) -> Folder:
-        if self._base_id is None:
-            return self._snapshot.folder(f"{INDICES}/{self.uuid}")
-        return self._snapshot.base_folder(self._base_id, INDICES, self.uuid)
+    def _size(self) -> int:
+        with self._reading():
+            return self._folder.size(AUXILIARY_FILE) or 0
 
-    def _reading(self) -> AbstractContextManager[None]:
-        return self._snapshot.reading(f"the segment {self.uuid} of ")
+    @cached_property
+    def _footers(self) -> dict[str, bytes | None]:
+        return self._read_footers()
+
+    def _read_footers(self) -> dict[str, bytes | None]:
+        """Each file's last bytes: its version, and the format's mark."""
+
+        def footer(name: str) -> bytes | None:
+            size = self._folder.size(name)
+            if size is None or size < 8:
+                return None if size is None else b""
+            return self._folder.read_range(name, size - 8, 8)
+
+        with self._reading():
+            return {name: footer(name) for name in (INDEX_FILE, AUXILIARY_FILE)}

@@ -18,7 +18,7 @@ from lance_cuvs.errors import StorageError
 from lance_cuvs.index_format import layout
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Model
-from lance_cuvs.segment.files import Extent, SegmentFiles
+from lance_cuvs.segment.files import Extent, SegmentFiles, new_files
 from lance_cuvs.segment.merge import SortedRun
 from lance_cuvs.segment.pages import PageMaker, PageSource, Workers, WritingPlan
 from lance_cuvs.source import Snapshot
@@ -41,7 +41,7 @@ def write_files(
     workers: Workers | None = None,
 ) -> SegmentFiles:
     """Fill a new folder in the dataset, or leave nothing. `on_rows` gets the rows so far."""
-    files = SegmentFiles()
+    files = new_files()
     try:
         with snapshot.guarded(f"write a segment in {storage.shown(snapshot.uri)}"):
             folder = files.folder(snapshot)
@@ -49,7 +49,7 @@ def write_files(
                 extents = _write_codes(file.fileno(), contents, plan, on_rows, workers)
             files.extents[layout.AUXILIARY_FILE] = extents
             with folder.staged(layout.INDEX_FILE) as path, open(path, "wb") as file:
-                extent = _write(file.fileno(), 0, layout.index_file(contents.model))
+                extent = _write(file.fileno(), 0, layout.index_file(contents.model, extents))
             files.extents[layout.INDEX_FILE] = [extent]
     except BaseException:
         with suppress(StorageError):  # keep the error that matters

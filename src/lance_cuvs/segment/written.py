@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import lance
@@ -11,7 +12,6 @@ from lance_cuvs.index_format import layout
 from lance_cuvs.model import Model
 from lance_cuvs.report import Report
 from lance_cuvs.segment.files import SegmentFiles
-from lance_cuvs.segment.live import live_indexes
 from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.source import Provenance, Snapshot
 
@@ -27,16 +27,13 @@ class WrittenSegment:
     is_update: bool
     """Whether it goes on from a live index, and is of use only beside that index's model."""
 
-    def entry(self, name: str, snapshot: Snapshot, fragment_ids: set[int]) -> lance.Index:
-        """For a commit on `snapshot`, in which those fragments were shown to be current."""
-        # Lance compares each fragment with the entry's version, and drops all if that is gone.
-        encoded = self.provenance.version
-        is_kept = encoded == snapshot.version or snapshot.reopened(encoded) is not None
+    def entry(self, name: str, version: int, fragment_ids: set[int]) -> lance.Index:
+        """`version` is one in which those fragments hold the encoded vectors."""
         return layout.manifest_entry(
             uuid=self.files.uuid,
             name=name,
             field_id=self.provenance.field_id,
-            version=encoded if is_kept else snapshot.version,
+            version=version,
             fragment_ids=fragment_ids,
             shape=self.model.shape,
             target_partition_size=self.target_partition_size,
@@ -52,17 +49,17 @@ class WrittenSegment:
     def stored_in(self, snapshot: Snapshot) -> StoredSegment:
         return StoredSegment(snapshot, self.files.uuid)
 
-    def is_in(self, snapshot: Snapshot) -> bool:
-        return any(self.files.uuid in index.segments for index in live_indexes(snapshot).values())
 
-    def committed_version(self, latest: Snapshot) -> int | None:
-        """The newest version that has this segment in an index."""
-        with latest.reading("the versions up to "):
-            versions = sorted(each["version"] for each in latest.dataset.version_refs())
-        for version in reversed(versions):
-            if version > self.provenance.version and self.is_in(latest.at_version(version)):
-                return version
-        return None
+def entries(
+    name: str, handle: Snapshot, claims: Sequence[tuple[WrittenSegment, set[int]]]
+) -> list[lance.Index]:
+    """For a commit on `handle`, in which each segment's fragments were shown to be current."""
+    # Lance compares each fragment with the entry's version, and drops all if that is gone.
+    versions = {}
+    for encoded in {each.provenance.version for each, _ in claims}:
+        is_kept = encoded == handle.version or handle.reopened(encoded) is not None
+        versions[encoded] = encoded if is_kept else handle.version
+    return [each.entry(name, versions[each.provenance.version], ids) for each, ids in claims]
 
 
 def parse_partition_size(size: object) -> int | None:

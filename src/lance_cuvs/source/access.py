@@ -62,6 +62,13 @@ class Access:
                 return replace(self, storage_options=self.storage_options | latest)
         return self
 
+    def without_secrets(self) -> Access:
+        bases = {
+            storage.shown(path): storage.public_options(each)
+            for path, each in self.base_options.items()
+        }
+        return Access(storage.public_options(self.storage_options), bases)
+
     def secrets(self) -> dict[str, str]:
         """The options of every store, for `guarded` to hide."""
         stores = enumerate([self.storage_options, *self.base_options.values()])

@@ -69,6 +69,9 @@ def find_field(lance_schema: Any, column: str | None) -> Field:
         problem = f"The dataset has no column {column!r}"
     if vectors:
         raise InvalidColumnError(f"{problem}; name one of the vector columns: {_listed(vectors)}.")
+    for each in fields:
+        if column is None and pa.types.is_fixed_size_list(_vector_type(each.type)):
+            describe(each)  # which says what is wrong with it
     raise InvalidColumnError(
         f"{problem}, and none of the dataset's columns ({_listed(fields)}) holds vectors; store "
         "them as pa.list_(pa.float32(), dimension)."
@@ -160,6 +163,12 @@ def _fault(column_type: pa.DataType) -> str | None:
         )
     if not pa.types.is_fixed_size_list(vector):
         return "that is not a vector; name a column of type pa.list_(pa.float32(), dimension)"
+    if pa.types.is_uint8(vector.value_type):
+        return (
+            "Lance takes its bytes for bits, to be compared by hamming distance, which lance-cuvs "
+            "does not handle; leave it to Lance's create_index, or if each byte is a number of "
+            "its own, write it again as such"
+        )
     if not pa.types.is_floating(vector.value_type):
         return (
             "lance-cuvs builds only on float16, float32 and float64; convert it to "

@@ -6,10 +6,10 @@ import base64
 import hashlib
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import lance
@@ -68,21 +68,29 @@ class Provenance:
 
     def current_in(self, snapshot: Snapshot) -> set[int]:
         """The fragments in which every live row still has the vector that was encoded."""
-        with snapshot.reading():
-            dataset = snapshot.dataset
-            now = _states(dataset, self.field_id, dataset.get_fragments())
-            same = [
+        return current_in(snapshot, [self])[0]
+
+
+def current_in(snapshot: Snapshot, provenances: Sequence[Provenance]) -> list[set[int]]:
+    """`Provenance.current_in` for several of one column, with one pass over the fragments."""
+    with snapshot.reading():
+        dataset = snapshot.dataset
+        now = _states(dataset, provenances[0].field_id, dataset.get_fragments())
+        same = [
+            [
                 each
-                for each in self.fragments
+                for each in one.fragments
                 if each.id in now and now[each.id].vectors == each.vectors
             ]
-            unsure = [
-                each
-                for each in same
-                if each.deletion_file not in (None, now[each.id].deletion_file)
-            ]
-            revived = compress(unsure, each_file(partial(_has_revived_rows, dataset), unsure))
-        return {each.id for each in same} - {each.id for each in revived}
+            for one in provenances
+        ]
+        unsure = [
+            each
+            for each in chain(*same)
+            if each.deletion_file not in (None, now[each.id].deletion_file)
+        ]
+        revived = set(compress(unsure, each_file(partial(_has_revived_rows, dataset), unsure)))
+    return [{each.id for each in states if each not in revived} for states in same]
 
 
 def _states(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import os
 import threading
@@ -14,7 +15,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import lance
 
 from lance_cuvs import storage
-from lance_cuvs.errors import InvalidArgumentError, StorageError
+from lance_cuvs.errors import InvalidArgumentError, StaleDatasetError, StorageError
 from lance_cuvs.lance_internals import committed_ns, plain_copy
 from lance_cuvs.source.access import Access
 from lance_cuvs.source.missing import no_dataset
@@ -29,7 +30,7 @@ class Table(Protocol):
 
 
 class Snapshot:
-    """Pickles as an address, and opens it on first use."""
+    """Pickles as an address with its credentials, for workers, and opens it on first use."""
 
     def __init__(self, uri: str, access: Access, dataset: lance.LanceDataset) -> None:
         self.uri = uri
@@ -71,6 +72,12 @@ class Snapshot:
             dataset = access.open(uri, handle.version)
             if dataset is not None and committed_ns(dataset) == committed_ns(handle):
                 return cls(uri, access, dataset)
+        if named == handle.uri and access.open(named, None) is not None:
+            raise StaleDatasetError(
+                f"The dataset is open at version {handle.version} of {shown(named)}, which was "
+                "cleaned up, or went when the dataset was recreated; call checkout_latest() or "
+                "open it again, and repeat this call."
+            )
         raise InvalidArgumentError(
             f"The open dataset's version {handle.version} is not at {shown(named)}; open it again, "
             "by its absolute path."
@@ -108,6 +115,22 @@ class Snapshot:
             return self.at_version(wanted) if wanted in versions else None
         dataset = self._access.open(self.uri, version)
         return None if dataset is None else Snapshot(self.uri, self._access, dataset)
+
+    def without_secrets(self) -> Snapshot:
+        """For what users pickle. It reaches a store by the environment's credentials."""
+        access = self._access.renewed(self._dataset).without_secrets()
+        return self._reached_by(shown(self.uri), access)
+
+    def with_options(self, storage_options: storage.Options) -> Snapshot:
+        if not (given := storage.checked_options(storage_options)):
+            return self
+        options = self._access.storage_options | given
+        return self._reached_by(self.uri, replace(self._access, storage_options=options))
+
+    def _reached_by(self, uri: str, access: Access) -> Snapshot:
+        other = copy.copy(self)
+        other.uri, other._access = uri, access
+        return other
 
     def operations_after(self, version: int) -> Iterator[Any]:
         """What made each later version up to this one; None where Lance no longer knows."""

@@ -1,6 +1,6 @@
 """Files on a local disk or an object store, and failures that give away no secret."""
 
-from lance_cuvs.storage.failures import Options, checked_options, guarded, redacted
+from lance_cuvs.storage.failures import Options, checked_options, guarded, public_options, redacted
 from lance_cuvs.storage.folders import (
     Folder,
     LocalFolder,
@@ -8,6 +8,7 @@ from lance_cuvs.storage.folders import (
     options_for,
     read_file,
     require_writable,
+    scratch_folder,
     sync,
     write_file,
 )
@@ -26,9 +27,11 @@ __all__ = [
     "joined",
     "local_path",
     "options_for",
+    "public_options",
     "read_file",
     "redacted",
     "require_writable",
+    "scratch_folder",
     "shown",
     "sync",
     "write_file",

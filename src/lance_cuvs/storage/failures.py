@@ -14,7 +14,15 @@ from lance_cuvs.storage.uris import without_credentials
 
 Options = Mapping[str, str] | None
 
-_CLOUD_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_", "OSS_", "HF_")
+_CLOUD_VARIABLES = (
+    "ALIBABA_CLOUD_", "AWS_", "AZURE_", "GOOGLE_", "HF_", "HUGGINGFACE_", "OSS_", "TENCENTCLOUD_",
+    "VOLCENGINE_",
+)  # fmt: skip
+_PUBLIC_NAME = re.compile(
+    r"(\w+_)?(endpoint(_url)?|region|allow_http|account_name|timeout|server_side_encryption"
+    r"|sse_kms_key_id)",
+    re.I,
+)
 _SECRET_NAME = re.compile(r"key|secret|token|password|credential|signature|sas|auth|service_acc")
 _SWITCH_NAME = re.compile(r"(^|[_ ])(disable|enable|skip|use)_")
 _SWITCH_VALUES = ("", "0", "1", "true", "false", "yes", "no", "on", "off")
@@ -52,6 +60,15 @@ def redacted(text: str, options: Options) -> str:
             pattern = rf"(?<![^\W_])(?:{pattern})(?![^\W_])"
         text = re.sub(pattern, "***", text)
     return text
+
+
+def public_options(options: Options) -> dict[str, str]:
+    """Those that say where a store is and how it is written. Any other may be a secret."""
+    return {
+        key: without_credentials(value)
+        for key, value in (options or {}).items()
+        if value.lower() in ("true", "false") or _PUBLIC_NAME.fullmatch(key)
+    }
 
 
 def _is_secret(name: str, value: str) -> bool:

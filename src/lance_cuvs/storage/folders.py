@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,9 @@ from lance_cuvs.errors import InvalidArgumentError
 from lance_cuvs.lance_internals import Namespace
 from lance_cuvs.storage.failures import Options, checked_options, guarded
 from lance_cuvs.storage.uris import Uri, local_path, shown
+
+_LAST_WRITE_SECONDS = 0.1
+"""Lance returns from an interrupted call while its threads may still be making a file."""
 
 
 def options_for(uri: Uri, options: Options) -> dict[str, str]:
@@ -42,6 +46,21 @@ def write_file(uri: Uri, data: bytes, options: Options) -> None:
         with folder.staged(name) as path:
             path.write_bytes(data)
             sync(path)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A folder in `TMPDIR` that goes afterwards, even if a signal comes while it is going."""
+    folder = tempfile.mkdtemp(prefix="lance-cuvs-")
+    try:
+        try:
+            yield Path(folder)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+    except KeyboardInterrupt:
+        time.sleep(_LAST_WRITE_SECONDS)
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
 
 
 def require_writable(directory: Path) -> None:
@@ -146,14 +165,14 @@ class RemoteFolder:
 
     def read(self, name: str) -> bytes | None:
         # One request for the content: a size and then a range could straddle a replacement.
-        with tempfile.TemporaryDirectory() as scratch:
+        with scratch_folder() as scratch:
             try:
-                self.copy_out(name, Path(scratch, "file"))
+                self.copy_out(name, scratch / "file")
             except OSError:
                 if self._session.contains(name):
                     raise
                 return None
-            return Path(scratch, "file").read_bytes()
+            return (scratch / "file").read_bytes()
 
     def read_range(self, name: str, offset: int, length: int) -> bytes:
         return self._session.read_range(name, offset, length)
@@ -173,9 +192,9 @@ class RemoteFolder:
 
     @contextmanager
     def staged(self, name: str) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory() as scratch:
-            yield Path(scratch, "file")
-            self._session.upload_file(Path(scratch, "file"), name)
+        with scratch_folder() as scratch:
+            yield scratch / "file"
+            self._session.upload_file(scratch / "file", name)
 
 
 Folder = LocalFolder | RemoteFolder

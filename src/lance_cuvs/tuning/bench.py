@@ -18,13 +18,14 @@ from numpy.typing import NDArray
 from lance_cuvs import calls
 from lance_cuvs.arguments import Metric
 from lance_cuvs.errors import InvalidDataError
+from lance_cuvs.host.ties import float32_tie
 from lance_cuvs.model import Floats, Model
 from lance_cuvs.progress import Progress, silent
 from lance_cuvs.quality.exact import Search, search_exactly
-from lance_cuvs.quality.measured import TIE, Setting
+from lance_cuvs.quality.measured import Setting
 from lance_cuvs.quality.ranking import Entries
 from lance_cuvs.quantizers.search import with_loss
-from lance_cuvs.run.sampling import draw_positions
+from lance_cuvs.run.drawing import draw_positions
 from lance_cuvs.run.shards import Resources
 from lance_cuvs.run.train import train
 from lance_cuvs.tuning.scratch import ScratchTable, rows_at, rows_with
@@ -64,7 +65,7 @@ class Bench:
         if own_ids is not None:
             self._unfair = _own_rows(near, replace(wider, k=search.k), own_ids[:count])
         near = near.at(~_is_among(near, self._unfair))
-        self._truth = _beyond_doubt(near, search.k)
+        self._truth = _beyond_doubt(near, search.k, search.metric)
 
         rng = np.random.default_rng(0)
         positions = draw_positions(rng, source.num_rows, even_rows, np.empty(0, np.int64))
@@ -150,11 +151,11 @@ def _own_rows(near: Entries, search: Search, own_ids: NDArray[np.uint64]) -> Ent
     return Entries.joined([own, near.at(gaps <= _COPY * scales[near.queries])])
 
 
-def _beyond_doubt(near: Entries, k: int) -> Entries:
+def _beyond_doubt(near: Entries, k: int, metric: Metric) -> Entries:
     """Each query's `k` nearest, less any that tie with the next, which would serve as well."""
     places, nexts = near.places(), np.full(near.queries.max(initial=0) + 1, np.inf)
     costs = near.costs[places == k]
-    nexts[near.queries[places == k]] = costs - TIE * np.abs(costs)
+    nexts[near.queries[places == k]] = costs - float32_tie(costs, metric)
     truth = near.at((places < k) & (near.costs < nexts[near.queries]))
     if not len(truth.row_ids):
         raise InvalidDataError(

@@ -21,15 +21,12 @@ from lance_cuvs.index_format.layout import INDICES
 from lance_cuvs.model import Floats, Model
 from lance_cuvs.progress import silent
 from lance_cuvs.quality.measured import TIMED_QUERIES, Setting
-from lance_cuvs.quality.queries import valid_rows_at
 from lance_cuvs.run import segments
+from lance_cuvs.run.drawing import Rows, valid_rows_at
 from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.shards import Resources
 from lance_cuvs.source import Source
 from lance_cuvs.storage import guarded
-
-Rows = tuple[NDArray[np.uint64], Floats]
-"""Ids and vectors."""
 
 _COLUMN, _INDEX = "vector", "trial"
 _BATCH_BYTES = 16 << 20
@@ -83,7 +80,7 @@ class ScratchTable:
             job, self.source, LocalExecutor(resources, "single"), silent, filter_nan=True,
             warns=False,
         )  # fmt: skip
-        entry = written.entry(_INDEX, snapshot, written.provenance.fragment_ids)
+        entry = written.entry(_INDEX, snapshot.version, written.provenance.fragment_ids)
         with guarded(f"index a scratch copy in {self._path.parent}", None):
             if self._dataset.describe_indices():
                 self._dataset.drop_index(_INDEX)

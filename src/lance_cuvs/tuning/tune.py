@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import tempfile
 from dataclasses import dataclass
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +22,7 @@ from lance_cuvs.run.memory import Size
 from lance_cuvs.run.shards import Resources
 from lance_cuvs.segment.live import ColumnIndexes
 from lance_cuvs.source import Dataset, Source
+from lance_cuvs.storage import scratch_folder
 from lance_cuvs.tuning.bench import MOST_QUERIES, Bench
 from lance_cuvs.tuning.candidates import Trainer, candidates
 from lance_cuvs.tuning.settings import SettingSearch
@@ -178,9 +177,9 @@ def run_tuning(
     rows = _MOST_CPU_ROWS if trainer.backend == "cpu" else _MOST_ROWS
     rows = goal.max_rows or min(rows, _MOST_BYTES // source.column.vector_bytes)
     reaching, timed, too_few = list[Row](), list[Row](), list[InvalidDataError]()
-    with tempfile.TemporaryDirectory(prefix="lance-cuvs-") as folder:
+    with scratch_folder() as folder:
         count = trainer.num_partitions
-        bench = Bench(search, own_ids, count, rows, Path(folder), resources, progress)
+        bench = Bench(search, own_ids, count, rows, folder, resources, progress)
         settings = SettingSearch(bench, count, goal.recall)
         for done, (quantizer, size) in enumerate(tried):
             progress("tune", done, len(tried))

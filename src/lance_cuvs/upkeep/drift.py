@@ -7,7 +7,7 @@ compared both as they are and over the distance to nearby rows, and the worse co
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.arrays import slices
+from lance_cuvs.errors import InvalidModelError
 from lance_cuvs.host.nearest import Scores
 from lance_cuvs.host.threads import single_threaded_blas
 from lance_cuvs.model import Floats
-from lance_cuvs.run.sampling import draw_positions
+from lance_cuvs.run.drawing import draw_positions
 from lance_cuvs.screening import RowStatus, as_points, screen, unit_rows
 from lance_cuvs.source import Picks, Source, spans
 from lance_cuvs.threads import each_block, each_file
@@ -30,6 +31,8 @@ _FEWEST_ROWS = 16
 _BLOCK_ROWS = 256
 _FLOOR = 0.05
 """Of the typical error. It keeps duplicates, whose distances are zero, from deciding."""
+_SPOILT = 0.1
+"""The share of its length that clipping must take from a row."""
 _OPTIMISM = 4
 """A model fits the rows that it was trained on better, by about this over the rows a centroid."""
 
@@ -40,6 +43,8 @@ class Drift:
     """0.2 is 20% worse."""
     least: float
     """Two standard errors lower."""
+    clipped_rows: int = 0
+    """Of IVF_SQ: about how many more of them than of the old its bounds would spoil."""
 
 
 _UNKNOWN = Drift(0.0, 0.0)
@@ -54,22 +59,16 @@ class Drifts:
     """For a segment that goes on with this model."""
 
 
-@dataclass(frozen=True)
-class _Sample:
-    points: NDArray[np.float64]
-    row_ids: NDArray[np.uint64]
-
-
 def measure_drift(index: OpenIndex, latest_rows: int = 0) -> Drifts:
     """Zero where there are too few rows to tell.
 
-    A row's error is its squared distance from its centroid. Rows that lie closer together need a
-    smaller one for the same recall, so errors are also compared as shares of the distance to the
-    nearest of a sample of the table, and the worse of the two comparisons counts.
+    Rows that lie closer together need a smaller error for the same recall, which is why errors are
+    also taken as shares of the distance to the nearest of a sample of the table.
     """
     rows, added = index.source.num_rows, index.age.added_rows
     past = PastDrift.from_hints(index.live.hints)
-    unknown = Drifts(_UNKNOWN, _UNKNOWN, index.age.as_hints() | past.as_hints())
+    overall = replace(_UNKNOWN, clipped_rows=min(past.clipped_rows, added))
+    unknown = Drifts(overall, _UNKNOWN, index.age.as_hints() | past.as_hints())
     if min(added, rows - added) < _FEWEST_ROWS:
         return unknown
     recent = max(added - past.rows, 0)
@@ -79,10 +78,11 @@ def measure_drift(index: OpenIndex, latest_rows: int = 0) -> Drifts:
     positions = np.split(table, table.searchsorted([rows - added, rows - (recent or added)]))
     positions += [rows - each + draw_positions(rng, each, _NEW_ROWS, none) for each in counts]
     old, between, rest, *groups = (_read(index, each) for each in positions)
-    if len(old.points) < _FEWEST_ROWS:
+    if len(old) < _FEWEST_ROWS:
         return unknown
 
-    oldest, later, *after = _logs([old, between, *groups], _joined([old, between, rest]), index)
+    references = np.concatenate([old, between, rest])
+    oldest, later, *after = _logs([old, between, *groups], references, index)
     oldest += math.log1p(_OPTIMISM * index.num_partitions / max(index.age.trained_rows, 1))
     newest = {
         count: logs
@@ -98,17 +98,39 @@ def measure_drift(index: OpenIndex, latest_rows: int = 0) -> Drifts:
         overall = _drift(np.maximum(excess, past.excess) if past.rows else excess, error)
         # Less its uncertainty, or the record would keep the worst luck of any night.
         past = past._replace(excess=np.maximum(excess - error, past.excess))
+    for count, sample in zip(counts, groups, strict=True):
+        clipped = round(count * _excess_clipped(index, old, sample))
+        past = past._replace(clipped_rows=min(max(clipped, past.clipped_rows), added))
+    overall = replace(overall, clipped_rows=past.clipped_rows)
     if latest_rows in newest:
         latest = _drift(*_compared(oldest, newest[latest_rows]))
     return Drifts(overall, latest, index.age.as_hints() | past.as_hints())
 
 
-def _logs(samples: list[_Sample], references: _Sample, index: OpenIndex) -> list[Floats]:
+def _excess_clipped(index: OpenIndex, old: Floats, new: Floats) -> float:
+    """The share of new rows that IVF_SQ's bounds spoil, less that of the old, if not by chance."""
+    if index.live.index_type != "IVF_SQ" or not len(new):
+        return 0.0
+    try:
+        low, high = index.largest.model.codebook[0]
+    except InvalidModelError:
+        return 0.0
+
+    def are_spoilt(points: Floats) -> Floats:
+        kept = points.clip(low, high)
+        lost, left = (np.square(each).sum(axis=1) for each in (points - kept, kept - kept.mean()))
+        return np.asarray(lost > _SPOILT**2 * left)
+
+    excess, error = _compared(are_spoilt(old)[None], are_spoilt(new)[None])
+    return float(excess[0]) if excess[0] > error[0] else 0.0
+
+
+def _logs(samples: list[Floats], references: Floats, index: OpenIndex) -> list[Floats]:
     """For each sample, the logarithms of its errors, as `(comparisons, rows)`."""
-    errors, gaps = _distances(_joined(samples), references, index)
+    errors, gaps = _distances(np.concatenate(samples), references, index)
     floor = _FLOOR * float(np.median(errors) or errors.mean() or 1)
     logs = np.log([errors + floor, (errors + floor) / (gaps + floor)])
-    return np.split(logs, np.cumsum([len(each.points) for each in samples[:-1]]), axis=1)
+    return np.split(logs, np.cumsum([len(each) for each in samples[:-1]]), axis=1)
 
 
 def _compared(old: Floats, new: Floats) -> tuple[Floats, Floats]:
@@ -121,47 +143,45 @@ def _drift(excess: Floats, error: Floats) -> Drift:
     return Drift(*np.expm1(np.clip([excess.max(), (excess - error).max()], 0, 100)).tolist())
 
 
-def _read(index: OpenIndex, positions: NDArray[np.int64]) -> _Sample:
+def _read(index: OpenIndex, positions: NDArray[np.int64]) -> Floats:
     """The valid rows at these positions, which count the table's rows from the oldest."""
     source, rows = index.source, index.source.num_rows
-    by_age = {each: source.fragment_rows[each] for each in index.fragments_by_age}
+    by_age = {each: source.fragment_rows[each] for each in index.turnover.fragments_by_age}
     picks = spans.group(positions, by_age, max_rows=rows, window=rows)
-    empty = _Sample(np.empty((0, source.column.dimension)), np.empty(0, np.uint64))
-    return _joined([empty, *each_file(partial(_take, source, index.metric), picks)])
+    empty = np.empty((0, source.column.dimension))
+    return np.concatenate([empty, *each_file(partial(_take, source, index.metric), picks)])
 
 
-def _take(source: Source, metric: Metric, picks: Picks) -> _Sample:
+def _take(source: Source, metric: Metric, picks: Picks) -> Floats:
     """Of a multivector, one vector."""
     buffer = np.empty((max(picks.rows, 256), source.column.dimension), source.column.dtype)
     parts = []
     for batch in source.take(picks, buffer):
-        row_ids, firsts = np.unique(batch.row_ids, return_index=True)
+        _, firsts = np.unique(batch.row_ids, return_index=True)
         valid = screen(buffer[firsts], metric) == RowStatus.VALID
-        parts.append(_Sample(as_points(buffer[firsts[valid]], metric), row_ids[valid]))
-    return _joined(parts)
+        parts.append(as_points(buffer[firsts[valid]], metric))
+    return np.concatenate(parts)
 
 
-def _joined(parts: list[_Sample]) -> _Sample:
-    points, row_ids = [each.points for each in parts], [each.row_ids for each in parts]
-    return _Sample(np.concatenate(points), np.concatenate(row_ids))
-
-
-def _distances(measured: _Sample, references: _Sample, index: OpenIndex) -> Floats:
-    """Two for each point, squared: to its centroid, and to the nearest reference but itself."""
+def _distances(measured: Floats, references: Floats, index: OpenIndex) -> Floats:
+    """Two for each point, squared: to its centroid, and to the nearest reference but its copies."""
     centroids, by_dot = index.largest.centroids, index.metric is Metric.DOT
-    to_centroids, to_references = Scores(centroids, by_dot), Scores(references.points)
+    to_centroids, to_references = Scores(centroids, by_dot), Scores(references)
+    keys, reference_keys = (
+        np.array([hash(point.tobytes()) for point in each]) for each in (measured, references)
+    )
 
     def measure(block: slice) -> Floats:
-        points = measured.points[block]
+        points = measured[block]
         own = centroids[to_centroids.best(points)]
         if by_dot:  # a centroid is only a direction
             own = unit_rows(own)
             own *= np.maximum(np.vecdot(points, own), 0)[:, None]
         scores = to_references.of(to_references.narrowed(points))
-        scores[measured.row_ids[block, None] == references.row_ids] = -np.inf
-        others = references.points[scores.argmax(axis=1)]
+        scores[keys[block, None] == reference_keys] = -np.inf
+        others = references[scores.argmax(axis=1)]
         return np.asarray(np.square([points - own, points - others]).sum(axis=2))
 
-    blocks = slices(len(measured.points), _BLOCK_ROWS)
+    blocks = slices(len(measured), _BLOCK_ROWS)
     with single_threaded_blas(), each_block(measure, blocks) as parts:
         return np.hstack(list(parts))

@@ -38,7 +38,7 @@ _SCHEMA = pa.schema(
         "milliseconds": pa.float64(),
     }
 )
-_MAX_REFINE_FACTOR = 1 << 20
+MAX_NPROBES, MAX_REFINE_FACTOR = 2**32 - 1, 1 << 20
 _REFINE_FACTORS = (None, 2, 3, 5, 10, 20, 50)
 _MOST_NPROBES = 2048
 
@@ -79,7 +79,7 @@ def evaluate_index(
         for each combination.
     """
     probes = parse_settings("nprobes", nprobes)
-    factors = parse_settings("refine_factor", refine_factor, _MAX_REFINE_FACTOR)
+    factors = parse_settings("refine_factor", refine_factor, MAX_REFINE_FACTOR)
     request, limits = Request.parse(backend, devices), Limits.parse(memory_limit, host_memory_limit)
     with reporting(progress) as report_progress:
         index = OpenIndex.open(dataset, column, name, storage_options)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from lance_cuvs.arguments import Metric
 from lance_cuvs.errors import InvalidModelError
 from lance_cuvs.quantizers import QUANTIZERS
 from lance_cuvs.source import Dataset
@@ -19,13 +20,14 @@ Advice = Literal["none", "update", "rebuild"]
 _MOST_TABLE_DRIFT = 0.025
 """The drift, up to 1, times the share of the rows that have it."""
 _MOST_QUIET_DRIFT = 0.25
+_MOST_CLIPPED = 0.01
 _MOST_GROWTH = 4
 _MOST_TURNOVER = 0.9
 
 
 @dataclass(frozen=True)
 class IndexDescription:
-    """What follows `segments` is None for an untrained index, or one in Lance's legacy format."""
+    """What follows `segments` is None if the index is untrained, unreadable or a legacy one."""
 
     name: str
     column: str
@@ -66,7 +68,8 @@ def describe_index(
 ) -> IndexDescription:
     """Say whether the live index needs an update or a rebuild. Arguments are as for `read_model`.
 
-    It reads the index's centroids and up to 2,048 rows, however large the table is.
+    It reads the index's centroids, up to 128 MiB of each segment and about 2,000 rows. Where
+    rows were updated it also reads 64 partitions, and of IVF_PQ under dot all that Lance wrote.
     """
     return describe(OpenIndex.open(dataset, column, name, storage_options))
 
@@ -85,8 +88,10 @@ def describe(index: OpenIndex) -> IndexDescription:
         }
     else:
         grounds = "the index is untrained, or in Lance's legacy format"
+        if index.damaged:
+            grounds = index.reason_to_update
     advice, reason = advice_without_rebuilding(index)
-    if grounds and source.num_rows:
+    if grounds and (source.num_rows or index.damaged):
         advice, reason = "rebuild", grounds
     return IndexDescription(
         index.name,
@@ -131,6 +136,10 @@ def _grounds_to_rebuild(index: OpenIndex, drift: Drift) -> str | None:
     share = index.age.added_rows / max(index.source.num_rows, 1)
     if min(drift.least, 1) * share > _MOST_TABLE_DRIFT:
         return _misfit(index.age.added_rows, drift)
+    # Under dot, rows longer than all that were trained on are most of the results.
+    clippable = 0 if index.metric is Metric.DOT else _MOST_CLIPPED
+    if drift.clipped_rows > clippable * index.source.num_rows:
+        return f"about {drift.clipped_rows:,} new rows lie far outside the bounds of its codes"
     if growth(index) >= _MOST_GROWTH:
         return f"its partitions hold {growth(index):.1f} times the rows that they were made for"
     if share > _MOST_TURNOVER:

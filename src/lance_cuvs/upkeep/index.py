@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.calls import for_column
-from lance_cuvs.errors import InvalidArgumentError, InvalidModelError
+from lance_cuvs.errors import (
+    InvalidArgumentError,
+    InvalidColumnError,
+    InvalidModelError,
+    InvalidSegmentError,
+)
 from lance_cuvs.model import Model
 from lance_cuvs.quantizers import QUANTIZERS
 from lance_cuvs.quantizers.search import with_loss
 from lance_cuvs.quantizers.search.loss import SearchLoss
 from lance_cuvs.report import Report
+from lance_cuvs.run.defaults import default_partitions
+from lance_cuvs.segment import partition_size
 from lance_cuvs.segment.age import Age
 from lance_cuvs.segment.coding_hints import codes_asked, summarised_loss
 from lance_cuvs.segment.live import ColumnIndexes, LiveIndex, live_indexes
@@ -20,7 +28,8 @@ from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.source import Dataset, Snapshot, Source
 from lance_cuvs.source.column import find_field, path_of
 from lance_cuvs.training_output import IvfTrainingOutput
-from lance_cuvs.upkeep.miscoding import is_miscoded
+from lance_cuvs.upkeep.soundness import has_damaged_codes, is_miscoded
+from lance_cuvs.upkeep.turnover import Turnover
 
 MAX_SEGMENTS = 3
 
@@ -44,13 +53,19 @@ def read_model(
     return OpenIndex.open(dataset, column, name, storage_options).training
 
 
-def vector_indexes(snapshot: Snapshot) -> list[tuple[LiveIndex, str | None]]:
+def vector_indexes(snapshot: Snapshot) -> list[tuple[LiveIndex, str]]:
     """Each with its column."""
-    return [
-        (each, path_of(snapshot.dataset.lance_schema, each.vector_field_id))
-        for each in live_indexes(snapshot).values()
-        if each.vector_field_id is not None
-    ]
+    found = []
+    for each in live_indexes(snapshot).values():
+        if each.vector_field_id is None:
+            continue
+        if (path := path_of(snapshot.dataset.lance_schema, each.vector_field_id)) is None:
+            raise InvalidSegmentError(
+                f"The index {each.name!r} is of a column that was dropped, so filters and searches "
+                f"fail in {snapshot}. Call dataset.drop_index({each.name!r}), and build it again."
+            )
+        found.append((each, path))
+    return found
 
 
 class OpenIndex:
@@ -66,7 +81,6 @@ class OpenIndex:
         self.segment_rows = {
             uuid: self.rows_of(each.fragment_ids) for uuid, each in live.segments.items()
         }
-        self.largest = self.stored[max(self.segment_rows, key=self.segment_rows.__getitem__)]
         self.unindexed = source.fragment_rows.keys() - live.fragment_ids
         self.unindexed_rows = self.rows_of(self.unindexed)
 
@@ -89,6 +103,11 @@ class OpenIndex:
             for each, path in every
             if wanted in (None, path) and name in (None, each.name)
         ]
+        if len(found) == 1 and found[0][0].is_hamming:
+            raise InvalidColumnError(
+                f"The index {found[0][0].name!r} is for hamming distance, which lance-cuvs does "
+                "not handle; keep it up with Lance's optimize_indices."
+            )
         if len(found) == 1:
             return cls(Source(snapshot, found[0][1], None), found[0][0], max_segments)
         choices = ", ".join(f"{each.name!r} on {path!r}" for each, path in every)
@@ -106,6 +125,27 @@ class OpenIndex:
     def rows_of(self, fragment_ids: Iterable[int]) -> int:
         return sum(self.source.fragment_rows[each] for each in fragment_ids)
 
+    @cached_property
+    def largest(self) -> StoredSegment:
+        """Of those that can be read, if any can."""
+        by_size = sorted(self.stored.values(), key=lambda each: -self.segment_rows[each.uuid])
+        return next((each for each in by_size if each.is_readable), by_size[0])
+
+    @cached_property
+    def damaged(self) -> dict[str, str]:
+        """What is wrong with each segment that is damaged, by UUID.
+
+        A large segment's codes are checked in parts, another each day.
+        """
+        day, found = int(time.time() // 86_400), {}
+        for uuid, stored in self.stored.items():
+            fragment_ids = self.live.segments[uuid].fragment_ids
+            if stored.damage and self.live.segments[uuid].is_trained:
+                found[uuid] = stored.damage
+            elif stored.is_readable and has_damaged_codes(stored, self.source, fragment_ids, day):
+                found[uuid] = "some of its codes were overwritten"
+        return found
+
     @property
     def has_rivals(self) -> bool:
         """Whether the column has other vector indexes. Searches use only the oldest."""
@@ -113,6 +153,9 @@ class OpenIndex:
 
     @property
     def reason_to_update(self) -> str | None:
+        if self.damaged:
+            uuid, damage = min(self.damaged.items())
+            return f"the segment {uuid} is damaged: {damage}"
         if self.miscoded:
             return "Lance's own upkeep has given some rows wrong codes"
         if self.unindexed_rows:
@@ -132,7 +175,7 @@ class OpenIndex:
             uuid
             for uuid, stored in self.stored.items()
             if stored.is_readable
-            and not stored.has_loss
+            and not (stored.checksums or stored.has_loss)  # those are as we wrote them
             and is_miscoded(stored, self.source, self.live.segments[uuid].fragment_ids, loss)
         }
 
@@ -142,6 +185,11 @@ class OpenIndex:
 
     @cached_property
     def model(self) -> Model:
+        if self.damaged and not self.largest.is_readable:
+            raise InvalidModelError(
+                f"The model of the index {self.name!r} is lost, as {self.reason_to_update}. "
+                "Rebuild it, with build_segment or `lance-cuvs index`."
+            )
         try:
             model = self.largest.model
         except InvalidModelError as error:
@@ -171,35 +219,21 @@ class OpenIndex:
     def num_partitions(self) -> int:
         return len(self.largest.partition_sizes)
 
-    @cached_property
-    def fragments_by_age(self) -> list[int]:
-        """Oldest first. A compaction gives old rows new fragments, but in their old segment."""
-        segments = sorted(self.live.segments.values(), key=lambda each: each.version)
-        groups = [*(each.fragment_ids for each in segments), self.unindexed]
-        return [fragment_id for group in groups for fragment_id in sorted(group)]
+    @property
+    def chosen_partition_size(self) -> int | None:
+        """The `target_partition_size`, if the user chose it."""
+        target = self.live.target_partition_size
+        is_chosen = partition_size.is_chosen(self.live.hints)
+        if target and is_chosen is None and self.largest.is_readable:
+            age = self.turnover.recorded
+            default = default_partitions(age.trained_rows)
+            is_chosen = partition_size.seems_chosen(target, age, default)
+        return target if is_chosen else None
 
     @cached_property
+    def turnover(self) -> Turnover:
+        return Turnover(self)
+
+    @property
     def age(self) -> Age:
-        """By now, with the unindexed rows."""
-        versions = [each.version for each in self.live.segments.values()]
-        if recorded := Age.from_hints(self.live.hints):
-            counted = self._rows_up_to(versions[0])
-        else:
-            counted = self._rows_up_to(min(versions))
-            recorded = Age(self._rows_at_build(min(versions), counted), self.num_partitions)
-        rows = self.source.num_rows
-        added = max(recorded.added_rows + rows - counted, rows - recorded.trained_rows)
-        return recorded._replace(added_rows=min(added, rows))
-
-    def _rows_up_to(self, version: int) -> int:
-        segments = self.live.segments.values()
-        return sum(self.segment_rows[each.uuid] for each in segments if each.version <= version)
-
-    def _rows_at_build(self, version: int, oldest_rows: int) -> int:
-        """A segment keeps its version when Lance merges newer rows into it."""
-        if built := self.source.snapshot.reopened(version):
-            with built.reading():
-                return int(built.dataset.count_rows())
-        if target := self.live.target_partition_size:
-            return min(oldest_rows, self.num_partitions * target)
-        return oldest_rows * 3 // 4  # so that drift is still looked for
+        return self.turnover.age

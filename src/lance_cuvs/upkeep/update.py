@@ -14,7 +14,7 @@ from lance_cuvs.run.local import LocalExecutor
 from lance_cuvs.run.memory import Size
 from lance_cuvs.run.segments import SegmentJob, from_source
 from lance_cuvs.segment.files import require_room
-from lance_cuvs.segment.kept import KeptRun, keep_proven
+from lance_cuvs.segment.kept import KeptRun, can_be_proven, keep_proven
 from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.segment_output import Segment, reusable_codes
 from lance_cuvs.source import Dataset, Source
@@ -22,6 +22,7 @@ from lance_cuvs.upkeep import health
 from lance_cuvs.upkeep.drift import measure_drift
 from lance_cuvs.upkeep.index import MAX_SEGMENTS, OpenIndex
 from lance_cuvs.upkeep.merging import segments_to_merge, with_the_newer
+from lance_cuvs.upkeep.soundness import is_sound
 
 _MOST_DEAD = 0.2
 
@@ -113,16 +114,17 @@ def _contents(index: OpenIndex, earlier: Segment | None) -> tuple[Source, list[K
     source = index.source.only(index.unindexed.union(*(claims[uuid] for uuid in merged)))
     kept = reusable_codes(earlier, source, index.model) if earlier else []
     done = set().union(*(run.fragment_ids for run in kept))
-    kept += [
-        keep_proven(stored, source, claims[uuid] - done)
-        for uuid, stored in index.stored.items()
-        if uuid in merged and stored.has_model(index.model)
-    ]
+    for uuid, stored in index.stored.items():
+        wanted = claims[uuid] - done if uuid in merged else set()
+        if not (wanted and can_be_proven(source, index.model) and stored.has_model(index.model)):
+            continue
+        if is_sound(stored, source, wanted, index.model.loss):
+            kept.append(keep_proven(stored, source, wanted))
     return source, kept
 
 
 def _must_go(index: OpenIndex) -> set[str]:
-    """The segments that have wrong codes, another model than the largest, or many dead entries."""
+    """The segments that are damaged, or have wrong codes, another model or many dead entries."""
 
     def must_go(uuid: str, stored: StoredSegment) -> bool:
         if stored is not index.largest and not stored.has_model(index.model):
@@ -131,4 +133,5 @@ def _must_go(index: OpenIndex) -> set[str]:
             return False
         return bool(index.segment_rows[uuid] < (1 - _MOST_DEAD) * stored.partition_sizes.sum())
 
-    return index.miscoded | {uuid for uuid, stored in index.stored.items() if must_go(uuid, stored)}
+    faulty = index.damaged.keys() | index.miscoded
+    return faulty | {uuid for uuid, stored in index.stored.items() if must_go(uuid, stored)}

@@ -37,11 +37,19 @@ class RabitQuantizer(Quantizer):
     num_bits: int = 5
 
     def __post_init__(self) -> None:
-        if self.dimension % 8 or self.dimension > MAX_DIMENSION:
+        if not self.takes(self.dimension):
             raise InvalidArgumentError(
                 f"IVF_RQ needs a dimension that is a multiple of 8, up to {MAX_DIMENSION:,}, and "
                 f"these vectors have {self.dimension:,}; use index_type=IVF_SQ, IVF_PQ or IVF_FLAT."
             )
+
+    @staticmethod
+    def takes(dimension: int) -> bool:
+        return dimension % 8 == 0 and dimension <= MAX_DIMENSION
+
+    @classmethod
+    def oldest_reader(cls, metric: Metric) -> int:
+        return 8  # which changed the factors, and kept the index's version
 
     def __str__(self) -> str:
         return f"{counted(self.num_bits, 'bit')} a component"
@@ -90,6 +98,9 @@ class RabitQuantizer(Quantizer):
 
     def judge(self, model: Model) -> RabitJudge:
         return RabitJudge(model, self.num_bits - 1)
+
+    def lenient_judge(self, model: Model) -> RabitJudge:
+        return RabitJudge(model, self.num_bits - 1, takes_any_stretch=True)
 
     def estimator(self, model: Model) -> RabitEstimator:
         return RabitEstimator(model, self.num_bits - 1)

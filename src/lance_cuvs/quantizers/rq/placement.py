@@ -25,17 +25,17 @@ def centroids_for_dot(rows: Floats, unit_centroids: Floats) -> Floats:
     no row's partition and no search's probes. But when Lance splits a partition it makes unit
     centroids, which then draw most rows, so only a large gain is worth it.
     """
-    if not (length := _length_if_short(rows)):
+    if not (length := length_if_short(rows)):
         return unit_centroids
     points = as_points(rows[rows.any(axis=1)], Metric.DOT)
-    along = np.median(np.vecdot(points, _nearest(points, unit_centroids)))
+    along = np.median(np.vecdot(points, unit_centroids[nearest(points, unit_centroids)]))
     # Lance divides by the centroid's squared length, which magnifies the rounding of a factor.
     return unit_centroids * max(float(along), length / 8)
 
 
 def concerns(model: Model, rows: Floats) -> list[str]:
     if model.metric is Metric.DOT:
-        if not (length := _length_if_short(rows)):
+        if not (length := length_if_short(rows)):
             return []
         return [
             f"The vectors are short, about {length:.2g}, so this index loses recall if Lance's "
@@ -43,7 +43,8 @@ def concerns(model: Model, rows: Floats) -> list[str]:
             "scale the vectors up."
         ]
     points = as_points(rows, model.metric)
-    length, residual = map(_median_length, (points, points - _nearest(points, model.centroids)))
+    own = model.centroids[nearest(points, model.centroids)]
+    length, residual = map(_median_length, (points, points - own))
     if len(rows) < OBSERVED_ROWS or not 0 < _OFF_CENTRE * residual < length:
         return []
     return [
@@ -53,8 +54,8 @@ def concerns(model: Model, rows: Floats) -> list[str]:
     ]
 
 
-def _length_if_short(rows: Floats) -> float:
-    """Or else 0."""
+def length_if_short(rows: Floats) -> float:
+    """The rows' median length if that is too short for dot, or else 0."""
     points = as_points(rows[rows.any(axis=1)], Metric.DOT)
     length = _median_length(points) if len(points) else 0
     return length if length < _SHORT else 0
@@ -64,9 +65,9 @@ def _median_length(points: NDArray[np.float64]) -> float:
     return float(np.median(np.sqrt(np.vecdot(points, points))))
 
 
-def _nearest(points: NDArray[np.float64], centroids: Floats) -> Floats:
+def nearest(points: NDArray[np.float64], centroids: Floats) -> NDArray[np.intp]:
     """Each point's centroid. Among unit centroids, that is also the one for dot."""
     targets = centroids.astype(np.float64, copy=False)
     halves = np.vecdot(targets, targets) / 2
     parts = slices(len(points), max(_SCORES_AT_ONCE // len(targets), 1))
-    return np.vstack([targets[(points[part] @ targets.T - halves).argmax(1)] for part in parts])
+    return np.concatenate([(points[part] @ targets.T - halves).argmax(1) for part in parts])

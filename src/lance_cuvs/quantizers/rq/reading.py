@@ -43,6 +43,10 @@ def _factors(fields: list[NDArray[np.uint8]]) -> Floats:
 
 
 class RabitJudge(_Reader):
+    def __init__(self, model: Model, extra_bits: int, *, takes_any_stretch: bool = False) -> None:
+        super().__init__(model, extra_bits)
+        self._takes_any_stretch = takes_any_stretch
+
     def faults(
         self, points: NDArray[np.float64], partition_ids: NDArray[np.uint32], codes: Codes
     ) -> NDArray[np.bool_]:
@@ -66,6 +70,8 @@ class RabitJudge(_Reader):
         if self._extra_bits:
             magnitudes, levels = np.abs(directions), np.abs(grid_points) - 0.5
             first, last = stretch_range(self._extra_bits, directions.shape[1])
+            if self._takes_any_stretch:
+                first, last = 0, np.inf
             largest, is_top = magnitudes.max(axis=1), levels == 2**self._extra_bits - 1
             least = (levels / (magnitudes + blur)).max(axis=1)
             most = (np.where(is_top, np.inf, levels + 1) / np.maximum(magnitudes - blur, 0)).min(

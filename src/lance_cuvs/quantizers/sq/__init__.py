@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from lance_cuvs.arguments import Metric
 from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.quantizers.base import Codes, Learnt, Quantizer
-from lance_cuvs.quantizers.flat import rounding_error
+from lance_cuvs.quantizers.flat import LANCES_ROUNDINGS, rounding_error
 from lance_cuvs.quantizers.sq.bounds import TOP, chosen_bounds, summaries
 
 
@@ -33,6 +33,10 @@ class ScalarQuantizer(Quantizer):
     def codebook_shape(self) -> tuple[int, ...]:
         return 1, 2
 
+    @classmethod
+    def oldest_reader(cls, metric: Metric) -> int:
+        return 9 if metric is Metric.DOT else 0
+
     def observe(self, rows: Floats, metric: Metric) -> Floats:
         return summaries(rows, metric)
 
@@ -49,12 +53,16 @@ class ScalarQuantizer(Quantizer):
     def judge(self, model: Model) -> _Levels:
         return _Levels(model)
 
+    def lenient_judge(self, model: Model) -> _Levels:
+        return _Levels(model, LANCES_ROUNDINGS)
+
     def estimator(self, model: Model) -> _Levels:
         return _Levels(model)
 
 
 class _Levels:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, roundings: int = 1) -> None:
+        self._roundings = roundings
         self._shape, self.by_dot = model.shape, model.metric is Metric.DOT
         self._low, self._high = model.codebook[0].tolist()
 
@@ -66,7 +74,8 @@ class _Levels:
     def faults(
         self, points: NDArray[np.float64], partition_ids: NDArray[np.uint32], codes: Codes
     ) -> NDArray[np.bool_]:
-        blur = rounding_error(points, self._shape) + 1e-13 * (self._high - self._low)
+        blur = self._roundings * rounding_error(points, self._shape)
+        blur += 1e-13 * (self._high - self._low)
         wrong = (codes < self._coded(points - blur)) | (codes > self._coded(points + blur))
         return np.asarray(wrong.any(axis=1))
 
@@ -78,9 +87,13 @@ class _Levels:
         return queries if self.by_dot else self._coded(queries).astype(np.float64)
 
     def _coded(self, points: Any) -> Any:
-        """Lance truncates, and does so to queries as well."""
-        levels = points - self._low
-        levels *= TOP
-        with np.errstate(over="ignore"):
-            levels /= self._high - self._low
-        return levels.clip(0, TOP, out=levels).astype(np.uint8, order="C")
+        return levels_of(points, self._low, self._high)
+
+
+def levels_of(points: Any, low: float, high: float) -> Any:
+    """The codes of points. Lance truncates, and does so to queries as well."""
+    levels = points - low
+    levels *= TOP
+    with np.errstate(over="ignore"):
+        levels /= high - low
+    return levels.clip(0, TOP, out=levels).astype(np.uint8, order="C")

@@ -7,7 +7,6 @@ its own danger: a row that it makes shorter than the rest comes near to every qu
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lance_cuvs.arguments import Metric
 from lance_cuvs.model import Floats
@@ -49,7 +48,9 @@ def chosen_bounds(observed: Floats, dimension: int, metric: Metric) -> tuple[flo
     ordinary = squares <= _FAR**2 * np.median(squares)
     room = np.where(ordinary, np.maximum(squares - np.quantile(squares, _SHORT_ROWS), 0), np.inf)
     kept |= ordinary
-    return _stored(*_least_error(lows[kept], highs[kept], room[kept], middle, dimension))
+    # A row whose error is a typical row's length is lost to searches, so more does not count.
+    ruinous = float(np.sqrt(np.median(squares))) or np.inf
+    return _stored(*_least_error(lows[kept], highs[kept], room[kept], middle, dimension, ruinous))
 
 
 def _exact_bounds(observed: Floats, dimension: int) -> tuple[float, float] | None:
@@ -64,16 +65,18 @@ def _exact_bounds(observed: Floats, dimension: int) -> tuple[float, float] | Non
 
 
 def _least_error(
-    lows: Floats, highs: Floats, room: NDArray[np.float64], middle: float, dimension: int
+    lows: Floats, highs: Floats, room: Floats, middle: float, dimension: int, ruinous: float
 ) -> tuple[float, float]:
-    """Clip as many rows at each end as gives the least mean length of a row's error.
+    """Clip as many of the farthest-reaching rows as gives the least mean length of a row's error.
 
-    By the squared error, a few far rows would decide. No row may lose more than its `room` of
-    squared length around `middle`.
+    By the squared error, or without the ceiling `ruinous`, a few far rows would decide. No row may
+    lose more than its `room` of squared length around `middle`.
     """
-    counts = np.unique(np.geomspace(1, len(lows) / 2 + 1, 24).astype(int)) - 1
+    order = np.argsort(np.maximum(highs - middle, middle - lows))
+    lowest, highest = np.minimum.accumulate(lows[order]), np.maximum.accumulate(highs[order])
+    counts = np.unique(np.geomspace(1, len(lows) / 2 + 1, 48).astype(int))
     choices: list[tuple[float, float, float]] = []
-    for low, high in zip(np.sort(lows)[counts], np.sort(highs)[-1 - counts], strict=True):
+    for low, high in zip(lowest[-counts], highest[-counts], strict=True):
         clipped = np.flatnonzero((lows < low) | (highs > high))
         below, above = np.maximum(low - lows[clipped], 0), np.maximum(highs[clipped] - high, 0)
         lost = below * (below + 2 * (middle - low)) + above * (above + 2 * (high - middle))
@@ -81,6 +84,7 @@ def _least_error(
             break
         stepping = dimension * ((high - low) / TOP) ** 2 / 12
         errors = np.sqrt(stepping + _CLIPPING_WEIGHT * (below * below + above * above))
+        errors = np.minimum(errors, ruinous + stepping**0.5)
         choices.append((errors.sum() + (len(lows) - len(clipped)) * stepping**0.5, low, high))
     _, low, high = min(choices)
     return low, high

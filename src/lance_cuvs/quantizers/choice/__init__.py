@@ -1,0 +1,97 @@
+"""Choosing the index type: the smallest code that ranks neighbours nearly as IVF_FLAT does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lance_cuvs.arguments import Metric
+from lance_cuvs.model import Floats, ModelShape
+from lance_cuvs.quantizers.base import Learnt, Quantizer
+from lance_cuvs.quantizers.choice.neighbours import Neighbours
+from lance_cuvs.quantizers.choice.prediction import Prediction
+from lance_cuvs.quantizers.flat import FlatQuantizer, NoCodes
+from lance_cuvs.quantizers.rq import RabitQuantizer, placement
+from lance_cuvs.quantizers.sq import ScalarQuantizer
+from lance_cuvs.quantizers.sq.bounds import summaries
+
+Misreading = Callable[[str, Metric], str | None]
+"""Says why the table's readers would search a type wrongly, if they would."""
+
+CHOSEN = "auto"
+"""Stands for the type among training's options, and in their record."""
+REASON = "Chose "
+"""Begins the note that says why."""
+FEWEST_ROWS = 256
+"""Fewer say too little of the data for a type that the index then keeps."""
+_ENOUGH = 0.92
+"""Of IVF_FLAT's recall. The promise is 0.9, and the rest is for the prediction's own error."""
+
+
+@dataclass(frozen=True)
+class Undecided(NoCodes):
+    """Stands in for the type while the centroids are trained, and observes what IVF_SQ needs."""
+
+    observed_rows = 1 << 14  # fewer than IVF_SQ, as most data never needs them
+
+    def observe(self, rows: Floats, metric: Metric) -> Floats:
+        return summaries(rows, metric)
+
+
+@dataclass(frozen=True)
+class Choice:
+    quantizer: Quantizer
+    observed: Floats
+    """What that quantizer is trained from."""
+    reason: str
+
+
+def choose_type(
+    shape: ModelShape, learnt: Learnt, neighbours: Neighbours, misread: Misreading
+) -> Choice:
+    prediction, faults = Prediction(neighbours, learnt.centroids), dict[str, str]()
+    for quantizer in _by_bits(shape):
+        name, observed = quantizer.index_type, learnt.observed
+        if fault := misread(name, shape.metric):
+            faults[name] = f"{name} is out, as {fault}"
+            continue
+        if isinstance(quantizer, RabitQuantizer):
+            observed = neighbours.queries
+            if shape.metric is Metric.DOT and placement.length_if_short(observed):
+                faults[name] = "IVF_RQ does not keep its recall under dot with such short vectors"
+                continue
+            recall = prediction.of_rq(quantizer.num_bits)
+        else:
+            recall = prediction.of_sq(observed)
+        if recall >= _ENOUGH:
+            finding = f"with {quantizer} it should find {recall:.0%} of what IVF_FLAT does"
+            return Choice(quantizer, observed, _reason(name, shape, faults, finding))
+        faults[name] = f"{name} with {quantizer} might find only {int(100 * recall)}%"
+    reason = _reason("IVF_FLAT", shape, faults)
+    return Choice(FlatQuantizer(shape.dimension), learnt.observed, reason)
+
+
+def _by_bits(shape: ModelShape) -> list[Quantizer]:
+    """Lance's default for IVF_RQ, and then the finer codes that are smaller than the vectors."""
+
+    def is_smaller(quantizer: Quantizer) -> bool:
+        return ModelShape(shape.metric, 1, quantizer, shape.dtype).code_bytes < shape.row_bytes
+
+    scalar = ScalarQuantizer(shape.dimension, 8)
+    if not RabitQuantizer.takes(shape.dimension):
+        return [scalar]
+    usual, *finer = (RabitQuantizer(shape.dimension, bits) for bits in range(5, 10))
+    return [usual, *filter(is_smaller, [*finer[:2], scalar, *finer[2:]])]
+
+
+def _reason(chosen: str, shape: ModelShape, faults: dict[str, str], *finding: str) -> str:
+    grounds = [*finding, *faults.values()]
+    if not RabitQuantizer.takes(shape.dimension):
+        grounds.append(f"IVF_RQ does not take {shape.dimension:,} dimensions")
+    reason = f"{REASON}{chosen} from the sample: {'; '.join(grounds)}."
+    if chosen != "IVF_FLAT":
+        return reason
+    return (
+        f"{reason} It is a second copy of the vectors, {shape.row_bytes:,} bytes each; for a "
+        "smaller index, name an index_type and search with a refine_factor."
+    )
