@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from lance_cuvs.quantizers.search import with_loss
 from lance_cuvs.segment.files import Extent, are_intact
 from lance_cuvs.segment.reader import SegmentReader
 from lance_cuvs.threads import each_block
+
+Verdict = TypeVar("Verdict")
 
 _LEGACY_FOOTERS = [b"\0\0" + bytes([minor, 0]) + b"LANC" for minor in (1, 2)]
 _READ_BYTES, _DISK_BLOCK_BYTES = 4 << 20, 4096
@@ -65,11 +68,9 @@ class StoredSegment(SegmentReader):
                 return f"{name} is missing"
             if not footer.endswith(b"LANC"):
                 return f"{name} is cut short or overwritten"
-        for _ in range(2):
-            with suppress(AttributeError, LookupError, StorageError, TypeError):
-                return self._inconsistency()
-            self._read_footers()  # raises if the store is at fault
-        return "its files do not parse, or no longer match their checksums"
+        unparsed: str | None = "its files do not parse, or no longer match their checksums"
+        faults = AttributeError, LookupError, TypeError
+        return self._verdict(self._inconsistency, *faults, failed=unparsed)
 
     @cached_property
     def checksums(self) -> list[Extent] | None:
@@ -104,13 +105,23 @@ class StoredSegment(SegmentReader):
         def read(part: slice) -> None:
             self._read(self._auxiliary_file, part.start, min(part.stop, rows))
 
-        parts = [*slices(rows, max(rows * _READ_BYTES // self._size, 1))]
-        for _ in range(2):
-            with suppress(StorageError), each_block(read, parts[self._parts_of(turn)]) as done:
+        def reads_all() -> bool:
+            parts = [*slices(rows, max(rows * _READ_BYTES // self._size, 1))]
+            with each_block(read, parts[self._parts_of(turn)]) as done:
                 list(done)
-                return True
+            return True
+
+        return self._verdict(reads_all, failed=False)
+
+    def _verdict(
+        self, check: Callable[[], Verdict], *faults: type[Exception], failed: Verdict
+    ) -> Verdict:
+        """Damage and a failing store raise alike, so it is `failed` only on the second try."""
+        for _ in range(2):
+            with suppress(StorageError, *faults):
+                return check()
             self._read_footers()  # raises if the store is at fault
-        return False
+        return failed
 
     def _parts_of(self, turn: int | None) -> slice:
         if turn is None:
