@@ -75,6 +75,7 @@ def main() -> None:
     add("--folder", type=Path, required=True, help="keeps the downloads")
     add("--sets", nargs="+", choices=SETS, default=[each.name for each in MADE_UP + HARD + TOKENS])
     add("--metrics", nargs="+", choices=METRICS, default=METRICS)
+    add("--rows", type=int, help="of each made-up set")
     add("--backend", default="cpu")
     add("--queries", type=int, default=500)
     add("--seed", type=int, default=0)
@@ -83,7 +84,7 @@ def main() -> None:
     warnings.simplefilter("ignore", lance_cuvs.QualityWarning)
     faults = []
     for name, metric in product(args.sets, args.metrics):
-        queries, rows = SETS[name].split(args.folder)
+        queries, rows = SETS[name].split(args.folder, args.rows)
         options = {"backend": args.backend, "seed": args.seed}
         found, segment = shares(queries[: args.queries], rows, metric, **options)
         print(f"{name:18} {metric:6} {found[0]:.3f} {found[1]:.3f}", segment.report.notes[0])

@@ -129,13 +129,18 @@ class VectorSet:
     nprobes: int
     is_lopsided: bool = False
     """Under L2 Lance leaves nearly every row in one partition, so equal probes are unequal work."""
+    draw: Draw | None = None
+    """Of a made-up set."""
 
     def nprobes_for(self, metric: str) -> int:
         return self.num_partitions if self.is_lopsided and metric == "l2" else self.nprobes
 
-    def split(self, folder: Path) -> tuple[np.ndarray, np.ndarray]:
-        """The queries, and the other vectors as the rows."""
-        vectors = self.vectors(folder).astype(np.float32)
+    def split(self, folder: Path, rows: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The queries, and the other vectors as the rows. A made-up set can have other `rows`."""
+        if rows and self.draw:
+            vectors = self.draw(np.random.default_rng(0), rows + QUERIES).astype(np.float32)
+        else:
+            vectors = self.vectors(folder).astype(np.float32)
         held_out = np.random.default_rng(0).choice(len(vectors), QUERIES, replace=False)
         return vectors[held_out], np.delete(vectors, held_out, axis=0)
 
@@ -144,7 +149,7 @@ def _made_up(draw: Draw, num_sub_vectors: int = 8, is_lopsided: bool = False) ->
     def vectors(folder: Path) -> np.ndarray:
         return draw(np.random.default_rng(0), 8000 + QUERIES)
 
-    return VectorSet(draw.__name__, vectors, 16, num_sub_vectors, 4, is_lopsided)
+    return VectorSet(draw.__name__, vectors, 16, num_sub_vectors, 4, is_lopsided, draw)
 
 
 def _tokens(model: str, tensor: str, folder: Path) -> np.ndarray:

@@ -15,6 +15,8 @@ from lance_cuvs import QualityWarning, build_segment
 from lance_cuvs.arguments import parse_metric
 from lance_cuvs.model import ModelShape
 from lance_cuvs.quantizers.choice import Undecided, neighbours
+from lance_cuvs.quantizers.choice.clipping import Clipping
+from lance_cuvs.run import sampling, survey
 from reference import points_of
 from samples import METRICS, blobs, write
 
@@ -28,6 +30,11 @@ def drawn(name, rows=3200):
 
 def chosen(path, vectors, **options):
     return build_segment(write(path, vectors), "vector", **{"backend": "cpu", **options})
+
+
+def compare_only(monkeypatch, rows):
+    for module in (neighbours, survey):
+        monkeypatch.setattr(module, "FEWEST_COMPARED", rows)
 
 
 @pytest.mark.parametrize("metric", METRICS)
@@ -69,9 +76,66 @@ def test_the_default_keeps_its_promise_also_after_lances_upkeep(backend, name, m
 def test_a_sixteenth_of_the_rows_shows_how_close_the_neighbours_are(tmp_path, monkeypatch, name):
     vectors = drawn(name, 16_000)[1]
     whole = chosen(tmp_path / "whole", vectors).training.index_type
-    monkeypatch.setattr(neighbours, "FEWEST_COMPARED", 1)
+    compare_only(monkeypatch, 1)
     part = chosen(tmp_path / "part", vectors).training.index_type
     assert part == whole == ("IVF_RQ" if name == "curved" else "IVF_FLAT")
+
+
+def test_choosing_changes_nothing_of_the_model_but_its_type(tmp_path, exact_backend):
+    options = {"num_partitions": 3, "backend": exact_backend}
+    default = chosen(tmp_path, ORDINARY, **options).training.to_model()
+    for index_type in ("IVF_RQ", "IVF_FLAT"):
+        named = build_segment(tmp_path, "vector", index_type=index_type, **options)
+        np.testing.assert_array_equal(default.centroids, named.training.to_model().centroids)
+
+
+@pytest.mark.filterwarnings("ignore:Chose IVF_FLAT")
+@pytest.mark.parametrize(
+    ("metric", "spoil", "index_type"),
+    [
+        ("dot", lambda rows: 30 * rows, "IVF_FLAT"),
+        ("cosine", lambda rows: np.eye(*rows.shape), "IVF_FLAT"),
+        ("l2", lambda rows: 30 * rows, "IVF_SQ"),
+        ("dot", lambda rows: np.nan * rows, "IVF_SQ"),
+    ],
+    ids=["long rows under dot", "sparse rows", "long rows that no search wants", "invalid rows"],
+)
+def test_a_dozen_rows_that_no_sample_has_do_not_break_the_promise(
+    tmp_path, monkeypatch, metric, spoil, index_type
+):
+    queries, rows = np.split(np.random.default_rng(0).standard_normal((6100, 100), "f4"), [100])
+    compare_only(monkeypatch, 1000)
+    draw, sampled = sampling.draw_positions, []
+    monkeypatch.setattr(
+        sampling, "draw_positions", lambda *given: sampled.append(draw(*given)) or sampled[-1]
+    )
+    assert chosen(tmp_path, rows[:4800], metric_type=metric).training.index_type == "IVF_SQ"
+    unsampled = np.setdiff1d(np.arange(4800), np.concatenate(sampled))[:12]
+    rows[unsampled] = spoil(rows[unsampled])
+    found, segment = shares(queries, rows, metric, backend="cpu")
+    assert segment.training.index_type == index_type and found.min() >= PROMISED
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_the_loss_by_clipping_is_that_of_float64_in_any_batches(metric):
+    rng, rows = np.random.default_rng(0), blobs(3000, 24, "f4")
+    points = points_of(rows, metric)
+    bounds = tuple(np.quantile(points, [0.01, 0.99]))
+    is_inside = (points == points.clip(*bounds)).all(axis=1)
+    queries = points[is_inside][:50]
+
+    def costs(others):
+        if metric == "dot":
+            return -queries @ others.T
+        return np.square(queries[:, None] - others).sum(axis=2)
+
+    true, found = (np.argsort(costs(each))[:, :10] for each in (points, points.clip(*bounds)))
+    wanted = np.mean([np.isin(*pair) for pair in zip(true, found, strict=True)])
+    others = np.sort(costs(points[is_inside]))[:, :10]
+    clipping = Clipping(queries, others, parse_metric(metric), bounds)
+    for part in np.split(rows, np.sort(rng.choice(3000, 40))):
+        clipping.compare(part)
+    assert clipping.recall == pytest.approx(wanted) and wanted < 1
 
 
 @pytest.mark.parametrize("metric", METRICS)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -12,7 +13,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.backends.contract import Loader, Trainer
+from lance_cuvs.backends.contract import Loader
 from lance_cuvs.kmeans.hubs import polled_rows
 from lance_cuvs.lanes import Lanes
 from lance_cuvs.model import Floats, ModelShape
@@ -50,12 +51,18 @@ class Sampler:
         parts = [self._observed[offset] for offset in sorted(self._observed)]
         return np.concatenate(parts) if parts else np.empty((0, 0))
 
-    def fill(self, trainer: Trainer, seed: int, tally: Tally, progress: Progress) -> int:
+    def fill(
+        self,
+        open_loader: Callable[[int], AbstractContextManager[Loader]],
+        seed: int,
+        tally: Tally,
+        progress: Progress,
+    ) -> int:
         """Draw rounds of rows until the sample is full or the source spent; return its size."""
         source, wanted = self.source, self.plan.sample_rows
         rng = np.random.default_rng([seed, 1])
         taken, stored = np.empty(0, np.int64), 0
-        with Lanes(self.plan.lanes, partial(trainer.loader, self.plan.batch_rows)) as lanes:
+        with Lanes(self.plan.lanes, partial(open_loader, self.plan.batch_rows)) as lanes:
             while stored < wanted and len(taken) < source.num_rows:
                 count = self._rows_to_draw(stored, len(taken))
                 positions = draw_positions(rng, source.num_rows, count, taken)

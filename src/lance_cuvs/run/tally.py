@@ -39,6 +39,9 @@ class Tally:
         """The rows left out that have a vector. A null one may only be waiting for its own."""
         return self.left_out.total() - self.left_out["null"]
 
+    def valid_share(self, valid_rows: int) -> float:
+        return valid_rows / (valid_rows + self.left_out.total())
+
     def add(self, other: Tally) -> None:
         self.left_out.update(other.left_out)
         self.rows_read.update(other.rows_read)

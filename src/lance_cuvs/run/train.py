@@ -18,8 +18,7 @@ from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.progress import Progress
 from lance_cuvs.quantizers import QUANTIZERS
 from lance_cuvs.quantizers.base import Learnt
-from lance_cuvs.quantizers.choice import FEWEST_ROWS, Misreading, Undecided, choose_type
-from lance_cuvs.quantizers.choice.neighbours import FEWEST_COMPARED, Neighbours, num_queries
+from lance_cuvs.quantizers.choice import FEWEST_ROWS, Misreading, Undecided
 from lance_cuvs.quantizers.search import training as search
 from lance_cuvs.report import Report
 from lance_cuvs.run.concerns import (
@@ -29,12 +28,12 @@ from lance_cuvs.run.concerns import (
     left_out_concerns,
 )
 from lance_cuvs.run.costs import cpu_seconds
-from lance_cuvs.run.drawing import draw_rows
 from lance_cuvs.run.memory import Limits
 from lance_cuvs.run.sample_place import SamplePlace
 from lance_cuvs.run.sampling import Sampler
+from lance_cuvs.run.survey import Survey
 from lance_cuvs.run.tally import Tally
-from lance_cuvs.run.training_plan import TrainingPlan, fewest_sample_rows
+from lance_cuvs.run.training_plan import fewest_sample_rows
 from lance_cuvs.source import Source
 
 _TYPICAL_ITERATIONS = 20
@@ -102,9 +101,12 @@ def _train(
             plan = place.plan
         with place.trainer() as trainer:
             with tally.timing("sample"), single_threaded_blas():
-                neighbours = _neighbours_to_gather(job, plan)
-                sampler = Sampler(source, plan, shape, job.filter_nan, neighbours)
-                rows = sampler.fill(trainer, job.seed, tally, progress)
+                survey = None
+                if isinstance(shape.quantizer, Undecided):
+                    survey = Survey(source, shape, plan, available_rows(job), job.seed)
+                onlooker = survey.onlooker if survey else None
+                sampler = Sampler(source, plan, shape, job.filter_nan, onlooker)
+                rows = sampler.fill(trainer.loader, job.seed, tally, progress)
             _follow_valid_rows(job, rows, tally)
             _require_rows(job, rows, tally)
             with ThreadPoolExecutor(1, "lance-cuvs-poll") as pool:
@@ -117,10 +119,9 @@ def _train(
                 )  # fmt: skip
                 trained = trainer.train(rows, options)
             learnt = Learnt(trained.centroids, trained.codewords, sampler.observed(), job.seed)
-            if neighbours:
+            if survey:
                 with tally.timing("choose"), single_threaded_blas():
-                    neighbours.finish(rows / (rows + tally.left_out.total()))
-                    chosen = choose_type(shape, learnt, neighbours, job.misread)
+                    chosen = survey.choose(learnt, tally.valid_share(rows), job.misread, progress)
                 shape = replace(shape, quantizer=chosen.quantizer)
                 learnt = replace(learnt, observed=chosen.observed)
             model, iterations, notes = _model(shape, learnt), dict(trained.iterations), []
@@ -133,7 +134,7 @@ def _train(
                 model, iterations[search.STAGE], notes = found.model, found.trials, [found.note]
 
     concerns = left_out_concerns("the sampled rows", rows, tally.left_out)
-    if neighbours:
+    if survey:
         (concerns if shape.quantizer.index_type == "IVF_FLAT" else notes).append(chosen.reason)
     else:
         concerns += shape.quantizer.concerns(model, learnt.observed)
@@ -154,18 +155,6 @@ def _train(
     return model, report, concerns
 
 
-def _neighbours_to_gather(job: TrainingJob, plan: TrainingPlan) -> Neighbours | None:
-    """None unless the type is to be chosen, and some row is valid."""
-    source, shape = job.source, job.shape
-    if not isinstance(shape.quantizer, Undecided):
-        return None
-    count = num_queries(shape)
-    queries, _ = draw_rows(source, shape.metric, count, job.seed, most_reads=source.num_rows)
-    if not len(queries):
-        return None
-    return Neighbours(queries, shape, plan.sample_rows, source.num_vectors, plan.batch_rows)
-
-
 def _model(shape: ModelShape, learnt: Learnt) -> Model:
     """With the nearest codes."""
     quantizer = shape.quantizer
@@ -177,7 +166,7 @@ def _model(shape: ModelShape, learnt: Learnt) -> Model:
 def wanted_rows(job: TrainingJob) -> int:
     """For the sample, if memory allows."""
     quantizer, wanted = job.shape.quantizer, job.sample_rate * fewest_sample_rows(job.shape)
-    observed = FEWEST_COMPARED if isinstance(quantizer, Undecided) else quantizer.observed_rows
+    observed = FEWEST_ROWS if isinstance(quantizer, Undecided) else quantizer.observed_rows
     return min(max(wanted, observed), available_rows(job))
 
 
@@ -191,7 +180,7 @@ def available_rows(job: TrainingJob) -> int:
 
 def _follow_valid_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
     if job.partition_rows and rows and not job.source.column.multivector:
-        share = rows / (rows + tally.left_out.total())
+        share = tally.valid_share(rows)
         count = max(int(share * job.source.num_vectors / job.partition_rows), 1)
         if share < _MOSTLY_VALID and count < job.shape.num_partitions:
             raise _FewerPartitions(count)

@@ -161,6 +161,8 @@ def _choosing_bytes(shape: ModelShape, lanes: int, batch_rows: int) -> int:
 
 def _batch_rows(shape: ModelShape, budget: Budget, sample_rows: int) -> int:
     batch_bytes = min(_SAMPLE_BATCH_BYTES, budget.allowed.host // 64)
+    if isinstance(shape.quantizer, Undecided):  # its lanes read more than the sample
+        sample_rows = max(sample_rows, neighbours.BLOCK_ROWS)
     return min(max(batch_bytes // shape.row_bytes, 1), sample_rows)
 
 

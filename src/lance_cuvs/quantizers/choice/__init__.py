@@ -8,15 +8,18 @@ from dataclasses import dataclass
 from lance_cuvs.arguments import Metric
 from lance_cuvs.model import Floats, ModelShape
 from lance_cuvs.quantizers.base import Learnt, Quantizer
+from lance_cuvs.quantizers.choice.clipping import Clipping
 from lance_cuvs.quantizers.choice.neighbours import Neighbours
 from lance_cuvs.quantizers.choice.prediction import Prediction
 from lance_cuvs.quantizers.flat import FlatQuantizer, NoCodes
 from lance_cuvs.quantizers.rq import RabitQuantizer, placement
 from lance_cuvs.quantizers.sq import ScalarQuantizer
-from lance_cuvs.quantizers.sq.bounds import summaries
+from lance_cuvs.quantizers.sq.bounds import chosen_bounds, summaries
 
 Misreading = Callable[[str, Metric], str | None]
 """Says why the table's readers would search a type wrongly, if they would."""
+Scan = Callable[[Callable[[Floats], object]], None]
+"""Shows every row of the column to a function."""
 
 CHOSEN = "auto"
 """Stands for the type among training's options, and in their record."""
@@ -47,7 +50,7 @@ class Choice:
 
 
 def choose_type(
-    shape: ModelShape, learnt: Learnt, neighbours: Neighbours, misread: Misreading
+    shape: ModelShape, learnt: Learnt, neighbours: Neighbours, misread: Misreading, scan: Scan
 ) -> Choice:
     prediction, faults = Prediction(neighbours, learnt.centroids), dict[str, str]()
     for quantizer in _by_bits(shape):
@@ -62,7 +65,13 @@ def choose_type(
                 continue
             recall = prediction.of_rq(quantizer.num_bits)
         else:
-            recall = prediction.of_sq(observed)
+            bounds = chosen_bounds(observed, shape.dimension, shape.metric)
+            recall = prediction.of_sq(*bounds)
+            if recall >= _ENOUGH:  # only then, as it reads the whole column
+                others = prediction.result_costs()
+                clipping = Clipping(neighbours.queries, others, shape.metric, bounds)
+                scan(clipping.compare)
+                recall *= clipping.recall
         if recall >= _ENOUGH:
             finding = f"with {quantizer} it should find {recall:.0%} of what IVF_FLAT does"
             return Choice(quantizer, observed, _reason(name, shape, faults, finding))

@@ -19,7 +19,7 @@ _MOST_KEPT, _FEWEST_KEPT = 25, 11
 """For each query: its own row, the first ten or the first, and those that may displace them."""
 _MOST_QUERIES, _FEWEST_QUERIES, _KEPT_VALUES = 256, 48, 1 << 23
 _THIN_QUERIES = 128
-_BLOCK_ROWS = 4096
+BLOCK_ROWS = 4096
 """Merging a block holds a lock while it waits for the GIL, so smaller ones queue the lanes."""
 _SAFE_SCALE = 1e6
 
@@ -30,7 +30,7 @@ def num_queries(shape: ModelShape) -> int:
 
 def host_bytes(shape: ModelShape, lanes: int, batch_rows: int) -> int:
     """The rows that are kept, and each lane's block with its copies and its scores."""
-    block = (4 * shape.row_bytes + 16 * num_queries(shape)) * min(batch_rows, _BLOCK_ROWS)
+    block = (4 * shape.row_bytes + 16 * num_queries(shape)) * min(batch_rows, BLOCK_ROWS)
     kept = _MOST_KEPT * shape.row_bytes + 40 * shape.dimension
     return num_queries(shape) * kept + lanes * block
 
@@ -43,7 +43,7 @@ class Neighbours:
     ) -> None:
         self._stride = max(sample_rows // max(FEWEST_COMPARED, int(_LEAST_SHARE * table_rows)), 1)
         self._compared, self._table_rows = 0, table_rows
-        self._block_rows, self._lock = min(batch_rows, _BLOCK_ROWS), threading.Lock()
+        self._block_rows, self._lock = min(batch_rows, BLOCK_ROWS), threading.Lock()
         self._waiting, self._waiting_lock = list[Floats](), threading.Lock()
         is_thin = sample_rows // self._stride < 2 * _LEAST_SHARE * table_rows
         if is_thin:  # more would add over a tenth to a build on a GPU

@@ -19,7 +19,7 @@ from lance_cuvs.model import Floats
 from lance_cuvs.quantizers.choice.neighbours import Neighbours
 from lance_cuvs.quantizers.rq.placement import nearest
 from lance_cuvs.quantizers.sq import levels_of
-from lance_cuvs.quantizers.sq.bounds import TOP, chosen_bounds
+from lance_cuvs.quantizers.sq.bounds import TOP
 from lance_cuvs.screening import as_points
 
 Errors = Callable[[float], Floats]
@@ -81,10 +81,9 @@ class Prediction:
         draws = np.take_along_axis(draws, distinct[None], axis=2) * lengths
         return self._recall(lambda nearer: draws * np.sqrt(nearer * coding + rounding))
 
-    def of_sq(self, observed: Floats) -> float:
-        """By coding the neighbours. `observed` are the `summaries` that its bounds come from."""
-        queries, metric = self._neighbours.queries, self._neighbours.metric
-        low, high = chosen_bounds(observed, queries.shape[1], metric)
+    def of_sq(self, low: float, high: float) -> float:
+        """By coding the neighbours between those bounds."""
+        queries = self._neighbours.queries
         step, errors = (high - low) / TOP, np.empty((_SQ_DRAWS, *self._costs.shape))
         for block, points in self._blocks():
             asked = queries[block, None]
@@ -99,6 +98,12 @@ class Prediction:
                     errors[draw, block] = _squares(offsets) - self._gaps[block]
         ranked = np.take_along_axis(errors, self._order[None], axis=2)
         return self._recall(lambda nearer: ranked * math.sqrt(nearer))
+
+    def result_costs(self) -> Floats:
+        """About what each query's ten results in the whole table cost. No two of them tie."""
+        costs = self._costs[:, (np.arange(_K) * self._neighbours.share).astype(int)]
+        costs = np.nan_to_num(costs, posinf=np.finfo(float).max / 2)
+        return np.asarray(costs + 2 * np.arange(_K) * float32_tie(costs, self._neighbours.metric))
 
     def _blocks(self) -> Iterator[tuple[slice, NDArray[np.float64]]]:
         """Copies of a few queries' neighbours at a time, as points."""

@@ -1,0 +1,94 @@
+"""Reading the rows that the choice of a type is made from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+
+from lance_cuvs.arrays import mapped
+from lance_cuvs.lanes import Lanes
+from lance_cuvs.model import Floats, ModelShape
+from lance_cuvs.progress import Progress, silent
+from lance_cuvs.quantizers.base import Learnt
+from lance_cuvs.quantizers.choice import Choice, Misreading, choose_type
+from lance_cuvs.quantizers.choice.neighbours import FEWEST_COMPARED, Neighbours, num_queries
+from lance_cuvs.run.drawing import draw_rows
+from lance_cuvs.run.sampling import Sampler
+from lance_cuvs.run.tally import Tally
+from lance_cuvs.run.training_plan import TrainingPlan
+from lance_cuvs.source import Bundle, Source, Span
+
+
+class Survey:
+    """Looks on while training's sample is read, or draws its own where that is too small.
+
+    A larger sample for training would give other centroids than a named type gets, and on some
+    data their luck decides more of the recall than the code does.
+    """
+
+    def __init__(
+        self, source: Source, shape: ModelShape, plan: TrainingPlan, available: int, seed: int
+    ) -> None:
+        """Only `available` rows can be drawn."""
+        self._source, self._shape = source, shape
+        rows = max(plan.sample_rows, min(FEWEST_COMPARED, available))
+        self._plan, self._has_own_sample = replace(plan, sample_rows=rows), rows > plan.sample_rows
+        count = num_queries(shape)
+        queries, _ = draw_rows(source, shape.metric, count, seed, most_reads=source.num_rows)
+        self._neighbours = None
+        if len(queries):  # or else no row is valid, which training reports
+            self._neighbours = Neighbours(queries, shape, rows, source.num_vectors, plan.batch_rows)
+
+    @property
+    def onlooker(self) -> Neighbours | None:
+        """For training's sampler."""
+        return None if self._has_own_sample else self._neighbours
+
+    def choose(
+        self, learnt: Learnt, valid_share: float, misread: Misreading, progress: Progress
+    ) -> Choice:
+        """`valid_share` is of the rows that were drawn for training."""
+        assert self._neighbours is not None
+        if self._has_own_sample:
+            unpolled, tally = replace(self._shape, num_partitions=1), Tally()
+            sampler = Sampler(
+                self._source, self._plan, unpolled, filter_nan=True, neighbours=self._neighbours
+            )
+            rows = sampler.fill(self._reader, learnt.seed, tally, silent)
+            learnt = replace(learnt, observed=sampler.observed())
+            valid_share = tally.valid_share(rows)
+        self._neighbours.finish(valid_share)
+        scan = partial(self._scan, progress)
+        return choose_type(self._shape, learnt, self._neighbours, misread, scan)
+
+    def _scan(self, progress: Progress, look_at: Callable[[Floats], object]) -> None:
+        """Show every row, valid or not, in batches and on several threads."""
+        source, batch_rows, done = self._source, self._plan.batch_rows, 0
+
+        def show(span: Span | Bundle, reader: _Reader) -> int:
+            for batch in source.read(span, reader.buffer):
+                look_at(reader.buffer[: len(batch.row_ids)])
+            return span.rows
+
+        spans = source.tasks(chain(*source.shards(batch_rows)), batch_rows)
+        with Lanes(self._plan.lanes, partial(self._reader, batch_rows)) as lanes:
+            for rows in lanes.map(show, spans):
+                done += rows
+                progress("choose", done, source.num_rows)
+
+    @contextmanager
+    def _reader(self, batch_rows: int) -> Iterator[_Reader]:
+        yield _Reader(mapped((batch_rows, self._shape.dimension), self._shape.dtype))
+
+
+@dataclass
+class _Reader:
+    """A loader for rows that are only looked at."""
+
+    buffer: Floats
+
+    def store(self, count: int, offset: int) -> None:
+        pass
