@@ -92,6 +92,11 @@ def is_failure(error: BaseException) -> bool:
     return isinstance(error, kinds) or type(error).__name__ == "PanicException"
 
 
+def is_interruption(error: BaseException) -> bool:
+    """A scan looks for signals, and reports what their handler raised as an error of its own."""
+    return bool(re.search(r"External error: KeyboardInterrupt:\s*$", str(error)))
+
+
 def is_missing_dataset(error: Exception) -> bool:
     pattern = "Dataset at path .* was not found"
     return isinstance(error, ValueError) and bool(re.match(pattern, str(error)))

@@ -2,6 +2,8 @@
 
 import re
 import shutil
+import signal
+from contextlib import suppress
 from pathlib import Path
 
 import lance
@@ -13,6 +15,7 @@ import audits
 import lance_cuvs
 from lance_cuvs import lance_internals
 from lance_cuvs.source import Source
+from lance_cuvs.storage import guarded
 from lance_oracle import read_index
 from samples import rows_of
 
@@ -110,3 +113,29 @@ def test_no_other_module_touches_a_private_name_of_pylance(dataset):
     package = Path(lance_cuvs.__file__).parent
     users = [path.name for path in package.rglob("*.py") if pattern.search(path.read_text())]
     assert users == ["lance_internals.py"]
+
+
+def test_ctrl_c_during_a_scan_stays_an_interruption(dataset):
+    """The signal comes at many moments, until one has met Lance's own look for it."""
+    nearest, reported = {"column": "v", "q": audits.vectors(200, 0), "k": 10}, []
+
+    def scan_until_signalled():
+        try:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
+            while signal.getitimer(signal.ITIMER_VIRTUAL)[0]:
+                dataset.to_table(nearest=nearest)
+        except Exception as error:
+            reported.append(error)
+            raise
+
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        for _ in range(200):
+            with suppress(KeyboardInterrupt), guarded("scan", None):
+                scan_until_signalled()
+            if reported:
+                break
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+    assert reported and lance_internals.is_interruption(reported[0])

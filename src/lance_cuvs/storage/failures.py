@@ -89,6 +89,8 @@ def guarded(doing: str, options: Options | Callable[[], Options]) -> Iterator[No
     except BaseException as error:
         if not lance_internals.is_failure(error):
             raise
+        if lance_internals.is_interruption(error):
+            raise KeyboardInterrupt from None
         secrets = options() if callable(options) else options
         failure = StorageError(redacted(f"Could not {doing}: {error}", secrets))
         failure.errno = getattr(error, "errno", None)
