@@ -18,7 +18,7 @@ from histories import vector_array
 from lance_cuvs import describe_index, storage
 from lance_cuvs.cli import main
 from lance_cuvs.upkeep import index as opened
-from samples import blobs, model_near, write
+from samples import INDEX_TYPES, blobs, model_near, write
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def run(capfd):
 
 
 def file_of(dataset, name="auxiliary.idx", segment=0):
-    (index,) = dataset.describe_indices()
+    (index,) = (each for each in dataset.describe_indices() if each.name == "v_idx")
     return Path(dataset.uri, "_indices", index.segments[segment].uuid, name)
 
 
@@ -150,6 +150,68 @@ def test_zeros_among_codes_that_lance_wrote_are_noticed_with_no_new_rows(
     assert "is damaged" in run("status", dataset)["reason"]
     mended = run("index", dataset)
     assert_holds_its_live_rows(dataset, mended["uuid"], lance_cuvs.read_model(dataset))
+
+
+@pytest.mark.pairwise
+@pytest.mark.parametrize("place", ["ids", "codes"])
+@pytest.mark.parametrize("rewrite", ["compaction", "merge"])
+@pytest.mark.parametrize("index_type", INDEX_TYPES)
+def test_zeros_are_still_noticed_once_lance_has_copied_them(
+    tmp_path, run, index_type, rewrite, place
+):
+    vectors = blobs(3010, 64)
+    dataset = lance.dataset(write(tmp_path, vectors[:3000], column="v", max_rows_per_file=1000))
+    training = model_near(vectors, sub_vectors=32, index_type=index_type)
+    audits.commit(dataset, audits.build(dataset, training=training))
+    overwrite(file_of(dataset), {"ids": 0, "codes": 32768}[place], bytes(4096))
+    if rewrite == "compaction":
+        audits.compact(dataset)
+    else:
+        insert(dataset, vectors[3000:]).optimize.optimize_indices(num_indices_to_merge=1)
+    mended = run("index", dataset)
+    assert "is damaged" in mended["reason"]
+    assert_holds_its_live_rows(dataset, mended["uuid"], lance_cuvs.read_model(dataset))
+
+
+@pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
+@pytest.mark.parametrize("fault", ["damaged", "wrong codes"])
+def test_faults_are_found_after_a_compaction_that_defers_remapping(tmp_path, run, fault):
+    vectors = blobs(1500, 64)
+    dataset = lance.dataset(write(tmp_path, vectors[:1200], column="v", max_rows_per_file=400))
+    kind = {"index_type": "IVF_FLAT"} if fault == "damaged" else {"metric": "dot"}
+    audits.commit(dataset, audits.build(dataset, training=model_near(vectors, **kind)))
+    insert(dataset, vectors[1200:]).optimize.optimize_indices(num_indices_to_merge=1)
+    audits.compact(dataset, deferred=True)
+    if fault == "damaged":
+        assert describe_index(dataset).advice == "none"
+        overwrite(file_of(dataset), 65536, bytes(4096))
+    assert fault in run("index", dataset)["reason"]
+    assert describe_index(dataset).advice == "none"
+
+
+@pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
+@pytest.mark.parametrize(("index_type", "metric"), [("IVF_RQ", "l2"), ("IVF_PQ", "dot")])
+def test_a_segment_of_lances_with_no_valid_row_is_updated(tmp_path, run, index_type, metric):
+    vectors = blobs(900, 32)
+    dataset = lance.dataset(write(tmp_path, vectors[:600], column="v"))
+    training = model_near(vectors, metric, index_type=index_type)
+    audits.commit(dataset, audits.build(dataset, training=training))
+    dataset.insert(pa.table({"v": pa.nulls(10, dataset.schema.field("v").type)}))
+    dataset.optimize.optimize_indices(num_indices_to_merge=0)
+    assert run("status", dataset)["advice"] == "none"
+    mended = run("index", insert(dataset, vectors[600:]), "--max-segments=1")
+    assert_holds_its_live_rows(dataset, mended["uuid"], training)
+
+
+def test_copies_so_near_a_centroid_that_lance_gives_no_code_are_no_damage(tmp_path):
+    vectors = blobs(2000, 32)
+    centroids = vectors[:4] + np.float32(1e-6)
+    vectors[300:] = vectors[0]
+    dataset = lance.dataset(write(tmp_path, vectors, column="v")).create_index(
+        "v", "IVF_RQ", ivf_centroids=centroids, num_bits=5
+    )
+    assert opened.OpenIndex.open(dataset, None, None, None).largest.signs().partitions_with_zeros
+    assert describe_index(dataset).advice == "none"
 
 
 @pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")

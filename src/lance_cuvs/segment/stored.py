@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
-from lance_cuvs.arrays import slices
+from lance_cuvs.arrays import slices, to_bytes
 from lance_cuvs.errors import InvalidModelError, StorageError
 from lance_cuvs.index_format import reading
 from lance_cuvs.index_format.layout import AUXILIARY_FILE, INDEX_FILE
@@ -23,11 +24,22 @@ from lance_cuvs.threads import each_block
 Verdict = TypeVar("Verdict")
 
 _LEGACY_FOOTERS = [b"\0\0" + bytes([minor, 0]) + b"LANC" for minor in (1, 2)]
-_READ_BYTES, _DISK_BLOCK_BYTES = 4 << 20, 4096
+_READ_BYTES = 4 << 20
+_MOST_REPEATS = 32
+_RUN_BYTES = 256
+"""Well under a disk's block, whose zeros Lance cuts up when it deletes or adds rows."""
 _TURN_BYTES = 128 << 20
 _ROWS_FOR_CODEWORDS = 4096
 _MOST_ZERO_CODEWORDS = 4
 """In use in one sub-space. Of equal codewords, an encoder picks only one."""
+
+
+class Signs(NamedTuple):
+    is_undecodable: bool = False
+    partitions_with_zeros: Sequence[int] = ()
+    """In or near these lies a long run of them, which codes seldom make."""
+    repeats_an_id: bool = False
+    """Many times, which only a multivector's entries do."""
 
 
 class StoredSegment(SegmentReader):
@@ -83,35 +95,35 @@ class StoredSegment(SegmentReader):
         with self._reading():
             return are_intact(self._folder, AUXILIARY_FILE, checksums[self._parts_of(turn)])
 
-    def has_zeroed_block(self, turn: int | None = None) -> bool:
-        """A crash or a failing disk leaves such blocks, and codes seldom make one."""
-        size = self._size - self._size % _DISK_BLOCK_BYTES
+    def signs(self, turn: int | None = None) -> Signs:
+        """Of damage, in the entries as Lance decodes them.
 
-        def has_one(part: slice) -> bool:
-            read = self._folder.read_range(
-                AUXILIARY_FILE, part.start, min(part.stop, size) - part.start
+        A crash or a failing disk leaves blocks of zeros. A compaction carries them into a new
+        file at any offset, and gives the entries whose id was zeroed another row's id.
+        """
+        ends = self.partition_sizes.cumsum()
+        rows = int(ends[-1])
+        parts = [*slices(rows, max(rows * _READ_BYTES // self._size, 1))]
+
+        def signs_of(part: slice) -> Signs:
+            stop = min(part.stop, rows)
+            row_ids, *fields = self._read(self._auxiliary_file, part.start, stop)
+            ids, has_zeros = np.sort(row_ids.to_numpy()), any(map(_has_zeros, fields))
+            first, last = ends.searchsorted([part.start, stop - 1], "right")
+            return Signs(
+                repeats_an_id=bool((ids[_MOST_REPEATS:] == ids[:-_MOST_REPEATS]).any()),
+                partitions_with_zeros=range(first, last + 1) if has_zeros else (),
             )
-            words = np.frombuffer(read, np.uint64).reshape(-1, _DISK_BLOCK_BYTES // 8)
-            return not words.any(axis=1).all()
 
-        parts = [*slices(size, _READ_BYTES)]
-        with self._reading(), each_block(has_one, parts[self._parts_of(turn)]) as found:
-            return any(found)
+        def signs_of_all() -> Signs:
+            with each_block(signs_of, parts[self._parts_of(turn)]) as done:
+                found = list(done)
+            return Signs(
+                repeats_an_id=any(each.repeats_an_id for each in found),
+                partitions_with_zeros=[at for each in found for at in each.partitions_with_zeros],
+            )
 
-    def decodes(self, turn: int) -> bool:
-        """Whether Lance's reader gets through the rows, as a search has to."""
-        rows = int(self.partition_sizes.sum())
-
-        def read(part: slice) -> None:
-            self._read(self._auxiliary_file, part.start, min(part.stop, rows))
-
-        def reads_all() -> bool:
-            parts = [*slices(rows, max(rows * _READ_BYTES // self._size, 1))]
-            with each_block(read, parts[self._parts_of(turn)]) as done:
-                list(done)
-            return True
-
-        return self._verdict(reads_all, failed=False)
+        return self._verdict(signs_of_all, failed=Signs(is_undecodable=True))
 
     def _verdict(
         self, check: Callable[[], Verdict], *faults: type[Exception], failed: Verdict
@@ -179,3 +191,9 @@ class StoredSegment(SegmentReader):
 
         with self._reading():
             return {name: footer(name) for name in (INDEX_FILE, AUXILIARY_FILE)}
+
+
+def _has_zeros(column: pa.Array) -> bool:
+    values = to_bytes(column).ravel()
+    runs = values[: len(values) - len(values) % _RUN_BYTES].view(np.uint64)
+    return not runs.reshape(-1, _RUN_BYTES // 8).any(axis=1).all()

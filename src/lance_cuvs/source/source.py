@@ -154,7 +154,16 @@ class Source:
             return row_ids
         with self.snapshot.reading():
             addresses = dataset.get_row_addresses(pa.array(row_ids))
-        return np.asarray(addresses.fill_null(pa.scalar(2**64 - 1, pa.uint64())).to_numpy())
+        return _with_nulls_nowhere(addresses)
+
+    def remapped(self, row_ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        """An index's ids as a search takes them, after a compaction that deferred remapping."""
+        dataset = self.snapshot.dataset
+        if dataset.has_stable_row_ids:
+            return row_ids
+        with self.snapshot.reading():
+            addresses = dataset.remap_row_addrs(pa.array(row_ids))
+        return row_ids if addresses is None else _with_nulls_nowhere(addresses)
 
     @cached_property
     def fragment_rows(self) -> dict[int, int]:
@@ -219,3 +228,8 @@ def _parse_fragment_ids(fragment_ids: object) -> tuple[int, ...]:
     if repeated := [each for each, count in Counter(ids).items() if count > 1]:
         raise InvalidArgumentError(f"fragment_ids repeats {listed(repeated)}; list each one once.")
     return tuple(ids)
+
+
+def _with_nulls_nowhere(addresses: pa.Array) -> NDArray[np.uint64]:
+    """A null becomes an address in no fragment."""
+    return np.asarray(addresses.fill_null(pa.scalar(2**64 - 1, pa.uint64())).to_numpy())

@@ -36,7 +36,7 @@ def is_sound(
     try:
         if segment.checksums is not None:
             return segment.matches(segment.checksums)
-        return not (segment.has_zeroed_block() or _has_faults(segment, source, fragment_ids, loss))
+        return not (any(segment.signs()) or _has_faults(segment, source, fragment_ids, loss))
     except StorageError:
         return False
 
@@ -47,11 +47,15 @@ def has_damaged_codes(
     """Judged by that turn's part of the file. Zeros can be right, so they only prompt a sample."""
     if segment.checksums is not None:
         return not segment.matches(segment.checksums, turn)
-    if not segment.decodes(turn):
+    signs = segment.signs(turn)
+    if signs.is_undecodable or source.column.multivector:
+        return signs.is_undecodable
+    if signs.repeats_an_id:
         return True
     with suppress(InvalidModelError):  # only Lance can judge the codes of its other types
-        if segment.has_zeroed_block(turn) and not source.column.multivector:
-            return _has_faults(segment, source, fragment_ids, None)
+        if signs.partitions_with_zeros:
+            only = np.array(signs.partitions_with_zeros, np.uint32)
+            return _has_faults(segment, source, fragment_ids, None, only)
     return False
 
 
@@ -70,6 +74,8 @@ def is_miscoded(
         return np.asarray(sum(squares[at, words[:, at]] for at in range(spaces.count)))
 
     points, entries = _sample(segment, source, fragment_ids, [lambda each: each.row_ids, length])
+    if not len(points):
+        return False
     words, by_dot = unpacked(entries.codes, spaces), np.zeros(len(points))
     for at, part in enumerate(sub_vectors(points, spaces.count)):
         by_dot += words[:, at] == (part @ model.codebook[at].T).argmax(axis=1)
@@ -81,9 +87,15 @@ def is_miscoded(
 
 
 def _has_faults(
-    segment: StoredSegment, source: Source, fragment_ids: set[int], loss: SearchLoss | None
+    segment: StoredSegment,
+    source: Source,
+    fragment_ids: set[int],
+    loss: SearchLoss | None,
+    only: NDArray[np.uint32] | None = None,
 ) -> bool:
-    points, entries = _sample(segment, source, fragment_ids, [_at_random, _zeros])
+    points, entries = _sample(segment, source, fragment_ids, [_at_random, _zeros], only)
+    if not len(points):
+        return False
     model = segment.model
     if model.shape.sub_spaces.count:
         return bool(_far_off(points, entries, model, loss, _MOST_EXCESS).any())
@@ -101,9 +113,16 @@ def _at_random(entries: EncodedRows) -> NDArray[np.uint64]:
 
 
 def _sample(
-    segment: StoredSegment, source: Source, fragment_ids: set[int], keys: list[Key]
+    segment: StoredSegment,
+    source: Source,
+    fragment_ids: set[int],
+    keys: list[Key],
+    only: NDArray[np.uint32] | None = None,
 ) -> tuple[NDArray[np.float64], EncodedRows]:
-    """The points and the entries of the valid rows that rank highest by any key."""
+    """The points and the entries of the valid rows that rank highest by any key.
+
+    With `only`, they are of those partitions.
+    """
     homes, lock = np.array([*fragment_ids], np.uint64), threading.Lock()
     best = EncodedRows.empty(0, segment.model.shape.code_bytes)
 
@@ -113,13 +132,14 @@ def _sample(
 
     def look_at(block: EncodedRows) -> None:
         nonlocal best
+        block = block._replace(row_ids=source.remapped(block.row_ids))
         is_covered = np.isin(source.addresses_of(block.row_ids) >> 32, homes)
         found = highest(block, np.flatnonzero(is_covered))
         with lock:
             both = EncodedRows.joined([best, found])
             best = highest(both, np.arange(len(both.row_ids)))
 
-    segment.scan(look_at)
+    segment.scan(look_at, only)
     if not len(best.row_ids):
         return np.empty((0, source.column.dimension)), best
     row_ids, vectors = source.vectors_of(np.unique(best.row_ids))
@@ -135,8 +155,6 @@ def _far_off(
     points: Floats, entries: EncodedRows, model: Model, loss: SearchLoss | None, excess: float
 ) -> NDArray[np.bool_]:
     """Which IVF_PQ codes have over `excess` times the error of any that we might give them."""
-    if not len(points):
-        return np.zeros(0, bool)
     labels, decoder = entries.partition_ids, model.quantizer.estimator(model)
     models = [model] if loss is None else [model, with_loss(model, loss)]
     ours = (each.quantizer.coder(each, np).encode(points, labels)[0] for each in models)

@@ -18,6 +18,7 @@ from lance_cuvs.host.ties import float32_tie
 from lance_cuvs.model import Floats
 from lance_cuvs.quantizers.choice.neighbours import Neighbours
 from lance_cuvs.quantizers.rq.placement import nearest
+from lance_cuvs.quantizers.rq.reading import UNCODED_SQUARES
 from lance_cuvs.quantizers.sq import levels_of
 from lance_cuvs.quantizers.sq.bounds import TOP
 from lance_cuvs.screening import as_points
@@ -30,8 +31,6 @@ _GROWTHS = (1, 1.5)
 """The table as it is, and after Lance's upkeep has added like rows."""
 _RQ_DRAWS, _SQ_DRAWS = 8, 4
 _BLOCK_VALUES = 1 << 17
-_UNCODED_SQUARES = 4 * 1.19e-7
-"""Lance gives no extra bits below a quarter of this squared residual, which splits shrink."""
 
 
 class Prediction:
@@ -71,7 +70,7 @@ class Prediction:
         """
         queries = self._neighbours.queries
         root = math.sqrt(queries.shape[1])
-        coding = np.where(self._residuals > _UNCODED_SQUARES, 2**-bits * 2 * root / (root + 3), 1)
+        coding = np.where(self._residuals > UNCODED_SQUARES, 2**-bits * 2 * root / (root + 3), 1)
         coding = self._ranked(coding**2 * self._arms)
         rounding = (0.027 * root / (root + 10)) ** 2 * _squares(queries)[:, None]
         lengths = self._ranked(np.sqrt(self._residuals)) * (1 if self._by_dot else 2) / root

@@ -100,7 +100,7 @@ class RabitQuantizer(Quantizer):
         return RabitJudge(model, self.num_bits - 1)
 
     def lenient_judge(self, model: Model) -> RabitJudge:
-        return RabitJudge(model, self.num_bits - 1, takes_any_stretch=True)
+        return RabitJudge(model, self.num_bits - 1, is_lenient=True)
 
     def estimator(self, model: Model) -> RabitEstimator:
         return RabitEstimator(model, self.num_bits - 1)

@@ -12,6 +12,9 @@ from lance_cuvs.quantizers.rq import packing
 from lance_cuvs.quantizers.rq.coding import CONFIDENCE, LARGEST_FACTOR, stretch_range
 from lance_cuvs.quantizers.rq.rotation import Rotation
 
+UNCODED_SQUARES = 4 * 1.19e-7
+"""Lance gives no extra bits below a quarter of this squared residual, which splits shrink."""
+_NEGLIGIBLE = 1e-3
 _BLUR = 2.0**-8
 """Of a typical component. It covers TF32, to which a setting can switch CuPy's products."""
 _FLOAT32_ERROR = 2.0**-18
@@ -43,9 +46,10 @@ def _factors(fields: list[NDArray[np.uint8]]) -> Floats:
 
 
 class RabitJudge(_Reader):
-    def __init__(self, model: Model, extra_bits: int, *, takes_any_stretch: bool = False) -> None:
+    def __init__(self, model: Model, extra_bits: int, *, is_lenient: bool = False) -> None:
+        """A lenient one also takes what Lance's encoder does otherwise."""
         super().__init__(model, extra_bits)
-        self._takes_any_stretch = takes_any_stretch
+        self._is_lenient = is_lenient
 
     def faults(
         self, points: NDArray[np.float64], partition_ids: NDArray[np.uint32], codes: Codes
@@ -61,6 +65,9 @@ class RabitJudge(_Reader):
             slack = np.where(lengths <= shortest, 100 * shortest, 0)
             for grid_points, factors in readings:
                 right &= self._agrees(residuals, centroids, grid_points, factors, slack)
+        if self._is_lenient:  # copies of a row can lie that near to a centroid, and need no code
+            typical = np.median(_lengths(self._model.centroids.astype(np.float64)))
+            right |= (lengths**2 < UNCODED_SQUARES) & (lengths < _NEGLIGIBLE * typical)
         return np.asarray(~right)
 
     def _fits(self, directions: Floats, grid_points: Floats) -> NDArray[np.bool_]:
@@ -70,7 +77,7 @@ class RabitJudge(_Reader):
         if self._extra_bits:
             magnitudes, levels = np.abs(directions), np.abs(grid_points) - 0.5
             first, last = stretch_range(self._extra_bits, directions.shape[1])
-            if self._takes_any_stretch:
+            if self._is_lenient:
                 first, last = 0, np.inf
             largest, is_top = magnitudes.max(axis=1), levels == 2**self._extra_bits - 1
             least = (levels / (magnitudes + blur)).max(axis=1)
