@@ -85,6 +85,11 @@ def tiny(rng: np.random.Generator, rows: int) -> np.ndarray:
     return 1e-5 * blobs(rng, rows, 64)
 
 
+def huge(rng: np.random.Generator, rows: int) -> np.ndarray:
+    """Lance's own encoder overflows on such residuals."""
+    return 1e14 * blobs(rng, rows, 64)
+
+
 def odd_dimension(rng: np.random.Generator, rows: int) -> np.ndarray:
     return blobs(rng, rows, 50)
 
@@ -179,7 +184,7 @@ MADE_UP = [
     _made_up(sparse, num_sub_vectors=16),
 ]
 HARD = [
-    *map(_made_up, [far_away, short, tiny, near_copies, flat]),
+    *map(_made_up, [far_away, short, tiny, huge, near_copies, flat]),
     *(_made_up(each, 6) for each in (spikes, features, half_copies)),
     _made_up(odd_dimension, 10),
 ]

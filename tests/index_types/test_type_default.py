@@ -55,6 +55,7 @@ def test_ordinary_data_gets_rq_without_a_warning_and_the_report_says_why(tmp_pat
         ("far_away", "dot", "IVF_SQ"),
         ("short", "dot", "IVF_SQ"),
         ("tiny", "l2", "IVF_SQ"),
+        ("huge", "l2", "IVF_SQ"),
         ("odd_dimension", "cosine", "IVF_SQ"),
         ("spikes", "l2", "IVF_SQ"),
         ("features", "l2", "IVF_FLAT"),
@@ -79,6 +80,19 @@ def test_a_sixteenth_of_the_rows_shows_how_close_the_neighbours_are(tmp_path, mo
     compare_only(monkeypatch, 1)
     part = chosen(tmp_path / "part", vectors).training.index_type
     assert part == whole == ("IVF_RQ" if name == "curved" else "IVF_FLAT")
+
+
+def test_placeholders_do_not_flatter_a_code_for_the_real_rows():
+    rng = np.random.default_rng(0)
+    vectors = rng.standard_normal((20, 64), "f4")[rng.integers(20, size=6200)]
+    queries, rows = np.split(vectors + 0.2 * rng.standard_normal(vectors.shape, "f4"), [200])
+    rows[rng.random(len(rows)) < 0.85] = 0
+    assert shares(queries, rows, "l2", backend="cpu")[0].min() >= PROMISED
+
+
+def test_asking_for_rq_on_rows_that_overflow_lances_encoder_warns(tmp_path):
+    with pytest.warns(QualityWarning, match="longer than 1e.11"):
+        chosen(tmp_path, drawn("huge", 500)[1], index_type="IVF_RQ")
 
 
 def test_choosing_changes_nothing_of_the_model_but_its_type(tmp_path, exact_backend):

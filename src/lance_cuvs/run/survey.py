@@ -21,6 +21,8 @@ from lance_cuvs.run.tally import Tally
 from lance_cuvs.run.training_plan import TrainingPlan
 from lance_cuvs.source import Bundle, Source, Span
 
+_FEWEST_DISTINCT, _MORE_DRAWS = 0.75, 8
+
 
 class Survey:
     """Looks on while training's sample is read, or draws its own where that is too small.
@@ -36,9 +38,7 @@ class Survey:
         self._source, self._shape = source, shape
         rows = max(plan.sample_rows, min(FEWEST_COMPARED, available))
         self._plan, self._has_own_sample = replace(plan, sample_rows=rows), rows > plan.sample_rows
-        count = num_queries(shape)
-        queries, _ = draw_rows(source, shape.metric, count, seed, most_reads=source.num_rows)
-        self._neighbours = None
+        queries, self._neighbours = _draw_queries(source, shape, seed), None
         if len(queries):  # or else no row is valid, which training reports
             self._neighbours = Neighbours(queries, shape, rows, source.num_vectors, plan.batch_rows)
 
@@ -82,6 +82,17 @@ class Survey:
     @contextmanager
     def _reader(self, batch_rows: int) -> Iterator[_Reader]:
         yield _Reader(mapped((batch_rows, self._shape.dimension), self._shape.dtype))
+
+
+def _draw_queries(source: Source, shape: ModelShape, seed: int) -> Floats:
+    """No two alike: any code finds a placeholder's many copies, and nobody searches for them."""
+    count = num_queries(shape)
+    for drawn in (count, _MORE_DRAWS * count):
+        rows, _ = draw_rows(source, shape.metric, drawn, seed, most_reads=source.num_rows)
+        places = list({row.tobytes(): at for at, row in enumerate(rows)}.values())
+        if len(places) >= _FEWEST_DISTINCT * len(rows):
+            break
+    return rows[places[:: -(-len(places) // count) or 1]]
 
 
 @dataclass

@@ -63,6 +63,9 @@ def choose_type(
             if shape.metric is Metric.DOT and placement.length_if_short(observed):
                 faults[name] = "IVF_RQ does not keep its recall under dot with such short vectors"
                 continue
+            if placement.are_too_long(observed):
+                faults[name] = "Lance's upkeep of IVF_RQ overflows with such long vectors"
+                continue
             recall = prediction.of_rq(quantizer.num_bits)
         else:
             bounds = chosen_bounds(observed, shape.dimension, shape.metric)

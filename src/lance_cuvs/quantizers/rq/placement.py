@@ -13,8 +13,11 @@ from lance_cuvs.screening import as_points
 OBSERVED_ROWS = 128
 _SHORT = 0.25
 """Beside unit centroids, rows of this length lose about two bits."""
+_LONG = 1e11
+"""Lance's encoder overflows float32 from a length of about 1e13."""
 _OFF_CENTRE = 6
 """At 5 bits, Lance's default search then finds about 0.04 less than its accurate one."""
+_STRAY_SHARE = 0.01
 _SCORES_AT_ONCE = 1 << 19
 
 
@@ -34,6 +37,11 @@ def centroids_for_dot(rows: Floats, unit_centroids: Floats) -> Floats:
 
 
 def concerns(model: Model, rows: Floats) -> list[str]:
+    if are_too_long(as_points(rows, model.metric)):
+        return [
+            f"Some vectors are longer than {_LONG:g}, so Lance's optimize_indices may give new "
+            "rows wrong codes; let `lance-cuvs index` add them, or scale the vectors down."
+        ]
     if model.metric is Metric.DOT:
         if not (length := length_if_short(rows)):
             return []
@@ -52,6 +60,11 @@ def concerns(model: Model, rows: Floats) -> list[str]:
         "centroids, where Lance's default search of IVF_RQ loses recall; search with "
         'approx_mode="accurate" or a refine_factor, or use another index_type.'
     ]
+
+
+def are_too_long(points: Floats) -> bool:
+    """Whether more than a stray one of them is."""
+    return bool(np.mean(np.vecdot(points, points) > _LONG**2) > _STRAY_SHARE)
 
 
 def length_if_short(rows: Floats) -> float:
