@@ -64,9 +64,10 @@ def recalls(
 def shares(
     queries: np.ndarray, rows: np.ndarray, metric: str, **options: object
 ) -> tuple[np.ndarray, lance_cuvs.Segment]:
-    """Of IVF_FLAT's recalls."""
+    """Of IVF_FLAT's recalls. NaN where that finds nothing, as Lance loses tiny dot products."""
     ours, segment = recalls(queries, rows, metric, **options)
-    return ours / recalls(queries, rows, metric, index_type="IVF_FLAT", **options)[0], segment
+    flat, _ = recalls(queries, rows, metric, index_type="IVF_FLAT", **options)
+    return ours / np.where(flat > 0, flat, np.nan), segment
 
 
 def main() -> None:
@@ -88,8 +89,8 @@ def main() -> None:
         options = {"backend": args.backend, "seed": args.seed}
         found, segment = shares(queries[: args.queries], rows, metric, **options)
         print(f"{name:18} {metric:6} {found[0]:.3f} {found[1]:.3f}", segment.report.notes[0])
-        if found.min() < PROMISED:
-            faults.append(f"{name}, {metric}: {found.min():.3f}")
+        if (found < PROMISED).any():
+            faults.append(f"{name}, {metric}: {np.nanmin(found):.3f}")
     sys.exit("\n".join(faults) or None)
 
 

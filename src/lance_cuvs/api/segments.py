@@ -92,7 +92,7 @@ def build_segment(
         dataset: A path or URI, an open dataset or a LanceDB table.
         index_type: `IVF_PQ`, `IVF_RQ`, `IVF_SQ` or `IVF_FLAT`. By default that of `training`, or
             else of the column's vector index, with its code size. Without either it is chosen
-            from the training sample, and `report.notes` says why: usually `IVF_RQ`. A call with
+            from a sample, and `report.notes` says why: usually `IVF_RQ`. A call with
             `num_sub_vectors`, `num_bits`, `codes` or `queries` then means `IVF_PQ`.
         name: By default that of the column's vector index, which the commit then replaces, or
             else `<column>_idx`. Required where the column has several.

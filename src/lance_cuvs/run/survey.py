@@ -36,8 +36,10 @@ class Survey:
     ) -> None:
         """Only `available` rows can be drawn."""
         self._source, self._shape = source, shape
-        rows = max(plan.sample_rows, min(FEWEST_COMPARED, available))
-        self._plan, self._has_own_sample = replace(plan, sample_rows=rows), rows > plan.sample_rows
+        wanted = min(FEWEST_COMPARED, available)
+        self._has_own_sample = 2 * plan.sample_rows < wanted  # a few more are not worth a read
+        rows = wanted if self._has_own_sample else plan.sample_rows
+        self._plan = replace(plan, sample_rows=rows)
         queries, self._neighbours = _draw_queries(source, shape, seed), None
         if len(queries):  # or else no row is valid, which training reports
             self._neighbours = Neighbours(queries, shape, rows, source.num_vectors, plan.batch_rows)
