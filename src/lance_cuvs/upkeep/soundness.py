@@ -48,8 +48,10 @@ def has_damaged_codes(
     if segment.checksums is not None:
         return not segment.matches(segment.checksums, turn)
     signs = segment.signs(turn)
-    if signs.is_undecodable or source.column.multivector:
-        return signs.is_undecodable
+    if signs.is_undecodable:
+        return True
+    if source.column.multivector:  # its entries repeat an id, and cannot be sampled by row
+        return False
     if signs.repeats_an_id:
         return True
     with suppress(InvalidModelError):  # only Lance can judge the codes of its other types

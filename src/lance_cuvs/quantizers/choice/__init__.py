@@ -59,28 +59,39 @@ def choose_type(
             faults[name] = f"{name} is out, as {fault}"
             continue
         if isinstance(quantizer, RabitQuantizer):
-            observed = neighbours.queries
-            if shape.metric is Metric.DOT and placement.length_if_short(observed):
-                faults[name] = "IVF_RQ does not keep its recall under dot with such short vectors"
+            if fault := _fault_of_rq(neighbours.queries, shape.metric):
+                faults[name] = fault
                 continue
-            if placement.are_too_long(observed):
-                faults[name] = "Lance's upkeep of IVF_RQ overflows with such long vectors"
-                continue
-            recall = prediction.of_rq(quantizer.num_bits)
+            observed, recall = neighbours.queries, prediction.of_rq(quantizer.num_bits)
         else:
             bounds = chosen_bounds(observed, shape.dimension, shape.metric)
-            recall = prediction.of_sq(*bounds)
-            if recall >= _ENOUGH:  # only then, as it reads the whole column
-                others = prediction.result_costs()
-                clipping = Clipping(neighbours.queries, others, shape.metric, bounds)
-                scan(clipping.compare)
-                recall *= clipping.recall
+            recall = _recall_of_sq(prediction, neighbours, bounds, scan)
         if recall >= _ENOUGH:
             finding = f"with {quantizer} it should find {recall:.0%} of what IVF_FLAT does"
             return Choice(quantizer, observed, _reason(name, shape, faults, finding))
         faults[name] = f"{name} with {quantizer} might find only {int(100 * recall)}%"
     reason = _reason("IVF_FLAT", shape, faults)
     return Choice(FlatQuantizer(shape.dimension), learnt.observed, reason)
+
+
+def _fault_of_rq(points: Floats, metric: Metric) -> str | None:
+    """Why no number of bits would serve such rows."""
+    if metric is Metric.DOT and placement.length_if_short(points):
+        return "IVF_RQ does not keep its recall under dot with such short vectors"
+    if placement.are_too_long(points):
+        return "Lance's upkeep of IVF_RQ overflows with such long vectors"
+    return None
+
+
+def _recall_of_sq(
+    prediction: Prediction, neighbours: Neighbours, bounds: tuple[float, float], scan: Scan
+) -> float:
+    """The recall with those bounds. The whole column is read only if the sample's is enough."""
+    if (recall := prediction.of_sq(*bounds)) < _ENOUGH:
+        return recall
+    clipping = Clipping(neighbours.queries, prediction.result_costs(), neighbours.metric, bounds)
+    scan(clipping.compare)
+    return recall * clipping.recall
 
 
 def _by_bits(shape: ModelShape) -> list[Quantizer]:

@@ -37,7 +37,8 @@ def centroids_for_dot(rows: Floats, unit_centroids: Floats) -> Floats:
 
 
 def concerns(model: Model, rows: Floats) -> list[str]:
-    if are_too_long(as_points(rows, model.metric)):
+    points = as_points(rows, model.metric)
+    if are_too_long(points):
         return [
             f"Some vectors are longer than {_LONG:g}, so Lance's optimize_indices may give new "
             "rows wrong codes; let `lance-cuvs index` add them, or scale the vectors down."
@@ -50,7 +51,6 @@ def concerns(model: Model, rows: Floats) -> list[str]:
             "optimize_indices splits one of its partitions; rebuild it as the table grows, or "
             "scale the vectors up."
         ]
-    points = as_points(rows, model.metric)
     own = model.centroids[nearest(points, model.centroids)]
     length, residual = map(_median_length, (points, points - own))
     if len(rows) < OBSERVED_ROWS or not 0 < _OFF_CENTRE * residual < length:

@@ -66,7 +66,8 @@ class RabitJudge(_Reader):
             for grid_points, factors in readings:
                 right &= self._agrees(residuals, centroids, grid_points, factors, slack)
         if self._is_lenient:  # copies of a row can lie that near to a centroid, and need no code
-            typical = np.median(_lengths(self._model.centroids.astype(np.float64)))
+            every = self._model.centroids  # which may be too many to copy
+            typical = np.median(np.sqrt(np.einsum("kd,kd->k", every, every, dtype=np.float64)))
             right |= (lengths**2 < UNCODED_SQUARES) & (lengths < _NEGLIGIBLE * typical)
         return np.asarray(~right)
 
