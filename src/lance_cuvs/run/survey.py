@@ -25,7 +25,7 @@ _FEWEST_DISTINCT, _MORE_DRAWS = 0.75, 8
 
 
 class Survey:
-    """Looks on while training's sample is read, or draws its own where that is too small.
+    """Gathers neighbours from training's sample, or from its own where that is too small.
 
     A larger sample for training would give other centroids than a named type gets, and on some
     data their luck decides more of the recall than the code does.
@@ -34,7 +34,7 @@ class Survey:
     def __init__(
         self, source: Source, shape: ModelShape, plan: TrainingPlan, available: int, seed: int
     ) -> None:
-        """Only `available` rows can be drawn."""
+        """`available` is the most rows that a sample could hold."""
         self._source, self._shape = source, shape
         wanted = min(FEWEST_COMPARED, available)
         self._has_own_sample = 2 * plan.sample_rows < wanted  # a few more are not worth a read
@@ -46,13 +46,13 @@ class Survey:
 
     @property
     def onlooker(self) -> Neighbours | None:
-        """For training's sampler."""
+        """The neighbours for training's sampler to fill, unless the survey draws its own rows."""
         return None if self._has_own_sample else self._neighbours
 
     def choose(
         self, learnt: Learnt, valid_share: float, misread: Misreading, progress: Progress
     ) -> Choice:
-        """`valid_share` is of the rows that were drawn for training."""
+        """Choose the type. `valid_share` is the share of training's draws that were valid."""
         assert self._neighbours is not None
         if self._has_own_sample:
             unpolled, tally = replace(self._shape, num_partitions=1), Tally()
@@ -87,7 +87,7 @@ class Survey:
 
 
 def _draw_queries(source: Source, shape: ModelShape, seed: int) -> Floats:
-    """No two alike: any code finds a placeholder's many copies, and nobody searches for them."""
+    """Distinct rows. Any code finds a placeholder's many copies, which would flatter it."""
     count = num_queries(shape)
     for drawn in (count, _MORE_DRAWS * count):
         rows, _ = draw_rows(source, shape.metric, drawn, seed, most_reads=source.num_rows)

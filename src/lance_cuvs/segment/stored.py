@@ -27,19 +27,21 @@ _LEGACY_FOOTERS = [b"\0\0" + bytes([minor, 0]) + b"LANC" for minor in (1, 2)]
 _READ_BYTES = 4 << 20
 _MOST_REPEATS = 32
 _RUN_BYTES = 256
-"""Well under a disk's block, whose zeros Lance cuts up when it deletes or adds rows."""
+"""A suspicious run of zeros. It is short, as Lance cuts a zeroed block up when it copies it."""
 _TURN_BYTES = 128 << 20
 _ROWS_FOR_CODEWORDS = 4096
 _MOST_ZERO_CODEWORDS = 4
-"""In use in one sub-space. Of equal codewords, an encoder picks only one."""
+"""The most all-zero codewords that a sub-space may use: an encoder picks only one of equals."""
 
 
 class Signs(NamedTuple):
+    """Signs of damage in a segment that has no checksums."""
+
     is_undecodable: bool = False
     partitions_with_zeros: Sequence[int] = ()
-    """In or near these lies a long run of them, which codes seldom make."""
+    """The partitions in or near which lies a long run of zeros, which codes seldom make."""
     repeats_an_id: bool = False
-    """Many times, which only a multivector's entries do."""
+    """Whether many entries have one row id, as only a multivector's rightly do."""
 
 
 class StoredSegment(SegmentReader):
@@ -86,7 +88,7 @@ class StoredSegment(SegmentReader):
 
     @cached_property
     def checksums(self) -> list[Extent] | None:
-        """Of the codes' file, in order. Lance writes none, and drops ours when it rewrites it."""
+        """The checksums of the codes' file. Lance writes none, and drops ours in a rewrite."""
         with self._reading():
             found = reading.auxiliary_extents(self._index_schema, partial(self._buffer, INDEX_FILE))
         return None if found is None else [Extent(*each) for each in found.tolist()]
@@ -96,7 +98,7 @@ class StoredSegment(SegmentReader):
             return are_intact(self._folder, AUXILIARY_FILE, checksums[self._parts_of(turn)])
 
     def signs(self, turn: int | None = None) -> Signs:
-        """Of damage, in the entries as Lance decodes them.
+        """Look for damage in the entries as Lance decodes them.
 
         A crash or a failing disk leaves blocks of zeros. A compaction carries them into a new
         file at any offset, and gives the entries whose id was zeroed another row's id.
@@ -128,7 +130,7 @@ class StoredSegment(SegmentReader):
     def _verdict(
         self, check: Callable[[], Verdict], *faults: type[Exception], failed: Verdict
     ) -> Verdict:
-        """Damage and a failing store raise alike, so it is `failed` only on the second try."""
+        """The result of `check`, or `failed` if it raises twice while the store answers."""
         for _ in range(2):
             with suppress(StorageError, *faults):
                 return check()
@@ -152,7 +154,7 @@ class StoredSegment(SegmentReader):
         return None
 
     def _has_overwritten_model(self) -> bool:
-        """Without checksums, by what no build gives: rows shared among equal targets, or NaN."""
+        """Whether the model has NaN, or several all-zero centroids or codewords in use."""
         sizes = self.partition_sizes
         filled = self.centroids[sizes > 0]
         if not np.isfinite(filled).all() or np.count_nonzero(~filled.any(axis=1)) > 1:

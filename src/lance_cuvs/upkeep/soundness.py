@@ -26,7 +26,7 @@ Key = Callable[[EncodedRows], NDArray[Any]]
 
 _ROWS_PER_KEY = 256
 _NEAR_TIE, _MOST_EXCESS = 1.05, 1.5
-"""Of a code's error over the right one's."""
+"""Limits on the ratio of a code's error to that of the right code."""
 
 
 def is_sound(
@@ -44,7 +44,7 @@ def is_sound(
 def has_damaged_codes(
     segment: StoredSegment, source: Source, fragment_ids: set[int], turn: int
 ) -> bool:
-    """Judged by that turn's part of the file. Zeros can be right, so they only prompt a sample."""
+    """Whether that turn's part of the codes is damaged. Zeros can be right, so are sampled."""
     if segment.checksums is not None:
         return not segment.matches(segment.checksums, turn)
     signs = segment.signs(turn)

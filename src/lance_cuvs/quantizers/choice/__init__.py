@@ -26,9 +26,9 @@ CHOSEN = "auto"
 REASON = "Chose "
 """Begins the note that says why."""
 FEWEST_ROWS = 256
-"""Fewer say too little of the data for a type that the index then keeps."""
+"""The fewest rows to choose from. The index keeps its type, and fewer say too little."""
 _ENOUGH = 0.92
-"""Of IVF_FLAT's recall. The promise is 0.9, and the rest is for the prediction's own error."""
+"""The share of IVF_FLAT's recall to predict: the promised 0.9, and room for error."""
 
 
 @dataclass(frozen=True)

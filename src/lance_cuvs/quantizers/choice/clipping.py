@@ -18,7 +18,7 @@ from lance_cuvs.quantizers.choice.neighbours import BLOCK_ROWS
 from lance_cuvs.screening import RowStatus, as_points, inverse_norms, screen
 
 _THINNING = 8
-"""So that a block in float64 takes less memory than is planned for one of `Neighbours`."""
+"""Blocks are this much smaller than those of `Neighbours`, to fit their memory in float64."""
 
 
 class Clipping:
@@ -42,13 +42,13 @@ class Clipping:
 
     @property
     def recall(self) -> float:
-        """If clipping were the only error."""
+        """The recall@10 that searches would have if clipping were the only error."""
         last = self._true_costs.max(axis=1, keepdims=True)
         are_right = self._found_costs <= last + float32_tie(last, self._metric)
         return float((are_right | self._are_excused).mean())
 
     def compare(self, rows: Floats) -> None:
-        """For any rows, valid or not."""
+        """Rank those of the rows that are valid and would be clipped."""
         low, high = self._bounds
         with np.errstate(all="ignore"):
             scales = inverse_norms(rows) if self._metric is Metric.COSINE else np.ones(len(rows))

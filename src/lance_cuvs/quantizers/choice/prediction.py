@@ -63,7 +63,7 @@ class Prediction:
         self._exponent = _exponent_of(self._costs)
 
     def of_rq(self, bits: int) -> float:
-        """By a model of its errors, whose constants are fitted to the distances of Lance 15.
+        """IVF_RQ's recall, by a model of its errors that is fitted to the distances of Lance 15.
 
         A code's error lies across its residual, and meets only the query's own residual across
         that: its arm. Lance's default search also rounds the whole query, which no bits mend.
@@ -81,7 +81,7 @@ class Prediction:
         return self._recall(lambda nearer: draws * np.sqrt(nearer * coding + rounding))
 
     def of_sq(self, low: float, high: float) -> float:
-        """By coding the neighbours between those bounds."""
+        """IVF_SQ's recall, found by coding the neighbours between those bounds."""
         queries = self._neighbours.queries
         step, errors = (high - low) / TOP, np.empty((_SQ_DRAWS, *self._costs.shape))
         for block, points in self._blocks():

@@ -63,7 +63,7 @@ def concerns(model: Model, rows: Floats) -> list[str]:
 
 
 def are_too_long(points: Floats) -> bool:
-    """Whether more than a stray one of them is."""
+    """Whether more than a stray point is too long for Lance's own encoder."""
     return bool(np.mean(np.vecdot(points, points) > _LONG**2) > _STRAY_SHARE)
 
 

@@ -13,7 +13,7 @@ from lance_cuvs.quantizers.rq.coding import CONFIDENCE, LARGEST_FACTOR, stretch_
 from lance_cuvs.quantizers.rq.rotation import Rotation
 
 UNCODED_SQUARES = 4 * 1.19e-7
-"""Lance gives no extra bits below a quarter of this squared residual, which splits shrink."""
+"""A squared residual too small to code: four times Lance's limit, as splits shrink residuals."""
 _NEGLIGIBLE = 1e-3
 _BLUR = 2.0**-8
 """Of a typical component. It covers TF32, to which a setting can switch CuPy's products."""
@@ -47,7 +47,7 @@ def _factors(fields: list[NDArray[np.uint8]]) -> Floats:
 
 class RabitJudge(_Reader):
     def __init__(self, model: Model, extra_bits: int, *, is_lenient: bool = False) -> None:
-        """A lenient one also takes what Lance's encoder does otherwise."""
+        """A lenient judge also passes the codes of Lance's own encoder."""
         super().__init__(model, extra_bits)
         self._is_lenient = is_lenient
 
