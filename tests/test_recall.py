@@ -6,6 +6,10 @@ from benchmarks.distributions import QUERIES, SETS, VectorSet, features, half_co
 from benchmarks.recall import Case, shortfalls, true_neighbours
 
 import lance_cuvs
+from lance_cuvs.arguments import Metric
+from lance_cuvs.kmeans.emphasis import codebook_points
+from lance_cuvs.model import ModelShape
+from lance_cuvs.quantizers.pq import ProductQuantizer
 from samples import encoded, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
@@ -25,9 +29,7 @@ def test_recall_is_no_worse_than_lances(tmp_path, backend, name, metric):
     ("draw", "rows", "partitions", "nprobes"),
     [(features, 6000, 12, 12), (half_copies, 5000, 10, 3)],
 )
-def test_the_gpus_codebooks_serve_a_long_tail_and_copies(
-    tmp_path, gpu_backend, draw, rows, partitions, nprobes
-):
+def test_codebooks_serve_a_long_tail_and_copies(tmp_path, backend, draw, rows, partitions, nprobes):
     vectors = draw(np.random.default_rng(0), rows + QUERIES).astype(np.float32)
     case = Case(
         VectorSet(draw.__name__, lambda _: vectors, partitions, 6, nprobes),
@@ -35,7 +37,17 @@ def test_the_gpus_codebooks_serve_a_long_tail_and_copies(
         tmp_path,
         str(tmp_path / "source"),
     )
-    assert case.by_us(gpu_backend)[0] > case.by_lance()[0] - 0.01
+    assert case.by_us(backend)[0] > case.by_lance()[0] - 0.01
+
+
+@pytest.mark.parametrize(("dimension", "spread", "is_repeated"), [(1, 0, False), (32, 1, True)])
+def test_short_residuals_are_repeated_unless_on_a_line(dimension, spread, is_repeated):
+    rng = np.random.default_rng(0)
+    residuals = rng.standard_normal((8000, dimension)) * rng.lognormal(0, spread, (8000, 1))
+    squares = np.sort(np.vecdot(residuals, residuals))
+    shape = ModelShape(Metric.L2, 1, ProductQuantizer(dimension), np.dtype("f4"))
+    copies = np.bincount(codebook_points(shape, 8000, 10**6, squares.take, rng))
+    assert (copies[0] > copies[4000]) == is_repeated
 
 
 def test_a_shortfall_is_against_lance_or_the_same_backends_nearest_codes():

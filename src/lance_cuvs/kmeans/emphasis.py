@@ -63,7 +63,17 @@ def _by_density(squares: NDArray[np.float64], rng: np.random.Generator) -> NDArr
         return np.ones(len(squares), np.intp)
     # Residuals of about the typical length differ by chance, and not by their surroundings.
     alike = squares.clip(typical / _ALIKE, typical * _ALIKE)
-    weights = alike / squares.clip(alike / _HEAVIEST, alike / _LIGHTEST)
+    heaviest = 1 if _are_on_a_line(squares) else _HEAVIEST
+    weights = alike / squares.clip(alike / heaviest, alike / _LIGHTEST)
     weights *= np.clip(_NEARLY_ONE / _quantile(weights, 0.1), 1, MOST_REPEATS)
     kept = rng.random(len(weights)) * _NEARLY_ONE < weights
     return np.maximum(weights.round(), kept).astype(np.intp)
+
+
+def _are_on_a_line(squares: NDArray[np.float64]) -> bool:
+    """Whether the residuals fill one dimension, as where a column dwarfs the others.
+
+    Many are then very short by chance: the share below a length is in proportion to that length.
+    """
+    slopes = [_quantile(squares, share) ** 0.5 / share for share in (0.01, 0.1, 0.5, 0.9)]
+    return max(slopes) < 2 * min(slopes)
