@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 _GROWTH = 4
 _STEPS_PER_LEVEL = 3
 _TOLERANCE = 5e-4
-OVERSHOOT = 0.8
+_OVERSHOOT = 0.8
 """Going this much past the mean reaches a given error in half the iterations; 1 oscillates."""
 _DRIFTING = 0.05
 """A cluster that gains less than this share of its spread is drifting, not jumping into place."""
@@ -268,7 +268,7 @@ def _next_placement(
 
 def _overshooting(placement: Placement, step: Step) -> Placement:
     drifting = (placement.weights == 0) & (step.improvements < _DRIFTING * step.spreads)
-    return replace(placement, weights=np.where(drifting, -OVERSHOOT, placement.weights))
+    return replace(placement, weights=np.where(drifting, -_OVERSHOOT, placement.weights))
 
 
 def _share_out(

@@ -15,7 +15,7 @@ from lance_cuvs.model import Floats, Model, ModelShape
 from lance_cuvs.quantizers.base import Codes, Learnt, Quantizer
 
 LANCES_ROUNDINGS = 16
-"""Lance scales a row to length 1 in the column's type, where we round once."""
+"""Rounding errors allowed in Lance's codes, as it scales rows to length 1 in the column's type."""
 
 
 @dataclass(frozen=True)

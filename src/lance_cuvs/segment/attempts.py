@@ -16,7 +16,7 @@ class Attempt:
 
     name: str
     version: int
-    """Of the handle."""
+    """The version at which the committing dataset was open."""
     uuids: set[str]
     fragment_ids: set[int]
     has_begun: bool = False

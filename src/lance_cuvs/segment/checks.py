@@ -97,7 +97,7 @@ def _fragments(
     handle: Snapshot, segments: Sequence[WrittenSegment], coverage: list[set[int]]
 ) -> _Fragments:
     encoded = set().union(*(each.provenance.fragment_ids for each in segments))
-    # With its own, one segment's other fragments are all those of its version.
+    # A segment's own and other fragments make up its version, so one segment a version will do.
     by_version = {each.provenance.version: each.provenance for each in segments}
     others = set().union(*(each.other_fragment_ids for each in by_version.values()))
     present = set(handle.dataset.fragment_ids())

@@ -23,7 +23,7 @@ class LiveSegment:
     """Of the dataset, when it was built."""
     base_id: int | None
     is_trained: bool
-    """Otherwise it has never had any files."""
+    """False for a segment made with `train=False`, which has never had any files."""
 
 
 @dataclass(frozen=True)

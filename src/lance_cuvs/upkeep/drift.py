@@ -44,7 +44,7 @@ class Drift:
     least: float
     """Two standard errors lower."""
     clipped_rows: int = 0
-    """Of IVF_SQ: about how many more of them than of the old its bounds would spoil."""
+    """About how many new rows IVF_SQ's bounds spoil, beyond the old rows' share."""
 
 
 _UNKNOWN = Drift(0.0, 0.0)

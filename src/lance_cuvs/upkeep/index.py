@@ -127,7 +127,7 @@ class OpenIndex:
 
     @cached_property
     def largest(self) -> StoredSegment:
-        """Of those that can be read, if any can."""
+        """The largest segment that can be read; or if none can, the largest."""
         by_size = sorted(self.stored.values(), key=lambda each: -self.segment_rows[each.uuid])
         return next((each for each in by_size if each.is_readable), by_size[0])
 

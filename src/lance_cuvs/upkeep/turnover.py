@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from lance_cuvs.upkeep.index import OpenIndex
 
 _FEWEST_DEAD = 1 / 32
-"""Of the later rows. With fewer dead entries, too few can have moved to be worth looking for."""
+"""Dead entries for each later row. With fewer, too few rows can have moved to look for them."""
 
 
 class Turnover:
@@ -32,7 +32,7 @@ class Turnover:
 
     @cached_property
     def age(self) -> Age:
-        """By now, with the unindexed rows."""
+        """The model's age now, counting the unindexed rows."""
         recorded, rows = self.recorded, self._index.source.num_rows
         later = round(self._index.rows_of(self._later) * (1 - self._moved.share))
         added = max(recorded.added_rows + later, rows - recorded.trained_rows)
