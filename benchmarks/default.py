@@ -17,7 +17,7 @@ import pyarrow as pa
 
 import lance_cuvs
 from benchmarks.distributions import HARD, MADE_UP, SETS, TOKENS
-from lance_cuvs.arrays import to_lists
+from lance_cuvs.numerics.arrays import to_lists
 
 PROMISED = 0.9
 METRICS = ["l2", "cosine", "dot"]

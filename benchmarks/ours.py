@@ -11,8 +11,8 @@ import lance_cuvs
 from benchmarks.peers import lance_build
 from benchmarks.run import Outcome
 from benchmarks.workloads import Workload
-from lance_cuvs.lanes import Lanes
-from lance_cuvs.source import Source, Span, split
+from lance_cuvs.lance_io.source import Source, Span, split
+from lance_cuvs.runtime.lanes import Lanes
 
 _SUMMED_OVER_THREADS = ("lanes_reading", "lanes_computing", "writing")
 

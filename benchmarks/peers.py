@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from benchmarks.run import Outcome
 from benchmarks.workloads import Workload
-from lance_cuvs.arrays import to_lists
+from lance_cuvs.numerics.arrays import to_lists
 
 _SCANNERS, _RANGE_BYTES = 16, 8 << 20
 

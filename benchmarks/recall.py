@@ -20,7 +20,7 @@ import pyarrow as pa
 
 import lance_cuvs
 from benchmarks.distributions import MADE_UP, SETS, TOKENS, VectorSet
-from lance_cuvs.arrays import to_lists
+from lance_cuvs.numerics.arrays import to_lists
 
 METRICS = ["l2", "cosine", "dot"]
 ALLOWED = 0.01

@@ -77,7 +77,7 @@ def timed_run(
 
 
 def _free_gpu_bytes(device: lance_cuvs.Device) -> int:
-    from lance_cuvs.cuda.workspace import free_memory
+    from lance_cuvs.backends.cuda.workspace import free_memory
 
     return free_memory(device)
 

@@ -19,7 +19,7 @@ import lance
 import numpy as np
 import pyarrow as pa
 
-from lance_cuvs.device import usable_cores
+from lance_cuvs.runtime.device import usable_cores
 
 _CLUSTERS, _LATENT, _CHUNK = 2000, 48, 1 << 17
 _FRAGMENT_ROWS = 1 << 20  # Lance's default

@@ -9,7 +9,7 @@ from importlib import metadata
 import pytest
 
 from lance_cuvs.backends.flavours import ENTRY_POINTS, flavour
-from lance_cuvs.errors import BackendUnavailableError
+from lance_cuvs.runtime.errors import BackendUnavailableError
 from pairwise import covering
 from samples import INDEX_TYPES
 
@@ -109,7 +109,7 @@ def exact_backend(request):
 def pretend_cores(monkeypatch):
     def pretend(count):
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(count)))
-        monkeypatch.setattr("lance_cuvs.device._cpu_quota", lambda: count)
+        monkeypatch.setattr("lance_cuvs.runtime.device._cpu_quota", lambda: count)
 
     return pretend
 
@@ -123,7 +123,7 @@ def index_type(request):
 def workspace():
     """Memory on the first GPU, whichever flavour is installed."""
     name = with_gpu((FLAVOURS or ["jit"])[0])
-    from lance_cuvs.cuda.workspace import open_workspace
+    from lance_cuvs.backends.cuda.workspace import open_workspace
 
     with open_workspace(flavour(name).devices()[0]) as opened:
         yield opened

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lance_cuvs.errors import (
+from lance_cuvs.runtime.errors import (
     ArtifactConflictError,
     BackendUnavailableError,
     DeviceError,
@@ -26,22 +26,22 @@ from lance_cuvs.errors import (
 )
 
 if TYPE_CHECKING:
+    from lance_cuvs.api.artifact_output import IvfPqArtifactOutput
     from lance_cuvs.api.artifacts import build_ivf_pq_artifact, encode_vectors
+    from lance_cuvs.api.evaluation import evaluate_index
     from lance_cuvs.api.kernel_cache import cache_info, clear_cache, warm_cache
     from lance_cuvs.api.neighbours import nearest_exact
     from lance_cuvs.api.segments import build_segment
     from lance_cuvs.api.training import train_ivf, train_ivf_pq
-    from lance_cuvs.artifact_output import IvfPqArtifactOutput
     from lance_cuvs.backends.flavours import devices
-    from lance_cuvs.device import Device
-    from lance_cuvs.report import Report
-    from lance_cuvs.segment_output import Segment
-    from lance_cuvs.training_output import IvfPqTrainingOutput, IvfTrainingOutput
-    from lance_cuvs.tuning.tune import tune
-    from lance_cuvs.upkeep.evaluation import evaluate_index
-    from lance_cuvs.upkeep.health import IndexDescription, describe_index
-    from lance_cuvs.upkeep.index import read_model
-    from lance_cuvs.upkeep.update import update_segment
+    from lance_cuvs.evaluation.tuning.tune import tune
+    from lance_cuvs.index.health import IndexDescription, describe_index
+    from lance_cuvs.index.opened import read_model
+    from lance_cuvs.index.segment import Segment
+    from lance_cuvs.index.update import update_segment
+    from lance_cuvs.model.trained import IvfPqTrainingOutput, IvfTrainingOutput
+    from lance_cuvs.runtime.device import Device
+    from lance_cuvs.runtime.report import Report
 
 __all__ = [
     "ArtifactConflictError",
@@ -89,27 +89,27 @@ __all__ = [
 
 # Imported on first use: Lance and Arrow take most of a second, which `--help` should not.
 _HOMES = {
-    "Device": "device",
-    "IndexDescription": "upkeep.health",
-    "IvfPqArtifactOutput": "artifact_output",
-    "IvfPqTrainingOutput": "training_output",
-    "IvfTrainingOutput": "training_output",
-    "Report": "report",
-    "Segment": "segment_output",
+    "Device": "runtime.device",
+    "IndexDescription": "index.health",
+    "IvfPqArtifactOutput": "api.artifact_output",
+    "IvfPqTrainingOutput": "model.trained",
+    "IvfTrainingOutput": "model.trained",
+    "Report": "runtime.report",
+    "Segment": "index.segment",
     "build_ivf_pq_artifact": "api.artifacts",
     "build_segment": "api.segments",
     "cache_info": "api.kernel_cache",
     "clear_cache": "api.kernel_cache",
-    "describe_index": "upkeep.health",
+    "describe_index": "index.health",
     "devices": "backends.flavours",
     "encode_vectors": "api.artifacts",
-    "evaluate_index": "upkeep.evaluation",
+    "evaluate_index": "api.evaluation",
     "nearest_exact": "api.neighbours",
-    "read_model": "upkeep.index",
+    "read_model": "index.opened",
     "train_ivf": "api.training",
     "train_ivf_pq": "api.training",
-    "tune": "tuning.tune",
-    "update_segment": "upkeep.update",
+    "tune": "evaluation.tuning.tune",
+    "update_segment": "index.update",
     "warm_cache": "api.kernel_cache",
 }
 

@@ -13,7 +13,6 @@ from itertools import count
 from pathlib import Path
 
 import made_up
-
 from lance_cuvs.artifact import StoredArtifact
 
 

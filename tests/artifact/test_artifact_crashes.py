@@ -12,13 +12,13 @@ from pathlib import Path
 
 import killed_builds
 import lance
-import made_up
 import pytest
 
-from lance_cuvs import storage
+import made_up
 from lance_cuvs.artifact import StoredArtifact, saved_training
-from lance_cuvs.errors import ArtifactConflictError, InvalidArtifactError, StorageError
-from lance_cuvs.report import Report
+from lance_cuvs.lance_io import storage
+from lance_cuvs.runtime.errors import ArtifactConflictError, InvalidArtifactError, StorageError
+from lance_cuvs.runtime.report import Report
 
 IMPORTABLE = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
 

@@ -6,12 +6,12 @@ import random
 import re
 
 import lance
-import made_up
 import pytest
 
+import made_up
 from lance_cuvs.artifact import StoredArtifact
-from lance_cuvs.errors import ArtifactConflictError, InvalidArtifactError
-from lance_cuvs.report import Report
+from lance_cuvs.runtime.errors import ArtifactConflictError, InvalidArtifactError
+from lance_cuvs.runtime.report import Report
 
 
 def test_any_change_to_any_file_is_found_and_named(tmp_path):

@@ -8,16 +8,16 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import lance
-import made_up
 import numpy as np
 import pyarrow as pa
 import pytest
 
-from lance_cuvs.arrays import to_lists
+import made_up
 from lance_cuvs.artifact import Receipt, StoredArtifact
-from lance_cuvs.errors import InvalidArgumentError, InvalidArtifactError
-from lance_cuvs.report import Report
-from lance_cuvs.training_output import IvfPqTrainingOutput
+from lance_cuvs.model.trained import IvfPqTrainingOutput
+from lance_cuvs.numerics.arrays import to_lists
+from lance_cuvs.runtime.errors import InvalidArgumentError, InvalidArtifactError
+from lance_cuvs.runtime.report import Report
 from lance_oracle import read_index
 
 

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 import lance
-import made_up
 import numpy as np
 import pyarrow as pa
 import pytest
-from made_up import ORIGIN
 
+import made_up
 from lance_cuvs.artifact import saved_training
-from lance_cuvs.errors import ArtifactConflictError
+from lance_cuvs.runtime.errors import ArtifactConflictError
+from made_up import ORIGIN
 
 LATER = replace(ORIGIN, version=4, identity="later")
 OTHER_WORK = {

@@ -6,15 +6,15 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import lance
-import made_up
 import numpy as np
 import pytest
 
-from lance_cuvs import storage
+import made_up
 from lance_cuvs.artifact import StoredArtifact, locks, saved_training
-from lance_cuvs.errors import ArtifactConflictError, InvalidArtifactError, StorageError
-from lance_cuvs.report import DeviceReport, Report
-from lance_cuvs.training_output import IvfPqTrainingOutput
+from lance_cuvs.lance_io import storage
+from lance_cuvs.model.trained import IvfPqTrainingOutput
+from lance_cuvs.runtime.errors import ArtifactConflictError, InvalidArtifactError, StorageError
+from lance_cuvs.runtime.report import DeviceReport, Report
 
 
 @pytest.fixture

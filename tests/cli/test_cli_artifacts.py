@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from command_line import QUICK, ROWS, cli, vectors  # noqa: F401
 
 import lance_cuvs
+from command_line import QUICK, ROWS, cli, vectors  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from command_line import QUICK, ROWS, cli, indexed_rows, write  # noqa: F401
 
 import lance_cuvs
+from command_line import QUICK, ROWS, cli, indexed_rows, write  # noqa: F401
 from lance_cuvs.artifact import ArtifactWriter
 from s3_server import ACCESS_KEY, SECRET_KEY
 

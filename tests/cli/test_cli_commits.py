@@ -13,13 +13,13 @@ from contextlib import suppress
 import lance
 import numpy as np
 import pytest
-from command_line import before_the_commit, cli  # noqa: F401
 from lance.commit import CommitConflictError
 
 import audits
+from command_line import before_the_commit, cli  # noqa: F401
 from lance_cuvs import InvalidSegmentError
+from lance_cuvs.lance_io.source import Snapshot
 from lance_cuvs.segment import history
-from lance_cuvs.source import Snapshot
 from late_store import late_store
 
 KILLS = int(os.environ.get("LANCE_CUVS_KILLS", 2))
@@ -250,7 +250,7 @@ def test_signals_at_random_moments_leave_every_version_right(tmp_path):
 
 @pytest.mark.parametrize("line", [f"index d.lance {FLAT}", "tune d.lance --target-recall 0.5"])
 def test_sigterm_cleans_up_and_reports_as_ctrl_c_does(cli, monkeypatch, tmp_path, line):
-    from lance_cuvs.run import segments
+    from lance_cuvs.build import segments
 
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(scratch))

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import lance
 import pytest
-from command_line import QUICK, ROWS, before_the_commit, cli, indexed_rows, write  # noqa: F401
 
 import audits
 import lance_cuvs
+from command_line import QUICK, ROWS, before_the_commit, cli, indexed_rows, write  # noqa: F401
 from samples import digest_of
 
 INDEX = f"index d.lance {QUICK}"

@@ -9,9 +9,9 @@ import sys
 import lance
 import pytest
 import typer
-from command_line import QUICK, cli, write  # noqa: F401
 
 import lance_cuvs
+from command_line import QUICK, cli, write  # noqa: F401
 from lance_cuvs.cli import app
 from lance_cuvs.cli.terminal import with_flags
 

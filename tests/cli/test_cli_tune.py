@@ -6,9 +6,9 @@ import shlex
 import lance
 import numpy as np
 import pytest
-from command_line import cli, vectors  # noqa: F401
 
 import samples
+from command_line import cli, vectors  # noqa: F401
 from searching import flat_data
 
 

@@ -8,9 +8,9 @@ import lance
 import numpy as np
 import pyarrow as pa
 import pytest
-from command_line import QUICK, ROWS, before_the_commit, cli, vectors, write  # noqa: F401
 
 import audits
+from command_line import QUICK, ROWS, before_the_commit, cli, vectors, write  # noqa: F401
 from histories import vector_array
 from lance_cuvs import evaluate_index
 from lance_cuvs.cli import main

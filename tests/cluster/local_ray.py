@@ -148,7 +148,7 @@ def workers(ray, node_id=None):
 
 def run_out_of_patience(monkeypatch, actor_ids):
     """With these actors alone: on a busy machine, a lower limit would drop healthy ones too."""
-    from lance_cuvs.run.ray.pool import ActorPool, wait_seconds
+    from lance_cuvs.build.ray.pool import ActorPool, wait_seconds
 
     def check_late(pool):
         for member in pool.members:
@@ -177,7 +177,7 @@ def once(action):
 
 def give_every_worker_shards(monkeypatch):
     """However slowly one starts."""
-    monkeypatch.setattr("lance_cuvs.run.ray.executor._GATHER_SECONDS", 60)
+    monkeypatch.setattr("lance_cuvs.build.ray.executor._GATHER_SECONDS", 60)
 
 
 def merge_on_workers(monkeypatch):
@@ -187,7 +187,7 @@ def merge_on_workers(monkeypatch):
         "_PAGE_BYTES": 2000,
         "_WINDOW_BYTES": 30_000,
     }.items():
-        monkeypatch.setattr(f"lance_cuvs.run.writing_plan.{name}", value)
+        monkeypatch.setattr(f"lance_cuvs.build.writing_plan.{name}", value)
 
 
 def stored_rows(dataset, segment, storage_options=None):

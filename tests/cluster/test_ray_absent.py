@@ -15,7 +15,7 @@ def job(tmp_path_factory):
 
 def test_without_ray_the_error_says_how_to_install_it(job, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    monkeypatch.delitem(sys.modules, "lance_cuvs.run.ray.executor", raising=False)
+    monkeypatch.delitem(sys.modules, "lance_cuvs.build.ray.executor", raising=False)
     with pytest.raises(lance_cuvs.BackendUnavailableError, match=r"pip install ray.*core\[ray\]"):
         job.build(tmp_path)
 

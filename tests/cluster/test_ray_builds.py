@@ -76,7 +76,7 @@ def test_a_killed_worker_is_restarted_and_no_row_is_lost_or_repeated(ray, job, t
 
 
 def test_losing_the_last_worker_for_good_is_an_error(ray, job, tmp_path, monkeypatch):
-    monkeypatch.setattr("lance_cuvs.run.ray.pool.MAX_RESTARTS", 0)
+    monkeypatch.setattr("lance_cuvs.build.ray.pool.MAX_RESTARTS", 0)
     kill = once(lambda: os.kill(min(workers(ray)), signal.SIGKILL))
     with pytest.raises(lance_cuvs.DeviceError, match=r"A Ray worker failed.*resume"):
         job.build(tmp_path, progress=kill, shard_strategy="single")
@@ -102,8 +102,8 @@ def test_the_shards_of_a_silent_worker_go_to_the_other(ray, job, tmp_path, monke
 
 
 def test_shards_that_run_twice_count_once(ray, job, tmp_path, monkeypatch):
-    from lance_cuvs.run.ledger import Ledger
-    from lance_cuvs.run.ray.pool import ActorPool
+    from lance_cuvs.build.encode.ledger import Ledger
+    from lance_cuvs.build.ray.pool import ActorPool
 
     def call_twice(pool, member, method, *arguments):
         if method == "encode":
@@ -213,7 +213,7 @@ def test_a_busy_cluster_gives_what_is_free_or_an_error(ray, job, tmp_path, monke
                 job.build(tmp_path)
         assert not list(tmp_path.iterdir())
         ray.util.remove_placement_group(taken.pop())
-        monkeypatch.setattr("lance_cuvs.run.ray.executor._GATHER_SECONDS", 0)
+        monkeypatch.setattr("lance_cuvs.build.ray.executor._GATHER_SECONDS", 0)
         artifact = job.build(tmp_path)
     finally:
         for group in taken:

@@ -37,7 +37,7 @@ def test_a_build_on_s3_outlives_a_node_lost_in_each_stage(s3, monkeypatch):
             run_out_of_patience(monkeypatch, lost.values())
 
     with local_ray() as ray, another_node(ray) as first, another_node(ray) as second:
-        from lance_cuvs.run.ray.pool import ActorPool
+        from lance_cuvs.build.ray.pool import ActorPool
 
         enter = ActorPool.__enter__
         monkeypatch.setattr(ActorPool, "__enter__", started)

@@ -6,7 +6,7 @@ A program of its own, because importing and adapting numba changes a process.
 import json
 import os
 
-from lance_cuvs.quantizers import CODINGS
+from lance_cuvs.model.quantizers import CODINGS
 from lance_cuvs_jit.compiler import ARCHITECTURES, compile_kernel, kernel_specs
 from lance_cuvs_jit.kernels import ptx  # noqa: F401 (it has to adapt NumPy before numba loads)
 from lance_cuvs_jit.tiling import families_for, nearest_tiling

@@ -18,7 +18,7 @@ from audits import MODEL, assert_right, assert_stays_right, build, commit, creat
 from histories import vector_array
 from lance_cuvs import InvalidArtifactError, InvalidSegmentError, IvfPqArtifactOutput
 from lance_cuvs.artifact import checksums, records
-from lance_cuvs.run.held import HeldShards
+from lance_cuvs.build.encode.held import HeldShards
 from lance_oracle import read_index
 from samples import digest_of, model_near
 

@@ -16,10 +16,10 @@ import audits
 import lance_cuvs
 from audits import commit
 from histories import lance_rows, random_history, vector_array
-from lance_cuvs.arrays import transpose_groups
-from lance_cuvs.run.encoding_plan import plan_encoding
+from lance_cuvs.build.encode.plan import plan_encoding
+from lance_cuvs.numerics.arrays import transpose_groups
 from lance_cuvs.segment.merge import HeldRun, Merge
-from lance_cuvs.sorting import EncodedRows
+from lance_cuvs.segment.sorting import EncodedRows
 from lance_oracle import described_files, read_index
 from reference import assert_encoded
 from samples import INDEX_TYPES, METRICS, blobs, digest_of, model_near, rows_of, write
@@ -43,7 +43,7 @@ def search(dataset, query, column="vector", **options):
 @pytest.mark.pairwise
 def test_a_segment_equals_what_lance_finalizes(tmp_path, monkeypatch, metric, dtype, bits):
     monkeypatch.setenv("LANCE_CUVS_SHARD_ROWS", "250")
-    monkeypatch.setattr("lance_cuvs.run.writing_plan._PAGE_BYTES", 3000)
+    monkeypatch.setattr("lance_cuvs.build.writing_plan._PAGE_BYTES", 3000)
     vectors = blobs(1000, 32, dtype)
     dataset = lance.dataset(write(tmp_path / "source", vectors, max_rows_per_file=400))
     dataset.delete("_rowid % 7 = 0")
@@ -220,9 +220,9 @@ def test_codes_stay_in_memory_only_if_most_of_them_fit(tmp_path, monkeypatch, sh
     uri, training = write(tmp_path, vectors), model_near(vectors, sub_vectors=4)
     room = int(share * len(vectors) * (12 + 4))
     monkeypatch.setenv("LANCE_CUVS_SHARD_ROWS", "500")
-    monkeypatch.setattr("lance_cuvs.run.segments.bytes_beside_writing", lambda *_: room)
+    monkeypatch.setattr("lance_cuvs.build.segments.bytes_beside_writing", lambda *_: room)
     planner = Mock(wraps=plan_encoding)
-    monkeypatch.setattr("lance_cuvs.run.shards.plan_encoding", planner)
+    monkeypatch.setattr("lance_cuvs.build.encode.shards.plan_encoding", planner)
     segment = lance_cuvs.build_segment(uri, "vector", training=training, backend="cpu")
     assert planner.call_args.args[3].reserved == (room if share > 0.5 else 0)
     assert f"The codes of {spilled} rows went through a temporary folder." in segment.report.notes
@@ -279,9 +279,9 @@ def test_what_a_worker_is_sent_pickles_and_makes_the_same_pages(tmp_path, monkey
 
     dataset, files = audits.create(tmp_path / "source"), []
     training = pickle.loads(pickle.dumps(audits.model(index_type=index_type)))
-    monkeypatch.setattr("lance_cuvs.run.writing_plan._SPREADING_SECONDS", 0)
+    monkeypatch.setattr("lance_cuvs.build.writing_plan._SPREADING_SECONDS", 0)
     for workers in (None, Copies()):
-        monkeypatch.setattr("lance_cuvs.run.local.LocalExecutor.workers", workers)
+        monkeypatch.setattr("lance_cuvs.build.encode.local.LocalExecutor.workers", workers)
         segment = audits.build(dataset, training=training, artifact_uri=tmp_path / "work")
         files.append((tmp_path / "source/_indices" / segment.uuid / "auxiliary.idx").read_bytes())
     assert "Ray's workers merged the shards." in segment.report.notes and files[0] == files[1]

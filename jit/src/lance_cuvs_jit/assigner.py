@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import slices
-from lance_cuvs.cuda.launching import DeviceArray, row_arguments
-from lance_cuvs.cuda.workspace import Workspace
-from lance_cuvs.device import DeviceRows
+from lance_cuvs.backends.cuda.launching import DeviceArray, row_arguments
+from lance_cuvs.backends.cuda.workspace import Workspace
 from lance_cuvs.model import Floats
-from lance_cuvs.scaler import Scaler
+from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.numerics.scaler import Scaler
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.device import DeviceRows
 from lance_cuvs_jit.launcher import Kernels
 from lance_cuvs_jit.tiling import (
     BLOCK_THREADS,

@@ -11,16 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.backends.contract import Queries
-from lance_cuvs.cuda.driver import gpus
-from lance_cuvs.cuda.launching import DeviceArray, row_arguments
-from lance_cuvs.cuda.sample import DeviceSample
-from lance_cuvs.cuda.workspace import open_workspace
-from lance_cuvs.device import Device, DeviceRows
-from lance_cuvs.errors import BackendUnavailableError
-from lance_cuvs.kmeans.contract import Trained, TrainingOptions
-from lance_cuvs.kmeans.groups import Grouping, Groups
-from lance_cuvs.kmeans.training import train_model
+from lance_cuvs.backends.cuda.driver import gpus
+from lance_cuvs.backends.cuda.launching import DeviceArray, row_arguments
+from lance_cuvs.backends.cuda.sample import DeviceSample
+from lance_cuvs.backends.cuda.workspace import open_workspace
 from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.runtime.device import Device, DeviceRows
+from lance_cuvs.runtime.errors import BackendUnavailableError
+from lance_cuvs.training.contract import Trained, TrainingOptions
+from lance_cuvs.training.groups import Grouping, Groups
+from lance_cuvs.training.stages import train_model
 from lance_cuvs_jit import cache
 from lance_cuvs_jit.clusters import GROUP_LANES, GROUP_SIZE, DevicePartitions, training_memory
 from lance_cuvs_jit.compiler import ARCHITECTURES

@@ -11,10 +11,10 @@ from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
-from lance_cuvs import settings
 from lance_cuvs.backends.kernel_cache import CacheInfo
-from lance_cuvs.errors import BackendUnavailableError, InvalidArgumentError
-from lance_cuvs.storage import guarded
+from lance_cuvs.lance_io.storage import guarded
+from lance_cuvs.runtime import settings
+from lance_cuvs.runtime.errors import BackendUnavailableError, InvalidArgumentError
 from lance_cuvs_jit import sources
 from lance_cuvs_jit.compiler import (
     ARCHITECTURES,

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Memory
-from lance_cuvs.cuda.launching import DeviceArray, Transfer, row_arguments
-from lance_cuvs.cuda.workspace import Workspace
-from lance_cuvs.device import DeviceRows
-from lance_cuvs.kmeans.groups import Grouping, most_centroids
-from lance_cuvs.kmeans.hubs import poll_bytes
-from lance_cuvs.kmeans.loop import Placement, Step
+from lance_cuvs.backends.cuda.launching import DeviceArray, Transfer, row_arguments
+from lance_cuvs.backends.cuda.workspace import Workspace
 from lance_cuvs.model import ModelShape
-from lance_cuvs.quantizers.base import SubSpaces
-from lance_cuvs.scaler import Scaler
+from lance_cuvs.model.quantizers.base import SubSpaces
+from lance_cuvs.numerics.scaler import Scaler
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.device import DeviceRows
+from lance_cuvs.training.groups import Grouping, most_centroids
+from lance_cuvs.training.hubs import poll_bytes
+from lance_cuvs.training.kmeans import Placement, Step
 from lance_cuvs_jit.assigner import Assigner, CentroidTable
 from lance_cuvs_jit.codewords import CodeTable, staged_values
 from lance_cuvs_jit.launcher import Kernels

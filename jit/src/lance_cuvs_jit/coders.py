@@ -8,15 +8,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from lance_cuvs.arguments import Metric
-from lance_cuvs.cuda.launching import DeviceArray, row_arguments
-from lance_cuvs.cuda.workspace import Workspace
-from lance_cuvs.device import DeviceRows
+from lance_cuvs.backends.cuda.launching import DeviceArray, row_arguments
+from lance_cuvs.backends.cuda.workspace import Workspace
 from lance_cuvs.model import Model, ModelShape
-from lance_cuvs.quantizers.rq.coding import rotated_centroids, stretch_range
-from lance_cuvs.quantizers.rq.packing import BLOCK, bit_sources
-from lance_cuvs.quantizers.rq.rotation import ROUNDS, signs_of, window_of
-from lance_cuvs.scaler import Scaler, duplicates
+from lance_cuvs.model.quantizers.rq.coding import rotated_centroids, stretch_range
+from lance_cuvs.model.quantizers.rq.packing import BLOCK, bit_sources
+from lance_cuvs.model.quantizers.rq.rotation import ROUNDS, signs_of, window_of
+from lance_cuvs.numerics.scaler import Scaler, duplicates
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.device import DeviceRows
 from lance_cuvs_jit.codewords import CodeTable
 from lance_cuvs_jit.descent import DescentTables
 from lance_cuvs_jit.launcher import Kernels

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.cuda.launching import DeviceArray, row_arguments
-from lance_cuvs.cuda.workspace import Workspace
-from lance_cuvs.device import DeviceRows
-from lance_cuvs.quantizers.base import SubSpaces
-from lance_cuvs.scaler import Scaler
+from lance_cuvs.backends.cuda.launching import DeviceArray, row_arguments
+from lance_cuvs.backends.cuda.workspace import Workspace
+from lance_cuvs.model.quantizers.base import SubSpaces
+from lance_cuvs.numerics.scaler import Scaler
+from lance_cuvs.runtime.device import DeviceRows
 from lance_cuvs_jit.launcher import Kernels
 from lance_cuvs_jit.tiling import CODE_COMPONENTS, CODE_PITCH, CODE_ROWS, blocks_of
 

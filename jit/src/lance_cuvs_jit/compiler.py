@@ -13,10 +13,10 @@ from importlib import import_module
 from pathlib import Path
 from subprocess import PIPE
 
-from lance_cuvs import settings
-from lance_cuvs.cuda.launching import Parameters
-from lance_cuvs.device import usable_cores
-from lance_cuvs.errors import BackendUnavailableError
+from lance_cuvs.backends.cuda.launching import Parameters
+from lance_cuvs.runtime import settings
+from lance_cuvs.runtime.device import usable_cores
+from lance_cuvs.runtime.errors import BackendUnavailableError
 from lance_cuvs_jit import sources
 from lance_cuvs_jit.tiling import (
     BLOCK_THREADS,

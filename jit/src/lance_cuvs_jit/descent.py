@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.cuda.launching import DeviceArray
-from lance_cuvs.cuda.workspace import Workspace
+from lance_cuvs.backends.cuda.launching import DeviceArray
+from lance_cuvs.backends.cuda.workspace import Workspace
 from lance_cuvs.model import Model, ModelShape
-from lance_cuvs.quantizers.search.descent import Codewords
-from lance_cuvs.quantizers.search.loss import SearchLoss
+from lance_cuvs.model.quantizers.search_codes.descent import Codewords
+from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
 from lance_cuvs_jit.launcher import Kernels
 from lance_cuvs_jit.tiling import (
     BAND,

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Encoded, Memory
-from lance_cuvs.cuda.launching import DeviceArray, Transfer
-from lance_cuvs.cuda.workspace import Workspace, open_workspace
-from lance_cuvs.device import Device, DeviceRows
+from lance_cuvs.backends.cuda.launching import DeviceArray, Transfer
+from lance_cuvs.backends.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.model import Model, ModelShape
-from lance_cuvs.scaler import Scaler
+from lance_cuvs.numerics.scaler import Scaler
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.device import Device, DeviceRows
 from lance_cuvs_jit.assigner import VALUES_PER_UPLOAD, Assigner, CentroidTable
 from lance_cuvs_jit.coders import CODERS, AssignedRows
 from lance_cuvs_jit.codewords import staged_values

@@ -9,11 +9,11 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from lance_cuvs.cuda.driver import checked
-from lance_cuvs.cuda.launching import REAL, Parameters, bound
-from lance_cuvs.cuda.workspace import Workspace, using
-from lance_cuvs.device import Device
-from lance_cuvs.quantizers.base import Quantizer
+from lance_cuvs.backends.cuda.driver import checked
+from lance_cuvs.backends.cuda.launching import REAL, Parameters, bound
+from lance_cuvs.backends.cuda.workspace import Workspace, using
+from lance_cuvs.model.quantizers.base import Quantizer
+from lance_cuvs.runtime.device import Device
 from lance_cuvs_jit import cache
 from lance_cuvs_jit.compiler import Binary, Capability, KernelSpec, kernel_specs, tiling_for
 from lance_cuvs_jit.tiling import NearestTiling

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import Metric
-from lance_cuvs.cuda.launching import DeviceArray
-from lance_cuvs.cuda.workspace import Workspace
-from lance_cuvs.device import DeviceRows
-from lance_cuvs.kmeans.contract import Pricer
+from lance_cuvs.backends.cuda.launching import DeviceArray
+from lance_cuvs.backends.cuda.workspace import Workspace
 from lance_cuvs.model import Model, ModelShape
-from lance_cuvs.quantizers.search.loss import SearchLoss
-from lance_cuvs.quantizers.search.neighbours import chunk_rows
-from lance_cuvs.quantizers.search.training import MOST_PAIRS, MOST_QUERIES, most_coded
-from lance_cuvs.scaler import EXAMPLES, Scaler
+from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
+from lance_cuvs.numerics.scaler import EXAMPLES, Scaler
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.device import DeviceRows
+from lance_cuvs.training.contract import Pricer
+from lance_cuvs.training.search_codes.neighbours import chunk_rows
+from lance_cuvs.training.search_codes.training import MOST_PAIRS, MOST_QUERIES, most_coded
 from lance_cuvs_jit.assigner import Assigner, CentroidTable
 from lance_cuvs_jit.descent import DescentTables, scratch_values
 from lance_cuvs_jit.launcher import Kernels

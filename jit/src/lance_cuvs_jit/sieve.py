@@ -8,13 +8,13 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Queries
+from lance_cuvs.backends.cuda.launching import DeviceArray, Transfer
+from lance_cuvs.backends.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.backends.query_scaler import QueryScaler
-from lance_cuvs.cuda.launching import DeviceArray, Transfer
-from lance_cuvs.cuda.workspace import Workspace, open_workspace
-from lance_cuvs.device import Device, DeviceRows
-from lance_cuvs.quantizers.flat import FlatQuantizer
+from lance_cuvs.model.quantizers.flat import FlatQuantizer
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.device import Device, DeviceRows
 from lance_cuvs_jit.assigner import Assigner, CentroidTable
 from lance_cuvs_jit.launcher import kernels_for
 from lance_cuvs_jit.tiling import PADDING_BIAS, padded

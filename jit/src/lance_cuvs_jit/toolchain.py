@@ -10,7 +10,7 @@ from importlib import metadata
 from cuda import pathfinder
 from cuda.bindings import nvjitlink
 
-from lance_cuvs.errors import BackendUnavailableError
+from lance_cuvs.runtime.errors import BackendUnavailableError
 
 _REMEDY = (
     "reinstall the lance-cuvs-jit conda package, or with pip install 'numba-cuda[cu13]' "

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 import cupy
 
-from lance_cuvs.cuda.workspace import using
-from lance_cuvs.device import Device
-from lance_cuvs.lanes import Lanes
+from lance_cuvs.backends.cuda.workspace import using
+from lance_cuvs.runtime.device import Device
+from lance_cuvs.runtime.lanes import Lanes
 
 Result = TypeVar("Result")
 

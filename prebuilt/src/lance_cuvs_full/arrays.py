@@ -18,10 +18,10 @@ import numpy as np
 from cuvs.common.exceptions import CuvsException
 from numpy.typing import ArrayLike, DTypeLike
 
-from lance_cuvs.cuda.launching import DeviceArray, row_arguments
-from lance_cuvs.cuda.workspace import Workspace
-from lance_cuvs.device import DeviceRows
-from lance_cuvs.errors import DeviceError
+from lance_cuvs.backends.cuda.launching import DeviceArray, row_arguments
+from lance_cuvs.backends.cuda.workspace import Workspace
+from lance_cuvs.runtime.device import DeviceRows
+from lance_cuvs.runtime.errors import DeviceError
 from lance_cuvs_full import kernels
 
 FARTHEST_CENTROID = 1e9

@@ -9,13 +9,13 @@ from importlib import import_module
 from cuda import pathfinder
 
 from lance_cuvs.backends.contract import DeviceTrainer, LoadedModel, LoadedQueries, Queries
+from lance_cuvs.backends.cuda.driver import gpus
+from lance_cuvs.backends.cuda.workspace import open_workspace, using
 from lance_cuvs.backends.flavours import import_failure
 from lance_cuvs.backends.kernel_cache import KernelCache
-from lance_cuvs.cuda.driver import gpus
-from lance_cuvs.cuda.workspace import open_workspace, using
-from lance_cuvs.device import Device
-from lance_cuvs.errors import BackendUnavailableError
 from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.runtime.device import Device
+from lance_cuvs.runtime.errors import BackendUnavailableError
 from lance_cuvs_full.memory import encoding_memory, training_memory
 from lance_cuvs_full.versions import installed
 

@@ -8,14 +8,14 @@ import numpy as np
 from cuvs.cluster import kmeans
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import Metric
-from lance_cuvs.cuda.launching import DeviceArray
-from lance_cuvs.cuda.workspace import Workspace
-from lance_cuvs.device import DeviceRows
-from lance_cuvs.kmeans.loop import Placement, Step
+from lance_cuvs.backends.cuda.launching import DeviceArray
+from lance_cuvs.backends.cuda.workspace import Workspace
 from lance_cuvs.model import ModelShape
-from lance_cuvs.scaler import Scaler
-from lance_cuvs.screening import unit_rows
+from lance_cuvs.numerics.scaler import Scaler
+from lance_cuvs.numerics.screening import unit_rows
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.device import DeviceRows
+from lance_cuvs.training.kmeans import Placement, Step
 from lance_cuvs_full import kernels
 from lance_cuvs_full.arrays import allocated, refill
 from lance_cuvs_full.crowding import ExactAssigner, is_crowded

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.cuda.workspace import Workspace
-from lance_cuvs.kmeans.loop import Placement, Step
+from lance_cuvs.backends.cuda.workspace import Workspace
 from lance_cuvs.model import ModelShape
-from lance_cuvs.quantizers.pq import unpacked
+from lance_cuvs.model.quantizers.pq import unpacked
+from lance_cuvs.training.kmeans import Placement, Step
 from lance_cuvs_full import native
 from lance_cuvs_full.arrays import FARTHEST_CENTROID, allocated, device_copy, refill
 from lance_cuvs_full.clusters import gather, member_sums

@@ -8,11 +8,11 @@ from typing import Any
 import cupy
 import numpy as np
 
-from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import slices
-from lance_cuvs.cuda.arrays import extent
-from lance_cuvs.device import DeviceRows
+from lance_cuvs.backends.cuda.arrays import extent
 from lance_cuvs.model import Model
+from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.device import DeviceRows
 from lance_cuvs_full.array_thread import ArrayThread
 from lance_cuvs_full.memory import coding_rows
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import Metric
-from lance_cuvs.cuda.launching import DeviceArray, row_arguments
-from lance_cuvs.cuda.workspace import Workspace
-from lance_cuvs.device import DeviceRows
+from lance_cuvs.backends.cuda.launching import DeviceArray, row_arguments
+from lance_cuvs.backends.cuda.workspace import Workspace
 from lance_cuvs.model import ModelShape
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.device import DeviceRows
 from lance_cuvs_full import kernels
 
 _PROBES = 32

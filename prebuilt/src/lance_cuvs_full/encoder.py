@@ -17,15 +17,15 @@ import numpy as np
 from cuvs.cluster import kmeans
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import slices
 from lance_cuvs.backends.contract import Encoded
-from lance_cuvs.cuda.launching import DeviceArray, Transfer
-from lance_cuvs.cuda.workspace import Workspace, open_workspace
-from lance_cuvs.device import Device, DeviceRows
-from lance_cuvs.errors import InvalidModelError
+from lance_cuvs.backends.cuda.launching import DeviceArray, Transfer
+from lance_cuvs.backends.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.model import Model
-from lance_cuvs.scaler import Scaler
+from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.numerics.scaler import Scaler
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.device import Device, DeviceRows
+from lance_cuvs.runtime.errors import InvalidModelError
 from lance_cuvs_full import native
 from lance_cuvs_full.array_thread import open_array_thread
 from lance_cuvs_full.arrays import (

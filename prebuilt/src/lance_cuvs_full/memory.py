@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from lance_cuvs.backends.contract import Memory
-from lance_cuvs.kmeans.hubs import poll_bytes
 from lance_cuvs.model import ModelShape
-from lance_cuvs.quantizers.base import NARROWEST_CODED
+from lance_cuvs.model.quantizers.base import NARROWEST_CODED
+from lance_cuvs.training.hubs import poll_bytes
 
 CALLS_AT_ONCE = 3
 """One batch does not fill a large GPU."""

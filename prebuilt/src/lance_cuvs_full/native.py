@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 from cuvs.neighbors import ivf_pq
 
-from lance_cuvs.cuda.workspace import Workspace
-from lance_cuvs.errors import DeviceError
+from lance_cuvs.backends.cuda.workspace import Workspace
 from lance_cuvs.model import Floats
+from lance_cuvs.runtime.errors import DeviceError
 from lance_cuvs_full.versions import POOL_FUNCTION
 
 # Opening an extension module finds the symbols of the very library that it is linked to.

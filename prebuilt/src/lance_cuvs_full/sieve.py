@@ -11,13 +11,13 @@ import cupy
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import slices
 from lance_cuvs.backends.contract import Queries
+from lance_cuvs.backends.cuda.launching import DeviceArray
+from lance_cuvs.backends.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.backends.query_scaler import QueryScaler
-from lance_cuvs.cuda.launching import DeviceArray
-from lance_cuvs.cuda.workspace import Workspace, open_workspace
-from lance_cuvs.device import Device, DeviceRows
+from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.device import Device, DeviceRows
 from lance_cuvs_full.array_thread import ArrayThread
 from lance_cuvs_full.arrays import FARTHEST_ROW, DeviceScaler, reporting_failures, view
 

@@ -14,18 +14,18 @@ import numpy as np
 from cuvs.neighbors import ivf_pq
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import Metric
-from lance_cuvs.cuda.launching import DeviceArray
-from lance_cuvs.cuda.sample import DeviceSample
-from lance_cuvs.cuda.workspace import Workspace, open_workspace
-from lance_cuvs.device import DeviceRows
-from lance_cuvs.kmeans.contract import Trained, TrainingOptions
-from lance_cuvs.kmeans.emphasis import codebook_points
-from lance_cuvs.kmeans.loop import repair
-from lance_cuvs.kmeans.training import fit_codewords, fit_partitions, serve_hubs
+from lance_cuvs.backends.cuda.launching import DeviceArray
+from lance_cuvs.backends.cuda.sample import DeviceSample
+from lance_cuvs.backends.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.model import ModelShape
-from lance_cuvs.scaler import EXAMPLES, Scaler
-from lance_cuvs.screening import unit_rows
+from lance_cuvs.numerics.scaler import EXAMPLES, Scaler
+from lance_cuvs.numerics.screening import unit_rows
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.device import DeviceRows
+from lance_cuvs.training.contract import Trained, TrainingOptions
+from lance_cuvs.training.emphasis import codebook_points
+from lance_cuvs.training.kmeans import repair
+from lance_cuvs.training.stages import fit_codewords, fit_partitions, serve_hubs
 from lance_cuvs_full import kernels, native
 from lance_cuvs_full.arrays import (
     FARTHEST_CENTROID,

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from importlib import metadata
 
-from lance_cuvs.errors import BackendUnavailableError
 from lance_cuvs.model import ModelShape
+from lance_cuvs.runtime.errors import BackendUnavailableError
 
 OLDEST, NEWEST = (26, 2), (26, 10)
 POOL_FUNCTION = "cuvsResourcesSetWorkspacePool"

@@ -8,19 +8,19 @@ from typing import Any
 
 import pyarrow as pa
 
-from lance_cuvs import calls
-from lance_cuvs.arguments import boolean
-from lance_cuvs.artifact import handoff
-from lance_cuvs.artifact_output import IvfPqArtifactOutput
+from lance_cuvs.api.artifact_output import IvfPqArtifactOutput
+from lance_cuvs.artifact import finalizing
+from lance_cuvs.backends.memory import Size
 from lance_cuvs.backends.request import DeviceList, Request
-from lance_cuvs.errors import ExistingIndexWarning, warn
-from lance_cuvs.progress import Progress, reporting
-from lance_cuvs.run.artifacts import ArtifactJob, build_artifact
-from lance_cuvs.run.memory import Size
-from lance_cuvs.run.vectors import encode_in_memory
+from lance_cuvs.build import planning as calls
+from lance_cuvs.build.artifacts import ArtifactJob, build_artifact
+from lance_cuvs.build.encode.vectors import encode_in_memory
+from lance_cuvs.lance_io.source import Dataset, Source
+from lance_cuvs.model.trained import IvfTrainingOutput
+from lance_cuvs.runtime.arguments import boolean
+from lance_cuvs.runtime.errors import ExistingIndexWarning, warn
+from lance_cuvs.runtime.progress import Progress, reporting
 from lance_cuvs.segment.live import ColumnIndexes
-from lance_cuvs.source import Dataset, Source
-from lance_cuvs.training_output import IvfTrainingOutput
 
 
 def build_ivf_pq_artifact(
@@ -84,7 +84,7 @@ def build_ivf_pq_artifact(
         indexes = ColumnIndexes.of(source)
         warn(ExistingIndexWarning, *indexes.change_of_metric(None, model.metric))
         stored = build_artifact(job, runner, report_progress)
-    handoff.warn_if_overtaken(stored, source.snapshot)
+    finalizing.warn_if_overtaken(stored, source.snapshot)
     return IvfPqArtifactOutput(stored, storage_options, source.snapshot)
 
 

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from lance_cuvs.arguments import MAX_DIMENSION, whole_number
 from lance_cuvs.backends.flavours import flavour
 from lance_cuvs.backends.kernel_cache import CacheInfo, KernelCache
-from lance_cuvs.errors import InvalidArgumentError
-from lance_cuvs.quantizers import CODINGS, QUANTIZERS, parse_index_type
+from lance_cuvs.model.quantizers import CODINGS, QUANTIZERS, parse_index_type
+from lance_cuvs.runtime.arguments import MAX_DIMENSION, whole_number
+from lance_cuvs.runtime.errors import InvalidArgumentError
 
 _ARCHITECTURE = re.compile(r"(?:sm_?)?(\d{1,2})\.?(\d)a?", re.IGNORECASE)
 

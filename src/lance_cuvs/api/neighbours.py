@@ -6,14 +6,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from lance_cuvs.arguments import Metric, parse_metric, whole_number
+from lance_cuvs.backends.memory import Limits, Size
 from lance_cuvs.backends.request import DeviceList, Request
-from lance_cuvs.progress import Progress, reporting
-from lance_cuvs.quality.exact import Search, search_exactly
-from lance_cuvs.quality.queries import parse_queries, refuse_multivectors
-from lance_cuvs.run.memory import Limits, Size
-from lance_cuvs.run.vectors import REPORT_KEY
-from lance_cuvs.source import Dataset, Source
+from lance_cuvs.build.encode.vectors import REPORT_KEY
+from lance_cuvs.lance_io.source import Dataset, Source
+from lance_cuvs.lance_io.source.queries import parse_queries, refuse_multivectors
+from lance_cuvs.runtime.arguments import Metric, parse_metric, whole_number
+from lance_cuvs.runtime.progress import Progress, reporting
+from lance_cuvs.search.exact import Search, search_exactly
 
 
 def nearest_exact(

@@ -9,12 +9,26 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from lance_cuvs import calls, storage
-from lance_cuvs.arguments import MAX_PARTITIONS, Metric, boolean, one_of
 from lance_cuvs.artifact import reuse
 from lance_cuvs.artifact.root import Root
+from lance_cuvs.backends.memory import Size
 from lance_cuvs.backends.request import DeviceList
-from lance_cuvs.errors import (
+from lance_cuvs.build import planning as calls
+from lance_cuvs.build import segments
+from lance_cuvs.build.artifacts import ArtifactJob, build_artifact, worth_of
+from lance_cuvs.build.encode.executor import Executor
+from lance_cuvs.build.encode.local import LocalExecutor
+from lance_cuvs.build.encode.shards import Resources
+from lance_cuvs.build.train import available_rows
+from lance_cuvs.index.inheritance import inheriting
+from lance_cuvs.index.opened import OpenIndex
+from lance_cuvs.index.segment import Segment
+from lance_cuvs.lance_io import storage
+from lance_cuvs.lance_io.source import Dataset, Source
+from lance_cuvs.model.quantizers import DEFAULT_INDEX_TYPE, QUANTIZERS
+from lance_cuvs.model.trained import IvfTrainingOutput
+from lance_cuvs.runtime.arguments import MAX_PARTITIONS, Metric, boolean, one_of
+from lance_cuvs.runtime.errors import (
     ExistingIndexWarning,
     InvalidArgumentError,
     LanceCuvsError,
@@ -22,27 +36,14 @@ from lance_cuvs.errors import (
     StaleSourceWarning,
     warn,
 )
-from lance_cuvs.progress import Progress, reporting
-from lance_cuvs.quantizers import DEFAULT_INDEX_TYPE, QUANTIZERS
-from lance_cuvs.quantizers.choice import CHOSEN, REASON
-from lance_cuvs.report import Report
-from lance_cuvs.run import segments
-from lance_cuvs.run.artifacts import ArtifactJob, build_artifact, worth_of
-from lance_cuvs.run.encoding import Executor
-from lance_cuvs.run.local import LocalExecutor
-from lance_cuvs.run.memory import Size
-from lance_cuvs.run.shards import Resources
-from lance_cuvs.run.train import available_rows
+from lance_cuvs.runtime.progress import Progress, reporting
+from lance_cuvs.runtime.report import Report
 from lance_cuvs.segment.coding_hints import codes_asked
 from lance_cuvs.segment.files import require_room
 from lance_cuvs.segment.live import ColumnIndexes
 from lance_cuvs.segment.old_releases import Readers
 from lance_cuvs.segment.written import WrittenSegment, parse_partition_size
-from lance_cuvs.segment_output import Segment
-from lance_cuvs.source import Dataset, Source
-from lance_cuvs.training_output import IvfTrainingOutput
-from lance_cuvs.upkeep.index import OpenIndex
-from lance_cuvs.upkeep.inheritance import inheriting
+from lance_cuvs.training.choice import CHOSEN, REASON
 
 _OPTIONS_OF_PQ = {"num_sub_vectors", "num_bits", "codes", "queries"}
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from lance_cuvs import calls
-from lance_cuvs.arguments import boolean
+from lance_cuvs.backends.memory import Size
 from lance_cuvs.backends.request import DeviceList
-from lance_cuvs.progress import Progress, reporting
-from lance_cuvs.run.memory import Size
-from lance_cuvs.source import Dataset, Source
-from lance_cuvs.training_output import IvfPqTrainingOutput, IvfTrainingOutput
+from lance_cuvs.build import planning as calls
+from lance_cuvs.lance_io.source import Dataset, Source
+from lance_cuvs.model.trained import IvfPqTrainingOutput, IvfTrainingOutput
+from lance_cuvs.runtime.arguments import boolean
+from lance_cuvs.runtime.progress import Progress, reporting
 
 
 def train_ivf(

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from lance_cuvs.artifact.records import StoredFile
-from lance_cuvs.storage import Folder, LocalFolder
-from lance_cuvs.threads import each_block
+from lance_cuvs.lance_io.storage import Folder, LocalFolder
+from lance_cuvs.runtime.threads import each_block
 
 BLOCK_BYTES = 4 << 20
 

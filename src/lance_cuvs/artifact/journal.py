@@ -14,8 +14,8 @@ from lance_cuvs.artifact.records import Receipt, from_json, to_json
 from lance_cuvs.artifact.root import RECEIPTS, Root
 from lance_cuvs.artifact.shard_reader import read_shard
 from lance_cuvs.artifact.shard_schema import PARTITION_IDS
-from lance_cuvs.errors import InvalidArtifactError
-from lance_cuvs.threads import each_file
+from lance_cuvs.runtime.errors import InvalidArtifactError
+from lance_cuvs.runtime.threads import each_file
 
 
 def note(root: Root, receipt: Receipt) -> str:

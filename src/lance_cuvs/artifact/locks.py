@@ -19,7 +19,7 @@ from itertools import count
 from pathlib import Path
 
 from lance_cuvs.artifact.root import LEASES, LOCK, Root
-from lance_cuvs.errors import ArtifactConflictError, StorageError
+from lance_cuvs.runtime.errors import ArtifactConflictError, StorageError
 
 BEAT_SECONDS = 1.0
 SILENCE_SECONDS = 6.0

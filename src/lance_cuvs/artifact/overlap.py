@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
-from lance_cuvs import storage
-from lance_cuvs.errors import ArtifactConflictError
+from lance_cuvs.lance_io import storage
+from lance_cuvs.runtime.errors import ArtifactConflictError
 
 
 def refuse_overlap(artifact_uri: storage.Uri, source_uri: str) -> None:

@@ -7,10 +7,10 @@ import json
 from dataclasses import dataclass, is_dataclass, replace
 from typing import Any, TypeVar
 
-from lance_cuvs import storage
-from lance_cuvs.errors import InvalidArtifactError
-from lance_cuvs.report import Report
-from lance_cuvs.source import Provenance, Span
+from lance_cuvs.lance_io import storage
+from lance_cuvs.lance_io.source import Provenance, Span
+from lance_cuvs.runtime.errors import InvalidArtifactError
+from lance_cuvs.runtime.report import Report
 
 FORMAT_VERSION = 4
 """The newest that we read. An artifact is written in the lowest that holds it."""

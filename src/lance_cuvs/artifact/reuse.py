@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lance_cuvs import storage
 from lance_cuvs.artifact.overlap import refuse_overlap
 from lance_cuvs.artifact.records import Manifest, Origin, Plan
 from lance_cuvs.artifact.root import MANIFEST, PLAN, VERSION_FILE, Root
 from lance_cuvs.artifact.writer import saved_training
-from lance_cuvs.errors import InvalidModelError, LanceCuvsWarning, warn
-from lance_cuvs.source import Source
-from lance_cuvs.training_output import IvfTrainingOutput
+from lance_cuvs.lance_io import storage
+from lance_cuvs.lance_io.source import Source
+from lance_cuvs.model.trained import IvfTrainingOutput
+from lance_cuvs.runtime.errors import InvalidModelError, LanceCuvsWarning, warn
 
 Options = Mapping[str, Any]
 """Training's arguments, as its report records them."""

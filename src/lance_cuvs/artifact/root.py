@@ -11,11 +11,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lance_cuvs import storage
 from lance_cuvs.artifact.records import Document, Manifest, NewerFormatError, Plan, from_json
-from lance_cuvs.errors import ArtifactConflictError, InvalidArgumentError, InvalidArtifactError
-from lance_cuvs.threads import each_file
-from lance_cuvs.training_output import MODEL_IN_ARTIFACT
+from lance_cuvs.lance_io import storage
+from lance_cuvs.model.trained import MODEL_IN_ARTIFACT
+from lance_cuvs.runtime.errors import (
+    ArtifactConflictError,
+    InvalidArgumentError,
+    InvalidArtifactError,
+)
+from lance_cuvs.runtime.threads import each_file
 
 OWN = "_lance_cuvs"
 MODEL = MODEL_IN_ARTIFACT

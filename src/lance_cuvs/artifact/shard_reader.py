@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import unchunked
 from lance_cuvs.artifact import checksums
 from lance_cuvs.artifact.records import Receipt
 from lance_cuvs.artifact.root import Root
 from lance_cuvs.artifact.shard_schema import PARTITION_IDS, schema
 from lance_cuvs.model import ModelShape
-from lance_cuvs.sorting import EncodedRows
+from lance_cuvs.numerics.arrays import unchunked
+from lance_cuvs.segment.sorting import EncodedRows
 
 
 def read_shard(root: Root, shard: Receipt, layout: pa.Schema) -> list[NDArray[Any]]:

@@ -10,15 +10,15 @@ import pyarrow as pa
 from lance.file import LanceFileWriter
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import to_lists
 from lance_cuvs.artifact import checksums
 from lance_cuvs.artifact.records import Plan, Receipt
 from lance_cuvs.artifact.root import PLAN, Root, fresh_data_name
 from lance_cuvs.artifact.shard_schema import FILE_VERSION, schema
-from lance_cuvs.errors import StorageError
 from lance_cuvs.model import ModelShape
-from lance_cuvs.sorting import EncodedRows, PartitionSort, Sizes
-from lance_cuvs.threads import each_block
+from lance_cuvs.numerics.arrays import to_lists
+from lance_cuvs.runtime.errors import StorageError
+from lance_cuvs.runtime.threads import each_block
+from lance_cuvs.segment.sorting import EncodedRows, PartitionSort, Sizes
 
 
 class ShardWriter:

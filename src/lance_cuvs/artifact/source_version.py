@@ -6,11 +6,11 @@ import os
 
 import lance
 
-from lance_cuvs import storage
 from lance_cuvs.artifact.records import Origin
 from lance_cuvs.artifact.stored import StoredArtifact
-from lance_cuvs.errors import InvalidArgumentError, InvalidArtifactError, InvalidColumnError
-from lance_cuvs.source import Provenance, Snapshot, Source
+from lance_cuvs.lance_io import storage
+from lance_cuvs.lance_io.source import Provenance, Snapshot, Source
+from lance_cuvs.runtime.errors import InvalidArgumentError, InvalidArtifactError, InvalidColumnError
 
 USE_A_SEGMENT = "artifact.write_segment() gives a segment that is checked when it is committed."
 

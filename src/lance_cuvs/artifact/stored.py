@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs import storage
 from lance_cuvs.artifact import checksums
 from lance_cuvs.artifact.locks import locked
 from lance_cuvs.artifact.overlap import refuse_overlap
@@ -18,10 +17,15 @@ from lance_cuvs.artifact.records import Inventory, Manifest, StoredFile, to_json
 from lance_cuvs.artifact.root import DATA, MANIFEST, MODEL, OWN, PLAN, VERSION_FILE, VERSIONS, Root
 from lance_cuvs.artifact.shard_reader import StoredShard, read_shard
 from lance_cuvs.artifact.shard_schema import schema
-from lance_cuvs.errors import ArtifactConflictError, InvalidArgumentError, InvalidArtifactError
-from lance_cuvs.lance_internals import precomputed_codes
-from lance_cuvs.threads import each_file
-from lance_cuvs.training_output import IvfPqTrainingOutput, IvfTrainingOutput
+from lance_cuvs.lance_io import storage
+from lance_cuvs.lance_io.internals import precomputed_codes
+from lance_cuvs.model.trained import IvfPqTrainingOutput, IvfTrainingOutput
+from lance_cuvs.runtime.errors import (
+    ArtifactConflictError,
+    InvalidArgumentError,
+    InvalidArtifactError,
+)
+from lance_cuvs.runtime.threads import each_file
 
 ShardRows = tuple[int, NDArray[np.uint64], NDArray[np.uint32], NDArray[np.uint8]]
 

@@ -12,7 +12,6 @@ from typing import Self
 
 import numpy as np
 
-from lance_cuvs import storage
 from lance_cuvs.artifact import checksums, journal
 from lance_cuvs.artifact.lance_version import lance_version
 from lance_cuvs.artifact.locks import locked
@@ -39,9 +38,10 @@ from lance_cuvs.artifact.root import (
 )
 from lance_cuvs.artifact.shard_writer import ShardWriter
 from lance_cuvs.artifact.stored import StoredArtifact
-from lance_cuvs.errors import InvalidArtifactError, StorageError
-from lance_cuvs.report import Report
-from lance_cuvs.training_output import IvfTrainingOutput
+from lance_cuvs.lance_io import storage
+from lance_cuvs.model.trained import IvfTrainingOutput
+from lance_cuvs.runtime.errors import InvalidArtifactError, StorageError
+from lance_cuvs.runtime.report import Report
 
 OriginAt = Callable[[int], Origin | None]
 

@@ -14,12 +14,12 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.kernel_cache import KernelCache
-from lance_cuvs.device import Device, DeviceRows
-from lance_cuvs.kmeans.contract import Trained, TrainingOptions
-from lance_cuvs.kmeans.loop import Partitions
 from lance_cuvs.model import Floats, Model, ModelShape
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.device import Device, DeviceRows
+from lance_cuvs.training.contract import Trained, TrainingOptions
+from lance_cuvs.training.kmeans import Partitions
 
 
 @dataclass(frozen=True)

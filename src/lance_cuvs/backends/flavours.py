@@ -7,8 +7,8 @@ from dataclasses import replace
 from importlib import metadata
 
 from lance_cuvs.backends.contract import Backend
-from lance_cuvs.device import Device
-from lance_cuvs.errors import (
+from lance_cuvs.runtime.device import Device
+from lance_cuvs.runtime.errors import (
     BackendUnavailableError,
     DeviceError,
 )

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import Metric
 from lance_cuvs.backends.contract import Queries
-from lance_cuvs.scaler import TYPICAL_LENGTH, Scaler, typical_length
-from lance_cuvs.screening import unit_rows
+from lance_cuvs.numerics.scaler import TYPICAL_LENGTH, Scaler, typical_length
+from lance_cuvs.numerics.screening import unit_rows
+from lance_cuvs.runtime.arguments import Metric
 
 
 class QueryScaler:

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
 
-from lance_cuvs import settings
-from lance_cuvs.arguments import one_of
 from lance_cuvs.backends.flavours import (
     PACKAGES,
     entry_points,
 )
-from lance_cuvs.device import CPU, Device
-from lance_cuvs.errors import (
+from lance_cuvs.runtime import settings
+from lance_cuvs.runtime.arguments import one_of
+from lance_cuvs.runtime.device import CPU, Device
+from lance_cuvs.runtime.errors import (
     InvalidArgumentError,
 )
 

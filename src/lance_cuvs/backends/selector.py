@@ -13,14 +13,14 @@ from lance_cuvs.backends.flavours import (
     one_error,
 )
 from lance_cuvs.backends.request import Request
-from lance_cuvs.device import CPU, Device
-from lance_cuvs.errors import (
+from lance_cuvs.model import ModelShape
+from lance_cuvs.runtime.device import CPU, Device
+from lance_cuvs.runtime.errors import (
     BackendUnavailableError,
     DeviceError,
     FallbackWarning,
 )
-from lance_cuvs.model import ModelShape
-from lance_cuvs.report import DeviceReport, Report
+from lance_cuvs.runtime.report import DeviceReport, Report
 
 _SMALL_JOB_SECONDS = 0.1
 """Of `cpu`. A GPU takes 0.35 s to start in a process, and then 0.03 s for each job."""

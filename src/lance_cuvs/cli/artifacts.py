@@ -29,7 +29,7 @@ def inspect(artifact_uri: Artifact, store: Stores) -> Result:
 
 def verify(artifact_uri: Artifact, *, dataset_uri: MovedDataset = None, store: Stores) -> Result:
     """Check that an artifact is intact and matches its dataset."""
-    from lance_cuvs.wording import counted
+    from lance_cuvs.runtime.wording import counted
 
     artifact = lance_cuvs.IvfPqArtifactOutput.load(artifact_uri, **store.given())
     artifact.verify(dataset_uri=dataset_uri)
@@ -100,7 +100,7 @@ def _verdict(
     refine_factor: int | None,
     index_type: str,
 ) -> str:
-    from lance_cuvs.quantizers import QUANTIZERS
+    from lance_cuvs.model.quantizers import QUANTIZERS
 
     if enough is not None:
         refined = f", with refine_factor={refine_factor}" if refine_factor else ""

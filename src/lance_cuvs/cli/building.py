@@ -47,10 +47,10 @@ def build(
     """
     from lance_cuvs.api.training import train_ivf
     from lance_cuvs.artifact import reuse
-    from lance_cuvs.calls import parse_training, training_defaults, with_queries
+    from lance_cuvs.build.planning import parse_training, training_defaults, with_queries
     from lance_cuvs.cli import describing
-    from lance_cuvs.quantizers import DEFAULT_INDEX_TYPE
-    from lance_cuvs.source import Source
+    from lance_cuvs.lance_io.source import Source
+    from lance_cuvs.model.quantizers import DEFAULT_INDEX_TYPE
 
     shared = {**running.given(), "storage_options": store.options}
     fragments = encoding.given().get("fragment_ids")
@@ -98,7 +98,7 @@ def train(
     """Train a model and save it, for `encode`."""
     from lance_cuvs.api.training import train_ivf
     from lance_cuvs.cli import describing, destination
-    from lance_cuvs.source import Source
+    from lance_cuvs.lance_io.source import Source
 
     source = Source.open(dataset_uri, column, storage_options=store.options)
     destination.check_model_file(output, source, store.artifact_options, overwrite)
@@ -127,7 +127,7 @@ def encode(
     Repeating an interrupted command resumes it.
     """
     from lance_cuvs.cli import describing
-    from lance_cuvs.source import Source
+    from lance_cuvs.lance_io.source import Source
 
     training = lance_cuvs.IvfTrainingOutput.load(model, storage_options=store.artifact_options)
     source = Source.open(dataset_uri, column, storage_options=store.options)

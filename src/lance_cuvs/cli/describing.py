@@ -4,15 +4,15 @@ import statistics
 from dataclasses import replace
 from typing import Any
 
-from lance_cuvs import storage
-from lance_cuvs.artifact_output import IvfPqArtifactOutput
+from lance_cuvs.api.artifact_output import IvfPqArtifactOutput
 from lance_cuvs.cli.finalizing import finalizing_code
-from lance_cuvs.cli.index_run import Outcome
 from lance_cuvs.cli.options import Stores
 from lance_cuvs.cli.terminal import Result, facts, with_flags
-from lance_cuvs.report import Report
-from lance_cuvs.training_output import IvfTrainingOutput
-from lance_cuvs.wording import by_reason, counted
+from lance_cuvs.index.maintaining import Outcome
+from lance_cuvs.lance_io import storage
+from lance_cuvs.model.trained import IvfTrainingOutput
+from lance_cuvs.runtime.report import Report
+from lance_cuvs.runtime.wording import by_reason, counted
 
 _DONE = {"build": "Built", "rebuild": "Rebuilt", "update": "Updated"}
 

@@ -1,10 +1,10 @@
 """Refusing a bad `--output` before any time is spent on training."""
 
-from lance_cuvs import storage
 from lance_cuvs.artifact.overlap import refuse_overlap
-from lance_cuvs.errors import InvalidArgumentError, InvalidModelError
-from lance_cuvs.source import Source
-from lance_cuvs.training_output import IvfTrainingOutput
+from lance_cuvs.lance_io import storage
+from lance_cuvs.lance_io.source import Source
+from lance_cuvs.model.trained import IvfTrainingOutput
+from lance_cuvs.runtime.errors import InvalidArgumentError, InvalidModelError
 
 
 def check_model_file(uri: str, source: Source, options: storage.Options, overwrite: bool) -> None:

@@ -2,8 +2,8 @@
 
 import re
 
-from lance_cuvs import storage
-from lance_cuvs.artifact_output import IvfPqArtifactOutput
+from lance_cuvs.api.artifact_output import IvfPqArtifactOutput
+from lance_cuvs.lance_io import storage
 
 
 def finalizing_code(

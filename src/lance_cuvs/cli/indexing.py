@@ -23,14 +23,14 @@ from lance_cuvs.cli.options import (
 )
 from lance_cuvs.cli.ray_connection import connected
 from lance_cuvs.cli.terminal import Interrupted, Result, notice, option_name
-from lance_cuvs.errors import LanceCuvsWarning, warn
+from lance_cuvs.runtime.errors import LanceCuvsWarning, warn
 
 if TYPE_CHECKING:
     from lance_cuvs import Segment
-    from lance_cuvs.cli.deciding import IndexRequest, Step
-    from lance_cuvs.cli.index_run import RecallCheck
-    from lance_cuvs.run.shards import Resources
-    from lance_cuvs.source import Source
+    from lance_cuvs.build.encode.shards import Resources
+    from lance_cuvs.index.deciding import IndexRequest, Step
+    from lance_cuvs.index.maintaining import RecallCheck
+    from lance_cuvs.lance_io.source import Source
 
 
 @dataclass
@@ -84,14 +84,14 @@ def index(
 
     The same command is right every night. Until the commit, searches see the dataset as it was.
     """
-    from lance_cuvs import calls
     from lance_cuvs.api.segments import check_build, require_place_for_shards
     from lance_cuvs.artifact.root import Root
+    from lance_cuvs.build import planning as calls
     from lance_cuvs.cli import describing
-    from lance_cuvs.cli.deciding import IndexRequest, has_spent_artifact, training_options
-    from lance_cuvs.cli.index_run import IndexRun
+    from lance_cuvs.index.deciding import IndexRequest, has_spent_artifact, training_options
+    from lance_cuvs.index.maintaining import IndexRun
+    from lance_cuvs.lance_io.source import Source
     from lance_cuvs.segment.written import parse_partition_size
-    from lance_cuvs.source import Source
 
     if rebuild_if_needed and (model or encoding.fragment_ids):
         message = "a rebuild trains on the whole table, so leave out --model and --fragment-ids"
@@ -175,8 +175,8 @@ def index(
 
 def _source(dataset: str, column: str | None, name: str | None, store: Stores) -> "Source":
     """Among several vector columns, one that has the index needs no naming."""
-    from lance_cuvs.source import Snapshot, Source
-    from lance_cuvs.upkeep.index import vector_indexes
+    from lance_cuvs.index.opened import vector_indexes
+    from lance_cuvs.lance_io.source import Snapshot, Source
 
     snapshot = Snapshot.open(dataset, store.options)
     indexed = {path for each, path in vector_indexes(snapshot) if name in (None, each.name)}
@@ -189,9 +189,9 @@ def _training_queries(
     request: "IndexRequest", source: "Source", queries: Any, recall: RecallOptions
 ) -> Any:
     """Those that search codes are to learn from. A few are only for `--min-recall`."""
-    from lance_cuvs.quantizers.search.training import FEWEST_QUERIES
     from lance_cuvs.segment.coding_hints import codes_asked
     from lance_cuvs.segment.live import ColumnIndexes
+    from lance_cuvs.training.search_codes.training import FEWEST_QUERIES
 
     if queries is None or request.model:
         return None
@@ -212,14 +212,14 @@ def _recall_check(
     running: Running,
 ) -> "RecallCheck | None":
     """Whatever would stop the measuring is refused now, and not after a build."""
-    from lance_cuvs.cli.index_run import RecallCheck
-    from lance_cuvs.quality.measured import Setting
-    from lance_cuvs.upkeep.evaluation import (
+    from lance_cuvs.api.evaluation import (
         MAX_NPROBES,
         MAX_REFINE_FACTOR,
         check_trial,
         parse_settings,
     )
+    from lance_cuvs.evaluation.measured import Setting
+    from lance_cuvs.index.maintaining import RecallCheck
 
     if recall.min_recall is None:
         if idle := {**recall.given(), **asked}:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import lance_cuvs
 from lance_cuvs.cli.options import numbers, option, words
 from lance_cuvs.cli.terminal import Result, facts, notice
-from lance_cuvs.errors import BackendUnavailableError, InvalidArgumentError
+from lance_cuvs.runtime.errors import BackendUnavailableError, InvalidArgumentError
 
 _DISTRIBUTIONS = (
     "lance-cuvs-core",
@@ -28,7 +28,7 @@ _DISTRIBUTIONS = (
 def info() -> Result:
     """Show flavours, GPUs and versions, and what `auto` would pick."""
     from lance_cuvs.backends.flavours import PACKAGES, survey
-    from lance_cuvs.wording import format_bytes
+    from lance_cuvs.runtime.wording import format_bytes
 
     outcomes, devices, versions = survey(), lance_cuvs.devices(), _versions()
     flavours = {name: f"Not installed; install {package}." for name, package in PACKAGES.items()}
@@ -63,7 +63,7 @@ def info() -> Result:
 
 def show() -> Result:
     """Show where the compiled kernels are, and their size."""
-    from lance_cuvs.wording import format_bytes
+    from lance_cuvs.runtime.wording import format_bytes
 
     cache = lance_cuvs.cache_info()
     targets = f" for {', '.join(cache.architectures)}" if cache.architectures else ""
@@ -92,7 +92,7 @@ def warm(
     ] = None,
 ) -> Result:
     """Compile the kernels ahead of a job."""
-    from lance_cuvs.calls import given
+    from lance_cuvs.build.planning import given
 
     notice("Compiling the kernels that are not in the cache...")
     widths: Any = dimensions or None

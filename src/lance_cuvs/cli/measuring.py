@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from lance_cuvs.cli.options import Group, option
-from lance_cuvs.errors import InvalidArgumentError
+from lance_cuvs.runtime.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
-    from lance_cuvs.quality.measured import Setting
+    from lance_cuvs.evaluation.measured import Setting
 
 Queries = Annotated[
     Path | None, option("FILE.npy", "A query a row. [default: drawn from the dataset]", "--queries")
@@ -59,7 +59,7 @@ def search_code(
     column: str, metric: str, setting: "Setting", k: int, filter: str | None = None
 ) -> dict[str, str]:
     """To paste, by library."""
-    from lance_cuvs.quality.measured import ADVISED_PROBES
+    from lance_cuvs.evaluation.measured import ADVISED_PROBES
 
     settings, metric = setting.given(ADVISED_PROBES), metric.lower()
     nearest = {"k": k, "metric": metric, **settings}

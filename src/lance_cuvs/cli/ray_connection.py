@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import typer
 
 from lance_cuvs.cli.options import Executor, Running
-from lance_cuvs.errors import BackendUnavailableError
+from lance_cuvs.runtime.errors import BackendUnavailableError
 
 
 @contextmanager

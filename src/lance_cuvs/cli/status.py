@@ -8,7 +8,7 @@ import typer
 from lance_cuvs.cli.measuring import QueryOptions, search_code, share
 from lance_cuvs.cli.options import Backend, Column, Dataset, Progress, Store, option
 from lance_cuvs.cli.terminal import Result, facts, option_name
-from lance_cuvs.errors import ExistingIndexWarning, QualityWarning, warn
+from lance_cuvs.runtime.errors import ExistingIndexWarning, QualityWarning, warn
 
 if TYPE_CHECKING:
     from lance_cuvs import IndexDescription
@@ -35,13 +35,14 @@ def status(
     store: Store,
 ) -> Result:
     """Describe an index, and say whether it needs an update or a rebuild."""
-    from lance_cuvs import storage
+    from lance_cuvs.api import evaluation
+    from lance_cuvs.backends.memory import Limits
     from lance_cuvs.backends.request import Request
-    from lance_cuvs.progress import reporting
-    from lance_cuvs.quality.measured import ADVISED_PROBES, Scorer
-    from lance_cuvs.run.memory import Limits
-    from lance_cuvs.upkeep import evaluation, health
-    from lance_cuvs.upkeep.index import OpenIndex
+    from lance_cuvs.evaluation.measured import ADVISED_PROBES, Scorer
+    from lance_cuvs.index import health
+    from lance_cuvs.index.opened import OpenIndex
+    from lance_cuvs.lance_io import storage
+    from lance_cuvs.runtime.progress import reporting
 
     asked, request = query_options.given(), Request.parse(backend or "auto")
     if asked and target_recall is None:
@@ -89,8 +90,8 @@ def status(
 
 def _lines(index: "IndexDescription", uri: str) -> list[str]:
     from lance_cuvs.cli.describing import coverage
-    from lance_cuvs.quantizers import QUANTIZERS
-    from lance_cuvs.wording import counted
+    from lance_cuvs.model.quantizers import QUANTIZERS
+    from lance_cuvs.runtime.wording import counted
 
     rows: dict[str, Any] = {
         "Index": f"{index.name}, {index.index_type} on column {index.column}",

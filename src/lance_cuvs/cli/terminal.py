@@ -17,7 +17,7 @@ from typing import Any, TextIO
 
 import typer
 
-from lance_cuvs.errors import LanceCuvsError, LanceCuvsWarning
+from lance_cuvs.runtime.errors import LanceCuvsError, LanceCuvsWarning
 
 # Typer does not export this class, and its releases keep it in different packages.
 _UsageError: Any = typer.BadParameter.__mro__[1]
@@ -121,7 +121,7 @@ class Terminal:
             notice(f"warning: {text}")
 
     def _presentable(self, message: str) -> str:
-        from lance_cuvs.storage import redacted
+        from lance_cuvs.lance_io.storage import redacted
 
         return with_flags(redacted(message, self._pairs))
 

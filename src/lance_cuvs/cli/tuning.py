@@ -18,7 +18,7 @@ from lance_cuvs.cli.options import (
 from lance_cuvs.cli.terminal import Result, facts, option_name, with_flags
 
 if TYPE_CHECKING:
-    from lance_cuvs.tuning.tune import Row, Tuned
+    from lance_cuvs.evaluation.tuning.tune import Row, Tuned
 
 _BUILT_BY = ("index_type", "num_partitions", "num_sub_vectors", "num_bits", "codes")
 
@@ -51,12 +51,13 @@ def tune(
     store: Store,
 ) -> Result:
     """Try several indexes on a copy, and print how to build and search the best."""
-    from lance_cuvs import calls, storage
+    from lance_cuvs.build import planning as calls
     from lance_cuvs.cli.plot import Plot
-    from lance_cuvs.progress import reporting
-    from lance_cuvs.quality.measured import Setting
-    from lance_cuvs.source import Source
-    from lance_cuvs.tuning.tune import Goal, label, run_tuning
+    from lance_cuvs.evaluation.measured import Setting
+    from lance_cuvs.evaluation.tuning.tune import Goal, label, run_tuning
+    from lance_cuvs.lance_io import storage
+    from lance_cuvs.lance_io.source import Source
+    from lance_cuvs.runtime.progress import reporting
 
     resources = calls.parse_resources(backend or "auto", devices, memory_limit, host_memory_limit)
     neighbours = 10 if k is None else k

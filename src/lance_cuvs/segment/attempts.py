@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from lance_cuvs.lance_io.source import Snapshot
 from lance_cuvs.segment import history
-from lance_cuvs.source import Snapshot
 
 
 @dataclass

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lance_cuvs import storage
-from lance_cuvs.errors import InvalidSegmentError, StaleDatasetError
+from lance_cuvs.lance_io import storage
+from lance_cuvs.lance_io.source import Snapshot
+from lance_cuvs.lance_io.source.column import path_of
+from lance_cuvs.lance_io.source.provenance import current_in
 from lance_cuvs.model import Model
-from lance_cuvs.quantizers.search import with_loss
+from lance_cuvs.model.quantizers.search_codes import with_loss
+from lance_cuvs.runtime.errors import InvalidSegmentError, StaleDatasetError
+from lance_cuvs.runtime.wording import listed
 from lance_cuvs.segment import history
 from lance_cuvs.segment.live import ColumnIndexes, LiveIndex, segment_uuids
 from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.segment.written import WrittenSegment
-from lance_cuvs.source import Snapshot
-from lance_cuvs.source.column import path_of
-from lance_cuvs.source.provenance import current_in
-from lance_cuvs.wording import listed
 
 _BUILD_AGAIN = "build it again, with training=segment.training to keep the model"
 _UPDATE_AGAIN = "call update_segment again, on the latest version"

@@ -10,9 +10,9 @@ import base64
 from collections.abc import Mapping
 from contextlib import suppress
 
-from lance_cuvs.host.threads import single_threaded_blas
 from lance_cuvs.model import Model
-from lance_cuvs.quantizers.search.loss import SearchLoss
+from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
+from lance_cuvs.runtime.blas import single_threaded_blas
 
 _CODES, _LOSS = "lance_cuvs.codes", "lance_cuvs.search_loss"
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from lance_cuvs import storage
-from lance_cuvs.index_format.layout import AUXILIARY_FILE, INDEX_FILE, INDICES
-from lance_cuvs.source import Snapshot
-from lance_cuvs.threads import each_file
+from lance_cuvs.lance_io import storage
+from lance_cuvs.lance_io.source import Snapshot
+from lance_cuvs.runtime.threads import each_file
+from lance_cuvs.segment.format.layout import AUXILIARY_FILE, INDEX_FILE, INDICES
 
 _READ_BYTES = 4 << 20
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from lance import LanceOperation
 
+from lance_cuvs.lance_io.source import Provenance, Snapshot
+from lance_cuvs.lance_io.source.column import path_of
 from lance_cuvs.segment.live import live_indexes
-from lance_cuvs.source import Provenance, Snapshot
-from lance_cuvs.source.column import path_of
 
 # Lance carries an index commit past these, and leaves the rows that they touched unindexed.
 _ROW_CHANGES = (LanceOperation.Append, LanceOperation.Delete, LanceOperation.Update)

@@ -10,14 +10,14 @@ import lance
 import numpy as np
 from numpy.typing import NDArray
 
+from lance_cuvs.lance_io.source import Picks, Source
+from lance_cuvs.lance_io.source.provenance import live_offsets
 from lance_cuvs.model import Model
-from lance_cuvs.screening import RowStatus, screen
+from lance_cuvs.numerics.screening import RowStatus, screen
+from lance_cuvs.runtime.threads import each_block, each_file
 from lance_cuvs.segment.merge import PartitionSlices, cut_into_groups
+from lance_cuvs.segment.sorting import EncodedRows
 from lance_cuvs.segment.stored import StoredSegment
-from lance_cuvs.sorting import EncodedRows
-from lance_cuvs.source import Picks, Source
-from lance_cuvs.source.provenance import live_offsets
-from lance_cuvs.threads import each_block, each_file
 
 _BLOCK_BYTES = 2 << 20
 _IDS_AT_ONCE = 1 << 17

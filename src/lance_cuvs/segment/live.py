@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from lance_cuvs.arguments import Metric
-from lance_cuvs.errors import InvalidArgumentError
-from lance_cuvs.index_format.layout import VECTOR_DETAILS
-from lance_cuvs.source import Snapshot, Source
+from lance_cuvs.lance_io.source import Snapshot, Source
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.errors import InvalidArgumentError
+from lance_cuvs.segment.format.layout import VECTOR_DETAILS
 
 _METRICS = {metric.upper(): metric for metric in Metric}
 

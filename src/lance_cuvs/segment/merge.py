@@ -10,10 +10,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lance_cuvs.arrays import ByteTable
-from lance_cuvs.errors import InvalidArtifactError
-from lance_cuvs.sorting import EncodedRows
-from lance_cuvs.threads import each_file
+from lance_cuvs.numerics.arrays import ByteTable
+from lance_cuvs.runtime.errors import InvalidArtifactError
+from lance_cuvs.runtime.threads import each_file
+from lance_cuvs.segment.sorting import EncodedRows
 
 
 class SortedRun(Protocol):

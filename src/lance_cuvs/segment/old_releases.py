@@ -5,13 +5,13 @@ from __future__ import annotations
 from contextlib import suppress
 from functools import cached_property
 
-from lance_cuvs.arguments import Metric
-from lance_cuvs.errors import StorageError
-from lance_cuvs.lance_internals import writer_version
+from lance_cuvs.lance_io.internals import writer_version
+from lance_cuvs.lance_io.source import Snapshot
 from lance_cuvs.model import Model
-from lance_cuvs.quantizers import QUANTIZERS
-from lance_cuvs.source import Snapshot
-from lance_cuvs.threads import each_file
+from lance_cuvs.model.quantizers import QUANTIZERS
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.errors import StorageError
+from lance_cuvs.runtime.threads import each_file
 
 _MOST_VERSIONS, _FEWEST_VERSIONS = 32, 8
 _MOST_FRAGMENTS = 1 << 16

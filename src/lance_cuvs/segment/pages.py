@@ -11,11 +11,11 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arrays import slices
-from lance_cuvs.index_format import layout
 from lance_cuvs.model import ModelShape
+from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.runtime.threads import each_file
+from lance_cuvs.segment.format import layout
 from lance_cuvs.segment.merge import Merge, Page, SortedRun, Window, room_for
-from lance_cuvs.threads import each_file
 
 PageSource = Callable[[], NDArray[np.uint8]]
 Calls = Callable[[str, Sequence[tuple[Any, ...]]], Iterator[tuple[int, Any]]]

@@ -14,19 +14,19 @@ import pyarrow as pa
 from lance.file import LanceFileReader
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import to_bytes, unchunked
-from lance_cuvs.errors import InvalidModelError
-from lance_cuvs.index_format import reading
-from lance_cuvs.index_format.layout import AUXILIARY_FILE, INDEX_FILE, INDICES
-from lance_cuvs.index_format.types import is_interleaved, quantizer_of
+from lance_cuvs.lance_io.source import Snapshot
+from lance_cuvs.lance_io.storage import Folder
 from lance_cuvs.model import Floats, Model
-from lance_cuvs.quantizers.search.loss import SearchLoss
+from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
+from lance_cuvs.numerics.arrays import to_bytes, unchunked
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.errors import InvalidModelError
+from lance_cuvs.runtime.threads import each_block
+from lance_cuvs.segment.format import reading
+from lance_cuvs.segment.format.layout import AUXILIARY_FILE, INDEX_FILE, INDICES
+from lance_cuvs.segment.format.types import is_interleaved, quantizer_of
 from lance_cuvs.segment.merge import PartitionSlices, cut_into_groups
-from lance_cuvs.sorting import EncodedRows
-from lance_cuvs.source import Snapshot
-from lance_cuvs.storage import Folder
-from lance_cuvs.threads import each_block
+from lance_cuvs.segment.sorting import EncodedRows
 
 _BLOCK_BYTES = 1 << 20
 

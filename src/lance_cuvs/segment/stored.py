@@ -10,16 +10,16 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from lance_cuvs.arrays import slices, to_bytes
-from lance_cuvs.errors import InvalidModelError, StorageError
-from lance_cuvs.index_format import reading
-from lance_cuvs.index_format.layout import AUXILIARY_FILE, INDEX_FILE
 from lance_cuvs.model import Model
-from lance_cuvs.quantizers.pq import unpacked
-from lance_cuvs.quantizers.search import with_loss
+from lance_cuvs.model.quantizers.pq import unpacked
+from lance_cuvs.model.quantizers.search_codes import with_loss
+from lance_cuvs.numerics.arrays import slices, to_bytes
+from lance_cuvs.runtime.errors import InvalidModelError, StorageError
+from lance_cuvs.runtime.threads import each_block
 from lance_cuvs.segment.files import Extent, are_intact
+from lance_cuvs.segment.format import reading
+from lance_cuvs.segment.format.layout import AUXILIARY_FILE, INDEX_FILE
 from lance_cuvs.segment.reader import SegmentReader
-from lance_cuvs.threads import each_block
 
 Verdict = TypeVar("Verdict")
 

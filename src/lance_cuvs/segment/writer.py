@@ -13,15 +13,15 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs import storage
-from lance_cuvs.errors import StorageError
-from lance_cuvs.index_format import layout
-from lance_cuvs.lanes import Lanes
+from lance_cuvs.lance_io import storage
+from lance_cuvs.lance_io.source import Snapshot
 from lance_cuvs.model import Model
+from lance_cuvs.runtime.errors import StorageError
+from lance_cuvs.runtime.lanes import Lanes
 from lance_cuvs.segment.files import Extent, SegmentFiles, new_files
+from lance_cuvs.segment.format import layout
 from lance_cuvs.segment.merge import SortedRun
 from lance_cuvs.segment.pages import PageMaker, PageSource, Workers, WritingPlan
-from lance_cuvs.source import Snapshot
 
 
 @dataclass(frozen=True)

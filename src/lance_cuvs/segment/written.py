@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import lance
 
-from lance_cuvs.arguments import whole_number
-from lance_cuvs.index_format import layout
+from lance_cuvs.lance_io.source import Provenance, Snapshot
 from lance_cuvs.model import Model
-from lance_cuvs.report import Report
+from lance_cuvs.runtime.arguments import whole_number
+from lance_cuvs.runtime.report import Report
 from lance_cuvs.segment.files import SegmentFiles
+from lance_cuvs.segment.format import layout
 from lance_cuvs.segment.stored import StoredSegment
-from lance_cuvs.source import Provenance, Snapshot
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """IVF_SQ and IVF_FLAT, which code each component by itself. A warp takes a row."""
 
-from lance_cuvs.quantizers.sq.bounds import TOP
+from lance_cuvs.model.quantizers.sq.bounds import TOP
 from lance_cuvs_jit.kernels import ptx
 from lance_cuvs_jit.kernels.ptx import Address, F64s, Int, Real, U8s, cuda
 from lance_cuvs_jit.tiling import BLOCK_WARPS

@@ -1,4 +1,4 @@
-"""Search codes: the descent of `lance_cuvs.quantizers.search.descent`, in float32.
+"""Search codes: the descent of `lance_cuvs.model.quantizers.search_codes.descent`, in float32.
 
 A block is one warp, and a thread takes two rows. Their errors are too many for registers or shared
 memory, so they stay in `scratch`, as `(blocks, components, rows of a block)`. To read them less
@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from lance_cuvs.quantizers.search.loss import FARTHEST, SHORTEST, SWEEPS
+from lance_cuvs.model.quantizers.search_codes.loss import FARTHEST, SHORTEST, SWEEPS
 from lance_cuvs_jit.kernels import ptx
 from lance_cuvs_jit.kernels.codes import Rows, quantized
 from lance_cuvs_jit.kernels.ptx import (

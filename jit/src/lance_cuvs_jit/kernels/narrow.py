@@ -3,7 +3,7 @@
 import math
 
 from lance_cuvs.model import MAX_MAGNITUDE, MIN_LENGTH
-from lance_cuvs.screening import RowStatus
+from lance_cuvs.numerics.screening import RowStatus
 from lance_cuvs_jit.kernels import ptx
 from lance_cuvs_jit.kernels.ptx import (
     WARP,

@@ -16,7 +16,7 @@ from numba import cuda
 from numba.cuda import dispatcher, types
 from numba.cuda.extending import intrinsic
 
-from lance_cuvs.cuda.launching import ANY_ARRAY, INTEGER, REAL
+from lance_cuvs.backends.cuda.launching import ANY_ARRAY, INTEGER, REAL
 
 # A parameter's type in the kernel, and what a launch has to pass for it.
 Int: TypeAlias = Annotated[int, types.int64, INTEGER]

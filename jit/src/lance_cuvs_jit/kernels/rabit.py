@@ -1,4 +1,4 @@
-"""RaBitQ codes, by the rules in `lance_cuvs.quantizers.rq.coding`.
+"""RaBitQ codes, by the rules in `lance_cuvs.model.quantizers.rq.coding`.
 
 A block is one warp and codes one row, whose direction stays in shared memory as float32. Each lane
 tries another stretch on the whole row, so that the search needs no sums across lanes.
@@ -6,9 +6,9 @@ tries another stretch on the whole row, so that the search needs no sums across 
 
 import math
 
-from lance_cuvs.quantizers.rq.coding import CONFIDENCE, LARGEST_FACTOR
-from lance_cuvs.quantizers.rq.packing import BLOCK
-from lance_cuvs.quantizers.rq.rotation import ROUNDS
+from lance_cuvs.model.quantizers.rq.coding import CONFIDENCE, LARGEST_FACTOR
+from lance_cuvs.model.quantizers.rq.packing import BLOCK
+from lance_cuvs.model.quantizers.rq.rotation import ROUNDS
 from lance_cuvs_jit.kernels import ptx
 from lance_cuvs_jit.kernels.codes import Rows, quantized
 from lance_cuvs_jit.kernels.ptx import (

@@ -10,22 +10,22 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import mapped, slices
 from lance_cuvs.backends.contract import Encoded, Memory, Queries
 from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions
 from lance_cuvs.backends.cpu.sample import HostSample
 from lance_cuvs.backends.kernel_cache import KernelCache
-from lance_cuvs.device import CPU, Device, DeviceRows
-from lance_cuvs.host.nearest import Nearest, scratch_bytes
-from lance_cuvs.host.threads import Threads, open_threads, single_threaded_blas
-from lance_cuvs.kmeans.contract import Trained, TrainingOptions
-from lance_cuvs.kmeans.groups import Grouping, Groups
-from lance_cuvs.kmeans.hubs import poll_bytes
-from lance_cuvs.kmeans.training import train_model
 from lance_cuvs.model import Floats, Model, ModelShape
-from lance_cuvs.quantizers.base import NARROWEST_CODED, Coder
-from lance_cuvs.screening import as_points, screen
+from lance_cuvs.model.quantizers.base import NARROWEST_CODED, Coder
+from lance_cuvs.numerics.arrays import mapped, slices
+from lance_cuvs.numerics.nearest import Nearest, scratch_bytes
+from lance_cuvs.numerics.screening import as_points, screen
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.blas import Threads, open_threads, single_threaded_blas
+from lance_cuvs.runtime.device import CPU, Device, DeviceRows
+from lance_cuvs.training.contract import Trained, TrainingOptions
+from lance_cuvs.training.groups import Grouping, Groups
+from lance_cuvs.training.hubs import poll_bytes
+from lance_cuvs.training.stages import train_model
 
 _GROUP_LANES = 4
 """They share the threads, which one alone would leave idle between its steps."""

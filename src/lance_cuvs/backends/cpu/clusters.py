@@ -9,14 +9,14 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import slices, sub_vectors
-from lance_cuvs.host.nearest import Nearest, strides_of
-from lance_cuvs.host.threads import Threads
-from lance_cuvs.kmeans.loop import Placement, Step
 from lance_cuvs.model import Floats, ModelShape
-from lance_cuvs.scaler import Scaler
-from lance_cuvs.screening import inverse_norms, unit_rows
+from lance_cuvs.numerics.arrays import slices, sub_vectors
+from lance_cuvs.numerics.nearest import Nearest, strides_of
+from lance_cuvs.numerics.scaler import Scaler
+from lance_cuvs.numerics.screening import inverse_norms, unit_rows
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.blas import Threads
+from lance_cuvs.training.kmeans import Placement, Step
 
 VALUES_PER_TASK = 1 << 19
 # From a millisecond, which repays handing it out, to a tenth of a second, for Ctrl-C.
@@ -102,8 +102,8 @@ class _HostClusters:
         self, counts: NDArray[np.int64], shifts: Floats, errors: Floats, rows: slice
     ) -> None:
         """A task takes a range of the clusters, so each is summed in the order of its points."""
-        from lance_cuvs.host import kernels
-        from lance_cuvs.host.compiler import run
+        from lance_cuvs.numerics import kernels
+        from lance_cuvs.numerics.compiler import run
 
         points, size = self._points[:, rows], counts.shape[1]
 

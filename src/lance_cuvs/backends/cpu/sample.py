@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.arguments import Metric
-from lance_cuvs.arrays import slices
 from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions
-from lance_cuvs.host.nearest import Scores
-from lance_cuvs.kmeans.contract import SHORTLIST, Pricer
 from lance_cuvs.model import Floats, Model, ModelShape
-from lance_cuvs.quantizers.search.descent import Descent
-from lance_cuvs.scaler import Scaler
-from lance_cuvs.screening import as_points
-from lance_cuvs.threads import each_file
+from lance_cuvs.model.quantizers.search_codes.descent import Descent
+from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.numerics.nearest import Scores
+from lance_cuvs.numerics.scaler import Scaler
+from lance_cuvs.numerics.screening import as_points
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.threads import each_file
+from lance_cuvs.training.contract import SHORTLIST, Pricer
 
 _ROWS_PER_TASK = 1024
 

@@ -1,0 +1,1 @@
+"""One-off measurements, each behind a figure or a constant in the manual."""

@@ -1,0 +1,139 @@
+"""One thread's use of one GPU: a context, a stream, and memory that is freed together."""
+
+from __future__ import annotations
+
+import math
+import mmap
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+from numpy.typing import DTypeLike, NDArray
+
+from lance_cuvs.backends.cuda.driver import checked
+from lance_cuvs.numerics.arrays import mapped
+from lance_cuvs.runtime.device import Device
+
+
+@contextmanager
+def using(device: Device) -> Iterator[int]:
+    """Make the device's primary context current, and yield that context's unique id.
+
+    The context is retained and never released: making it again would cost every call a third
+    of a second. Whatever context the caller had is current again afterwards.
+    """
+    doing = f"starting GPU {device.index}"
+    handle = checked(driver.cuDeviceGet(device.index), doing)
+    context = checked(driver.cuDevicePrimaryCtxRetain(handle), doing)
+    checked(driver.cuCtxPushCurrent(context), doing)
+    try:
+        yield int(checked(driver.cuCtxGetId(context), doing))
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def free_memory(device: Device) -> int:
+    with using(device):
+        return int(checked(driver.cuMemGetInfo(), "reading free memory")[0])
+
+
+@contextmanager
+def open_workspace(device: Device) -> Iterator[Workspace]:
+    # Clean-up ignores CUDA's answers: after a failure they would only hide its cause.
+    with using(device), ExitStack() as cleanup:
+        workspace = Workspace(cleanup)
+        try:
+            yield workspace
+        finally:
+            driver.cuStreamSynchronize(workspace.stream)  # no copy may outlive its memory
+
+
+class Workspace:
+    """What is queued on its stream is complete after `wait`."""
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        self._cleanup = cleanup
+        self._pinned: list[range] = []
+        flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+        self.stream = checked(driver.cuStreamCreate(flags), "creating a stream")
+        cleanup.callback(driver.cuStreamDestroy, self.stream)
+        events = driver.CUevent_flags
+        flags = events.CU_EVENT_BLOCKING_SYNC | events.CU_EVENT_DISABLE_TIMING
+        self._event = checked(driver.cuEventCreate(flags), "creating an event")
+        cleanup.callback(driver.cuEventDestroy, self._event)
+
+    def on_close(self, release: Callable[..., object], *arguments: Any) -> None:
+        """Call this once the stream is idle, while it and the context still exist."""
+        self._cleanup.callback(release, *arguments)
+
+    def allocate(self, size: int) -> int:
+        pointer = checked(driver.cuMemAlloc(max(size, 1)), f"allocating {size:,} bytes")
+        self._cleanup.callback(driver.cuMemFree, pointer)
+        return int(pointer)
+
+    def pinned(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """Pin memory that Python owns, so that a view which outlives the workspace stays valid."""
+        size = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
+        whole = mapped((size,), np.uint8)
+        whole[:: mmap.PAGESIZE] = 0  # faulted here in parallel, not under the driver's lock
+        checked(driver.cuMemHostRegister(whole.ctypes.data, size, 0), "pinning host memory")
+        self._cleanup.callback(lambda: driver.cuMemHostUnregister(whole.ctypes.data))
+        self._pinned.append(range(whole.ctypes.data, whole.ctypes.data + size + 1))
+        return np.ndarray(shape, dtype, whole)
+
+    def to_device(self, values: NDArray[Any], dtype: DTypeLike) -> int:
+        """Allocate and fill."""
+        packed = np.asarray(values, dtype)
+        pointer = self.allocate(packed.nbytes)
+        self.upload(pointer, packed)
+        return pointer
+
+    def upload(self, pointer: int, values: NDArray[Any]) -> None:
+        """Copy any array in C order, and wait: CUDA may read it for as long as that takes."""
+        packed = np.ascontiguousarray(values)
+        self._copy_in(pointer, packed)
+        self.wait()
+
+    def queue_upload(self, pointer: int, values: NDArray[Any]) -> None:
+        """`values` lie in this workspace's pinned memory, and stay as they are until `wait`."""
+        self._require_pinned(values)
+        self._copy_in(pointer, values)
+
+    def queue_download(self, values: NDArray[Any], pointer: int) -> None:
+        self._require_pinned(values)
+        self._copy_out(values, pointer)
+
+    def fetch(self, pointer: int, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """Download into a new array, and wait."""
+        values = np.empty(shape, dtype)
+        self._copy_out(values, pointer)
+        self.wait()
+        return values
+
+    def zero(self, pointer: int, size: int) -> None:
+        checked(driver.cuMemsetD8Async(pointer, 0, size, self.stream), "clearing memory")
+
+    def wait(self) -> None:
+        checked(driver.cuStreamSynchronize(self.stream), "running kernels")
+
+    def sleep_until_done(self) -> None:
+        """Like `wait`, which spins, but leaves the core to other lanes."""
+        checked(driver.cuEventRecord(self._event, self.stream), "running kernels")
+        checked(driver.cuEventSynchronize(self._event), "running kernels")
+
+    def _require_pinned(self, values: NDArray[Any]) -> None:
+        """Any other memory could be freed before a queued copy has run."""
+        start = values.ctypes.data
+        is_pinned = any(start in each and start + values.nbytes in each for each in self._pinned)
+        if not (is_pinned and values.flags.c_contiguous):
+            raise ValueError("a queued copy takes a contiguous part of the pinned memory")
+
+    def _copy_in(self, pointer: int, values: NDArray[Any]) -> None:
+        queued = driver.cuMemcpyHtoDAsync(pointer, values.ctypes.data, values.nbytes, self.stream)
+        checked(queued, "uploading")
+
+    def _copy_out(self, values: NDArray[Any], pointer: int) -> None:
+        queued = driver.cuMemcpyDtoHAsync(values.ctypes.data, pointer, values.nbytes, self.stream)
+        checked(queued, "downloading")

@@ -1,0 +1,127 @@
+"""How much memory a job may use."""
+
+from __future__ import annotations
+
+import math
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from numbers import Real
+from pathlib import Path
+
+from lance_cuvs.backends.contract import Memory
+from lance_cuvs.runtime import control_groups
+from lance_cuvs.runtime.device import Device
+from lance_cuvs.runtime.errors import InvalidArgumentError, MemoryLimitError
+from lance_cuvs.runtime.wording import format_bytes
+
+DEFAULTS = Memory(host=4 << 30, device=8 << 30)
+_NONE = Memory()
+_SHARE_OF_FREE = 0.85
+_MOST_GPU_ROUNDING = 64 << 20
+"""Kept back from a caller's limit: the driver rounds each of a lane's allocations up to 2 MiB."""
+_MOST_LEFT_BEHIND = 128 << 20
+"""Reserved in a caller's limit: allocators keep some of what each stage's threads have freed."""
+_SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgt])(i?b?)|b?)\s*", re.IGNORECASE)
+
+Size = int | float | str | None
+
+
+def parse_size(name: str, size: object) -> int | None:
+    """Bytes, or text such as `2GiB`, `2G` (the same) or `2 GB` (two billion)."""
+    if size is None:
+        return None
+    count = 0.0
+    if isinstance(size, str) and (found := _SIZE.fullmatch(size)):
+        number, prefix, suffix = (part.lower() for part in found.groups(""))
+        power = "kmgt".index(prefix) + 1 if prefix else 0
+        count = float(number) * (1000 if suffix == "b" else 1024) ** power
+    elif isinstance(size, Real) and not isinstance(size, bool):
+        count = float(size) if size < sys.float_info.max else math.inf
+    if not 1 <= count < math.inf:
+        raise InvalidArgumentError(
+            f'{name}={size!r} is not a size; pass bytes, or text such as "2GiB" or "1.5 GB".'
+        )
+    return int(count)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The caller's limits, each None if left to us."""
+
+    host: int | None = None
+    device: int | None = None
+
+    @classmethod
+    def parse(cls, memory_limit: Size, host_memory_limit: Size) -> Limits:
+        host = parse_size("host_memory_limit", host_memory_limit)
+        return cls(host, parse_size("memory_limit", memory_limit))
+
+    def budget(
+        self, device: Device, *, model: Memory = _NONE, sharing: int = 1, may_grow: bool = False
+    ) -> Budget:
+        """For one of `sharing` devices. The defaults are beside what the `model` takes, and with
+        `may_grow` only free memory bounds them."""
+        free_on_device = 0
+        if device.index is not None:
+            from lance_cuvs.backends.cuda.workspace import free_memory
+
+            free_on_device = free_memory(device)
+
+        def allowed(limit: int | None, default: int, free: float) -> int:
+            return int(min(limit or (math.inf if may_grow else default), _SHARE_OF_FREE * free))
+
+        host = allowed(self.host, DEFAULTS.host + sharing * model.host, free_host_memory())
+        planned = self.device and self.device - min(self.device // 16, _MOST_GPU_ROUNDING)
+        on_device = allowed(planned, DEFAULTS.device + model.device, free_on_device)
+        reserved = min(host // 4, _MOST_LEFT_BEHIND) if self.host else 0
+        return Budget(Memory(host // sharing, on_device), reserved // sharing)
+
+
+@dataclass(frozen=True)
+class Budget:
+    allowed: Memory
+    reserved: int = 0
+    """Of the host's memory. Plans shrink to leave it, but no job is refused for it."""
+
+    @property
+    def unreserved(self) -> int:
+        return self.allowed.host - self.reserved
+
+    def with_host(self, host: int) -> Budget:
+        return replace(self, allowed=replace(self.allowed, host=host))
+
+    def covers(self, need: Memory) -> bool:
+        return need.host <= self.unreserved and need.device <= self.allowed.device
+
+    def shortfall(self, need: Memory) -> tuple[str, int, int]:
+        """The setting that is too low, the need and what is allowed."""
+        if need.device > self.allowed.device:
+            return "memory_limit", need.device, self.allowed.device
+        return "host_memory_limit", need.host, self.allowed.host
+
+    def require(self, doing: str, need: Memory, *, partitions: str = "fewer") -> None:
+        setting, needed, allowed = self.shortfall(need)
+        if needed > allowed:
+            where = "host" if setting.startswith("host") else "GPU"
+            raise MemoryLimitError(
+                f"{doing} needs at least {format_bytes(needed)} of {where} memory, but {setting} "
+                f"and what is free allow {format_bytes(allowed)}; raise {setting}, free some "
+                f"memory, or use {partitions} partitions."
+            )
+
+
+def free_host_memory(root: Path = Path("/")) -> float:
+    """What Linux could give us, within the limits of our control groups."""
+    available = _kibibytes(root / "proc/meminfo", "MemAvailable")
+    ours = _kibibytes(root / "proc/self/status", "RssAnon") or 0
+    allowed = control_groups.free_memory(ours, root)
+    return min(2 * DEFAULTS.host if available is None else available, allowed)
+
+
+def _kibibytes(path: Path, name: str) -> int | None:
+    with suppress(OSError):
+        if found := re.search(rf"^{name}:\s*(\d+) kB", path.read_text(), re.MULTILINE):
+            return int(found[1]) << 10
+    return None

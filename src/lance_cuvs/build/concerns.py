@@ -1,0 +1,47 @@
+"""Warnings about results that are correct but will make a poor index."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.runtime.wording import by_reason
+
+_MAX_SHARE_LEFT_OUT = 0.1
+_MAX_IMBALANCE = 6
+
+
+def left_out_concerns(what: str, kept: int, left_out: Mapping[str, int]) -> list[str]:
+    lost = sum(left_out.values())
+    if lost <= _MAX_SHARE_LEFT_OUT * (kept + lost):
+        return []
+    return [
+        f"{lost / (kept + lost):.0%} of {what} were left out ({by_reason(left_out)}), and no "
+        "search will find them; check how the vectors were made."
+    ]
+
+
+def left_out_aside(left_out: Mapping[str, int]) -> str:
+    """For an error about too few rows, after their number."""
+    return f" (left out: {by_reason(left_out)})" if left_out else ""
+
+
+def emptiness_concerns(sizes: NDArray[np.int64]) -> list[str]:
+    if sizes.all():
+        return []
+    return [
+        f"{np.count_nonzero(sizes == 0):,} of {len(sizes):,} partitions are empty, as happens "
+        "when the sample holds few distinct vectors; remove duplicates, or lower num_partitions."
+    ]
+
+
+def balance_concerns(sizes: NDArray[np.int64], remedy: str) -> list[str]:
+    # Among tiny partitions, chance alone makes a large ratio.
+    if sizes.max() <= _MAX_IMBALANCE * max(sizes.mean(), 4):
+        return []
+    return [
+        f"The largest partition holds {sizes.max() / sizes.mean():.1f} times the mean number of "
+        f"rows, so searches that probe it will be slow; {remedy}."
+    ]

@@ -1,0 +1,1 @@
+"""Encoding rows into shards, on this host's devices."""

@@ -1,0 +1,68 @@
+"""Encoding a source's shards on any executor, wherever they then go."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from lance_cuvs.build.concerns import balance_concerns, left_out_aside, left_out_concerns
+from lance_cuvs.build.defaults import shard_rows_for
+from lance_cuvs.build.encode.ledger import Ledger
+from lance_cuvs.build.encode.shards import EncodingJob, Shard
+from lance_cuvs.build.tally import Tally
+from lance_cuvs.lance_io.source import Source
+from lance_cuvs.model import ModelShape
+from lance_cuvs.runtime.errors import InvalidDataError
+from lance_cuvs.runtime.report import Report
+from lance_cuvs.segment.pages import Workers
+
+
+@dataclass(frozen=True)
+class StartedEncoding:
+    shard_rows: int
+    """The most in a shard: as many as were asked for, or fewer to fit in memory."""
+    run: Callable[[EncodingJob, Sequence[Shard], Ledger], Report]
+    """Records every shard in the ledger, and reports where they ran."""
+    spare_host_bytes: int = 0
+    """What this host's encoders leave of its budget."""
+
+
+class Executor(Protocol):
+    shard_strategy: str
+
+    @property
+    def workers(self) -> Workers | None:
+        """Other processes, which could merge the shards."""
+
+    def start(self, source: Source, shape: ModelShape, shard_rows: int) -> StartedEncoding:
+        """Fail now if the job cannot run. Holds nothing, as the job may never be run."""
+
+
+def start_encoding(source: Source, shape: ModelShape, executor: Executor) -> StartedEncoding:
+    _require_rows(source, source.num_rows, Tally())
+    return executor.start(source, shape, shard_rows_for(shape, source.num_rows, source.num_vectors))
+
+
+def encode_shards(
+    job: EncodingJob, encoding: StartedEncoding, shards: Sequence[Shard], ledger: Ledger
+) -> tuple[Report, list[str]]:
+    """Record `shards` in the ledger. Also returns what the caller should be warned of."""
+    with ledger.tally.timing("encode"):
+        report = encoding.run(job, shards, ledger)
+    _require_rows(job.source, ledger.rows_indexed, ledger.tally)
+    concerns = left_out_concerns("the rows", ledger.rows_indexed, ledger.tally.left_out)
+    if job.source.fragment_ids is None:  # a few fragments may well lie in a few partitions
+        remedy = "look for duplicates, or train on this data"
+        concerns += balance_concerns(ledger.partition_sizes, remedy)
+    return replace(ledger.completed(report), notes=[*report.notes, *concerns]), concerns
+
+
+def _require_rows(source: Source, rows: int, tally: Tally) -> None:
+    """A segment may be empty; a whole index that finds nothing is surely a mistake."""
+    if not rows and source.fragment_ids is None:
+        left_out = left_out_aside(tally.left_out)
+        raise InvalidDataError(
+            f"Column {source.column.path!r} has no valid rows to index{left_out}; add some.",
+            is_too_few_rows=not tally.unusable,
+        )

@@ -1,0 +1,118 @@
+"""Sizes of batches and shards within a budget. Nothing here allocates or reads."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from lance_cuvs.backends.contract import Backend, Memory
+from lance_cuvs.backends.memory import Budget
+from lance_cuvs.build.costs import core_seconds
+from lance_cuvs.model import ModelShape
+from lance_cuvs.runtime.device import Device, usable_cores
+from lance_cuvs.runtime.threads import MAX_THREADS, stage_threads
+from lance_cuvs.segment.sorting import PAGE_BYTES, page_rows, sorting_row_bytes
+
+SHARDS_IN_FLIGHT = 2
+"""Per device: one can be encoded while another is written, and a kill loses no more."""
+_GPU_SHARDS_IN_FLIGHT = 4
+_SLOW_SHARD_ROWS, _SLOW_SHARD_BYTES = 1 << 16, 16 << 20
+"""From either size on, a GPU fills a shard sooner than the host sorts and stores the one before."""
+
+_FEWEST_GPU_BATCH_BYTES, _MOST_GPU_BATCH_BYTES = 16 << 20, 64 << 20
+_PINNED_BYTES_PER_BATCH = 320 << 10
+_MAX_BATCH_ROWS = 1 << 22
+_CPU_BATCH_SECONDS = 0.1  # keeps Ctrl-C and progress prompt
+_FEWEST_BATCH_ROWS = 256
+_FEWEST_SHARD_ROWS, _FEWEST_SHARD_BYTES = 1 << 12, 4 << 20
+SCANNER_BYTES = 32 << 20  # a lane's 8 MiB range, as Lance reads, decodes and frees it
+
+
+@dataclass(frozen=True)
+class EncodingPlan:
+    batch_rows: int
+    lanes: int
+    shard_rows: int
+    shards_in_flight: int = SHARDS_IN_FLIGHT
+    spare_host_bytes: int = 0
+    """What is left of the budget."""
+
+
+def plan_encoding(
+    backend: Backend,
+    shape: ModelShape,
+    device: Device,
+    budget: Budget,
+    *,
+    num_vectors: int,
+    batch_size: int | None,
+    shard_rows: int,
+    vectors_per_row: float = 1.0,
+    fixed_shards: bool = False,
+    held_bytes: int = 0,
+    most_gpu_lanes: int = MAX_THREADS,
+) -> EncodingPlan:
+    """Shrink batches, then shards and lanes, until they fit. No shards are `shard_rows=0`.
+
+    A GPU also gives up to half of its lanes if that makes room for `held_bytes` of codes, which
+    costs less than putting them in files.
+    """
+    if device.index is None:
+        most = max(int(_CPU_BATCH_SECONDS / core_seconds(shape)), _FEWEST_BATCH_ROWS)
+        batch_rows, lanes = min(batch_size or most, 4 * most), usable_cores()
+    else:
+        batch_bytes = _gpu_batch_bytes(num_vectors * shape.row_bytes)
+        batch_rows = batch_size or max(batch_bytes // shape.row_bytes, _FEWEST_BATCH_ROWS)
+        lanes = min(max(usable_cores(), 4), most_gpu_lanes)
+    batch_rows = max(min(batch_rows, num_vectors, _MAX_BATCH_ROWS), 1)
+    plan = EncodingPlan(batch_rows, max(min(lanes, -(-num_vectors // batch_rows)), 1), shard_rows)
+    is_slow = shard_rows >= _SLOW_SHARD_ROWS or shard_rows * shape.code_bytes >= _SLOW_SHARD_BYTES
+    if device.index is not None and is_slow:
+        plan = replace(plan, shards_in_flight=_GPU_SHARDS_IN_FLIGHT)
+
+    def need(plan: EncodingPlan) -> Memory:
+        encoders = backend.encoding_memory(shape, plan.batch_rows, plan.lanes)
+        if not plan.shard_rows:
+            return encoders
+        # A shard is held as encoded, perhaps compacted, and sorted.
+        rows = plan.shards_in_flight * plan.shard_rows * vectors_per_row
+        shards = int(3 * rows * sorting_row_bytes(shape)) + _left_by_writing(plan, shape)
+        scanner = min(4 * plan.batch_rows * shape.row_bytes, SCANNER_BYTES)
+        return replace(encoders, host=encoders.host + shards + plan.lanes * scanner)
+
+    def spare(plan: EncodingPlan) -> int:
+        return budget.unreserved - need(plan).host
+
+    if device.index is not None:
+        narrower = (replace(plan, lanes=lanes) for lanes in range(plan.lanes, plan.lanes // 2, -1))
+        plan = next((each for each in narrower if spare(each) >= held_bytes), plan)
+    fewest_shard_rows = min(_FEWEST_SHARD_ROWS, -(-_FEWEST_SHARD_BYTES // (shape.code_bytes or 1)))
+    floors = [
+        ("batch_rows", max(_FEWEST_GPU_BATCH_BYTES // shape.row_bytes, _FEWEST_BATCH_ROWS)),
+        ("shards_in_flight", SHARDS_IN_FLIGHT),
+        ("batch_rows", max((1 << 20) // shape.row_bytes, _FEWEST_BATCH_ROWS)),
+        ("lanes", 4),
+        ("shard_rows", shard_rows if fixed_shards else fewest_shard_rows),
+        ("lanes", 1),
+        ("batch_rows", _FEWEST_BATCH_ROWS),
+    ]
+    for name, floor in floors:
+        while not budget.covers(need(plan)) and getattr(plan, name) > floor:
+            plan = replace(plan, **{name: max(getattr(plan, name) // 2, floor)})
+    budget.require("Encoding", need(plan))
+    return replace(plan, spare_host_bytes=max(spare(plan), 0))
+
+
+def _left_by_writing(plan: EncodingPlan, shape: ModelShape) -> int:
+    """Threads share a shard of several pages, and each one's allocator then keeps a page."""
+    return stage_threads() * PAGE_BYTES if plan.shard_rows > page_rows(shape) else 0
+
+
+def _gpu_batch_bytes(source_bytes: int) -> int:
+    """Balances two costs that no lane can overlap.
+
+    A batch takes about 0.7 ms under the GIL. In that time every lane could pin, and later unpin,
+    a third of a MiB more.
+    """
+    best = math.isqrt(source_bytes * _PINNED_BYTES_PER_BATCH)
+    return min(max(best, _FEWEST_GPU_BATCH_BYTES), _MOST_GPU_BATCH_BYTES)

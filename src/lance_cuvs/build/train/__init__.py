@@ -1,0 +1,208 @@
+"""From a source to a trained model."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.backends.memory import Limits
+from lance_cuvs.backends.request import Request
+from lance_cuvs.backends.selector import choose
+from lance_cuvs.build.concerns import (
+    balance_concerns,
+    emptiness_concerns,
+    left_out_aside,
+    left_out_concerns,
+)
+from lance_cuvs.build.costs import cpu_seconds
+from lance_cuvs.build.tally import Tally
+from lance_cuvs.build.train.plan import fewest_sample_rows
+from lance_cuvs.build.train.sample_place import SamplePlace
+from lance_cuvs.build.train.sampling import Sampler
+from lance_cuvs.build.train.survey import Survey
+from lance_cuvs.lance_io.source import Source
+from lance_cuvs.model import Floats, Model, ModelShape
+from lance_cuvs.model.quantizers import QUANTIZERS
+from lance_cuvs.model.quantizers.base import Learnt
+from lance_cuvs.runtime.blas import single_threaded_blas
+from lance_cuvs.runtime.errors import InvalidDataError
+from lance_cuvs.runtime.progress import Progress
+from lance_cuvs.runtime.report import Report
+from lance_cuvs.training import hubs
+from lance_cuvs.training.choice import FEWEST_ROWS, Misreading, Undecided
+from lance_cuvs.training.contract import TrainingOptions
+from lance_cuvs.training.search_codes import training as search
+
+_TYPICAL_ITERATIONS = 20
+_FEWEST_CODEBOOK_ROWS = 1 << 16
+_MOSTLY_VALID = 0.8
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    source: Source
+    shape: ModelShape
+    sample_rate: int
+    max_iters: int
+    seed: int
+    filter_nan: bool
+    partition_rows: int | None = None
+    """What the number of partitions follows from, unless the caller chose it."""
+    centroids: Floats | None = None
+    """To use instead of training any."""
+    queries: NDArray[np.float64] | None = None
+    """For search codes, as `parse_queries` gives them."""
+    may_spread: bool = True
+    """Over several GPUs."""
+    misread: Misreading = lambda index_type, metric: None
+    """For a type that is to be chosen."""
+
+
+class _FewerPartitions(Exception):
+    """The sample shows that many of the rows that were counted have no valid vector."""
+
+
+def train(
+    job: TrainingJob, request: Request, limits: Limits, progress: Progress
+) -> tuple[Model, Report, list[str]]:
+    """Also returns what the caller should be warned of."""
+    try:
+        return _train(job, request, limits, progress)
+    except _FewerPartitions as fewer:
+        shape = replace(job.shape, num_partitions=fewer.args[0])
+
+    def after_sampling(stage: str, done: int, total: int) -> None:
+        if stage != "sample":  # which has been reported as done
+            progress(stage, done, total)
+
+    return _train(replace(job, shape=shape, partition_rows=None), request, limits, after_sampling)
+
+
+def _train(
+    job: TrainingJob, request: Request, limits: Limits, progress: Progress
+) -> tuple[Model, Report, list[str]]:
+    source, shape, tally = job.source, job.shape, Tally()
+    wanted, codewords = wanted_rows(job), shape.sub_spaces.size
+    codebook_rows = max(job.sample_rate * codewords, _FEWEST_CODEBOOK_ROWS) if codewords else 0
+    with tally.timing("total"):
+        with tally.timing("start"):
+            work = wanted * min(job.max_iters, _TYPICAL_ITERATIONS)
+            seconds = cpu_seconds(shape, work, coding=False)
+            if shape.quantizer.codes == "search":
+                seconds += cpu_seconds(
+                    shape, search.TYPICAL_TRIALS * min(wanted, search.MOST_PAIRS)
+                )
+            choice = choose(request, shape, seconds)
+            choice = choice if job.may_spread else replace(choice, devices=choice.devices[:1])
+            place = SamplePlace(choice, shape, limits, wanted, codebook_rows)
+            plan = place.plan
+        with place.trainer() as trainer:
+            with tally.timing("sample"), single_threaded_blas():
+                survey = None
+                if isinstance(shape.quantizer, Undecided):
+                    survey = Survey(source, shape, plan, available_rows(job), job.seed)
+                onlooker = survey.onlooker if survey else None
+                sampler = Sampler(source, plan, shape, job.filter_nan, onlooker)
+                rows = sampler.fill(trainer.loader, job.seed, tally, progress)
+            _follow_valid_rows(job, rows, tally)
+            _require_rows(job, rows, tally)
+            with ThreadPoolExecutor(1, "lance-cuvs-poll") as pool:
+                polled = sampler.polled(rows if job.centroids is None else 0)
+                asked = polled, source.num_vectors, shape.metric, job.seed
+                votes = pool.submit(hubs.poll, *asked).result
+                options = TrainingOptions(
+                    plan.codebook_rows, job.max_iters, job.seed, progress, votes, plan.threads,
+                    job.centroids,
+                )  # fmt: skip
+                trained = trainer.train(rows, options)
+            learnt = Learnt(trained.centroids, trained.codewords, sampler.observed(), job.seed)
+            if survey:
+                with tally.timing("choose"), single_threaded_blas():
+                    chosen = survey.choose(learnt, tally.valid_share(rows), job.misread, progress)
+                shape = replace(shape, quantizer=chosen.quantizer)
+                learnt = replace(learnt, observed=chosen.observed)
+            model, iterations, notes = _model(shape, learnt), dict(trained.iterations), []
+            if shape.quantizer.codes == "search":
+                assert trained.sample is not None
+                with tally.timing(search.STAGE):
+                    found = search.train_for_search(
+                        model, trained.sample, job.queries, job.seed, plan.threads, progress
+                    )
+                model, iterations[search.STAGE], notes = found.model, found.trials, [found.note]
+
+    concerns = left_out_concerns("the sampled rows", rows, tally.left_out)
+    if survey:
+        (concerns if shape.quantizer.index_type == "IVF_FLAT" else notes).append(chosen.reason)
+    else:
+        concerns += shape.quantizer.concerns(model, learnt.observed)
+    concerns += emptiness_concerns(trained.partition_sizes)
+    concerns += balance_concerns(trained.partition_sizes, "look for duplicate vectors")
+    concerns += place.concerns(rows)
+    used = place.reports(rows, tally.seconds["total"])
+    report = tally.added_to(
+        choice.report(used),
+        rows_indexed=rows,
+        rows_rechecked=trained.rechecked,
+        partition_sizes=trained.partition_sizes.tolist(),
+        bytes_uploaded=sum(each.bytes_uploaded for each in used),
+        iterations=iterations,
+        seconds={**tally.seconds, **trained.seconds},
+        notes=[*choice.backend.caveats, *place.notes(), *notes, *concerns],
+    )
+    return model, report, concerns
+
+
+def _model(shape: ModelShape, learnt: Learnt) -> Model:
+    """With the nearest codes."""
+    quantizer = shape.quantizer
+    centroids, codebook = quantizer.trained(shape, learnt)
+    quantizer = QUANTIZERS[quantizer.index_type](**asdict(quantizer))
+    return Model(shape.metric, centroids, quantizer, codebook).stored_as(shape.dtype)
+
+
+def wanted_rows(job: TrainingJob) -> int:
+    """For the sample, if memory allows."""
+    quantizer, wanted = job.shape.quantizer, job.sample_rate * fewest_sample_rows(job.shape)
+    observed = FEWEST_ROWS if isinstance(quantizer, Undecided) else quantizer.observed_rows
+    return min(max(wanted, observed), available_rows(job))
+
+
+def available_rows(job: TrainingJob) -> int:
+    """The most that a sample could hold. Raises if those are too few."""
+    # A multivector column's size is only an estimate, so leave room.
+    available = job.source.num_vectors * (4 if job.source.column.multivector else 1)
+    _require_rows(job, available, Tally())
+    return available
+
+
+def _follow_valid_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
+    if job.partition_rows and rows and not job.source.column.multivector:
+        share = tally.valid_share(rows)
+        count = max(int(share * job.source.num_vectors / job.partition_rows), 1)
+        if share < _MOSTLY_VALID and count < job.shape.num_partitions:
+            raise _FewerPartitions(count)
+
+
+def _require_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
+    shape = job.shape
+    is_choosing = isinstance(shape.quantizer, Undecided)
+    if rows >= (needed := max(fewest_sample_rows(shape), FEWEST_ROWS if is_choosing else 0)):
+        return
+    left_out = left_out_aside(tally.left_out)
+    remedies = ["add rows"]
+    if 0 < rows < shape.num_partitions:
+        remedies.append("lower num_partitions")
+    if 16 <= rows < shape.sub_spaces.size:
+        remedies.append("use num_bits=4")
+    bits = f" and num_bits={shape.sub_spaces.bits}" if shape.sub_spaces.size else ""
+    task = f"Training with num_partitions={shape.num_partitions}{bits}"
+    if is_choosing and shape.num_partitions < needed:
+        task, remedies = "Choosing the type", [*remedies, "name an index_type"]
+    raise InvalidDataError(
+        f"{task} needs at least {needed} valid rows, but column {job.source.column.path!r} has "
+        f"{rows}{left_out}; {', or '.join(remedies)}.",
+        is_too_few_rows=rows + tally.unusable < needed,
+    )

@@ -1,0 +1,180 @@
+"""The size and the place of the training sample within a budget. Nothing here allocates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from lance_cuvs.backends.contract import Backend, Memory
+from lance_cuvs.backends.memory import Budget
+from lance_cuvs.build.costs import worthwhile_devices
+from lance_cuvs.build.encode.plan import SCANNER_BYTES, EncodingPlan, plan_encoding
+from lance_cuvs.model import ModelShape
+from lance_cuvs.model.quantizers.flat import NoCodes
+from lance_cuvs.runtime.device import Device, usable_cores
+from lance_cuvs.runtime.errors import MemoryLimitError
+from lance_cuvs.runtime.threads import MAX_THREADS
+from lance_cuvs.training.choice import Undecided, neighbours
+from lance_cuvs.training.emphasis import MOST_REPEATS
+from lance_cuvs.training.groups import Grouping, most_centroids
+from lance_cuvs.training.hubs import poll_bytes, polled_rows
+from lance_cuvs.training.search_codes import training as search
+from lance_cuvs.training.search_codes.neighbours import MOST_SEARCHED
+
+MAX_SAMPLE_ROWS = (1 << 31) - 1024
+_SAMPLE_BATCH_BYTES = 16 << 20
+_BYTES_PER_ROW = 48
+"""Its position while it is drawn; later its label, its gain and its place in a group."""
+_MODEL_COPIES = 4
+"""In float64: the centroids, their means, and the next of each."""
+_THREAD_BYTES = 12 << 20
+_PRODUCTS_FOR_SEVERAL_GPUS = 4e14  # two seconds of an H100
+_TYPICAL_PASSES = 4
+_PASS_LANES = 6
+"""They only copy, and are opened anew for each pass."""
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    sample_rows: int
+    codebook_rows: int
+    batch_rows: int
+    lanes: int
+    threads: int
+
+
+def fewest_sample_rows(shape: ModelShape) -> int:
+    return max(shape.num_partitions, shape.sub_spaces.size)
+
+
+def plan_training(
+    backend: Backend, shape: ModelShape, budget: Budget, sample_rows: int, codebook_rows: int
+) -> TrainingPlan:
+    """Shrink the lanes and threads, and only then the sample, until they fit.
+
+    What the budget reserves costs only speed, never rows.
+    """
+    sample_rows = max(sample_rows, fewest_sample_rows(shape))
+    batch_rows, cores = _batch_rows(shape, budget, sample_rows), usable_cores()
+
+    def plan(rows: int, width: int, repeats: int = 1) -> TrainingPlan:
+        lanes, threads = min(width, MAX_THREADS), min(width, cores)
+        return TrainingPlan(rows, min(repeats * rows, codebook_rows), batch_rows, lanes, threads)
+
+    def need(tried: TrainingPlan) -> Memory:
+        rows = tried.sample_rows
+        training = backend.training_memory(shape, rows, tried.codebook_rows, tried.threads)
+        loading = _BYTES_PER_ROW * rows + tried.lanes * (
+            batch_rows * shape.row_bytes + SCANNER_BYTES
+        )
+        polled = polled_rows(shape, rows) * shape.row_bytes
+        searching = search.host_bytes(shape, rows) if shape.quantizer.codes == "search" else 0
+        choosing = _choosing_bytes(shape, tried.lanes, batch_rows)
+        return replace(training, host=training.host + loading + polled + searching + choosing)
+
+    def fits(rows: int, repeats: int = 1) -> bool:
+        return Budget(budget.allowed).covers(need(plan(rows, 1, repeats)))
+
+    fewest = fewest_sample_rows(shape)
+    budget.require("Training", need(plan(fewest, 1)))
+    rows = _largest(fewest, min(sample_rows, MAX_SAMPLE_ROWS), fits)
+    repeats = _largest(1, MOST_REPEATS, partial(fits, rows))
+    width = _largest(1, max(cores, 4), lambda each: budget.covers(need(plan(rows, each, repeats))))
+    return plan(rows, width, repeats)
+
+
+@dataclass(frozen=True)
+class StreamingPlan:
+    """For a sample that stays on the host."""
+
+    sampling: TrainingPlan
+    in_file: bool
+    group_size: int
+    group: TrainingPlan
+    passes: EncodingPlan
+    codebook: TrainingPlan
+
+    def grouping(self, shape: ModelShape, rows: int) -> Grouping:
+        grouping = Grouping.of(shape.num_partitions, rows, self.group_size, self.group.sample_rows)
+        assert grouping is not None
+        return grouping
+
+
+def plan_streaming(
+    backend: Backend,
+    shape: ModelShape,
+    devices: list[Device],
+    budget: Budget,
+    sample_rows: int,
+    codebook_rows: int,
+    temporary_bytes: int,
+) -> StreamingPlan | None:
+    """None if it cannot fit. A sample that would crowd the host's memory goes to a file."""
+    host, model = budget.allowed.host, 8 * shape.num_partitions * shape.dimension
+    polling = poll_bytes(shape, sample_rows) + polled_rows(shape, sample_rows) * shape.row_bytes
+    fixed = (
+        _MODEL_COPIES * model
+        + polling
+        + _choosing_bytes(shape, 1, _batch_rows(shape, budget, sample_rows))
+    )
+    rows = min(sample_rows, MAX_SAMPLE_ROWS, (3 * host // 4 - fixed) // _BYTES_PER_ROW)
+    left = host - fixed - rows * _BYTES_PER_ROW
+    if in_file := devices[0].index is None or rows * shape.row_bytes > left // 2:
+        rows = min(rows, temporary_bytes // shape.row_bytes)
+    if rows < fewest_sample_rows(shape):
+        return None
+    held = 0 if in_file else rows * shape.row_bytes
+    left -= held
+
+    batch_rows, cores = _batch_rows(shape, budget, rows), usable_cores()
+    lanes = (left - budget.reserved) // (batch_rows * shape.row_bytes + SCANNER_BYTES)
+    width = max(min(lanes, max(cores, 4)), 1)
+    sampling = TrainingPlan(rows, 0, batch_rows, min(width, MAX_THREADS), min(width, cores))
+    each = (left - sampling.threads * _THREAD_BYTES) // len(devices)
+    lane = replace(budget.with_host(each), reserved=budget.reserved // len(devices))
+    # The codebook comes after the passes, whose threads leave memory behind.
+    last = Budget(replace(budget.allowed, host=budget.unreserved - held - model))
+    uncoded = replace(shape, quantizer=NoCodes(shape.dimension))
+    grouped = replace(
+        uncoded, num_partitions=most_centroids(shape.num_partitions, backend.group_size)
+    )
+    useful = MOST_SEARCHED if shape.quantizer.codes == "search" else 2 * codebook_rows
+    try:
+        group = plan_training(backend, grouped, lane, rows, 0)
+        if group.threads < cores:  # smaller groups cost less than idle cores
+            group = plan_training(backend, grouped, lane, group.sample_rows // 2, 0)
+        passes = plan_encoding(
+            backend, uncoded, devices[0], lane, num_vectors=rows, batch_size=None, shard_rows=0,
+            most_gpu_lanes=_PASS_LANES,
+        )  # fmt: skip
+        codebook = plan_training(backend, shape, last, min(rows, useful), codebook_rows)
+    except MemoryLimitError:
+        return None
+    return StreamingPlan(sampling, in_file, backend.group_size, group, passes, codebook)
+
+
+def _choosing_bytes(shape: ModelShape, lanes: int, batch_rows: int) -> int:
+    is_choosing = isinstance(shape.quantizer, Undecided)
+    return neighbours.host_bytes(shape, lanes, batch_rows) if is_choosing else 0
+
+
+def _batch_rows(shape: ModelShape, budget: Budget, sample_rows: int) -> int:
+    batch_bytes = min(_SAMPLE_BATCH_BYTES, budget.allowed.host // 64)
+    if isinstance(shape.quantizer, Undecided):  # its lanes read more than the sample
+        sample_rows = max(sample_rows, neighbours.BLOCK_ROWS)
+    return min(max(batch_bytes // shape.row_bytes, 1), sample_rows)
+
+
+def training_devices(shape: ModelShape, rows: int, most: int) -> int:
+    """Several need the sample on the host, which pays only where an iteration is long."""
+    if rows * shape.num_partitions * shape.dimension < _PRODUCTS_FOR_SEVERAL_GPUS:
+        return 1
+    return worthwhile_devices(shape, rows * _TYPICAL_PASSES, most)
+
+
+def _largest(low: int, high: int, fits: Callable[[int], bool]) -> int:
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle - 1)
+    return low

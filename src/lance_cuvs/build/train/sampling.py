@@ -1,0 +1,139 @@
+"""A uniform sample of valid rows, the same whatever the read path and the number of lanes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.backends.contract import Loader
+from lance_cuvs.build.tally import Tally
+from lance_cuvs.build.train.plan import TrainingPlan
+from lance_cuvs.lance_io.source import Bundle, Picks, Source
+from lance_cuvs.lance_io.source.drawing import draw_positions
+from lance_cuvs.model import Floats, ModelShape
+from lance_cuvs.numerics.screening import screen
+from lance_cuvs.runtime.lanes import Lanes
+from lance_cuvs.runtime.progress import Progress
+from lance_cuvs.training.choice.neighbours import Neighbours
+from lance_cuvs.training.hubs import polled_rows
+
+
+@dataclass
+class Sampler:
+    source: Source
+    plan: TrainingPlan
+    shape: ModelShape
+    filter_nan: bool
+    neighbours: Neighbours | None = None
+    _observed: dict[int, Floats] = field(default_factory=dict)
+    """By offset in the sample."""
+
+    def __post_init__(self) -> None:
+        shape, wanted = self.shape, self.plan.sample_rows
+        count = polled_rows(shape, wanted)
+        self._polled_places = np.arange(count) * wanted // max(count, 1)
+        self._polled = np.empty((count, shape.dimension), shape.dtype)
+
+    def polled(self, stored: int) -> Floats:
+        """After `fill`: evenly spaced rows of the sample."""
+        return self._polled[: self._polled_places.searchsorted(stored)]
+
+    def observed(self) -> Floats:
+        """After `fill`: what the quantizer made of evenly spaced rows of the sample."""
+        parts = [self._observed[offset] for offset in sorted(self._observed)]
+        return np.concatenate(parts) if parts else np.empty((0, 0))
+
+    def fill(
+        self,
+        open_loader: Callable[[int], AbstractContextManager[Loader]],
+        seed: int,
+        tally: Tally,
+        progress: Progress,
+    ) -> int:
+        """Draw rounds of rows until the sample is full or the source spent; return its size."""
+        source, wanted = self.source, self.plan.sample_rows
+        rng = np.random.default_rng([seed, 1])
+        taken, stored = np.empty(0, np.int64), 0
+        with Lanes(self.plan.lanes, partial(open_loader, self.plan.batch_rows)) as lanes:
+            while stored < wanted and len(taken) < source.num_rows:
+                count = self._rows_to_draw(stored, len(taken))
+                positions = draw_positions(rng, source.num_rows, count, taken)
+                for stored, part in self._load_all(lanes, positions, stored):  # noqa: B020
+                    tally.add(part)
+                    progress("sample", stored, wanted)
+                if stored < wanted:
+                    taken = np.sort(np.concatenate([taken, positions]))
+        if stored < wanted:
+            progress("sample", wanted, wanted)
+        return stored
+
+    def _rows_to_draw(self, stored: int, drawn: int) -> int:
+        missing = self.plan.sample_rows - stored
+        if not drawn and not self.source.column.multivector:
+            return missing
+        if drawn and stored < 32:
+            return drawn
+        vectors_per_row = (
+            stored / drawn if drawn else self.source.num_vectors / self.source.num_rows
+        )
+        # Aim short: what overflows is cut from the dataset's end, which would bias the sample.
+        return math.ceil(0.8 * missing / (vectors_per_row or 1))
+
+    def _load_all(
+        self, lanes: Lanes[Loader], positions: NDArray[np.int64], stored: int
+    ) -> Iterator[tuple[int, Tally]]:
+        picks = self.source.pick(positions, self.plan.batch_rows)
+        # Each task learns where its rows go from the one before, as soon as that has counted its.
+        offsets: list[Future[int]] = [Future() for _ in range(len(picks) + 1)]
+        offsets[0].set_result(stored)
+        outcomes = []
+        for each, (start, end) in zip(picks, pairwise(offsets), strict=True):
+            outcomes.append(lanes.submit(partial(self._load, each, start, end)))
+            outcomes[-1].add_done_callback(partial(_release, end))
+        for outcome, end in zip(outcomes, offsets[1:], strict=True):
+            part = outcome.result()
+            yield end.result(), part
+
+    def _load(
+        self, picks: Picks | Bundle, start: Future[int], end: Future[int], loader: Loader
+    ) -> Tally:
+        tally, offset = Tally(), None
+        for batch in self.source.take(picks, loader.buffer):
+            rows = loader.buffer[: len(batch.row_ids)]
+            valid = rows[tally.admit(batch, screen(rows, self.shape.metric), self.filter_nan)]
+            offset = start.result() if offset is None else offset
+            count = min(len(valid), self.plan.sample_rows - offset)
+            if tally.rows_read.total() == picks.rows:
+                end.set_result(offset + count)
+            if len(valid) < len(rows):
+                rows[: len(valid)] = valid
+            if count:
+                self._observe(rows[:count], offset)
+                loader.store(count, offset)
+            offset += count
+        return tally
+
+    def _observe(self, rows: Floats, offset: int) -> None:
+        polled = slice(*self._polled_places.searchsorted([offset, offset + len(rows)]))
+        self._polled[polled] = rows[self._polled_places[polled] - offset]
+        if self.neighbours:
+            self.neighbours.compare(rows, offset)
+        quantizer = self.shape.quantizer
+        if quantizer.observed_rows:
+            stride = max(self.plan.sample_rows // quantizer.observed_rows, 1)
+            chosen = rows[-offset % stride :: stride]
+            self._observed[offset] = quantizer.observe(chosen, self.shape.metric)
+
+
+def _release(end: Future[int], outcome: Future[Tally]) -> None:
+    """A task that failed must not leave the next one waiting."""
+    if not end.done():
+        end.set_exception(outcome.exception() or CancelledError())

@@ -1,0 +1,107 @@
+"""Reading the rows that the choice of a type is made from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+
+from lance_cuvs.build.tally import Tally
+from lance_cuvs.build.train.plan import TrainingPlan
+from lance_cuvs.build.train.sampling import Sampler
+from lance_cuvs.lance_io.source import Bundle, Source, Span
+from lance_cuvs.lance_io.source.drawing import draw_rows
+from lance_cuvs.model import Floats, ModelShape
+from lance_cuvs.model.quantizers.base import Learnt
+from lance_cuvs.numerics.arrays import mapped
+from lance_cuvs.runtime.lanes import Lanes
+from lance_cuvs.runtime.progress import Progress, silent
+from lance_cuvs.training.choice import Choice, Misreading, choose_type
+from lance_cuvs.training.choice.neighbours import FEWEST_COMPARED, Neighbours, num_queries
+
+_FEWEST_DISTINCT, _MORE_DRAWS = 0.75, 8
+
+
+class Survey:
+    """Gathers neighbours from training's sample, or from its own where that is too small.
+
+    A larger sample for training would give other centroids than a named type gets, and on some
+    data their luck decides more of the recall than the code does.
+    """
+
+    def __init__(
+        self, source: Source, shape: ModelShape, plan: TrainingPlan, available: int, seed: int
+    ) -> None:
+        """`available` is the most rows that a sample could hold."""
+        self._source, self._shape = source, shape
+        wanted = min(FEWEST_COMPARED, available)
+        self._has_own_sample = 2 * plan.sample_rows < wanted  # a few more are not worth a read
+        rows = wanted if self._has_own_sample else plan.sample_rows
+        self._plan = replace(plan, sample_rows=rows)
+        queries, self._neighbours = _draw_queries(source, shape, seed), None
+        if len(queries):  # or else no row is valid, which training reports
+            self._neighbours = Neighbours(queries, shape, rows, source.num_vectors, plan.batch_rows)
+
+    @property
+    def onlooker(self) -> Neighbours | None:
+        """The neighbours for training's sampler to fill, unless the survey draws its own rows."""
+        return None if self._has_own_sample else self._neighbours
+
+    def choose(
+        self, learnt: Learnt, valid_share: float, misread: Misreading, progress: Progress
+    ) -> Choice:
+        """Choose the type. `valid_share` is the share of training's draws that were valid."""
+        assert self._neighbours is not None
+        if self._has_own_sample:
+            unpolled, tally = replace(self._shape, num_partitions=1), Tally()
+            sampler = Sampler(
+                self._source, self._plan, unpolled, filter_nan=True, neighbours=self._neighbours
+            )
+            rows = sampler.fill(self._reader, learnt.seed, tally, silent)
+            learnt = replace(learnt, observed=sampler.observed())
+            valid_share = tally.valid_share(rows)
+        self._neighbours.finish(valid_share)
+        scan = partial(self._scan, progress)
+        return choose_type(self._shape, learnt, self._neighbours, misread, scan)
+
+    def _scan(self, progress: Progress, look_at: Callable[[Floats], object]) -> None:
+        """Show every row, valid or not, in batches and on several threads."""
+        source, batch_rows, done = self._source, self._plan.batch_rows, 0
+
+        def show(span: Span | Bundle, reader: _Reader) -> int:
+            for batch in source.read(span, reader.buffer):
+                look_at(reader.buffer[: len(batch.row_ids)])
+            return span.rows
+
+        spans = source.tasks(chain(*source.shards(batch_rows)), batch_rows)
+        with Lanes(self._plan.lanes, partial(self._reader, batch_rows)) as lanes:
+            for rows in lanes.map(show, spans):
+                done += rows
+                progress("choose", done, source.num_rows)
+
+    @contextmanager
+    def _reader(self, batch_rows: int) -> Iterator[_Reader]:
+        yield _Reader(mapped((batch_rows, self._shape.dimension), self._shape.dtype))
+
+
+def _draw_queries(source: Source, shape: ModelShape, seed: int) -> Floats:
+    """Distinct rows. Any code finds a placeholder's many copies, which would flatter it."""
+    count = num_queries(shape)
+    for drawn in (count, _MORE_DRAWS * count):
+        rows, _ = draw_rows(source, shape.metric, drawn, seed, most_reads=source.num_rows)
+        places = list({row.tobytes(): at for at, row in enumerate(rows)}.values())
+        if len(places) >= _FEWEST_DISTINCT * len(rows):
+            break
+    return rows[places[:: -(-len(places) // count) or 1]]
+
+
+@dataclass
+class _Reader:
+    """A loader for rows that are only looked at."""
+
+    buffer: Floats
+
+    def store(self, count: int, offset: int) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""A table's index over time: building, updating, judging and committing it."""

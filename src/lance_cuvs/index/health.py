@@ -1,0 +1,167 @@
+"""`describe_index`: what state an index is in, and whether to update or rebuild it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from lance_cuvs.index.drift import Drift, Drifts, measure_drift
+from lance_cuvs.index.opened import OpenIndex
+from lance_cuvs.lance_io.source import Dataset
+from lance_cuvs.model.quantizers import QUANTIZERS
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.errors import InvalidModelError
+
+Advice = Literal["none", "update", "rebuild"]
+
+# docs/performance.md has the measurements behind these.
+_MOST_TABLE_DRIFT = 0.025
+"""The drift, up to 1, times the share of the rows that have it."""
+_MOST_QUIET_DRIFT = 0.25
+_MOST_CLIPPED = 0.01
+_MOST_GROWTH = 4
+_MOST_TURNOVER = 0.9
+
+
+@dataclass(frozen=True)
+class IndexDescription:
+    """What follows `segments` is None if the index is untrained, unreadable or a legacy one."""
+
+    name: str
+    column: str
+    dataset_version: int
+    index_type: str
+    metric_type: str
+    advice: Advice
+    reason: str
+    """For the advice, in words."""
+    indexed_rows: int
+    unindexed_rows: int
+    """Lance searches these by brute force."""
+    segments: int
+    """A search probes each."""
+    num_partitions: int | None = None
+    skew: float | None = None
+    """Faiss's imbalance factor: the size of a row's partition, on average, over the mean size."""
+    growth: float | None = None
+    """The mean size of a partition, over the size that they were made for."""
+    new_rows: int | None = None
+    """About how many rows came after the model was trained."""
+    drift: float | None = None
+    """How much worse the model fits those rows than the older ones: 0.2 is 20% worse.
+
+    None where no older row is left.
+    """
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def describe_index(
+    dataset: Dataset,
+    column: str | None = None,
+    *,
+    name: str | None = None,
+    storage_options: dict[str, str] | None = None,
+) -> IndexDescription:
+    """Say whether the live index needs an update or a rebuild. Arguments are as for `read_model`.
+
+    It reads the index's centroids, up to 128 MiB of each segment and about 2,000 rows. Where
+    rows were updated it also reads 64 partitions, and of IVF_PQ under dot all that Lance wrote.
+    """
+    return describe(OpenIndex.open(dataset, column, name, storage_options))
+
+
+def describe(index: OpenIndex) -> IndexDescription:
+    source, measures = index.source, dict[str, Any]()
+    if index.largest.is_readable:
+        drift = measure_drift(index).added
+        grounds = _grounds_to_rebuild(index, drift) or _unusable_model(index)
+        measures = {
+            "num_partitions": index.num_partitions,
+            "skew": _skew(index),
+            "growth": growth(index),
+            "new_rows": index.age.added_rows,
+            "drift": drift.value if index.age.added_rows < source.num_rows else None,
+        }
+    else:
+        grounds = "the index is untrained, or in Lance's legacy format"
+        if index.damaged:
+            grounds = index.reason_to_update
+    advice, reason = advice_without_rebuilding(index)
+    if grounds and (source.num_rows or index.damaged):
+        advice, reason = "rebuild", grounds
+    return IndexDescription(
+        index.name,
+        source.column.path,
+        source.version,
+        index.live.index_type,
+        index.metric.value,
+        advice,
+        reason,
+        indexed_rows=source.num_rows - index.unindexed_rows,
+        unindexed_rows=index.unindexed_rows,
+        segments=len(index.stored),
+        **measures,
+    )
+
+
+def concerns(index: OpenIndex, drifts: Drifts) -> list[str]:
+    """A warning for an update, if the model no longer serves the table or its new rows."""
+    latest = drifts.latest
+    if grounds := _grounds_to_rebuild(index, drifts.added):
+        return [f"The index {index.name!r} needs a rebuild: {grounds}."]
+    if latest.least > _MOST_QUIET_DRIFT:
+        return [
+            f"Searches will find the new rows less well: {_misfit(index.unindexed_rows, latest)}. "
+            f"If more like them will come, rebuild the index {index.name!r}."
+        ]
+    return []
+
+
+def growth(index: OpenIndex) -> float:
+    age = index.age
+    planned = max(age.trained_rows, 1) / age.trained_partitions
+    return index.source.num_rows / index.num_partitions / planned
+
+
+def advice_without_rebuilding(index: OpenIndex) -> tuple[Advice, str]:
+    reason = index.reason_to_update
+    return ("update", reason) if reason else ("none", "every row is indexed")
+
+
+def _grounds_to_rebuild(index: OpenIndex, drift: Drift) -> str | None:
+    share = index.age.added_rows / max(index.source.num_rows, 1)
+    if min(drift.least, 1) * share > _MOST_TABLE_DRIFT:
+        return _misfit(index.age.added_rows, drift)
+    # Under dot, rows longer than all that were trained on are most of the results.
+    clippable = 0 if index.metric is Metric.DOT else _MOST_CLIPPED
+    if drift.clipped_rows > clippable * index.source.num_rows:
+        return f"about {drift.clipped_rows:,} new rows lie far outside the bounds of its codes"
+    if growth(index) >= _MOST_GROWTH:
+        return f"its partitions hold {growth(index):.1f} times the rows that they were made for"
+    if share > _MOST_TURNOVER:
+        return f"{share:.0%} of the rows came or changed after its model was trained"
+    return None
+
+
+def _misfit(rows: int, drift: Drift) -> str:
+    return f"the model fits the newest {rows:,} rows {drift.value:.0%} worse than the oldest"
+
+
+def _unusable_model(index: OpenIndex) -> str | None:
+    if index.reason_to_update and index.live.index_type in QUANTIZERS:
+        try:
+            _ = index.largest.model
+        except InvalidModelError as error:
+            return f"it cannot be updated, as {error}"
+    return None
+
+
+def _skew(index: OpenIndex) -> float:
+    """Over the segments that are partitioned as the largest is."""
+    every = (each.partition_sizes for each in index.stored.values() if each.is_readable)
+    sizes = np.sum([each for each in every if len(each) == index.num_partitions], 0, np.float64)
+    return float(len(sizes) * (sizes @ sizes) / sizes.sum() ** 2) if sizes.any() else 1.0

@@ -1,0 +1,239 @@
+"""A committed vector index, as one version of its dataset has it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+from lance_cuvs.build.defaults import default_partitions
+from lance_cuvs.build.planning import for_column
+from lance_cuvs.index.soundness import has_damaged_codes, is_miscoded
+from lance_cuvs.index.turnover import Turnover
+from lance_cuvs.lance_io.source import Dataset, Snapshot, Source
+from lance_cuvs.lance_io.source.column import find_field, path_of
+from lance_cuvs.model import Model
+from lance_cuvs.model.quantizers import QUANTIZERS
+from lance_cuvs.model.quantizers.search_codes import with_loss
+from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
+from lance_cuvs.model.trained import IvfTrainingOutput
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.errors import (
+    InvalidArgumentError,
+    InvalidColumnError,
+    InvalidModelError,
+    InvalidSegmentError,
+)
+from lance_cuvs.runtime.report import Report
+from lance_cuvs.segment import partition_size
+from lance_cuvs.segment.age import Age
+from lance_cuvs.segment.coding_hints import codes_asked, summarised_loss
+from lance_cuvs.segment.live import ColumnIndexes, LiveIndex, live_indexes
+from lance_cuvs.segment.stored import StoredSegment
+
+MAX_SEGMENTS = 3
+
+
+def read_model(
+    dataset: Dataset,
+    column: str | None = None,
+    *,
+    name: str | None = None,
+    storage_options: dict[str, str] | None = None,
+) -> IvfTrainingOutput:
+    """The model of the live index, from its own files. Where segments differ, the largest one's.
+
+    Args:
+        dataset: A path or URI, an open dataset or a LanceDB table.
+        column, name: Which index, where the dataset has several vector indexes.
+
+    Raises:
+        InvalidModelError: The index is not of a type that lance-cuvs builds.
+    """
+    return OpenIndex.open(dataset, column, name, storage_options).training
+
+
+def vector_indexes(snapshot: Snapshot) -> list[tuple[LiveIndex, str]]:
+    """Each with its column."""
+    found = []
+    for each in live_indexes(snapshot).values():
+        if each.vector_field_id is None:
+            continue
+        if (path := path_of(snapshot.dataset.lance_schema, each.vector_field_id)) is None:
+            raise InvalidSegmentError(
+                f"The index {each.name!r} is of a column that was dropped, so filters and searches "
+                f"fail in {snapshot}. Call dataset.drop_index({each.name!r}), and build it again."
+            )
+        found.append((each, path))
+    return found
+
+
+class OpenIndex:
+    """Opening it reads only the manifest."""
+
+    def __init__(self, source: Source, live: LiveIndex, max_segments: int = MAX_SEGMENTS) -> None:
+        self.source, self.live, self.name = source, live, live.name
+        self.max_segments = max_segments
+        self.stored = {
+            uuid: StoredSegment(source.snapshot, uuid, each.base_id)
+            for uuid, each in live.segments.items()
+        }
+        self.segment_rows = {
+            uuid: self.rows_of(each.fragment_ids) for uuid, each in live.segments.items()
+        }
+        self.unindexed = source.fragment_rows.keys() - live.fragment_ids
+        self.unindexed_rows = self.rows_of(self.unindexed)
+
+    @classmethod
+    def open(
+        cls,
+        dataset: Dataset,
+        column: str | None,
+        name: str | None,
+        storage_options: Mapping[str, str] | None,
+        max_segments: int = MAX_SEGMENTS,
+    ) -> OpenIndex:
+        if not isinstance(name, str | None):
+            raise InvalidArgumentError(f"name={name!r} must be the name of an index, as a str.")
+        snapshot = Snapshot.open(dataset, storage_options)
+        every = vector_indexes(snapshot)
+        wanted = None if column is None else find_field(snapshot.dataset.lance_schema, column).path
+        found = [
+            (each, path)
+            for each, path in every
+            if wanted in (None, path) and name in (None, each.name)
+        ]
+        if len(found) == 1 and found[0][0].is_hamming:
+            raise InvalidColumnError(
+                f"The index {found[0][0].name!r} is for hamming distance, which lance-cuvs does "
+                "not handle; keep it up with Lance's optimize_indices."
+            )
+        if len(found) == 1:
+            return cls(Source(snapshot, found[0][1], None), found[0][0], max_segments)
+        choices = ", ".join(f"{each.name!r} on {path!r}" for each, path in every)
+        if found:
+            raise InvalidArgumentError(
+                f"There are several vector indexes, {choices}; say which, as in "
+                f"name={found[0][0].name!r}."
+            )
+        asked = "" if name is None else f" {name!r}"
+        if wanted is not None:
+            asked += f" on column {wanted!r}"
+        remedy = f"it has {choices}" if choices else "build one first"
+        raise InvalidArgumentError(f"There is no vector index{asked} in {snapshot}; {remedy}.")
+
+    def rows_of(self, fragment_ids: Iterable[int]) -> int:
+        return sum(self.source.fragment_rows[each] for each in fragment_ids)
+
+    @cached_property
+    def largest(self) -> StoredSegment:
+        """The largest segment that can be read; or if none can, the largest."""
+        by_size = sorted(self.stored.values(), key=lambda each: -self.segment_rows[each.uuid])
+        return next((each for each in by_size if each.is_readable), by_size[0])
+
+    @cached_property
+    def damaged(self) -> dict[str, str]:
+        """What is wrong with each segment that is damaged, by UUID.
+
+        A large segment's codes are checked in parts, another each day.
+        """
+        day, found = int(time.time() // 86_400), {}
+        for uuid, stored in self.stored.items():
+            fragment_ids = self.live.segments[uuid].fragment_ids
+            if stored.damage and self.live.segments[uuid].is_trained:
+                found[uuid] = stored.damage
+            elif stored.is_readable and has_damaged_codes(stored, self.source, fragment_ids, day):
+                found[uuid] = "some of its codes were overwritten"
+        return found
+
+    @property
+    def has_rivals(self) -> bool:
+        """Whether the column has other vector indexes. Searches use only the oldest."""
+        return len(ColumnIndexes.of(self.source).by_name) > 1
+
+    @property
+    def reason_to_update(self) -> str | None:
+        if self.damaged:
+            uuid, damage = min(self.damaged.items())
+            return f"the segment {uuid} is damaged: {damage}"
+        if self.miscoded:
+            return "Lance's own upkeep has given some rows wrong codes"
+        if self.unindexed_rows:
+            return f"{self.unindexed_rows:,} of the rows are unindexed"
+        if len(self.stored) > self.max_segments:
+            return f"a search has to probe {len(self.stored):,} segments"
+        return None
+
+    @cached_property
+    def miscoded(self) -> set[str]:
+        """The UUIDs of the segments that have wrong codes."""
+        kind = QUANTIZERS.get(self.live.index_type)
+        if not (kind and kind.lance_miscodes(self.metric)):
+            return set()
+        loss = summarised_loss(self.live.hints, self.source.column.dimension)
+        return {
+            uuid
+            for uuid, stored in self.stored.items()
+            if stored.is_readable
+            and not (stored.checksums or stored.has_loss)  # those are as we wrote them
+            and is_miscoded(stored, self.source, self.live.segments[uuid].fragment_ids, loss)
+        }
+
+    @property
+    def metric(self) -> Metric:
+        return self.live.metric or self.largest.metric
+
+    @cached_property
+    def model(self) -> Model:
+        if self.damaged and not self.largest.is_readable:
+            raise InvalidModelError(
+                f"The model of the index {self.name!r} is lost, as {self.reason_to_update}. "
+                "Rebuild it, with build_segment or `lance-cuvs index`."
+            )
+        try:
+            model = self.largest.model
+        except InvalidModelError as error:
+            raise InvalidModelError(
+                f"The model of the index {self.name!r} is of no use to lance-cuvs: {error}. "
+                "Keep it up with Lance's optimize_indices, or rebuild it as a type of ours."
+            ) from None
+        return with_loss(for_column(model, self.source), self._loss(model))
+
+    def _loss(self, model: Model) -> SearchLoss | None:
+        """From the largest segment that still has one, or else from the hints."""
+        if codes_asked(self.live.hints) != "search" or not model.shape.sub_spaces.count:
+            return None
+        for uuid in sorted(self.stored, key=lambda uuid: -self.segment_rows[uuid]):
+            stored = self.stored[uuid]
+            if stored.is_readable and stored.has_loss and stored.has_model(model):
+                return stored.loss
+        return summarised_loss(self.live.hints, model.shape.dimension)
+
+    @property
+    def training(self) -> IvfTrainingOutput:
+        codes = codes_asked(self.live.hints)
+        options = {} if codes == "nearest" else {"codes": codes}
+        return IvfTrainingOutput.from_model(self.model, Report("external", options=options))
+
+    @property
+    def num_partitions(self) -> int:
+        return len(self.largest.partition_sizes)
+
+    @property
+    def chosen_partition_size(self) -> int | None:
+        """The `target_partition_size`, if the user chose it."""
+        target = self.live.target_partition_size
+        is_chosen = partition_size.is_chosen(self.live.hints)
+        if target and is_chosen is None and self.largest.is_readable:
+            age = self.turnover.recorded
+            default = default_partitions(age.trained_rows)
+            is_chosen = partition_size.seems_chosen(target, age, default)
+        return target if is_chosen else None
+
+    @cached_property
+    def turnover(self) -> Turnover:
+        return Turnover(self)
+
+    @property
+    def age(self) -> Age:
+        return self.turnover.age

@@ -1,1 +1,0 @@
-"""Training, written once. A backend supplies only the step that touches the rows."""

@@ -1,0 +1,1 @@
+"""Reading Lance datasets, reaching their storage, and all that is private to pylance."""

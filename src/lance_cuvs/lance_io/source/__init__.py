@@ -1,0 +1,22 @@
+"""Lance in: one vector column of one pinned version, read into the caller's buffers."""
+
+from lance_cuvs.lance_io.source.batches import Batch
+from lance_cuvs.lance_io.source.bundles import Bundle
+from lance_cuvs.lance_io.source.column import VectorColumn
+from lance_cuvs.lance_io.source.provenance import Provenance
+from lance_cuvs.lance_io.source.snapshot import Dataset, Snapshot
+from lance_cuvs.lance_io.source.source import Source
+from lance_cuvs.lance_io.source.spans import Picks, Span, split
+
+__all__ = [
+    "Batch",
+    "Bundle",
+    "Dataset",
+    "Picks",
+    "Provenance",
+    "Snapshot",
+    "Source",
+    "Span",
+    "VectorColumn",
+    "split",
+]

@@ -1,0 +1,188 @@
+"""Finding the vector column, and refusing what Lance cannot index."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lance_cuvs.runtime.arguments import MAX_DIMENSION
+from lance_cuvs.runtime.errors import InvalidColumnError
+
+_PACKED_KEYS = ("packed", "lance-encoding:packed")
+_TRUE = ("true", "1", "yes", "on", "y")
+
+
+@dataclass(frozen=True)
+class VectorColumn:
+    path: str  # As Lance's `create_index` wants it.
+    dimension: int
+    dtype: np.dtype[Any]
+    multivector: bool
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.dimension * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Field:
+    """A field of the dataset's schema, with the names that lead to it through structs."""
+
+    id: int
+    names: tuple[str, ...]
+    type: pa.DataType
+    packed: bool  # Inside a struct whose children are stored interleaved.
+
+    @property
+    def path(self) -> str:
+        return ".".join(
+            _quoted(name) if "." in name or "`" in name or name == "*" else name
+            for name in self.names
+        )
+
+    @property
+    def quoted_path(self) -> str:
+        """The spelling for projections, in which no name can be read as anything but a name."""
+        return ".".join(map(_quoted, self.names))
+
+
+def find_field(lance_schema: Any, column: str | None) -> Field:
+    """Return the field that `column` names, or the only vector field if it is None."""
+    fields = list(_walk(lance_schema.fields()))
+    vectors = [field for field in fields if _fault(field.type) is None]
+    if column is None:
+        # A column of plain lists is chosen too, to be told how it can be cast.
+        if len(only := vectors or [each for each in fields if list_depth(each.type)]) == 1:
+            return only[0]
+        problem = "No column was named"
+    elif not isinstance(column, str):
+        problem = f"column={column!r} must be a column's name, as a str"
+    elif len(found := _named(lance_schema, fields, column)) == 1:
+        return found[0]
+    elif found:
+        problem = f"column={column!r} could mean several columns"
+    else:
+        problem = f"The dataset has no column {column!r}"
+    if vectors:
+        raise InvalidColumnError(f"{problem}; name one of the vector columns: {_listed(vectors)}.")
+    for each in fields:
+        if column is None and pa.types.is_fixed_size_list(_vector_type(each.type)):
+            describe(each)  # which says what is wrong with it
+    raise InvalidColumnError(
+        f"{problem}, and none of the dataset's columns ({_listed(fields)}) holds vectors; store "
+        "them as pa.list_(pa.float32(), dimension)."
+    )
+
+
+def path_of(lance_schema: Any, field_id: int) -> str | None:
+    """What a field is called now, if it is still there."""
+    fields = _walk(lance_schema.fields())
+    return next((field.path for field in fields if field.id == field_id), None)
+
+
+def describe(field: Field) -> VectorColumn:
+    if fault := _fault(field.type):
+        raise InvalidColumnError(f"Column {field.path!r} has type {field.type}: {fault}.")
+    if field.packed:
+        # Asked for one child of such a struct, Lance returns the bytes of another, silently.
+        raise InvalidColumnError(
+            f"Column {field.path!r} is inside a packed struct, where Lance cannot index it "
+            "correctly; write it again without the struct's 'packed' metadata."
+        )
+    if "`" in field.names[0]:
+        raise InvalidColumnError(
+            f"Lance cannot read the column {field.names[0]!r}, because of its backtick; write it "
+            "again under another name."
+        )
+    vector = _vector_type(field.type)
+    dtype = np.dtype(f"f{vector.value_type.byte_width}")
+    return VectorColumn(field.path, vector.list_size, dtype, pa.types.is_list(field.type))
+
+
+def _walk(
+    lance_fields: Iterable[Any], parents: tuple[str, ...] = (), *, packed: bool = False
+) -> Iterator[Field]:
+    for each in lance_fields:
+        field = Field(each.id(), (*parents, each.name()), each.to_arrow().type, packed)
+        yield field
+        if pa.types.is_struct(field.type):
+            packs = any(each.metadata.get(key, "").lower() in _TRUE for key in _PACKED_KEYS)
+            yield from _walk(each.children(), field.names, packed=packed or packs)
+
+
+def _named(lance_schema: Any, fields: list[Field], column: str) -> list[Field]:
+    """Match as Lance does, then the bare names, then in any letter case."""
+    exact = lance_schema.field(column)
+    return (
+        [field for field in fields if exact is not None and field.id == exact.id()]
+        or [field for field in fields if column == ".".join(field.names)]
+        or [field for field in fields if column.lower() in map(str.lower, _spellings(field))]
+    )
+
+
+def _spellings(field: Field) -> tuple[str, ...]:
+    return field.path, field.quoted_path, ".".join(field.names)
+
+
+def list_depth(column_type: pa.DataType) -> int:
+    """1 for lists of floats whose length may vary, 2 for lists of those, and otherwise 0."""
+    for depth in (1, 2):
+        if not (pa.types.is_list(column_type) or pa.types.is_large_list(column_type)):
+            break
+        column_type = column_type.value_type
+        if pa.types.is_floating(column_type):
+            return depth
+    return 0
+
+
+def _vector_type(column_type: pa.DataType) -> pa.DataType:
+    if isinstance(column_type, pa.FixedShapeTensorType):
+        return column_type.storage_type
+    if pa.types.is_list(column_type) and pa.types.is_fixed_size_list(column_type.value_type):
+        return column_type.value_type
+    return column_type
+
+
+def _fault(column_type: pa.DataType) -> str | None:
+    """Say why a column of this type cannot be indexed, and what to do."""
+    vector = _vector_type(column_type)
+    if isinstance(column_type, pa.FixedShapeTensorType) and len(column_type.shape) != 1:
+        return (
+            "Lance indexes only tensors with one axis; rewrite it as "
+            f"pa.list_(pa.float32(), {vector.list_size})"
+        )
+    if pa.types.is_list(vector) or pa.types.is_large_list(vector):
+        return (
+            "its lists may vary in length; cast it to pa.list_(pa.float32(), dimension), or to "
+            "pa.list_(pa.list_(pa.float32(), dimension)) for several vectors a row, and write it "
+            "again"
+        )
+    if not pa.types.is_fixed_size_list(vector):
+        return "that is not a vector; name a column of type pa.list_(pa.float32(), dimension)"
+    if pa.types.is_uint8(vector.value_type):
+        return (
+            "Lance takes its bytes for bits, to be compared by hamming distance, which lance-cuvs "
+            "does not handle; leave it to Lance's create_index, or if each byte is a number of "
+            "its own, write it again as such"
+        )
+    if not pa.types.is_floating(vector.value_type):
+        return (
+            "lance-cuvs builds only on float16, float32 and float64; convert it to "
+            f"pa.list_(pa.float32(), {vector.list_size}) and write it again"
+        )
+    if not 1 <= vector.list_size <= MAX_DIMENSION:
+        return f"its dimension is past the limit; use vectors of 1 to {MAX_DIMENSION:,} values"
+    return None
+
+
+def _quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
+
+
+def _listed(fields: list[Field], most: int = 20) -> str:
+    listed = ", ".join(repr(field.path) for field in fields[:most])
+    return f"{listed}, ..." if len(fields) > most else listed

@@ -1,0 +1,83 @@
+"""Drawing rows of a source evenly, at random."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.lance_io.source import Bundle, Picks, Source
+from lance_cuvs.model import Floats
+from lance_cuvs.numerics.screening import RowStatus, screen
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.threads import each_file
+
+Rows = tuple[NDArray[np.uint64], Floats]
+"""Ids, and copies of their vectors."""
+
+_ROWS_PER_TAKE = 1024
+
+
+def draw_positions(
+    rng: np.random.Generator, num_rows: int, count: int, taken: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    """At most `count` rising positions, and nearly always that many, that are not yet `taken`."""
+    left = num_rows - len(taken)
+    if count >= left:
+        ranks = np.arange(left)
+    elif 2 * count > left:
+        ranks = np.sort(rng.choice(left, count, replace=False, shuffle=False))
+    else:
+        # Drawing with repeats and dropping them is several times quicker than `choice`.
+        draws = int(-left * math.log1p(-count / left) + 8 * math.sqrt(count))
+        ranks = rng.integers(left, size=draws, dtype=np.min_scalar_type(-left).type)
+        ranks.sort()
+        ranks = ranks[np.r_[True, ranks[1:] != ranks[:-1]]]
+        surplus = rng.choice(len(ranks), max(len(ranks) - count, 0), replace=False)
+        ranks = np.delete(ranks, surplus).astype(np.int64)
+    if len(taken):
+        ranks += np.searchsorted(taken - np.arange(len(taken)), ranks, side="right")
+    return ranks
+
+
+def draw_rows(
+    source: Source, metric: Metric, count: int, seed: int, *, most_reads: int
+) -> tuple[Floats, NDArray[np.uint64]]:
+    """`count` valid rows, evenly drawn, and their ids; fewer if `most_reads` rows hold fewer."""
+    rng = np.random.default_rng([seed, 2])
+    buffer = np.empty((min(count, _ROWS_PER_TAKE), source.column.dimension), source.column.dtype)
+    vectors, row_ids = [buffer[:0]], [np.empty(0, np.uint64)]
+    taken, found = np.empty(0, np.int64), 0
+
+    def read(picks: Picks | Bundle) -> list[Rows]:
+        return list(_valid_rows(source, metric, picks, np.empty_like(buffer)))
+
+    while found < count and len(taken) < min(most_reads, source.num_rows):
+        positions = draw_positions(rng, source.num_rows, max(count, len(taken)), taken)
+        for ids, rows in chain(*each_file(read, source.pick(positions, len(buffer)))):
+            vectors.append(rows)
+            row_ids.append(ids)
+            found += len(ids)
+        taken = np.sort(np.concatenate([taken, positions]))
+    kept = np.sort(rng.permutation(found)[:count])
+    return np.concatenate(vectors)[kept], np.concatenate(row_ids)[kept]
+
+
+def valid_rows_at(
+    source: Source, metric: Metric, positions: NDArray[np.int64], buffer: Floats
+) -> Iterator[Rows]:
+    """A `buffer` at a time."""
+    for picks in source.pick(positions, len(buffer)):
+        yield from _valid_rows(source, metric, picks, buffer)
+
+
+def _valid_rows(
+    source: Source, metric: Metric, picks: Picks | Bundle, buffer: Floats
+) -> Iterator[Rows]:
+    for batch in source.take(picks, buffer):
+        rows = buffer[: len(batch.row_ids)]
+        valid = screen(rows, metric) == RowStatus.VALID
+        yield batch.row_ids[valid], rows[valid]

@@ -1,0 +1,235 @@
+"""One vector column of one dataset version: what it holds, and how to read it in parallel."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import lance
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lance_cuvs.lance_io.internals import take_by_row_id
+from lance_cuvs.lance_io.source.batches import Batch, fill
+from lance_cuvs.lance_io.source.bundles import Bundle, bundled, scan
+from lance_cuvs.lance_io.source.column import describe
+from lance_cuvs.lance_io.source.fragment import FragmentReader
+from lance_cuvs.lance_io.source.lists import vector_field
+from lance_cuvs.lance_io.source.provenance import Provenance
+from lance_cuvs.lance_io.source.scanner import RANGE_BYTES, FragmentScanner, leaf_of
+from lance_cuvs.lance_io.source.snapshot import Dataset, Snapshot
+from lance_cuvs.lance_io.source.spans import Picks, Span, group, pack, split
+from lance_cuvs.numerics.arrays import unchunked
+from lance_cuvs.numerics.matrices import to_matrix
+from lance_cuvs.runtime import settings
+from lance_cuvs.runtime.arguments import whole_number
+from lance_cuvs.runtime.errors import InvalidArgumentError
+from lance_cuvs.runtime.wording import listed
+
+
+class Source:
+    """Safe to share among threads. It pickles small, and reopens its version on first use."""
+
+    def __init__(
+        self, snapshot: Snapshot, column: str | None, fragment_ids: tuple[int, ...] | None
+    ) -> None:
+        self.snapshot = snapshot
+        self._field = vector_field(snapshot, column)
+        self._use_pages = settings.is_on("LANCE_CUVS_READ_PAGES")
+        self._readers: dict[int, FragmentReader] = {}
+        self._locks: dict[int, threading.Lock] = {}
+        self.column = describe(self._field)
+        self.field_id = self._field.id
+        self.uri = snapshot.uri
+        self.version = snapshot.version
+        self.fragment_ids = fragment_ids
+        self.num_rows = sum(self.fragment_rows.values())
+
+    @classmethod
+    def open(
+        cls,
+        dataset_uri: Dataset,
+        column: str | None,
+        *,
+        storage_options: Mapping[str, str] | None = None,
+        fragment_ids: Iterable[int] | None = None,
+    ) -> Source:
+        """Pin the latest version, or an open dataset's own. Reads only metadata."""
+        chosen = None if fragment_ids is None else _parse_fragment_ids(fragment_ids)
+        return cls(Snapshot.open(dataset_uri, storage_options), column, chosen)
+
+    def at_version(self, version: int) -> Source:
+        snapshot = self.snapshot.at_version(whole_number("version", version))
+        return Source(snapshot, self.column.path, self.fragment_ids)
+
+    def whole(self) -> Source:
+        """The same column, in every fragment."""
+        return self if self.fragment_ids is None else Source(self.snapshot, self.column.path, None)
+
+    def only(self, fragment_ids: Iterable[int]) -> Source:
+        """The same column, in just these fragments. There may be none."""
+        return Source(self.snapshot, self.column.path, tuple(sorted(fragment_ids)))
+
+    @cached_property
+    def identity(self) -> str:
+        """A digest that differs whenever the rows or their ids could. It ignores the path."""
+        # Data files have random names, so this holds even where clocks repeat.
+        files = [
+            (each.fragment_id, [file.path for file in each.data_files()])
+            for each in self._fragments()
+        ]
+        facts = [self.version, self.snapshot.committed_ns, self._field.id, self.num_rows, files]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return Provenance.of(self.snapshot, self.field_id, self._fragments(), self.num_rows)
+
+    @cached_property
+    def num_vectors(self) -> int:
+        """`num_rows`; for multivectors an estimate from 16 evenly spaced runs of rows."""
+        if not (self.column.multivector and self.num_rows):
+            return self.num_rows
+        starts = np.linspace(0, max(self.num_rows - 32, 0), 16).astype(np.int64)
+        positions = np.unique(np.minimum(starts[:, None] + np.arange(32), self.num_rows - 1))
+        dataset, vectors = self.snapshot.dataset, 0
+        for picks in group(positions, self.fragment_rows, 32, 32):
+            fragment = dataset.get_fragment(picks.fragment_id)
+            scanner = FragmentScanner(self.snapshot, fragment, self._field)
+            vectors += sum(len(rows.matrix) for rows in scanner.take(picks, 32))
+        return math.ceil(vectors * self.num_rows / len(positions))
+
+    def shards(self, max_rows: int) -> list[tuple[Span, ...]]:
+        """Cut the rows, in dataset order, into shards of at most `max_rows`."""
+        return pack((Span(each, 0, rows) for each, rows in self.fragment_rows.items()), max_rows)
+
+    def tasks(self, spans: Iterable[Span], max_rows: int) -> list[Span | Bundle]:
+        """Cut and join these rows, in order, into units of work of at most `max_rows`."""
+        return list(bundled(split(spans, max_rows), self.fragment_rows, max_rows, self._range_rows))
+
+    def read(self, span: Span | Bundle, buffer: NDArray[Any]) -> Iterator[Batch]:
+        """Read into a C-contiguous `(capacity, dimension)` array; each batch overwrites it."""
+        self._check(buffer)
+        if isinstance(span, Bundle):
+            return fill(buffer, scan(self.snapshot, self._field, span))
+        return self._reader(span.fragment_id).read(span, buffer, self._range_rows)
+
+    def pick(self, positions: NDArray[np.int64], max_rows: int) -> list[Picks | Bundle]:
+        """Group rising positions in `range(num_rows)`, in order, into units of work."""
+        positions = np.asarray(positions, np.int64)
+        if (np.diff(positions, prepend=-1, append=self.num_rows) <= 0).any():
+            raise InvalidArgumentError(f"positions must rise within range({self.num_rows}).")
+        # Several units for each of 16 threads, but long enough to hide the cost of a call.
+        window = min(max(self.num_rows // 64, self._range_rows), 8 * self._range_rows)
+        picks = group(positions, self.fragment_rows, max_rows, window)
+        return list(bundled(picks, self.fragment_rows, max_rows, self._range_rows))
+
+    def take(self, picks: Picks | Bundle, buffer: NDArray[Any]) -> Iterator[Batch]:
+        """Like `read`, with the rows in position order."""
+        self._check(buffer)
+        if isinstance(picks, Bundle):
+            return fill(buffer, scan(self.snapshot, self._field, picks))
+        return self._reader(picks.fragment_id).take(picks, buffer, self._range_rows)
+
+    def vectors_of(self, row_ids: NDArray[np.uint64]) -> tuple[NDArray[np.uint64], NDArray[Any]]:
+        """Those of a few rows that are live and not null, and their vectors."""
+        columns = [self._field.quoted_path, "_rowid"]
+        with self.snapshot.reading():
+            table = take_by_row_id(self.snapshot.dataset, row_ids, columns)
+        vectors, nulls = to_matrix("The column", leaf_of(unchunked(table.column(0))))
+        present = slice(None) if nulls is None else ~nulls
+        return table["_rowid"].to_numpy()[present], vectors[present]
+
+    def addresses_of(self, row_ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        """A stable id that no live row has gets an address in no fragment."""
+        dataset = self.snapshot.dataset
+        if not dataset.has_stable_row_ids:
+            return row_ids
+        with self.snapshot.reading():
+            addresses = dataset.get_row_addresses(pa.array(row_ids))
+        return _with_nulls_nowhere(addresses)
+
+    def remapped(self, row_ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        """An index's ids as a search takes them, after a compaction that deferred remapping."""
+        dataset = self.snapshot.dataset
+        if dataset.has_stable_row_ids:
+            return row_ids
+        with self.snapshot.reading():
+            addresses = dataset.remap_row_addrs(pa.array(row_ids))
+        return row_ids if addresses is None else _with_nulls_nowhere(addresses)
+
+    @cached_property
+    def fragment_rows(self) -> dict[int, int]:
+        """The live rows of each chosen fragment, in dataset order."""
+        fragments = self._fragments()
+        with self.snapshot.reading():
+            return {each.fragment_id: each.count_rows() for each in fragments}
+
+    @cached_property
+    def _range_rows(self) -> int:
+        vectors_per_row = max(self.num_vectors / max(self.num_rows, 1), 1)
+        return math.ceil(RANGE_BYTES / (self.column.vector_bytes * vectors_per_row))
+
+    def _fragments(self) -> list[lance.LanceFragment]:
+        fragments = self.snapshot.dataset.get_fragments()
+        if self.fragment_ids is None:
+            return fragments
+        present, chosen = [each.fragment_id for each in fragments], set(self.fragment_ids)
+        if missing := sorted(chosen.difference(present)):
+            raise InvalidArgumentError(
+                f"fragment_ids holds {listed(missing)}, which {self.snapshot} does not have; its "
+                f"fragments are {listed(present)}."
+            )
+        return [each for each in fragments if each.fragment_id in chosen]
+
+    def _reader(self, fragment_id: int) -> FragmentReader:
+        if fragment_id not in self._readers:
+            # A lock for each fragment, so that threads open different fragments side by side.
+            with self._locks.setdefault(fragment_id, threading.Lock()):
+                if fragment_id not in self._readers:
+                    self._readers[fragment_id] = FragmentReader(
+                        self.snapshot, fragment_id, self._field, self.column, self._use_pages
+                    )
+        return self._readers[fragment_id]
+
+    def _check(self, buffer: NDArray[Any]) -> None:
+        # Pages are copied as bytes, so any other buffer would fill with nonsense.
+        column = self.column
+        fits = buffer.dtype == column.dtype and buffer.shape[1:] == (column.dimension,)
+        if not (fits and len(buffer) and buffer.flags.c_contiguous):
+            raise InvalidArgumentError(
+                f"A {buffer.dtype} buffer of shape {buffer.shape} cannot take these vectors; pass "
+                f"a C-contiguous {column.dtype} array of shape (rows, {column.dimension})."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**self.__dict__, "num_vectors": self.num_vectors, "_readers": {}, "_locks": {}}
+        for large in ("fragment_rows", "provenance"):
+            state.pop(large, None)
+        return state
+
+    def __repr__(self) -> str:
+        return f"Source({self.column.path!r} in {self.snapshot})"
+
+
+def _parse_fragment_ids(fragment_ids: object) -> tuple[int, ...]:
+    if isinstance(fragment_ids, str | bytes) or not isinstance(fragment_ids, Iterable):
+        raise InvalidArgumentError(f"fragment_ids={fragment_ids!r} must be a list of fragment ids.")
+    ids = sorted(whole_number("An entry of fragment_ids", each, least=0) for each in fragment_ids)
+    if not ids:
+        raise InvalidArgumentError("fragment_ids is empty; pass None to read every fragment.")
+    if repeated := [each for each, count in Counter(ids).items() if count > 1]:
+        raise InvalidArgumentError(f"fragment_ids repeats {listed(repeated)}; list each one once.")
+    return tuple(ids)
+
+
+def _with_nulls_nowhere(addresses: pa.Array) -> NDArray[np.uint64]:
+    """A null becomes an address in no fragment."""
+    return np.asarray(addresses.fill_null(pa.scalar(2**64 - 1, pa.uint64())).to_numpy())

@@ -1,0 +1,44 @@
+"""Files on a local disk or an object store, and failures that give away no secret."""
+
+from lance_cuvs.lance_io.storage.failures import (
+    Options,
+    checked_options,
+    guarded,
+    public_options,
+    redacted,
+)
+from lance_cuvs.lance_io.storage.folders import (
+    Folder,
+    LocalFolder,
+    RemoteFolder,
+    options_for,
+    read_file,
+    require_writable,
+    scratch_folder,
+    sync,
+    write_file,
+)
+from lance_cuvs.runtime.uris import Uri, canonical, is_recorded_as, joined, local_path, shown
+
+__all__ = [
+    "Folder",
+    "LocalFolder",
+    "Options",
+    "RemoteFolder",
+    "Uri",
+    "canonical",
+    "checked_options",
+    "guarded",
+    "is_recorded_as",
+    "joined",
+    "local_path",
+    "options_for",
+    "public_options",
+    "read_file",
+    "redacted",
+    "require_writable",
+    "scratch_folder",
+    "shown",
+    "sync",
+    "write_file",
+]

@@ -1,0 +1,211 @@
+"""Files under a directory or a prefix, by the same methods."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from lance.file import LanceFileReader, LanceFileSession
+
+from lance_cuvs.lance_io.internals import Namespace
+from lance_cuvs.lance_io.storage.failures import Options, checked_options, guarded
+from lance_cuvs.runtime.errors import InvalidArgumentError
+from lance_cuvs.runtime.uris import Uri, local_path, shown
+
+_LAST_WRITE_SECONDS = 0.1
+"""Lance returns from an interrupted call while its threads may still be making a file."""
+
+
+def options_for(uri: Uri, options: Options) -> dict[str, str]:
+    """Checked, or none for a local path, to which they do not apply."""
+    return checked_options(options) if local_path(uri) is None else {}
+
+
+def read_file(uri: Uri, options: Options) -> bytes | None:
+    """The content of a file, or None if there is none."""
+    options = options_for(uri, options)
+    if local_path(uri) is None and urlsplit(os.fspath(uri)).path.endswith("/"):
+        return None
+    with guarded(f"read {shown(uri)}", options):
+        folder, name = _parent_and_name(uri, options)
+        return folder.read(name)
+
+
+def write_file(uri: Uri, data: bytes, options: Options) -> None:
+    """Create or replace a file in one step, making its parents."""
+    options = options_for(uri, options)
+    with guarded(f"write {shown(uri)}", options):
+        folder, name = _parent_and_name(uri, options)
+        with folder.staged(name) as path:
+            path.write_bytes(data)
+            sync(path)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A folder in `TMPDIR` that goes afterwards, even if a signal comes while it is going."""
+    folder = tempfile.mkdtemp(prefix="lance-cuvs-")
+    try:
+        try:
+            yield Path(folder)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+    except KeyboardInterrupt:
+        time.sleep(_LAST_WRITE_SECONDS)
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def require_writable(directory: Path) -> None:
+    nearest = next(each for each in (directory, *directory.parents) if each.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise InvalidArgumentError(f"{nearest} is no directory that you can write to; choose one.")
+
+
+def sync(path: Path) -> None:
+    """Wait until a local file, or the entries of a directory, would survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class LocalFolder:
+    """Files under a directory, by relative name. Callers wrap its methods in `guarded`."""
+
+    def __init__(self, root: Path, staging: str = "") -> None:
+        self.root = root
+        self._staging = root / staging
+
+    def names(self, under: str = "") -> Iterator[str]:
+        """Every file, lazily. A link counts as a file and is never followed."""
+        try:
+            entries = list(os.scandir(self.root / under))
+        except FileNotFoundError:
+            return
+        for entry in entries:
+            name = f"{under}/{entry.name}" if under else entry.name
+            if entry.is_dir(follow_symlinks=False):
+                yield from self.names(name)
+            else:
+                yield name
+
+    def subfolders(self) -> list[str]:
+        return [path.name for path in self.root.glob("*") if path.is_dir()]
+
+    def size(self, name: str) -> int | None:
+        path = self.root / name
+        return path.stat().st_size if path.is_file() else None
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return (self.root / name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
+    def read_range(self, name: str, offset: int, length: int) -> bytes:
+        with open(self.root / name, "rb") as file:
+            file.seek(offset)
+            return file.read(length)
+
+    def open_reader(self, name: str, columns: list[str] | None = None) -> LanceFileReader:
+        return LanceFileReader(str(self.root / name), columns=columns)
+
+    def copy_out(self, name: str, path: Path) -> None:
+        shutil.copyfile(self.root / name, path)
+
+    def delete(self, name: str) -> None:
+        (self.root / name).unlink(missing_ok=True)
+
+    @contextmanager
+    def staged(self, name: str) -> Iterator[Path]:
+        """Lend a local path to write; on success the file becomes `name`, in one step."""
+        self._staging.mkdir(parents=True, exist_ok=True)
+        path, target = self._staging / f".tmp{secrets.token_hex(8)}", self.root / name
+        try:
+            yield path
+            target.parent.mkdir(exist_ok=True)
+            path.replace(target)
+        finally:
+            path.unlink(missing_ok=True)
+
+
+class RemoteFolder:
+    """The same under a prefix of an object store, reached through Lance's own client."""
+
+    def __init__(self, uri: str, options: Options, namespace: Namespace | None = None) -> None:
+        if uri.lower().startswith("memory:") or "#" in uri:
+            raise InvalidArgumentError(
+                f"Files cannot be kept at {shown(uri)}; use a local path or an object store, "
+                "and spell a '#' in a URI as '%23'."
+            )
+        self._session = LanceFileSession(
+            uri,
+            storage_options=dict(options or {}),
+            namespace_client=namespace and namespace.client,
+            table_id=namespace and namespace.table_id,
+        )
+
+    def names(self, under: str = "") -> Iterator[str]:
+        yield from self._session.list(under or None)
+
+    def subfolders(self) -> list[str]:
+        return list(self._session.list_with_delimiter().common_prefixes)
+
+    def size(self, name: str) -> int | None:
+        return self._session.size(name) if self._session.contains(name) else None
+
+    def read(self, name: str) -> bytes | None:
+        # One request for the content: a size and then a range could straddle a replacement.
+        with scratch_folder() as scratch:
+            try:
+                self.copy_out(name, scratch / "file")
+            except OSError:
+                if self._session.contains(name):
+                    raise
+                return None
+            return (scratch / "file").read_bytes()
+
+    def read_range(self, name: str, offset: int, length: int) -> bytes:
+        return self._session.read_range(name, offset, length)
+
+    def open_reader(self, name: str, columns: list[str] | None = None) -> LanceFileReader:
+        return self._session.open_reader(name, columns)
+
+    def copy_out(self, name: str, path: Path) -> None:
+        self._session.download_file(name, path)
+
+    def delete(self, name: str) -> None:
+        try:
+            self._session.delete_file(name)
+        except OSError:
+            if self._session.contains(name):
+                raise
+
+    @contextmanager
+    def staged(self, name: str) -> Iterator[Path]:
+        with scratch_folder() as scratch:
+            yield scratch / "file"
+            self._session.upload_file(scratch / "file", name)
+
+
+Folder = LocalFolder | RemoteFolder
+
+
+def _parent_and_name(uri: Uri, options: Options) -> tuple[Folder, str]:
+    if (path := local_path(uri)) is not None:
+        path = Path(os.path.realpath(path))
+        return LocalFolder(path.parent), path.name
+    parts = urlsplit(os.fspath(uri), allow_fragments=False)
+    parent, _, name = parts.path.rpartition("/")
+    if not name:
+        raise InvalidArgumentError(f"{shown(uri)} names no file; add a file name.")
+    return RemoteFolder(parts._replace(path=parent).geturl(), options), unquote(name)

@@ -1,0 +1,127 @@
+"""A model as the backends see it: NumPy arrays, and no device handles."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
+
+from lance_cuvs.numerics.arrays import value_bytes
+from lance_cuvs.runtime.arguments import MAX_DIMENSION, MAX_PARTITIONS, Metric
+from lance_cuvs.runtime.errors import InvalidArgumentError, InvalidModelError
+
+if TYPE_CHECKING:
+    from lance_cuvs.model.quantizers.base import Quantizer, SubSpaces
+    from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
+
+Floats = NDArray[np.floating[Any]]
+
+MAX_MAGNITUDE = 1e150
+"""Beyond this, squared distances overflow float64."""
+MIN_LENGTH = 1e-145
+"""Below this, squares underflow float64, and a vector has no usable direction."""
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """Everything about a model but its values."""
+
+    metric: Metric
+    num_partitions: int
+    quantizer: Quantizer
+    dtype: np.dtype[Any]
+
+    def __post_init__(self) -> None:
+        if self.dimension > MAX_DIMENSION or self.num_partitions > MAX_PARTITIONS:
+            raise InvalidArgumentError(
+                f"{self.num_partitions:,} partitions of {self.dimension:,} dimensions are past "
+                f"the limits of {MAX_PARTITIONS:,} and {MAX_DIMENSION:,}; use fewer."
+            )
+
+    @property
+    def dimension(self) -> int:
+        return self.quantizer.dimension
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dimension * self.dtype.itemsize
+
+    @property
+    def sub_spaces(self) -> SubSpaces:
+        return self.quantizer.sub_spaces
+
+    @property
+    def fields(self) -> list[pa.Field]:
+        return self.quantizer.fields(pa.from_numpy_dtype(self.dtype))
+
+    @cached_property
+    def code_bytes(self) -> int:
+        return sum(value_bytes(field.type) for field in self.fields)
+
+    @property
+    def encoded_bytes(self) -> int:
+        """A row in a shard: its id, its partition and its code."""
+        return 8 + 4 + self.code_bytes
+
+    def split(self, codes: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+        """A view of each field's bytes in `(rows, code bytes)`."""
+        ends = np.cumsum([value_bytes(field.type) for field in self.fields])
+        return np.split(codes, ends[:-1], axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    metric: Metric
+    centroids: Floats
+    """`(partitions, dimension)`, C-contiguous."""
+    quantizer: Quantizer
+    codebook: NDArray[Any]
+    """What the quantizer has learnt or drawn, C-contiguous."""
+    loss: SearchLoss | None = None
+    """What search codes lessen. Only encoding needs it, and Lance knows nothing of it."""
+
+    @cached_property
+    def shape(self) -> ModelShape:
+        return ModelShape(self.metric, len(self.centroids), self.quantizer, self.centroids.dtype)
+
+    def fingerprint(self) -> str:
+        """Equal for two models exactly when they hold the same values in the same shape."""
+        described = f"{self.metric} {self.centroids.dtype.name} {self.codebook.shape}"
+        digest = hashlib.sha256((described + self.quantizer.label).encode())
+        digest.update(self.centroids.data)
+        digest.update(self.codebook.data)
+        if self.loss is not None:
+            digest.update(self.loss.plain_bytes())
+        return digest.hexdigest()
+
+    def stored_as(self, dtype: DTypeLike) -> Model:
+        """Round to the element type of a column, as Lance will store and search the model."""
+        centroids, codebook = _rounded("centroids", self.centroids, dtype), self.codebook
+        if self.quantizer.sub_spaces.count:  # codewords
+            codebook = _rounded("codebook", codebook, dtype)
+        return replace(self, centroids=centroids, codebook=codebook)
+
+    def for_vectors(self, what: str, dimension: int, dtype: DTypeLike) -> Model:
+        if dimension != self.centroids.shape[1]:
+            raise InvalidModelError(
+                f"The model has dimension {self.centroids.shape[1]}, but {what} has {dimension}; "
+                "train a model on these vectors."
+            )
+        return self if self.centroids.dtype == dtype else self.stored_as(dtype)
+
+
+def _rounded(name: str, values: Floats, dtype: Any) -> Floats:
+    largest = max(float(values.max()), -float(values.min()))
+    if not np.isfinite(largest):
+        raise InvalidModelError(f"NaN or infinity in the {name}; a model must be finite.")
+    if largest > min(float(np.finfo(np.dtype(dtype)).max), MAX_MAGNITUDE):
+        raise InvalidModelError(
+            f"A magnitude of {largest:.3g} in the {name} cannot be represented in a "
+            f"{np.dtype(dtype).name} index; scale the vectors down, or use a wider column type."
+        )
+    return np.ascontiguousarray(values, dtype)

@@ -1,0 +1,217 @@
+"""What makes an index type: every one is centroids, and a way to code a row."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from lance_cuvs.model import Floats, Model, ModelShape
+
+Codes = NDArray[np.uint8]
+"""`(rows, code bytes)`. A row has the values of its quantizer's `fields`, one after another."""
+
+
+@dataclass(frozen=True)
+class SubSpaces:
+    """Those that k-means trains a codebook in: `count`, each of `size` codewords."""
+
+    count: int = 0
+    size: int = 0
+    width: int = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.count, self.size, self.width
+
+    @property
+    def bits(self) -> int:
+        return self.size.bit_length() - 1
+
+
+@dataclass(frozen=True)
+class Learnt:
+    """What training found."""
+
+    centroids: Floats
+    codewords: Floats
+    """As `Quantizer.sub_spaces` asked."""
+    observed: Floats
+    """What `Quantizer.observe` made of rows from all over the sample."""
+    seed: int
+
+
+NARROWEST_CODED = 64
+"""A row of fewer components can take a `Coder` as much scratch as one of this many."""
+
+
+class Coder(Protocol):
+    """A model's codes in array code. Points are valid float64 rows, of unit length for cosine."""
+
+    def encode(self, points: Any, partition_ids: Any) -> tuple[Any, NDArray[np.bool_] | None]:
+        """The codes, and which rows had to be settled in float64 if any can."""
+
+
+class Judge(Protocol):
+    def faults(
+        self, points: NDArray[np.float64], partition_ids: NDArray[np.uint32], codes: Codes
+    ) -> NDArray[np.bool_]:
+        """Which codes are wrong for their points, given the partitions, by more than rounding."""
+
+
+class Estimator(Protocol):
+    """Lance ranks rows by the distance, or the dot product, between these two kinds of vector."""
+
+    by_dot: bool
+
+    def rows(self, codes: Codes) -> Floats: ...
+
+    def queries(self, queries: NDArray[np.float64], partition: int) -> NDArray[np.float64]: ...
+
+
+@dataclass(frozen=True)
+class Quantizer(ABC):
+    """A type and its code size. What it learns or draws is the model's `codebook`."""
+
+    index_type: ClassVar[str]
+    defaults: ClassVar[Mapping[str, int | None]] = {}
+    """The arguments that apply to this type. None follows from the dimension."""
+    bit_choices: ClassVar[Sequence[int]] = ()
+    code_choices: ClassVar[Sequence[str]] = ("nearest",)
+    codes: ClassVar[str] = "nearest"
+    """How a row's code is chosen."""
+    format_version: ClassVar[int] = 2
+    """The lowest of our formats, for models and for artifacts, that holds this type."""
+    shard_column: ClassVar[str] = "code"
+    group_rows: ClassVar[int | None] = 1
+    """The rows that `interleave` mixes, from a partition's first on. None is all of them."""
+    observed_rows: ClassVar[int] = 0
+    """About how many rows of the sample `observe` is shown."""
+
+    dimension: int
+    num_bits: int | None = None
+    num_sub_vectors: int | None = None
+
+    @classmethod
+    def check_options(cls, options: Mapping[str, Any]) -> None:
+        """Refuse what is wrong for this type whatever the column."""
+        for name in ("num_sub_vectors", "num_bits"):
+            if name in options and name not in cls.defaults:
+                takes = f"takes only {', '.join(cls.defaults)}" if cls.defaults else "has no sizes"
+                raise InvalidArgumentError(
+                    f"{name}={options[name]} does not apply to {cls.index_type}, which {takes}; "
+                    "leave it out, or choose another index_type."
+                )
+        if options.get("codes") not in (None, *cls.code_choices):
+            raise InvalidArgumentError(
+                f'codes="{options["codes"]}" does not apply to {cls.index_type}; leave it out, or '
+                'use index_type="IVF_PQ".'
+            )
+        bits = options.get("num_bits")
+        if "num_bits" in options and not (isinstance(bits, Integral) and bits in cls.bit_choices):
+            first, *others = cls.bit_choices
+            choices = (
+                f"{first} to {others[-1]}" if others[1:] else " or ".join(map(str, cls.bit_choices))
+            )
+            raise InvalidArgumentError(
+                f"num_bits={bits!r} is not supported for {cls.index_type}; use {choices}."
+            )
+
+    @classmethod
+    def create(cls, dimension: int, options: Mapping[str, Any]) -> Self:
+        """`options` have a value, or None, for each of `defaults`."""
+        return cls(dimension, **{name: options[name] for name in cls.defaults})
+
+    @classmethod
+    def restored(cls, dimension: int, num_bits: int | None, codebook: NDArray[Any]) -> Self:
+        """From a saved model, which has the codebook as a matrix."""
+        return cls(dimension, num_bits)
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """The code size, in words."""
+
+    @property
+    def coding(self) -> str:
+        """Names the coder that a flavour needs: one of `CODINGS`."""
+        return f"{self.index_type}:search" if self.codes == "search" else self.index_type
+
+    @property
+    def label(self) -> str:
+        """What a fingerprint covers beside the model's arrays."""
+        return f" {self.index_type} {self.dimension} {self.num_bits}"
+
+    @property
+    def sub_spaces(self) -> SubSpaces:
+        return SubSpaces()
+
+    @property
+    def coding_seconds(self) -> float:
+        """What a row costs one core, beside finding its centroid and any codewords."""
+        return 0.0
+
+    @property
+    def coder_values(self) -> int:
+        """How many the array coder holds, beside the model's."""
+        return 0
+
+    @property
+    @abstractmethod
+    def codebook_shape(self) -> tuple[int, ...]: ...
+
+    def observe(self, rows: Floats, metric: Metric) -> Floats:
+        """What `trained` needs of each of these valid rows. Their memory is about to be reused."""
+        return rows.copy()
+
+    @abstractmethod
+    def trained(self, shape: ModelShape, learnt: Learnt) -> tuple[Floats, NDArray[Any]]:
+        """The model's centroids and codebook."""
+
+    def concerns(self, model: Model, observed: Floats) -> list[str]:
+        """Warnings, if Lance will search these rows poorly with this type."""
+        return []
+
+    @abstractmethod
+    def fields(self, element: pa.DataType) -> list[pa.Field]:
+        """The columns of Lance's index file after `_rowid`, for vectors of that element type."""
+
+    def interleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:  # noqa: B027
+        """Put the bytes of partitions of these sizes in the order that Lance searches."""
+
+    def deinterleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:  # noqa: B027
+        """The inverse of `interleave`."""
+
+    @classmethod
+    def lance_miscodes(cls, metric: Metric) -> bool:
+        """Whether Lance's own upkeep gives new rows wrong codes."""
+        return False
+
+    @classmethod
+    def oldest_reader(cls, metric: Metric) -> int:
+        """The first major release of Lance that searches the type rightly."""
+        return 0
+
+    @abstractmethod
+    def coder(self, model: Model, xp: ModuleType) -> Coder:
+        """`xp` is NumPy or CuPy. This and the next two are safe to share between threads."""
+
+    @abstractmethod
+    def judge(self, model: Model) -> Judge: ...
+
+    def lenient_judge(self, model: Model) -> Judge:
+        """A judge that also passes the codes of Lance's own encoder."""
+        return self.judge(model)
+
+    @abstractmethod
+    def estimator(self, model: Model) -> Estimator: ...

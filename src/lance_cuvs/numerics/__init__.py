@@ -1,0 +1,1 @@
+"""Arithmetic on the host: metrics, matrices, and the loops compiled for the CPU."""

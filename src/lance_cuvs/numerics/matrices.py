@@ -1,0 +1,71 @@
+"""Vectors as users hold them, in NumPy, Arrow, pandas or lists, as one matrix."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from lance_cuvs.numerics.arrays import unchunked
+from lance_cuvs.runtime.errors import InvalidArgumentError
+
+FLOAT_TYPES = tuple(np.dtype(each) for each in (np.float16, np.float32, np.float64))
+
+Nulls = NDArray[np.bool_] | None
+
+
+def to_matrix(
+    name: str, vectors: Any, *, takes_integers: bool = False
+) -> tuple[NDArray[Any], Nulls]:
+    """Return host vectors as a float array, and which rows are null (None if none are).
+
+    Nothing is copied where the layout allows. Null components become NaN.
+    """
+    try:
+        if isinstance(vectors, pa.Array | pa.ChunkedArray):
+            values, nulls = _from_arrow(vectors)
+        else:
+            values, nulls = _from_numpy(vectors)
+    except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
+        raise InvalidArgumentError(
+            f"{name} is not an array of equally long vectors ({error}); pass a NumPy array, or "
+            "of a table only its column of vectors."
+        ) from error
+    if takes_integers and values.dtype.kind in "iu":
+        return values.astype(np.float64), nulls
+    native = values.dtype.newbyteorder("=")
+    if native not in FLOAT_TYPES:
+        raise InvalidArgumentError(
+            f"{name} has element type {values.dtype}; cast it to float16, float32 or float64."
+        )
+    return values.astype(native, copy=False), nulls
+
+
+def _from_numpy(vectors: Any) -> tuple[NDArray[Any], Nulls]:
+    if isinstance(vectors, np.ma.MaskedArray) and vectors.dtype.kind == "f":
+        return vectors.filled(np.nan), None
+    values = np.asarray(vectors)
+    if values.dtype == object and values.ndim:  # pandas holds an array or a list in each row
+        return _from_arrow(pa.array(values.tolist(), from_pandas=True))
+    return values, None
+
+
+def _from_arrow(vectors: Any) -> tuple[NDArray[Any], Nulls]:
+    if isinstance(vectors, pa.ChunkedArray):
+        vectors = unchunked(vectors)
+    if isinstance(vectors, pa.ExtensionArray):
+        vectors = vectors.storage
+    if pa.types.is_list(vectors.type) or pa.types.is_large_list(vectors.type):
+        longest = pc.max(vectors.value_lengths()).as_py() or 0
+        vectors = vectors.cast(pa.list_(vectors.type.value_type, longest))
+    if not pa.types.is_fixed_size_list(vectors.type):
+        return vectors.to_numpy(zero_copy_only=False), None
+    width = vectors.type.list_size
+    # `values` keeps the slots of null rows, which `flatten` would drop, but ignores slicing.
+    flat = vectors.values.slice(vectors.offset * width, len(vectors) * width)
+    values = flat.to_numpy(zero_copy_only=False).reshape(len(vectors), width)
+    nulls = vectors.is_null().to_numpy(zero_copy_only=False) if vectors.null_count else None
+    return values, nulls

@@ -1,0 +1,68 @@
+"""Lengths and validity of rows on the host."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.model import MAX_MAGNITUDE, MIN_LENGTH, Floats
+from lance_cuvs.runtime.arguments import Metric
+
+
+class RowStatus(IntEnum):
+    VALID = 0
+    NON_FINITE = 1
+    ZERO_NORM = 2
+    """Under cosine only."""
+    TOO_LARGE = 3
+    """Finite, but with a length past `MAX_MAGNITUDE`."""
+
+
+def screen(rows: Floats, metric: Metric) -> NDArray[np.uint8]:
+    """Each row's `RowStatus`."""
+    status = np.zeros(len(rows), np.uint8)
+    with np.errstate(all="ignore"):
+        # One quick pass clears nearly every row; only the rest are looked at closely.
+        if rows.dtype == np.float16:
+            largest = (rows.view(np.uint16) & 0x7FFF).max(axis=1)
+            ordinary = (largest > 0) & (largest < 0x7C00)
+        else:
+            squares = np.vecdot(rows, rows).astype(np.float64)
+            ordinary = (squares >= MIN_LENGTH**2) & (squares <= MAX_MAGNITUDE**2)
+        if not ordinary.all():
+            status[~ordinary] = _examined(rows[~ordinary].astype(np.float64), metric)
+    return status
+
+
+def _examined(rows: NDArray[np.float64], metric: Metric) -> NDArray[np.int64]:
+    squares = np.vecdot(rows, rows)
+    return np.select(
+        [
+            ~np.isfinite(rows).all(axis=1),
+            squares > MAX_MAGNITUDE**2,
+            (squares < MIN_LENGTH**2) & (metric is Metric.COSINE),
+        ],
+        [RowStatus.NON_FINITE, RowStatus.TOO_LARGE, RowStatus.ZERO_NORM],
+        RowStatus.VALID,
+    )
+
+
+def unit_rows(rows: Floats) -> NDArray[np.float64]:
+    """Scale finite rows to length 1, in float64. Zero rows stay zero."""
+    unit = rows.astype(np.float64)
+    lengths = np.sqrt(np.vecdot(unit, unit))
+    unit /= np.where(lengths < MIN_LENGTH, np.inf, lengths)[..., None]
+    return unit
+
+
+def inverse_norms(rows: Floats) -> NDArray[np.float64]:
+    """What scales each of them to length 1, or else zero."""
+    lengths = np.sqrt(np.einsum("...w,...w->...", rows, rows, dtype=np.float64))
+    return np.asarray(1 / np.where(lengths < MIN_LENGTH, np.inf, lengths))
+
+
+def as_points(rows: Floats, metric: Metric) -> NDArray[np.float64]:
+    """Valid rows as they are compared and coded."""
+    return unit_rows(rows) if metric is Metric.COSINE else rows.astype(np.float64)

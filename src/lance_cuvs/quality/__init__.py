@@ -1,1 +1,0 @@
-"""How right and how good an artifact is: verification, exact search and predicted recall."""

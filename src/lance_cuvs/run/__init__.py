@@ -1,1 +1,0 @@
-"""Planning a job within its memory, and running it in lanes."""

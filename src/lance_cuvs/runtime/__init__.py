@@ -1,0 +1,1 @@
+"""What every other folder uses: errors, reports, settings, threads and devices."""

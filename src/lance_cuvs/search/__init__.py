@@ -1,0 +1,1 @@
+"""The nearest neighbours of many queries: exactly, or by an index's codes."""

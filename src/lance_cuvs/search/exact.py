@@ -1,0 +1,175 @@
+"""An exact search of a source: a backend's sieves shortlist rows, and the host ranks them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.backends.contract import Queries, Sieve
+from lance_cuvs.backends.memory import Budget, Limits
+from lance_cuvs.backends.request import Request
+from lance_cuvs.backends.selector import Choice, choose
+from lance_cuvs.build.costs import cpu_seconds
+from lance_cuvs.build.encode.plan import EncodingPlan, plan_encoding
+from lance_cuvs.build.tally import Tally
+from lance_cuvs.lance_io.source import Bundle, Source, Span, split
+from lance_cuvs.lance_io.source.drawing import draw_rows
+from lance_cuvs.model import Floats, ModelShape
+from lance_cuvs.model.quantizers.flat import FlatQuantizer
+from lance_cuvs.numerics.scaler import EXAMPLES
+from lance_cuvs.numerics.screening import unit_rows
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.blas import single_threaded_blas
+from lance_cuvs.runtime.errors import MemoryLimitError
+from lance_cuvs.runtime.lanes import Lanes
+from lance_cuvs.runtime.progress import Progress
+from lance_cuvs.runtime.report import DeviceReport, Report
+from lance_cuvs.runtime.wording import format_bytes
+from lance_cuvs.search.comparison import SCRATCH_BYTES
+from lance_cuvs.search.nearest import NearestRows
+from lance_cuvs.search.ranking import ENTRY_BYTES, Entries
+
+_FIRST_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Search:
+    source: Source
+    metric: Metric
+    queries: NDArray[np.float64]
+    """`(queries, dimension)`, valid; of unit length for cosine."""
+    k: int
+    among: NDArray[np.uint64] | None = None
+    """The ids, rising, of the only rows that may be neighbours."""
+
+    def admits(self, row_ids: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        if self.among is None:
+            return np.ones(len(row_ids), bool)
+        return self.among.searchsorted(row_ids, "right") > self.among.searchsorted(row_ids)
+
+    def compared(self, rows: Floats) -> Floats:
+        return unit_rows(rows) if self.metric is Metric.COSINE else rows
+
+
+def search_exactly(
+    search: Search, request: Request, limits: Limits, progress: Progress
+) -> tuple[Entries, Report]:
+    """Costs are squared distances (between unit vectors, for cosine), or minus dot products."""
+    source, metric, tally = search.source, search.metric, Tally()
+    with tally.timing("total"):
+        count, dimension = search.queries.shape
+        shape = ModelShape(metric, count, FlatQuantizer(dimension), source.column.dtype)
+        choice = choose(request, shape, cpu_seconds(shape, source.num_rows))
+        device = choice.devices[0]
+        plan = _plan(search, choice, shape, limits.budget(device))
+        examples, _ = draw_rows(source, metric, EXAMPLES, 0, most_reads=32 * EXAMPLES)
+        by_dot = metric is Metric.DOT
+        nearest = NearestRows(search.queries, search.compared(examples), search.k, by_dot)
+        sift = partial(_search_span, search, nearest, device.index is not None)
+        spans = _growing_spans(source, plan)
+        with (
+            single_threaded_blas(),
+            choice.backend.load_queries(Queries(metric, search.queries, examples), device) as held,
+            Lanes(plan.lanes, partial(held.sieve, plan.batch_rows)) as lanes,
+        ):
+            for wave in (islice(spans, 1), spans):  # the first goes alone, to set the radii
+                for part in lanes.map(sift, wave):
+                    tally.add(part)
+                    progress("search", tally.rows_read.total(), source.num_rows)
+        best = nearest.best()
+    return best, _report(choice, tally)
+
+
+def require_room(search: Search, places: int, budget: Budget, remedy: str) -> int:
+    """Return the host memory that is left beside rankings of `places` for each query."""
+    count = len(search.queries)
+    need = count * places * ENTRY_BYTES + 3 * search.queries.nbytes
+    if need > budget.allowed.host:
+        raise MemoryLimitError(
+            f"Ranking {places:,} rows for each of {count:,} queries needs {format_bytes(need)} "
+            f"of host memory, but {format_bytes(budget.allowed.host)} is allowed and free; pass "
+            f"fewer queries at a time, {remedy}."
+        )
+    return budget.allowed.host - need
+
+
+def _plan(search: Search, choice: Choice, shape: ModelShape, budget: Budget) -> EncodingPlan:
+    """The sieves, sized as encoders are, get half the room; comparing on the host has the rest."""
+    half = require_room(search, search.k, budget, "lower k, or raise host_memory_limit") // 2
+    try:
+        plan = plan_encoding(
+            choice.backend, shape, choice.devices[0], Budget(replace(budget.allowed, host=half)),
+            num_vectors=search.source.num_rows, batch_size=None, shard_rows=0,
+        )  # fmt: skip
+    except MemoryLimitError:
+        on_gpu = (
+            f" and {format_bytes(budget.allowed.device)} on the GPU"
+            if budget.allowed.device
+            else ""
+        )
+        raise MemoryLimitError(
+            f"A search for {shape.num_partitions:,} queries does not fit in "
+            f"{format_bytes(budget.allowed.host)} on the host{on_gpu}; raise host_memory_limit"
+            f"{' or memory_limit' if on_gpu else ''}, or pass fewer queries at a time."
+        ) from None
+    return replace(plan, lanes=min(plan.lanes, max(half // SCRATCH_BYTES, 1)))
+
+
+def _growing_spans(source: Source, plan: EncodingPlan) -> Iterator[Span | Bundle]:
+    """Every row once. The lanes never hold many more rows than their radii were drawn from.
+
+    The order is shuffled, because in sorted data each batch could beat all before it.
+    """
+    whole = source.tasks(chain(*source.shards(plan.batch_rows)), plan.batch_rows)
+    given = 0
+    for at in np.random.default_rng(0).permutation(len(whole)):
+        rest = whole[at]
+        if isinstance(rest, Bundle):
+            given += rest.rows
+            yield rest
+            continue
+        while rest.rows:
+            span = next(split([rest], max(given // plan.lanes, _FIRST_ROWS)))
+            rest, given = replace(rest, start=span.stop), given + span.rows
+            yield span
+
+
+def _search_span(
+    search: Search, nearest: NearestRows, uploads: bool, span: Span | Bundle, sieve: Sieve
+) -> Tally:
+    tally, started = Tally(), time.perf_counter()
+    for batch in search.source.read(span, sieve.buffer):
+        if not (count := len(batch.row_ids)):
+            tally.admit(batch, np.empty(0, np.uint8), filter_nan=True)
+            continue
+        with tally.timing("lanes_sifting"):
+            status, shortlisted = sieve.sift(count, nearest.radii())
+        tally.admit(batch, status, filter_nan=True)
+        if uploads:
+            tally.bytes_uploaded += sieve.buffer[:count].nbytes
+        with tally.timing("lanes_ranking"):
+            shortlist = np.flatnonzero(shortlisted)
+            shortlist = shortlist[
+                (status[shortlist] == 0) & search.admits(batch.row_ids[shortlist])
+            ]
+            for block in nearest.blocks(len(shortlist)):
+                rows = search.compared(sieve.buffer[shortlist[block]])
+                tally.rechecked += nearest.offer(rows, batch.row_ids[shortlist[block]])
+    tally.seconds["lanes_reading"] = time.perf_counter() - started - sum(tally.seconds.values())
+    return tally
+
+
+def _report(choice: Choice, tally: Tally) -> Report:
+    device, valid = choice.devices[0], tally.rows_read.total() - tally.left_out.total()
+    used = DeviceReport(device.id, device.name, valid, tally.bytes_uploaded, tally.seconds["total"])
+    return tally.added_to(
+        choice.report([used]),
+        rows_indexed=valid,
+        notes=[],  # a backend's caveats are about training and encoding
+    )

@@ -1,0 +1,129 @@
+"""Searching an artifact as Lance will search its index.
+
+Lance probes the partitions whose centroids are nearest (by dot product, for dot), and keeps the
+rows that their codes say are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.artifact import StoredArtifact
+from lance_cuvs.model import Model
+from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.numerics.scaler import EXAMPLES, Scaler
+from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.runtime.lanes import Lanes
+from lance_cuvs.runtime.progress import Progress
+from lance_cuvs.runtime.threads import stage_threads
+from lance_cuvs.search.comparison import QUERIES_AT_ONCE, Comparison
+from lance_cuvs.search.nearest import NearestRows
+from lance_cuvs.search.ranking import Entries, Ranking
+
+_GROUP_BYTES = 256 << 20
+
+
+class _Shard(NamedTuple):
+    """Rows by partition, as they are stored."""
+
+    row_ids: NDArray[np.uint64]
+    codes: NDArray[np.uint8]
+    bounds: NDArray[np.intp]
+
+    def rows_of(self, partition: int) -> tuple[NDArray[np.uint64], NDArray[np.uint8]]:
+        rows = slice(*self.bounds[partition : partition + 2])
+        return self.row_ids[rows], self.codes[rows]
+
+
+class IndexSearch:
+    """Every setting in one pass: a query has a ranking for the partitions that each one adds."""
+
+    def __init__(
+        self, model: Model, queries: NDArray[np.float64], nprobes: list[int], k: int
+    ) -> None:
+        self._queries, self._nprobes, self._k = queries, nprobes, k
+        self._estimator, shape = model.quantizer.estimator(model), model.shape
+        self._probes = _nearest_partitions(model, queries, nprobes[-1])
+        self._visits = np.argsort(self._probes, axis=None, kind="stable")
+        counts = np.bincount(self._probes.ravel(), minlength=shape.num_partitions)
+        self._visit_bounds = np.r_[0, np.cumsum(counts)]
+        self._setting_of_probe = np.searchsorted(nprobes, np.arange(nprobes[-1]), "right")
+        self._ranking = Ranking(len(queries) * len(nprobes), k)
+        self._sizes = np.zeros(shape.num_partitions, np.int64)
+
+    def scan(self, stored: StoredArtifact, progress: Progress) -> None:
+        total, done = sum(shard.rows for shard in stored.manifest.shards), 0
+        with Lanes(stage_threads(), nullcontext) as lanes:
+            for shards in _shard_groups(stored, len(self._sizes)):
+                sizes = sum(np.diff(shard.bounds) for shard in shards)
+                self._sizes += sizes
+                scan = partial(self._scan_partition, shards)
+                for rows in lanes.map(scan, np.flatnonzero(sizes).tolist()):
+                    done += rows
+                    progress("evaluate", done, total)
+
+    def results(self) -> Iterator[Entries]:
+        """What each setting returns."""
+        best, merged = self._ranking.best(), Ranking(len(self._queries), self._k)
+        queries, settings = np.divmod(best.queries, len(self._nprobes))
+        for setting in range(len(self._nprobes)):
+            merged.offer(best._replace(queries=queries).at(settings == setting))
+            yield merged.best()
+
+    def scanned(self) -> NDArray[np.float64]:
+        rows = np.cumsum(self._sizes[self._probes].sum(axis=0))[np.subtract(self._nprobes, 1)]
+        return rows / (self._sizes.sum() * len(self._queries))
+
+    def _scan_partition(self, shards: list[_Shard], partition: int, _: None) -> int:
+        pieces = [shard.rows_of(partition) for shard in shards]
+        row_ids, codes = (np.concatenate(each) for each in zip(*pieces, strict=True))
+        visits = self._visits[self._visit_bounds[partition] : self._visit_bounds[partition + 1]]
+        estimator = self._estimator
+        scaler = Scaler.fit(estimator.rows(codes[:: -(-len(codes) // EXAMPLES)])[None])
+        centre, scale = scaler.centre[0], float(scaler.scale[0])
+        for part in slices(len(visits), QUERIES_AT_ONCE):
+            queries, probes = np.divmod(visits[part], self._nprobes[-1])
+            settings = self._setting_of_probe[probes]
+            vectors = estimator.queries(self._queries[queries], partition)
+            comparison = Comparison(vectors, centre, scale, estimator.by_dot)
+            rankings = queries * len(self._nprobes) + settings
+            for block in comparison.blocks(len(row_ids)):
+                radii = self._radii(queries, settings)
+                rows = estimator.rows(codes[block])
+                entries = comparison.contenders(rows, row_ids[block], radii, self._k)[1]
+                if len(entries.costs):
+                    self._ranking.offer(entries._replace(queries=rankings[entries.queries]))
+        return len(row_ids)
+
+    def _radii(self, queries: NDArray[np.intp], settings: NDArray[np.intp]) -> NDArray[np.float64]:
+        """A row also has to beat what the smaller settings have found."""
+        radii = self._ranking.radii.reshape(len(self._queries), -1)[queries]
+        return np.minimum.accumulate(radii, axis=1)[np.arange(len(queries)), settings]
+
+
+def _nearest_partitions(model: Model, queries: NDArray[np.float64], count: int) -> NDArray[np.intp]:
+    """`(queries, count)`, nearest first."""
+    centroids = model.centroids
+    nearest = NearestRows(queries, centroids, count, model.metric is Metric.DOT)
+    ids = np.arange(len(centroids), dtype=np.uint64)
+    for block in nearest.blocks(len(ids)):
+        nearest.offer(centroids[block], ids[block])
+    return nearest.best().row_ids.astype(np.intp).reshape(len(queries), count)
+
+
+def _shard_groups(stored: StoredArtifact, num_partitions: int) -> Iterator[list[_Shard]]:
+    """One shard alone has too few rows of a partition to repay setting up its queries."""
+    group: list[_Shard] = []
+    for index, row_ids, partition_ids, codes in stored.shard_rows():
+        bounds = partition_ids.searchsorted(np.arange(num_partitions + 1, dtype=np.uint32))
+        group.append(_Shard(row_ids, codes, bounds))
+        held = sum(array.nbytes for shard in group for array in shard)
+        if held >= _GROUP_BYTES or index == stored.manifest.shards[-1].index:
+            yield group
+            group.clear()

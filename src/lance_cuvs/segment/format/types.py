@@ -1,0 +1,117 @@
+"""How Lance describes each index type: in a segment's `storage_metadata`, and in a manifest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.model import Floats, Model
+from lance_cuvs.model.quantizers.base import Quantizer
+from lance_cuvs.model.quantizers.flat import FlatQuantizer
+from lance_cuvs.model.quantizers.pq import ProductQuantizer
+from lance_cuvs.model.quantizers.rq import RabitQuantizer
+from lance_cuvs.model.quantizers.sq import ScalarQuantizer
+
+_RQ_VARIANT = {"rotation_type": "fast", "query_estimator": "raw_query"}
+"""Without the second, Lance silently misreads the factors."""
+
+
+class Details(NamedTuple):
+    """A type's part of the manifest entry."""
+
+    index_version: int
+    field: int
+    """Its number in Lance's `VectorIndexDetails`."""
+    values: list[int]
+
+
+def details_of(quantizer: Quantizer) -> Details:
+    match quantizer:
+        case ProductQuantizer():
+            return Details(1, 4, [quantizer.num_bits, quantizer.num_sub_vectors])
+        case ScalarQuantizer():
+            return Details(1, 5, [8])
+        case RabitQuantizer():
+            return Details(2, 6, [quantizer.num_bits])
+        case FlatQuantizer():
+            return Details(1, 8, [])
+    raise NotImplementedError(quantizer.index_type)
+
+
+def storage_metadata(model: Model, *, interleaved: bool) -> tuple[dict[str, Any], list[Floats]]:
+    """Also returns the tensors that go in the global buffers, from number 2 on."""
+    quantizer, dimension = model.quantizer, model.shape.dimension
+    described: dict[str, Any]
+    match quantizer:
+        case ProductQuantizer():
+            described = {
+                "codebook_position": 2,
+                "nbits": quantizer.num_bits,
+                "num_sub_vectors": quantizer.num_sub_vectors,
+                "dimension": dimension,
+                "codebook_tensor": [],
+                "transposed": interleaved,
+            }
+            # Lance gives the codebook this shape, but keeps its values in our order.
+            return described, [model.codebook.reshape(-1, dimension)]
+        case ScalarQuantizer():
+            low, high = model.codebook[0].tolist()
+            return {"dim": dimension, "num_bits": 8, "bounds": {"start": low, "end": high}}, []
+        case RabitQuantizer():
+            described = {
+                "rotate_mat_position": None,
+                "fast_rotation_signs": model.codebook.ravel().tolist(),
+                "code_dim": dimension,
+                "num_bits": quantizer.num_bits,
+                "packed": interleaved,
+            }
+            return described | _RQ_VARIANT, []
+        case FlatQuantizer():
+            return {"dim": dimension}, []
+    raise NotImplementedError(quantizer.index_type)
+
+
+def is_interleaved(described: Mapping[str, Any]) -> bool:
+    """Lance calls it transposed for PQ, and packed for RQ."""
+    return bool(described.get("transposed") or described.get("packed"))
+
+
+def quantizer_of(
+    index_type: str,
+    dimension: int,
+    described: Mapping[str, Any],
+    tensor: Callable[[int | bytes], Floats],
+) -> tuple[Quantizer, NDArray[Any]]:
+    """The inverse of `storage_metadata`, with the codebook. `tensor` reads a global buffer by
+    its number, or a message.
+
+    Raises `ValueError` for a type, or a variant of one, that we cannot code.
+    """
+    quantizer: Quantizer
+    codebook: NDArray[Any]
+    match index_type:
+        case "IVF_PQ":
+            quantizer = ProductQuantizer(
+                dimension, described["nbits"], described["num_sub_vectors"]
+            )
+            # Older releases of Lance keep the codebook in the JSON itself.
+            codebook = tensor(described["codebook_position"] or bytes(described["codebook_tensor"]))
+        case "IVF_SQ":
+            low, high = described["bounds"]["start"], described["bounds"]["end"]
+            if not low < high:
+                raise ValueError("its bounds enclose nothing")
+            quantizer = ScalarQuantizer(dimension, described["num_bits"])
+            codebook = np.array([low, high], np.float64)
+        case "IVF_RQ":
+            if any(described.get(key) != value for key, value in _RQ_VARIANT.items()):
+                raise ValueError("it has an older rotation or older factors")
+            quantizer = RabitQuantizer(dimension, described["num_bits"])
+            codebook = np.array(described["fast_rotation_signs"], np.uint8)
+        case "IVF_FLAT":
+            quantizer, codebook = FlatQuantizer(dimension), np.empty(0)
+        case _:
+            raise ValueError(f"it is {index_type}, which lance-cuvs does not build")
+    return quantizer, codebook.reshape(quantizer.codebook_shape)

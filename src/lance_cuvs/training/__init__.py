@@ -1,0 +1,1 @@
+"""Training algorithms, written once. A backend supplies only the step that touches the rows."""

@@ -1,0 +1,79 @@
+"""Which rows a codebook is trained on, and how often each.
+
+K-means lowers the mean squared error, and so spends codewords on a few long residuals. Recall
+depends on a row's error beside the distances between its neighbours, for which the length of its
+residual stands in. Under dot, the longest rows are most of the answers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.model import ModelShape
+from lance_cuvs.runtime.arguments import Metric
+
+MOST_REPEATS = 4
+"""A small sample may yield this many times its own rows."""
+_CANDIDATES_PER_POINT = 2
+_FEWEST_ROWS_PER_CODEWORD = 8
+_LIGHTEST, _HEAVIEST = 1 / 16, 4.0
+_ALIKE = 1.35
+_NEARLY_ONE = 0.7
+"""From this weight on none is left out, so that ordinary data keeps each of its rows."""
+
+
+def codebook_points(
+    shape: ModelShape,
+    sample_rows: int,
+    most: int,
+    squares_of: Callable[[NDArray[np.int32]], NDArray[np.float64]],
+    rng: np.random.Generator,
+) -> NDArray[np.int32]:
+    """At most `most` rising places in the sample. `squares_of` measures what is quantized."""
+    candidates = evenly_drawn(sample_rows, _CANDIDATES_PER_POINT * most, rng)
+    if len(candidates) >= _FEWEST_ROWS_PER_CODEWORD * shape.sub_spaces.size:
+        squares = squares_of(candidates)
+        copies = _by_length(squares) if shape.metric is Metric.DOT else _by_density(squares, rng)
+        candidates = candidates.repeat(copies)
+    return candidates[evenly_drawn(len(candidates), most, rng)]
+
+
+def evenly_drawn(total: int, most: int, rng: np.random.Generator) -> NDArray[np.int32]:
+    """One place from each of `most` runs, or every place."""
+    if total <= most:
+        return np.arange(total, dtype=np.int32)
+    bounds = np.arange(most + 1) * total // most
+    return (bounds[:-1] + rng.random(most) * np.diff(bounds)).astype(np.int32)
+
+
+def _quantile(values: NDArray[np.float64], share: float) -> float:
+    return float(np.quantile(values[:: -(-len(values) // 8191)], share))
+
+
+def _by_length(squares: NDArray[np.float64]) -> NDArray[np.intp]:
+    long = max(_quantile(squares, 0.9), 1.01 * _quantile(squares, 0.5))
+    return np.where(squares > long, MOST_REPEATS, 1)
+
+
+def _by_density(squares: NDArray[np.float64], rng: np.random.Generator) -> NDArray[np.intp]:
+    if not (typical := _quantile(squares, 0.5)) > 0:  # most rows are their centroid
+        return np.ones(len(squares), np.intp)
+    # Residuals of about the typical length differ by chance, and not by their surroundings.
+    alike = squares.clip(typical / _ALIKE, typical * _ALIKE)
+    heaviest = 1 if _are_on_a_line(squares) else _HEAVIEST
+    weights = alike / squares.clip(alike / heaviest, alike / _LIGHTEST)
+    weights *= np.clip(_NEARLY_ONE / _quantile(weights, 0.1), 1, MOST_REPEATS)
+    kept = rng.random(len(weights)) * _NEARLY_ONE < weights
+    return np.maximum(weights.round(), kept).astype(np.intp)
+
+
+def _are_on_a_line(squares: NDArray[np.float64]) -> bool:
+    """Whether the residuals fill one dimension, as where a column dwarfs the others.
+
+    Many are then very short by chance: the share below a length is in proportion to that length.
+    """
+    slopes = [_quantile(squares, share) ** 0.5 / share for share in (0.01, 0.1, 0.5, 0.9)]
+    return max(slopes) < 2 * min(slopes)

@@ -1,0 +1,113 @@
+"""A poll of the sample for hubs: rows that are close neighbours of almost every query.
+
+By distance they are those near the mean, and by dot product the long ones. Among GPT-2's 50,257
+tokens, fifty are half of all L2 neighbours.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.model import Floats, ModelShape
+from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.numerics.scaler import EXAMPLES, Scaler
+from lance_cuvs.numerics.screening import as_points, unit_rows
+from lance_cuvs.runtime.arguments import Metric
+
+Singles = NDArray[np.float32]
+
+_FEWEST_POLLED, _MOST_POLLED, _MOST_VALUES = 1280, 8192, 1 << 22
+_FIRST_VOTERS, _VOTERS, _VOTES = 256, 2560, 4
+HELD_OUT = 5
+"""One voter in this many only judges the steps."""
+_THIN = 16
+_HUBNESS = 5.0
+"""Times the chance that two voters choose the same row. Ordinary embeddings have 1 to 3."""
+MOST_MOVED, MOST_PROBES = 64, 16
+FARTHEST = 1e8
+SCORES_PER_BLOCK = 1 << 19
+
+
+def polled_rows(shape: ModelShape, rows: int) -> int:
+    """How many of a sample's rows are looked at; none where too few would fit.
+
+    Nor with more partitions than could be polled, for which the climb would outlast training.
+    """
+    count = min(rows, _MOST_POLLED, _MOST_VALUES // shape.dimension)
+    return count if count >= _FEWEST_POLLED and 1 < shape.num_partitions <= _MOST_POLLED else 0
+
+
+def poll_bytes(shape: ModelShape, rows: int) -> int:
+    columns = min(shape.num_partitions, MOST_MOVED + MOST_PROBES)
+    count = polled_rows(shape, rows)
+    return count * (12 * shape.dimension + 32 * columns + 4 * _FIRST_VOTERS)
+
+
+@dataclass(frozen=True)
+class Votes:
+    rows: Singles
+    """`(value - centre) * scale`; for dot of unit length, which changes no partition or probe."""
+    centre: Floats | float
+    scale: float
+    by_dot: bool
+    choices: NDArray[np.intp]
+    """`(voters, votes)`: the neighbours of the first rows."""
+    is_thin: bool
+    """Most hubs were not polled, so the held-out voters chose among rows of their own."""
+
+
+def poll(polled: Floats, table_rows: int, metric: Metric, seed: int) -> Votes | None:
+    """None unless there are hubs among these valid rows of the column."""
+    if len(polled) < _FEWEST_POLLED:
+        return None
+    by_dot, order = metric is Metric.DOT, np.random.default_rng([seed, 3]).permutation(len(polled))
+    scaler = Scaler.fit(as_points(polled[order[:EXAMPLES]], metric)[None], by_dot)
+    centre = 0.0 if by_dot else scaler.centre[0]
+    scale = scaler.dot_factor if by_dot else float(scaler.scale[0])
+    rows = np.empty(polled.shape, np.float32)
+    for block in slices(len(rows), max(SCORES_PER_BLOCK // 4 // rows.shape[1], 1)):
+        rows[block] = narrowed(as_points(polled[order[block]], metric), centre, scale)
+    if not _has_hubs(rows, by_dot):
+        return None
+    is_thin = table_rows > _THIN * len(rows)
+    choices = _best_others(rows, min(_VOTERS, len(rows)), _VOTES, by_dot, is_thin)
+    if by_dot:
+        rows, scale = unit_rows(rows).astype(np.float32), 1.0
+    return Votes(rows, centre, scale, by_dot, choices, is_thin)
+
+
+def narrowed(vectors: Floats, centre: Floats | float, scale: float) -> Singles:
+    with np.errstate(over="ignore"):
+        moved = np.subtract(vectors, centre, dtype=np.float64)
+        moved *= scale
+        return moved.clip(-FARTHEST, FARTHEST, out=moved).astype(np.float32)
+
+
+def biases_of(targets: Singles, by_dot: bool) -> Singles:
+    return np.asarray(np.vecdot(targets, targets) * (0 if by_dot else -0.5))
+
+
+def _best_others(
+    rows: Singles, voters: int, votes: int, by_dot: bool, apart: bool = False
+) -> NDArray[np.intp]:
+    choices, biases = np.empty((voters, votes), np.intp), biases_of(rows, by_dot)
+    for block in slices(voters, _FIRST_VOTERS):
+        scores = rows[block] @ rows.T
+        scores += biases
+        places = np.arange(len(scores))
+        scores[places, places + block.start] = -np.inf
+        if apart:
+            judges = (places + block.start) % HELD_OUT == 0
+            scores[judges[:, None] != (np.arange(len(rows)) % 3 == 0)] = -np.inf
+        for vote in range(votes):
+            choices[block, vote] = scores.argmax(axis=1)
+            scores[places, choices[block, vote]] = -np.inf
+    return choices
+
+
+def _has_hubs(rows: Singles, by_dot: bool) -> bool:
+    votes = np.bincount(_best_others(rows, _FIRST_VOTERS, 1, by_dot)[:, 0])
+    return bool(votes @ (votes - 1) > _HUBNESS * _FIRST_VOTERS**2 / len(rows))

@@ -1,0 +1,1 @@
+"""Learning the loss that search codes minimise."""

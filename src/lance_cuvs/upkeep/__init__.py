@@ -1,1 +1,0 @@
-"""Keeping a committed index healthy, whether Lance built it or we did."""
