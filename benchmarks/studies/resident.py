@@ -8,7 +8,7 @@ from lance_cuvs.backends.contract import DeviceTrainer
 from lance_cuvs.backends.cuda.arrays import borrow
 from lance_cuvs.model import ModelShape
 from lance_cuvs.model.quantizers import QUANTIZERS
-from lance_cuvs.runtime.arguments import parse_metric
+from lance_cuvs.numerics.metric import parse_metric
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.training.contract import Trained, TrainingOptions
 from lance_cuvs_jit.backend import JitBackend

@@ -13,7 +13,7 @@ from conftest import FLAVOURS, with_gpu
 from lance_cuvs.backends import flavours
 from lance_cuvs.model import ModelShape
 from lance_cuvs.model.quantizers.pq import ProductQuantizer
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.metric import Metric
 from samples import blobs, model_near, write
 
 VECTORS = blobs(300, 16)

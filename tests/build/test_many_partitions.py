@@ -23,7 +23,7 @@ from lance_cuvs.build.train.plan import plan_streaming, plan_training
 from lance_cuvs.build.writing_plan import plan_writing, writing_budget
 from lance_cuvs.model import ModelShape
 from lance_cuvs.model.quantizers.pq import ProductQuantizer
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.device import CPU
 from lance_cuvs.training.kmeans import share_centroids
 from reference import arrays_of

@@ -20,7 +20,7 @@ from lance_cuvs.build.train.plan import plan_training
 from lance_cuvs.model import ModelShape
 from lance_cuvs.model.quantizers.pq import ProductQuantizer
 from lance_cuvs.model.quantizers.rq import RabitQuantizer
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.device import CPU
 from reference import assert_encoded
 from samples import blobs, model_near, rows_of, write

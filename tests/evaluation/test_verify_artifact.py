@@ -142,15 +142,15 @@ def test_a_fault_in_any_column_of_a_code_is_found(metric, index_type):
     vectors = normal(40, 64)
     training = model_near(vectors, metric, index_type=index_type)
     model, (partition_ids, codes, _) = training.to_model(), encoded(vectors, training, "cpu")
-    judge, points = model.quantizer.judge(model), points_of(vectors, metric)
-    assert not judge.faults(points, partition_ids, codes).any()
+    checker, points = model.quantizer.checker(model), points_of(vectors, metric)
+    assert not checker.faults(points, partition_ids, codes).any()
     for at in range(len(model.shape.fields)):
         flipped, cleared = codes.copy(), codes.copy()
         model.shape.split(flipped)[at][:, 2] ^= 8  # in a float, about a twentieth of its size
         model.shape.split(cleared)[at][:] = 0
         for wrong in (flipped, cleared):
             # Not all: a twentieth of a factor that is near zero is within the rounding.
-            assert judge.faults(points, partition_ids, wrong).mean() > 0.8
+            assert checker.faults(points, partition_ids, wrong).mean() > 0.8
 
 
 def test_codes_for_another_codebook_are_caught_by_a_sample(artifact, monkeypatch):

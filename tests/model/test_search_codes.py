@@ -68,9 +68,9 @@ def test_the_judge_refuses_other_codes(metric):
     vectors = blobs(100, 16)
     training = with_made_up_loss(vectors, metric, 4, 8)
     model, (labels, codes, _) = training.to_model(), encoded(vectors, training, "cpu")
-    judge, points = model.quantizer.judge(model), points_of(vectors, metric)
-    assert judge.faults(points, labels, codes ^ np.array([0, 1, 0, 0], np.uint8)).mean() > 0.9
-    assert judge.faults(points, labels, encoded(vectors, without_loss(training), "cpu")[1]).any()
+    checker, points = model.quantizer.checker(model), points_of(vectors, metric)
+    assert checker.faults(points, labels, codes ^ np.array([0, 1, 0, 0], np.uint8)).mean() > 0.9
+    assert checker.faults(points, labels, encoded(vectors, without_loss(training), "cpu")[1]).any()
 
 
 def test_a_build_does_not_go_on_with_other_codes(tmp_path):

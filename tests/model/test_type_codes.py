@@ -16,12 +16,12 @@ def rabit_model(vectors, metric="l2", bits=5, partitions=5):
 
 
 def assert_right(vectors, training, backend):
-    """By the reference, and by the judge that verification uses."""
+    """By the reference, and by the checker that verification uses."""
     partition_ids, codes, valid = encoded(vectors, training, backend)
     assert valid.all()
     assert_encoded(vectors, training, partition_ids, codes, backend)
     model, points = training.to_model(), points_of(vectors, training.metric_type)
-    assert not model.quantizer.judge(model).faults(points, partition_ids, codes).any()
+    assert not model.quantizer.checker(model).faults(points, partition_ids, codes).any()
 
 
 @pytest.mark.parametrize("dimension", [8, 16, 24, 56, 64, 72, 128, 136, 384, 1000, 1032, 2048])

@@ -9,9 +9,9 @@ from lance_cuvs.backends.cpu.clusters import HostPartitions
 from lance_cuvs.model import ModelShape
 from lance_cuvs.model.quantizers.flat import FlatQuantizer
 from lance_cuvs.numerics import compiler, kernels
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.nearest import Nearest, Scores
-from lance_cuvs.runtime.arguments import Metric
-from lance_cuvs.runtime.blas import open_threads
+from lance_cuvs.runtime.threads import open_threads
 
 pytestmark = pytest.mark.each_environment
 

@@ -17,8 +17,8 @@ def test_no_pair_that_matters_is_ruled_out_in_any_frame(seed, by_dot):
     scale = 10.0 ** rng.choice([-25, -20, 0, 0, 0, 17, 25]) / (size * spread)
     comparison, ids = Comparison(queries, centre, scale, by_dot), np.arange(60, dtype=np.uint64)
 
-    def contenders(radii, k):
-        positions, entries = comparison.contenders(rows, ids, radii, k)
+    def contenders(thresholds, k):
+        positions, entries = comparison.contenders(rows, ids, thresholds, k)
         costs = np.full((60, 5), np.inf)
         costs[positions, entries.queries] = entries.costs
         return costs
@@ -26,7 +26,7 @@ def test_no_pair_that_matters_is_ruled_out_in_any_frame(seed, by_dot):
     costs = contenders(np.full(5, np.inf), 60)
     terms = -rows[:, None] * queries if by_dot else np.square(rows[:, None] - queries)
     np.testing.assert_allclose(costs, terms.sum(axis=2), rtol=1e-9)
-    radii = np.sort(costs, axis=0)[k - 1]
-    matter = costs <= radii
-    np.testing.assert_array_equal(contenders(radii, 60)[matter], costs[matter])
+    thresholds = np.sort(costs, axis=0)[k - 1]
+    matter = costs <= thresholds
+    np.testing.assert_array_equal(contenders(thresholds, 60)[matter], costs[matter])
     np.testing.assert_array_equal(contenders(np.full(5, np.inf), k)[matter], costs[matter])

@@ -23,7 +23,7 @@ from quality_data import (
     written,
 )
 
-ROWS = 3000  # several batches, so that most rows meet finite radii
+ROWS = 3000  # several batches, so that most rows meet finite thresholds
 each_metric = pytest.mark.parametrize("metric", METRICS)
 
 

@@ -12,7 +12,7 @@ import lance_cuvs
 from histories import vector_array
 from lance_cuvs.model import Model
 from lance_cuvs.model.quantizers import QUANTIZERS
-from lance_cuvs.runtime.arguments import parse_metric
+from lance_cuvs.numerics.metric import parse_metric
 from lance_oracle import side_by_side
 
 METRICS = ["l2", "cosine", "dot"]

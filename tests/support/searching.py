@@ -80,7 +80,7 @@ def losses(vectors, training, labels, words):
 
 
 def assert_descended(vectors, training, labels, codes):
-    """No other last codeword has a lower loss, and the judge agrees with the rest."""
+    """No other last codeword has a lower loss, and the checker agrees with the rest."""
     words = words_of(codes, training.num_bits)
     found, least = losses(vectors, training, labels, words), np.inf
     for word in range(1 << training.num_bits):
@@ -89,4 +89,4 @@ def assert_descended(vectors, training, labels, codes):
     assert (found <= 1.001 * least).all()
     model = training.to_model()
     points = points_of(vectors, training.metric_type.lower())
-    assert not model.quantizer.judge(model).faults(points, labels, codes).any()
+    assert not model.quantizer.checker(model).faults(points, labels, codes).any()

@@ -8,7 +8,7 @@ from benchmarks.recall import Case, shortfalls, true_neighbours
 import lance_cuvs
 from lance_cuvs.model import ModelShape
 from lance_cuvs.model.quantizers.pq import ProductQuantizer
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.training.emphasis import codebook_points
 from samples import encoded, write
 

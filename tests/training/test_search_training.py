@@ -74,7 +74,9 @@ def test_the_position_and_scale_of_the_data_do_not_matter(tmp_path, exact_backen
     assert training.search_gain > 0.015
     labels, codes, _ = encoded(vectors[:601], training, exact_backend)
     model = training.to_model()
-    assert not model.quantizer.judge(model).faults(vectors[:601].astype("f8"), labels, codes).any()
+    assert (
+        not model.quantizer.checker(model).faults(vectors[:601].astype("f8"), labels, codes).any()
+    )
 
 
 def test_a_seed_gives_one_model_and_progress_ends_at_its_total(tmp_path, exact_backend):

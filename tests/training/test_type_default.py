@@ -14,7 +14,7 @@ import lance_cuvs
 from lance_cuvs import QualityWarning, build_segment
 from lance_cuvs.build.train import sampling, survey
 from lance_cuvs.model import ModelShape
-from lance_cuvs.runtime.arguments import parse_metric
+from lance_cuvs.numerics.metric import parse_metric
 from lance_cuvs.training.choice import Undecided, neighbours
 from lance_cuvs.training.choice.clipping import Clipping
 from reference import points_of

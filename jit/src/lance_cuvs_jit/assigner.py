@@ -10,10 +10,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from lance_cuvs.backends.cuda.launching import DeviceArray, row_arguments
 from lance_cuvs.backends.cuda.workspace import Workspace
-from lance_cuvs.model import Floats
-from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.numerics.arrays import Floats, slices
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.scaler import Scaler
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.runtime.device import DeviceRows
 from lance_cuvs_jit.launcher import Kernels
 from lance_cuvs_jit.tiling import (
@@ -112,7 +111,7 @@ class Assigner:
         self._screened = row_arguments(rows) | {"status": status, "inv_norms": self.inv_norms}
         self._launch(
             "screen_rows", blocks_of(rows.count, BLOCK_WARPS), **self._screened,
-            normalize=metric is not Metric.L2, refuse_zero=metric is Metric.COSINE,
+            normalize=metric.by_direction, refuse_zero=metric.normalises,
         )  # fmt: skip
 
     def narrow(self, table: CentroidTable) -> None:
@@ -184,7 +183,7 @@ class Assigner:
     def mark_within(
         self, table: CentroidTable, biases: DeviceArray, largest_bias: float, marks: DeviceArray
     ) -> None:
-        """Write for each row whether it may be within some query's radius."""
+        """Write for each row whether it may be within some query's threshold."""
         self.shortlist(table, biases)
         self._launch(
             "mark_within", blocks_of(self._count, BLOCK_THREADS),

@@ -27,7 +27,7 @@ from lance_cuvs_jit.compiler import ARCHITECTURES
 from lance_cuvs_jit.encoder import JitModel, encoding_memory
 from lance_cuvs_jit.launcher import Kernels, capability_of, kernels_for
 from lance_cuvs_jit.sample import JitSample
-from lance_cuvs_jit.sieve import JitQueries
+from lance_cuvs_jit.shortlister import JitQueries
 from lance_cuvs_jit.toolchain import toolchain
 
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
-from lance_cuvs.backends.kernel_cache import CacheInfo
+from lance_cuvs.backends.contract import CacheInfo
 from lance_cuvs.lance_io.storage import guarded
 from lance_cuvs.runtime import settings
 from lance_cuvs.runtime.errors import BackendUnavailableError, InvalidArgumentError

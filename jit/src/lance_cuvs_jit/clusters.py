@@ -14,7 +14,6 @@ from lance_cuvs.backends.cuda.workspace import Workspace
 from lance_cuvs.model import ModelShape
 from lance_cuvs.model.quantizers.base import SubSpaces
 from lance_cuvs.numerics.scaler import Scaler
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.runtime.device import DeviceRows
 from lance_cuvs.training.groups import Grouping, most_centroids
 from lance_cuvs.training.hubs import poll_bytes
@@ -186,7 +185,7 @@ class DevicePartitions(_DeviceClusters):
         self, kernels: Kernels, workspace: Workspace, sample: DeviceRows, shape: ModelShape
     ) -> None:
         super().__init__(kernels, workspace, sample, 1, shape.num_partitions)
-        self._shape, self._spherical = shape, shape.metric is Metric.DOT
+        self._shape, self._spherical = shape, shape.metric.by_dot
         self._table = CentroidTable(
             kernels, workspace, shape.num_partitions, shape.dimension, self._spherical
         )
@@ -196,7 +195,7 @@ class DevicePartitions(_DeviceClusters):
         )
         self._assigner = Assigner(kernels, workspace, sample.count, shape.dimension)
         self._assigner.screen(sample, status, shape.metric)
-        if shape.metric is not Metric.L2:
+        if shape.metric.by_direction:
             self._inv_norms = self._assigner.inv_norms
 
     def _seeded(self, seeds: NDArray[np.float64]) -> None:
@@ -246,7 +245,7 @@ class DevicePartitions(_DeviceClusters):
         metric = self._shape.metric
         return row_arguments(self._points) | {
             "inv_norms": self._inv_norms, "labels": self._labels, "centroids": self._centroids,
-            "unit": metric is Metric.COSINE, "residual": metric is not Metric.DOT,
+            "unit": metric.normalises, "residual": metric.codes_residuals,
         }  # fmt: skip
 
 

@@ -14,8 +14,8 @@ from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.model.quantizers.rq.coding import rotated_centroids, stretch_range
 from lance_cuvs.model.quantizers.rq.packing import BLOCK, bit_sources
 from lance_cuvs.model.quantizers.rq.rotation import ROUNDS, signs_of, window_of
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.scaler import Scaler, duplicates
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.runtime.device import DeviceRows
 from lance_cuvs_jit.codewords import CodeTable
 from lance_cuvs_jit.descent import DescentTables
@@ -41,7 +41,7 @@ class AssignedRows:
         screened = {
             "status": self.status,
             "inv_norms": self.inv_norms,
-            "unit": metric is Metric.COSINE,
+            "unit": metric.normalises,
         }
         return row_arguments(self.rows) | screened | {"out": self.codes}
 
@@ -71,7 +71,7 @@ class _ProductCoder:
         metric = self._shape.metric
         self._table.encode(
             lane, **batch.arguments(metric),
-            labels=batch.labels, centroids=batch.centroids, residual=metric is not Metric.DOT,
+            labels=batch.labels, centroids=batch.centroids, residual=metric.codes_residuals,
             code_bytes=self._shape.code_bytes, rechecked=batch.rechecked, staged=batch.scratch,
         )  # fmt: skip
 
@@ -91,7 +91,7 @@ class _SearchCoder:
         del rows["status"]  # a bad row gets some code too
         self._tables.encode(
             lane, **rows, labels=batch.labels, centroids=batch.centroids,
-            residual=self._metric is not Metric.DOT, chosen=None, num_chosen=0,
+            residual=self._metric.codes_residuals, chosen=None, num_chosen=0,
             scratch=batch.scratch,
         )  # fmt: skip
 
@@ -103,7 +103,7 @@ class _RabitCoder:
         first, last = stretch_range(extra_bits, model.shape.dimension)
         self._arguments: dict[str, Any] = {
             "rotated_centroids": hold(rotated_centroids(model), np.float32),
-            "by_dot": model.metric is Metric.DOT,
+            "by_dot": model.metric.by_dot,
             "signs": hold(signs_of(model.codebook), np.float32),
             "window": window_of(model.shape.dimension),
             "extra_bits": extra_bits,

@@ -12,7 +12,6 @@ from lance_cuvs.backends.cuda.launching import DeviceArray, Transfer
 from lance_cuvs.backends.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.numerics.scaler import Scaler
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.runtime.device import Device, DeviceRows
 from lance_cuvs_jit.assigner import VALUES_PER_UPLOAD, Assigner, CentroidTable
 from lance_cuvs_jit.coders import CODERS, AssignedRows
@@ -45,7 +44,7 @@ class JitModel:
     def __init__(self, workspace: Workspace, model: Model, device: Device) -> None:
         self.shape = shape = model.shape
         self.device, self.kernels = device, kernels_for(device, shape.quantizer)
-        by_dot = shape.metric is Metric.DOT
+        by_dot = shape.metric.by_dot
         self.centroids = CentroidTable(
             self.kernels, workspace, shape.num_partitions, shape.dimension, by_dot
         )

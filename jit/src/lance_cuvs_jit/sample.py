@@ -14,7 +14,6 @@ from lance_cuvs.backends.cuda.workspace import Workspace
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
 from lance_cuvs.numerics.scaler import EXAMPLES, Scaler
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.runtime.device import DeviceRows
 from lance_cuvs.training.contract import Pricer
 from lance_cuvs.training.search_codes.neighbours import chunk_rows
@@ -98,7 +97,7 @@ class JitSample:
     ) -> Iterator[tuple[NDArray[np.float32], NDArray[np.intp]]]:
         """The nearest-centroid kernel, with the queries as rows and a chunk as the centroids."""
         kernels, workspace, (count, dimension) = self._kernels, self._workspace, queries.shape
-        by_dot = self._shape.metric is Metric.DOT
+        by_dot = self._shape.metric.by_dot
         table = CentroidTable(kernels, workspace, max(map(len, chunks)), dimension, by_dot)
         examples = chunks[0][:: -(-len(chunks[0]) // EXAMPLES)]
         self._gather(examples, table.values, residual=False)

@@ -8,11 +8,16 @@ from importlib import import_module
 
 from cuda import pathfinder
 
-from lance_cuvs.backends.contract import DeviceTrainer, LoadedModel, LoadedQueries, Queries
+from lance_cuvs.backends.contract import (
+    DeviceTrainer,
+    KernelCache,
+    LoadedModel,
+    LoadedQueries,
+    Queries,
+)
 from lance_cuvs.backends.cuda.driver import gpus
 from lance_cuvs.backends.cuda.workspace import open_workspace, using
 from lance_cuvs.backends.flavours import import_failure
-from lance_cuvs.backends.kernel_cache import KernelCache
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.runtime.device import Device
 from lance_cuvs.runtime.errors import BackendUnavailableError
@@ -35,7 +40,7 @@ class PrebuiltBackend:
     def devices(self) -> list[Device]:
         cuda_major = installed().cuda_major
         try:
-            for module in ("encoder", "trainer", "sieve"):
+            for module in ("encoder", "trainer", "shortlister"):
                 import_module(f"lance_cuvs_full.{module}")
         except Exception as error:
             raise import_failure(self.name, error) from error
@@ -83,7 +88,7 @@ class PrebuiltBackend:
     @contextmanager
     def load_queries(self, queries: Queries, device: Device) -> Iterator[LoadedQueries]:
         from lance_cuvs_full.array_thread import open_array_thread
-        from lance_cuvs_full.sieve import CuvsQueries
+        from lance_cuvs_full.shortlister import CuvsQueries
 
         with open_workspace(device) as workspace, open_array_thread(device) as thread:
             yield CuvsQueries(workspace, queries, device, thread)

@@ -13,7 +13,6 @@ from lance_cuvs.backends.cuda.workspace import Workspace
 from lance_cuvs.model import ModelShape
 from lance_cuvs.numerics.scaler import Scaler
 from lance_cuvs.numerics.screening import unit_rows
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.runtime.device import DeviceRows
 from lance_cuvs.training.kmeans import Placement, Step
 from lance_cuvs_full import kernels
@@ -86,7 +85,7 @@ class CuvsPartitions:
         self.adopt_scaled((centroids - self._scaler.centre) * self._scaler.scale)
 
     def adopt_scaled(self, centroids: NDArray[np.float64]) -> None:
-        if self._shape.metric is Metric.DOT:  # among unit centroids, nearest is largest product
+        if self._shape.metric.by_dot:  # among unit centroids, nearest is largest product
             centre, scale = self._scaler.centre, self._scaler.scale
             centroids = (unit_rows(centroids / scale + centre) - centre) * scale
         self._centroids = centroids

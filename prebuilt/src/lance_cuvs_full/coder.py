@@ -11,7 +11,6 @@ import numpy as np
 from lance_cuvs.backends.cuda.arrays import extent
 from lance_cuvs.model import Model
 from lance_cuvs.numerics.arrays import slices
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.runtime.device import DeviceRows
 from lance_cuvs_full.array_thread import ArrayThread
 from lance_cuvs_full.memory import coding_rows
@@ -39,6 +38,6 @@ class ArrayCoder:
     def _encode(self, vectors: Any, labels: Any, codes: Any) -> None:
         for part in slices(len(vectors), coding_rows(self._shape)):
             points = vectors[part].astype(np.float64, order="C")
-            if self._shape.metric is Metric.COSINE:
+            if self._shape.metric.normalises:
                 points /= cupy.sqrt((points * points).sum(axis=1, keepdims=True))
             codes[part] = self._coder.encode(points, labels[part])[0]

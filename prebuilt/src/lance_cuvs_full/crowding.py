@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from lance_cuvs.backends.cuda.launching import DeviceArray, row_arguments
 from lance_cuvs.backends.cuda.workspace import Workspace
 from lance_cuvs.model import ModelShape
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.runtime.device import DeviceRows
 from lance_cuvs_full import kernels
 
@@ -49,6 +48,6 @@ class ExactAssigner:
         found = {"labels": labels.view(np.int32), "columns": self._columns, "size": self._size}
         kernels.run(
             "nearest_exactly", **row_arguments(rows), **found,
-            normalize=self._metric is Metric.COSINE, by_dot=self._metric is Metric.DOT,
+            normalize=self._metric.normalises, by_dot=self._metric.by_dot,
         )  # fmt: skip
         return found

@@ -22,8 +22,8 @@ from lance_cuvs.backends.cuda.launching import DeviceArray, Transfer
 from lance_cuvs.backends.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.model import Model
 from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.scaler import Scaler
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.runtime.device import Device, DeviceRows
 from lance_cuvs.runtime.errors import InvalidModelError
 from lance_cuvs_full import native
@@ -68,10 +68,10 @@ class _Prediction:
     def __init__(
         self, workspace: Workspace, metric: Metric, scaler: Scaler, centroids: NDArray[np.float64]
     ) -> None:
-        self._by_dot, scale = metric is Metric.DOT, _within_range(scaler.scale, centroids)
+        self._by_dot, scale = metric.by_dot, _within_range(scaler.scale, centroids)
         self._device_scaler = DeviceScaler.of(
             workspace, scaler.centre, scale,
-            normalize=metric is not Metric.L2, refuse_zero=metric is Metric.COSINE,
+            normalize=metric.by_direction, refuse_zero=metric.normalises,
         )  # fmt: skip
         biases = [centroids @ scaler.centre.T * scale * scale] if self._by_dot else []
         self._centroids = device_copy(workspace, np.hstack([centroids * scale, *biases]))
@@ -97,7 +97,7 @@ class CuvsModel:
         self._idle = [native.resources_on(each) for each in workspaces]
         self._turns = threading.Semaphore(len(workspaces))
         centroids = model.centroids.astype(np.float64)
-        by_dot, has_codewords = model.metric is Metric.DOT, self.shape.sub_spaces.count > 0
+        by_dot, has_codewords = model.metric.by_dot, self.shape.sub_spaces.count > 0
         scaler = Scaler.fit(centroids[None], by_dot)
         centroids = centroids * scaler.dot_factor - scaler.centre
         self._prediction = self._exact = None
@@ -116,7 +116,7 @@ class CuvsModel:
             scaler = Scaler.fit(codebook)
             centroids, codebook = centroids[:1] * 0, codebook - scaler.centre[:, None]
         scale = _within_range(scaler.scale, centroids, codebook)
-        cosine = model.metric is Metric.COSINE
+        cosine = model.metric.normalises
         self._device_scaler = DeviceScaler.of(
             workspace, scaler.centre, scale, normalize=cosine, refuse_zero=cosine
         )

@@ -9,8 +9,7 @@ import cupy
 import numpy as np
 
 from lance_cuvs.backends.cuda.launching import ANY_ARRAY, INTEGER, REAL, DeviceArray, bound
-from lance_cuvs.model import MAX_MAGNITUDE, MIN_LENGTH
-from lance_cuvs.numerics.screening import RowStatus
+from lance_cuvs.numerics.screening import MAX_MAGNITUDE, MIN_LENGTH, RowStatus
 
 _ROWS_PER_BLOCK = 8
 

@@ -17,7 +17,7 @@ import numpy as np
 from cuvs.neighbors import ivf_pq
 
 from lance_cuvs.backends.cuda.workspace import Workspace
-from lance_cuvs.model import Floats
+from lance_cuvs.numerics.arrays import Floats
 from lance_cuvs.runtime.errors import DeviceError
 from lance_cuvs_full.versions import POOL_FUNCTION
 

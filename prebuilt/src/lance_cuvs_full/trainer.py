@@ -20,7 +20,6 @@ from lance_cuvs.backends.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.model import ModelShape
 from lance_cuvs.numerics.scaler import EXAMPLES, Scaler
 from lance_cuvs.numerics.screening import unit_rows
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.runtime.device import DeviceRows
 from lance_cuvs.training.contract import Trained, TrainingOptions
 from lance_cuvs.training.emphasis import codebook_points
@@ -49,9 +48,7 @@ class CuvsTrainer(DeviceSample):
         sample, shape = self.rows.slice(0, rows), replace(self.shape, num_partitions=size)
         with open_workspace(self.device) as workspace, reporting_failures("training"):
             room = workspace.allocate(4 * rows * shape.dimension)
-            scaler, points = _scaled_rows(
-                workspace, sample, room, unit=shape.metric is not Metric.L2
-            )
+            scaler, points = _scaled_rows(workspace, sample, room, unit=shape.metric.by_direction)
             resources = native.resources_on(workspace)
             yield CuvsPartitions(workspace, resources, sample, points, scaler, shape)
 
@@ -96,7 +93,7 @@ class _Training:
     def run(self) -> Trained:
         shape, workspace, marks = self._shape, self._workspace, [time.perf_counter()]
         scaler, points = _scaled_rows(
-            workspace, self._sample, self._scaled, unit=shape.metric is not Metric.L2
+            workspace, self._sample, self._scaled, unit=shape.metric.by_direction
         )
         partitions = CuvsPartitions(workspace, self._resources, self._sample, points, scaler, shape)
         sizes = self._fit(partitions, points)
@@ -115,7 +112,7 @@ class _Training:
     ) -> NDArray[np.float64]:
         shape, workspace = self._shape, self._workspace
         less: tuple[Any, Any] = partitions.labels, partitions.on_device
-        if by_dot := shape.metric is Metric.DOT:  # codes are of the vectors, not of residuals
+        if by_dot := shape.metric.by_dot:  # codes are of the vectors, not of residuals
             scaler, points = _scaled_rows(workspace, self._sample, self._scaled, unit=False)
             less = None, device_copy(workspace, -scaler.centre * scaler.scale)  # the origin
 

@@ -41,7 +41,7 @@ from lance_cuvs.runtime.errors import (
 )
 from lance_cuvs.runtime.progress import Progress, reporting
 from lance_cuvs.runtime.report import Report
-from lance_cuvs.search.exact import Search
+from lance_cuvs.search.exact import ExactSearch
 from lance_cuvs.segment.files import require_room
 from lance_cuvs.segment.live import ColumnIndexes
 from lance_cuvs.segment.old_releases import Readers
@@ -155,7 +155,7 @@ class IvfPqArtifactOutput:
                 limits=resources.limits,
                 codes=self.training.codes_asked,
             )
-            warn(QualityWarning, *Readers(latest).concerns(model))
+            warn(QualityWarning, *Readers(latest).warnings(model))
             if live := indexes.by_name.get(name):
                 job = inheriting(job, OpenIndex(Source(latest, column, None), live))
             written, report = segments.from_artifact(job, stored, provenance, report_progress)
@@ -269,7 +269,7 @@ class IvfPqArtifactOutput:
             else:
                 vectors, own_ids = parse_queries(queries, source.column, metric), None
             self._stored.check_files()
-            search = Search(source, metric, vectors, min(k, max(source.num_rows, 1)))
+            search = ExactSearch(source, metric, vectors, min(k, max(source.num_rows, 1)))
             evaluation = Evaluation(search, own_ids, settings, factor)
             return predict_recall(self._stored, evaluation, request, report_progress)
 

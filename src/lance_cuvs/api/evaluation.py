@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 
 from lance_cuvs.backends.memory import Limits, Size
 from lance_cuvs.backends.request import DeviceList, Request
-from lance_cuvs.build.encode.vectors import REPORT_KEY
 from lance_cuvs.evaluation.measured import Score, Scorer, Setting, Trial
 from lance_cuvs.index.opened import OpenIndex
 from lance_cuvs.lance_io.source import Dataset, Source
@@ -23,10 +22,12 @@ from lance_cuvs.lance_io.source.queries import (
     parse_queries,
     refuse_multivectors,
 )
-from lance_cuvs.runtime.arguments import MAX_PARTITIONS, Metric, one_or_several, whole_number
+from lance_cuvs.numerics.metric import Metric
+from lance_cuvs.runtime.arguments import MAX_PARTITIONS, one_or_several, whole_number
 from lance_cuvs.runtime.errors import InvalidArgumentError
 from lance_cuvs.runtime.progress import Progress, reporting
-from lance_cuvs.search.exact import Search
+from lance_cuvs.runtime.report import REPORT_KEY
+from lance_cuvs.search.exact import ExactSearch
 
 Settings = int | Iterable[int | None] | None
 
@@ -141,7 +142,7 @@ def plan_trial(
         vectors, own_ids = draw_queries(source, metric, int(num_queries), seed)
     else:
         vectors, own_ids = parse_queries(queries, source.column, metric), None
-    return Trial(Search(source, metric, vectors, k, among), own_ids, source.snapshot, options)
+    return Trial(ExactSearch(source, metric, vectors, k, among), own_ids, source.snapshot, options)
 
 
 def search_settings(

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from lance_cuvs.backends.contract import CacheInfo, KernelCache
 from lance_cuvs.backends.flavours import flavour
-from lance_cuvs.backends.kernel_cache import CacheInfo, KernelCache
 from lance_cuvs.model.quantizers import CODINGS, QUANTIZERS, parse_index_type
 from lance_cuvs.runtime.arguments import MAX_DIMENSION, whole_number
 from lance_cuvs.runtime.errors import InvalidArgumentError

@@ -8,12 +8,13 @@ import pyarrow as pa
 
 from lance_cuvs.backends.memory import Limits, Size
 from lance_cuvs.backends.request import DeviceList, Request
-from lance_cuvs.build.encode.vectors import REPORT_KEY
 from lance_cuvs.lance_io.source import Dataset, Source
 from lance_cuvs.lance_io.source.queries import parse_queries, refuse_multivectors
-from lance_cuvs.runtime.arguments import Metric, parse_metric, whole_number
+from lance_cuvs.numerics.metric import parse_metric
+from lance_cuvs.runtime.arguments import whole_number
 from lance_cuvs.runtime.progress import Progress, reporting
-from lance_cuvs.search.exact import Search, search_exactly
+from lance_cuvs.runtime.report import REPORT_KEY
+from lance_cuvs.search.exact import ExactSearch, search_exactly
 
 
 def nearest_exact(
@@ -50,10 +51,9 @@ def nearest_exact(
         source = Source.open(dataset_uri, column, storage_options=storage_options)
         refuse_multivectors(source.column)
         vectors = parse_queries(queries, source.column, metric)
-        search = Search(source, metric, vectors, min(k, max(source.num_rows, 1)))
+        search = ExactSearch(source, metric, vectors, min(k, max(source.num_rows, 1)))
         best, report = search_exactly(search, request, limits, report_progress)
-    distances = best.costs / 2 if metric is Metric.COSINE else best.costs + (metric is Metric.DOT)
     return pa.table(
-        {"query": best.queries, "_rowid": best.row_ids, "_distance": distances},
+        {"query": best.queries, "_rowid": best.row_ids, "_distance": metric.distances(best.costs)},
         metadata={REPORT_KEY: report.to_json()},
     )

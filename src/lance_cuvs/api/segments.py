@@ -27,7 +27,8 @@ from lance_cuvs.lance_io import storage
 from lance_cuvs.lance_io.source import Dataset, Source
 from lance_cuvs.model.quantizers import DEFAULT_INDEX_TYPE, QUANTIZERS
 from lance_cuvs.model.trained import IvfTrainingOutput
-from lance_cuvs.runtime.arguments import MAX_PARTITIONS, Metric, boolean, one_of
+from lance_cuvs.numerics.metric import Metric
+from lance_cuvs.runtime.arguments import MAX_PARTITIONS, boolean, one_of
 from lance_cuvs.runtime.errors import (
     ExistingIndexWarning,
     InvalidArgumentError,
@@ -189,7 +190,7 @@ def _build(
     model = calls.for_column(training.to_model(), source)
     if "metric_type" not in given.training_options:
         warn(ExistingIndexWarning, *indexes.change_of_metric(name, model.metric))
-    warn(QualityWarning, *readers.concerns(model))
+    warn(QualityWarning, *readers.warnings(model))
 
     job = segments.SegmentJob(
         snapshot=source.snapshot,

@@ -13,7 +13,6 @@ from typing import Self
 import numpy as np
 
 from lance_cuvs.artifact import checksums, journal
-from lance_cuvs.artifact.lance_version import lance_version
 from lance_cuvs.artifact.locks import locked
 from lance_cuvs.artifact.overlap import refuse_overlap
 from lance_cuvs.artifact.records import (
@@ -36,6 +35,7 @@ from lance_cuvs.artifact.root import (
     VERSION_FILE,
     Root,
 )
+from lance_cuvs.artifact.shard_schema import lance_version
 from lance_cuvs.artifact.shard_writer import ShardWriter
 from lance_cuvs.artifact.stored import StoredArtifact
 from lance_cuvs.lance_io import storage

@@ -14,9 +14,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.backends.kernel_cache import KernelCache
-from lance_cuvs.model import Floats, Model, ModelShape
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.numerics.arrays import Floats
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.device import Device, DeviceRows
 from lance_cuvs.training.contract import Trained, TrainingOptions
 from lance_cuvs.training.kmeans import Partitions
@@ -81,24 +81,24 @@ class DeviceTrainer(Trainer, Protocol):
         """Up to `size` clusters of the first `rows` rows. Afterwards others may be stored."""
 
 
-class Sieve(Protocol):
+class Shortlister(Protocol):
     """One lane's first pass of an exact search."""
 
     buffer: Floats
 
-    def sift(
-        self, count: int, radii: NDArray[np.float64]
+    def shortlist(
+        self, count: int, thresholds: NDArray[np.float64]
     ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
         """The status of each leading row of `buffer`, and which of them are shortlisted.
 
-        A valid row is rejected only if its cost provably exceeds every query's radius, which may
+        A valid row is rejected only if its cost provably exceeds every query's threshold, which may
         be infinite. The cost is the squared distance (between unit vectors, for cosine), or
         minus the dot product.
         """
 
 
 class LoadedQueries(Protocol):
-    def sieve(self, batch_rows: int) -> AbstractContextManager[Sieve]: ...
+    def shortlister(self, batch_rows: int) -> AbstractContextManager[Shortlister]: ...
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,25 @@ class Queries:
     """`(queries, dimension)`, finite; of unit length for cosine."""
     examples: Floats
     """A few valid rows of the column, in its element type: they show its position and scale."""
+
+
+@dataclass(frozen=True)
+class CacheInfo:
+    directory: str
+    kernels: int
+    bytes: int
+    max_bytes: int
+    architectures: list[str]
+
+
+class KernelCache(Protocol):
+    def warm(
+        self, capability: tuple[int, int], dimensions: list[int], codings: list[str]
+    ) -> None: ...
+
+    def info(self) -> CacheInfo: ...
+
+    def clear(self) -> None: ...
 
 
 class Backend(Protocol):

@@ -107,14 +107,14 @@ def _finish(
     encoding_job = EncodingJob(source, job.model, build.writer, job.filter_nan)
     try:
         _refuse_rows_left_out(job, shards, build.receipts.values())
-        report, concerns = encode_shards(encoding_job, encoding, pending, ledger)
+        report, warnings = encode_shards(encoding_job, encoding, pending, ledger)
     except InvalidDataError:
         build.note_bad_row()
         raise
     seconds = report.seconds | {"total": time.perf_counter() - started}
     report = replace(report, seconds=seconds, notes=[*report.notes, *notes])
     artifact = build.commit(len(shards), report.with_text(source.snapshot.redacted))
-    warn(QualityWarning, *concerns)
+    warn(QualityWarning, *warnings)
     return artifact
 
 

@@ -25,13 +25,8 @@ from lance_cuvs.model.quantizers.base import Quantizer
 from lance_cuvs.model.quantizers.pq import ProductQuantizer
 from lance_cuvs.model.quantizers.search_codes import SearchQuantizer
 from lance_cuvs.model.trained import IvfTrainingOutput
-from lance_cuvs.runtime.arguments import (
-    MAX_PARTITIONS,
-    Metric,
-    one_of,
-    parse_metric,
-    whole_number,
-)
+from lance_cuvs.numerics.metric import Metric, parse_metric
+from lance_cuvs.runtime.arguments import MAX_PARTITIONS, one_of, whole_number
 from lance_cuvs.runtime.errors import InvalidArgumentError, QualityWarning, warn
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.training.choice import CHOSEN, Undecided
@@ -119,8 +114,8 @@ def run_training(
     job: TrainingJob, options: dict[str, Any], resources: Resources, progress: Progress
 ) -> IvfTrainingOutput:
     """For what `training_job` returned."""
-    model, report, concerns = train(job, resources.request, resources.limits, progress)
-    warn(QualityWarning, *concerns)
+    model, report, warnings = train(job, resources.request, resources.limits, progress)
+    warn(QualityWarning, *warnings)
     return IvfTrainingOutput.from_model(model, replace(report, options=options))
 
 
@@ -180,7 +175,7 @@ def for_column(model: Model, source: Source) -> Model:
 
 
 def _check_multivector_metric(source: Source, metric: Metric) -> None:
-    if source.column.multivector and metric is not Metric.COSINE:
+    if source.column.multivector and metric != Metric.COSINE:
         raise InvalidArgumentError(
             f"Column {source.column.path!r} holds multivectors, which Lance indexes only by "
             f'cosine, not {metric}; train with metric_type="cosine".'

@@ -87,9 +87,9 @@ def from_source(
         room = 0  # holding the lesser part would save little, and shrink the merge's windows
     with HeldShards(shape, room) as held:
         encoding_job = EncodingJob(source, job.model, held, filter_nan, min(room, encoded_bytes))
-        report, concerns = encode_shards(encoding_job, encoding, shards, ledger)
+        report, warnings = encode_shards(encoding_job, encoding, shards, ledger)
         if warns:  # before any file exists, as a warning may be an error
-            warn(QualityWarning, *concerns)
+            warn(QualityWarning, *warnings)
         if held.spilled_rows:
             note = f"The codes of {held.spilled_rows:,} rows went through a temporary folder."
             report = replace(report, notes=[*report.notes, note])

@@ -14,8 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.lance_io.source import Batch
-from lance_cuvs.model import MAX_MAGNITUDE
-from lance_cuvs.numerics.screening import RowStatus
+from lance_cuvs.numerics.screening import MAX_MAGNITUDE, RowStatus
 from lance_cuvs.runtime.errors import InvalidDataError
 from lance_cuvs.runtime.report import Report
 

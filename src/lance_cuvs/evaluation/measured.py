@@ -16,12 +16,11 @@ from lance_cuvs.backends.request import Request
 from lance_cuvs.evaluation.predicted import without_own
 from lance_cuvs.lance_io.source import Snapshot
 from lance_cuvs.numerics.ties import float32_tie
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.runtime.device import usable_cores
 from lance_cuvs.runtime.errors import InvalidDataError
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.threads import each_file
-from lance_cuvs.search.exact import Search, search_exactly
+from lance_cuvs.search.exact import ExactSearch, search_exactly
 from lance_cuvs.search.ranking import Entries
 
 TIMED_QUERIES = 32
@@ -61,7 +60,7 @@ class Score(NamedTuple):
 
 @dataclass(frozen=True)
 class Trial:
-    search: Search
+    search: ExactSearch
     own_ids: NDArray[np.uint64] | None
     """The row that each query was drawn from, which does not count as its neighbour."""
     searched: Snapshot
@@ -141,5 +140,5 @@ class Scorer:
         if truth.costs[search.k] > limit:
             return 0
         rows, vector = search.compared(search.source.vectors_of(others)[1]), search.queries[query]
-        terms = -rows * vector if search.metric is Metric.DOT else np.square(rows - vector)
+        terms = -rows * vector if search.metric.by_dot else np.square(rows - vector)
         return int(np.count_nonzero(terms.sum(axis=1) <= limit))

@@ -15,20 +15,20 @@ from numpy.typing import NDArray
 from lance_cuvs.artifact import StoredArtifact
 from lance_cuvs.backends.memory import Limits
 from lance_cuvs.backends.request import Request
-from lance_cuvs.build.encode.vectors import REPORT_KEY
 from lance_cuvs.runtime.arguments import one_or_several, whole_number
-from lance_cuvs.runtime.blas import single_threaded_blas
 from lance_cuvs.runtime.device import CPU
 from lance_cuvs.runtime.errors import InvalidDataError
 from lance_cuvs.runtime.progress import Progress
-from lance_cuvs.search.exact import Search, require_room, search_exactly
+from lance_cuvs.runtime.report import REPORT_KEY
+from lance_cuvs.runtime.threads import single_threaded_blas
+from lance_cuvs.search.exact import ExactSearch, require_room, search_exactly
 from lance_cuvs.search.index_search import IndexSearch
 from lance_cuvs.search.ranking import Entries
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    search: Search
+    search: ExactSearch
     own_ids: NDArray[np.uint64] | None
     """The row that each query was drawn from, which does not count as its neighbour."""
     nprobes: list[int]

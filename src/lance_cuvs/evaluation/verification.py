@@ -15,15 +15,12 @@ from lance_cuvs.artifact import StoredArtifact
 from lance_cuvs.lance_io import storage
 from lance_cuvs.lance_io.source import Bundle, Source, Span
 from lance_cuvs.lance_io.source.batches import NO_ROW_IDS
-from lance_cuvs.model import Floats
-from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.numerics.arrays import Floats, slices
 from lance_cuvs.numerics.screening import RowStatus, as_points, screen
 from lance_cuvs.numerics.ties import Targets
-from lance_cuvs.runtime.arguments import Metric
-from lance_cuvs.runtime.blas import single_threaded_blas
 from lance_cuvs.runtime.errors import InvalidArtifactError
 from lance_cuvs.runtime.lanes import Lanes
-from lance_cuvs.runtime.threads import stage_threads
+from lance_cuvs.runtime.threads import single_threaded_blas, stage_threads
 
 _SAMPLE_VECTORS = 8192
 _BATCH_BYTES = 8 << 20
@@ -80,8 +77,8 @@ class _Verifier:
     def __init__(self, stored: StoredArtifact, source: Source) -> None:
         model = stored.training.to_model()
         self._uri, self._source = stored.uri, source
-        self._metric, self._judge = model.metric, model.quantizer.judge(model)
-        self._centroids = Targets(model.centroids[None], by_dot=model.metric is Metric.DOT)
+        self._metric, self._checker = model.metric, model.quantizer.checker(model)
+        self._centroids = Targets(model.centroids[None], by_dot=model.metric.by_dot)
         self._stride = max(source.num_vectors // _SAMPLE_VECTORS, 1)
 
     def refuse(self, faults: dict[str, NDArray[np.uint64]]) -> None:
@@ -121,9 +118,9 @@ class _Verifier:
                     as_points(vectors[tried], self._metric),
                     shard.partition_ids[entries],
                 )
-                blur = np.abs(points) * (self._metric is not Metric.L2)  # from making them unit
+                blur = np.abs(points) * self._metric.by_direction  # from making them unit
                 misplaced = self._centroids.beaten(points[None], blur[None], labels[None])
-                miscoded = self._judge.faults(points, labels, shard.codes[entries])
+                miscoded = self._checker.faults(points, labels, shard.codes[entries])
                 placed[tried] |= ~misplaced
                 matched[tried] = ~(misplaced | miscoded)
         return row_ids[~placed], row_ids[placed & ~matched]

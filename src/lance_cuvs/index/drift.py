@@ -17,14 +17,12 @@ from lance_cuvs.index.opened import OpenIndex
 from lance_cuvs.index.past_drift import PastDrift
 from lance_cuvs.lance_io.source import Picks, Source, spans
 from lance_cuvs.lance_io.source.drawing import draw_positions
-from lance_cuvs.model import Floats
-from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.numerics.arrays import Floats, slices
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.nearest import Scores
 from lance_cuvs.numerics.screening import RowStatus, as_points, screen, unit_rows
-from lance_cuvs.runtime.arguments import Metric
-from lance_cuvs.runtime.blas import single_threaded_blas
 from lance_cuvs.runtime.errors import InvalidModelError
-from lance_cuvs.runtime.threads import each_block, each_file
+from lance_cuvs.runtime.threads import each_block, each_file, single_threaded_blas
 
 _TABLE_ROWS, _NEW_ROWS = 1024, 512
 _FEWEST_ROWS = 16
@@ -165,7 +163,7 @@ def _take(source: Source, metric: Metric, picks: Picks) -> Floats:
 
 def _distances(measured: Floats, references: Floats, index: OpenIndex) -> Floats:
     """Two for each point, squared: to its centroid, and to the nearest reference but its copies."""
-    centroids, by_dot = index.largest.centroids, index.metric is Metric.DOT
+    centroids, by_dot = index.largest.centroids, index.metric.by_dot
     to_centroids, to_references = Scores(centroids, by_dot), Scores(references)
     keys, reference_keys = (
         np.array([hash(point.tobytes()) for point in each]) for each in (measured, references)

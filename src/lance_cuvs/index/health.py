@@ -11,7 +11,6 @@ from lance_cuvs.index.drift import Drift, Drifts, measure_drift
 from lance_cuvs.index.opened import OpenIndex
 from lance_cuvs.lance_io.source import Dataset
 from lance_cuvs.model.quantizers import QUANTIZERS
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.runtime.errors import InvalidModelError
 
 Advice = Literal["none", "update", "rebuild"]
@@ -108,7 +107,7 @@ def describe(index: OpenIndex) -> IndexDescription:
     )
 
 
-def concerns(index: OpenIndex, drifts: Drifts) -> list[str]:
+def warnings(index: OpenIndex, drifts: Drifts) -> list[str]:
     """A warning for an update, if the model no longer serves the table or its new rows."""
     latest = drifts.latest
     if grounds := _grounds_to_rebuild(index, drifts.added):
@@ -137,7 +136,7 @@ def _grounds_to_rebuild(index: OpenIndex, drift: Drift) -> str | None:
     if min(drift.least, 1) * share > _MOST_TABLE_DRIFT:
         return _misfit(index.age.added_rows, drift)
     # Under dot, rows longer than all that were trained on are most of the results.
-    clippable = 0 if index.metric is Metric.DOT else _MOST_CLIPPED
+    clippable = 0 if index.metric.by_dot else _MOST_CLIPPED
     if drift.clipped_rows > clippable * index.source.num_rows:
         return f"about {drift.clipped_rows:,} new rows lie far outside the bounds of its codes"
     if growth(index) >= _MOST_GROWTH:

@@ -18,7 +18,6 @@ from lance_cuvs.model import Model
 from lance_cuvs.model.quantizers.base import Codes
 from lance_cuvs.numerics.nearest import Scores
 from lance_cuvs.numerics.screening import as_points
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.segment.sorting import EncodedRows
 from lance_cuvs.segment.stored import StoredSegment
 
@@ -40,7 +39,7 @@ def moved_rows(later: Source, segments: Sequence[StoredSegment], model: Model) -
     if not len(rows):
         return Moved(0.0, set())
     points = as_points(rows, model.metric)
-    labels = Scores(model.centroids, model.metric is Metric.DOT).best(points).astype(np.uint32)
+    labels = Scores(model.centroids, model.metric.by_dot).best(points).astype(np.uint32)
     # IVF_RQ's other fields differ from one encoder to the next.
     wanted = model.shape.split(model.quantizer.coder(model, np).encode(points, labels)[0])[0]
     is_found, by_chance = np.zeros(len(rows), bool), np.zeros(len(rows), bool)

@@ -17,7 +17,7 @@ from lance_cuvs.model.quantizers import QUANTIZERS
 from lance_cuvs.model.quantizers.search_codes import with_loss
 from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
 from lance_cuvs.model.trained import IvfTrainingOutput
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.errors import (
     InvalidArgumentError,
     InvalidColumnError,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lance_cuvs.model import Floats
+from lance_cuvs.numerics.arrays import Floats
 
 _HINT, _CLIPPED = "lance_cuvs.past_drift", "lance_cuvs.clipped_rows"
 

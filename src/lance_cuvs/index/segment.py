@@ -96,7 +96,7 @@ class Segment:
         parts = [self, *self._siblings(others)]
         written, handle = [each._written for each in parts], Snapshot.open(dataset, None)
         plan = plan_commit(handle, self.name, written, catch_up=boolean("catch_up", catch_up))
-        warn(ExistingIndexWarning, *plan.index_concerns)
+        warn(ExistingIndexWarning, *plan.index_warnings)
         warn(StaleSourceWarning, *plan.staleness)
         claims = [*zip(written, plan.coverage, strict=True), *self._supplement_claims(handle, plan)]
         claims = [(each, ids) for each, ids in claims if ids]

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.lance_io.source import Source
-from lance_cuvs.model import Floats, Model
+from lance_cuvs.model import Model
 from lance_cuvs.model.quantizers.pq import unpacked
 from lance_cuvs.model.quantizers.search_codes import with_loss
 from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
-from lance_cuvs.numerics.arrays import sub_vectors
+from lance_cuvs.numerics.arrays import Floats, sub_vectors
 from lance_cuvs.numerics.screening import RowStatus, as_points, screen
 from lance_cuvs.runtime.errors import InvalidModelError, StorageError
 from lance_cuvs.segment.sorting import EncodedRows
@@ -102,8 +102,8 @@ def _has_faults(
     if model.shape.sub_spaces.count:
         return bool(_far_off(points, entries, model, loss, _MOST_EXCESS).any())
     with np.errstate(all="ignore"):  # damaged floats can be anything
-        judge = model.quantizer.lenient_judge(model)
-        return bool(judge.faults(points, entries.partition_ids, entries.codes).any())
+        checker = model.quantizer.lenient_checker(model)
+        return bool(checker.faults(points, entries.partition_ids, entries.codes).any())
 
 
 def _zeros(entries: EncodedRows) -> NDArray[np.intp]:
@@ -157,7 +157,7 @@ def _far_off(
     points: Floats, entries: EncodedRows, model: Model, loss: SearchLoss | None, excess: float
 ) -> NDArray[np.bool_]:
     """Which IVF_PQ codes have over `excess` times the error of any that we might give them."""
-    labels, decoder = entries.partition_ids, model.quantizer.estimator(model)
+    labels, decoder = entries.partition_ids, model.quantizer.decoder(model)
     models = [model] if loss is None else [model, with_loss(model, loss)]
     ours = (each.quantizer.coder(each, np).encode(points, labels)[0] for each in models)
     quantized = points if decoder.by_dot else points - model.centroids[labels]

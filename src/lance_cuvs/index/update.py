@@ -84,15 +84,15 @@ def update_segment(
             hints=index.live.hints | drifts.hints,
             is_update=True,
         )
-        concerns = health.concerns(index, drifts)
-        warn(QualityWarning, *concerns)  # before any file exists, as a warning may be an error
+        warnings = health.warnings(index, drifts)
+        warn(QualityWarning, *warnings)  # before any file exists, as a warning may be an error
         source, kept = _contents(index, earlier)
         prepared = time.perf_counter() - started
         written, report = from_source(
             job, source, executor, report_progress, filter_nan=filter_nan, kept=kept
         )
     seconds = report.seconds | {"prepare": prepared, "total": time.perf_counter() - started}
-    report = replace(report, seconds=seconds, notes=[*report.notes, *concerns])
+    report = replace(report, seconds=seconds, notes=[*report.notes, *warnings])
     return Segment(
         index.name,
         written,

@@ -11,20 +11,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from lance_cuvs.numerics.arrays import value_bytes
-from lance_cuvs.runtime.arguments import MAX_DIMENSION, MAX_PARTITIONS, Metric
+from lance_cuvs.numerics.arrays import Floats, value_bytes
+from lance_cuvs.numerics.metric import Metric
+from lance_cuvs.numerics.screening import MAX_MAGNITUDE
+from lance_cuvs.runtime.arguments import MAX_DIMENSION, MAX_PARTITIONS
 from lance_cuvs.runtime.errors import InvalidArgumentError, InvalidModelError
 
 if TYPE_CHECKING:
     from lance_cuvs.model.quantizers.base import Quantizer, SubSpaces
     from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
-
-Floats = NDArray[np.floating[Any]]
-
-MAX_MAGNITUDE = 1e150
-"""Beyond this, squared distances overflow float64."""
-MIN_LENGTH = 1e-145
-"""Below this, squares underflow float64, and a vector has no usable direction."""
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,15 @@ import numpy as np
 import pyarrow as pa
 
 from lance_cuvs.lance_io import storage
-from lance_cuvs.model import Floats, Model
+from lance_cuvs.model import Model
 from lance_cuvs.model.quantizers import QUANTIZERS
 from lance_cuvs.model.quantizers.pq import ProductQuantizer
 from lance_cuvs.model.quantizers.search_codes import with_loss
 from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
-from lance_cuvs.numerics.arrays import to_lists
+from lance_cuvs.numerics.arrays import Floats, to_lists
 from lance_cuvs.numerics.matrices import to_matrix
-from lance_cuvs.runtime.arguments import Metric, parse_metric, whole_number
+from lance_cuvs.numerics.metric import Metric, parse_metric
+from lance_cuvs.runtime.arguments import whole_number
 from lance_cuvs.runtime.errors import InvalidModelError
 from lance_cuvs.runtime.report import Report
 

@@ -12,6 +12,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
+Floats = NDArray[np.floating[Any]]
+
 _HUGE_PAGE = 2 << 20
 _CACHED_BYTES = 512 << 10
 """NumPy's transposing reads its input once for each column, so that has to stay in the cache."""

@@ -7,8 +7,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats
-from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.numerics.arrays import Floats, slices
 from lance_cuvs.numerics.scaler import Scaler, duplicates
 from lance_cuvs.numerics.screening import inverse_norms, unit_rows
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats
+from lance_cuvs.numerics.arrays import Floats
 
 # Leaves float16 room for vectors 2,000 times longer, or 500,000 times shorter, than is typical.
 TYPICAL_LENGTH = 32.0

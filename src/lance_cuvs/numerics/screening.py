@@ -7,8 +7,13 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.model import MAX_MAGNITUDE, MIN_LENGTH, Floats
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.arrays import Floats
+from lance_cuvs.numerics.metric import Metric
+
+MAX_MAGNITUDE = 1e150
+"""Beyond this, squared distances overflow float64."""
+MIN_LENGTH = 1e-145
+"""Below this, squares underflow float64, and a vector has no usable direction."""
 
 
 class RowStatus(IntEnum):
@@ -42,7 +47,7 @@ def _examined(rows: NDArray[np.float64], metric: Metric) -> NDArray[np.int64]:
         [
             ~np.isfinite(rows).all(axis=1),
             squares > MAX_MAGNITUDE**2,
-            (squares < MIN_LENGTH**2) & (metric is Metric.COSINE),
+            (squares < MIN_LENGTH**2) & metric.normalises,
         ],
         [RowStatus.NON_FINITE, RowStatus.TOO_LARGE, RowStatus.ZERO_NORM],
         RowStatus.VALID,
@@ -65,4 +70,4 @@ def inverse_norms(rows: Floats) -> NDArray[np.float64]:
 
 def as_points(rows: Floats, metric: Metric) -> NDArray[np.float64]:
     """Valid rows as they are compared and coded."""
-    return unit_rows(rows) if metric is Metric.COSINE else rows.astype(np.float64)
+    return unit_rows(rows) if metric.normalises else rows.astype(np.float64)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats
+from lance_cuvs.numerics.arrays import Floats
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.nearest import Nearest
 from lance_cuvs.numerics.scaler import Scaler
-from lance_cuvs.runtime.arguments import Metric
 
 # `prebuilt` multiplies in TF32, which may cut 2**-10 off each factor, and the rest in float32.
 _PRODUCT_ERROR = 2.0**-9
@@ -20,7 +20,7 @@ def float32_tie(costs: Floats, metric: Metric) -> Floats:
 
     Under cosine it subtracts a product from 1, so however near the rows, the rounding is of 1.
     """
-    return _FLOAT32_ERROR * (np.abs(costs) + (metric is Metric.COSINE))
+    return _FLOAT32_ERROR * (np.abs(costs) + metric.normalises)
 
 
 class Targets:

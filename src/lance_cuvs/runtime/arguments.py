@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from enum import StrEnum
 from numbers import Integral
 
 import numpy as np
@@ -12,19 +11,6 @@ from lance_cuvs.runtime.errors import InvalidArgumentError
 
 MAX_DIMENSION = 65_536
 MAX_PARTITIONS = 1 << 22
-
-
-class Metric(StrEnum):
-    L2 = "L2"
-    COSINE = "Cosine"
-    DOT = "Dot"
-
-
-_METRICS = {"l2": Metric.L2, "euclidean": Metric.L2, "cosine": Metric.COSINE, "dot": Metric.DOT}
-
-
-def parse_metric(metric_type: object) -> Metric:
-    return _METRICS[one_of("metric_type", metric_type, list(_METRICS))]
 
 
 def one_of(name: str, value: object, choices: Sequence[str]) -> str:

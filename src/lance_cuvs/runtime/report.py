@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
+REPORT_KEY = b"lance_cuvs.report"
+"""Names the report in the metadata of a table that a call returns."""
 _MOST_LISTED = 1 << 16
 
 

@@ -92,3 +92,9 @@ def _text(uri: Uri) -> str:
     if not isinstance(text, str) or not text.strip() or "\0" in text:
         raise InvalidArgumentError(f"{uri!r} is not a location; pass a path or a URI.")
     return text
+
+
+def require_writable(directory: Path) -> None:
+    nearest = next(each for each in (directory, *directory.parents) if each.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise InvalidArgumentError(f"{nearest} is no directory that you can write to; choose one.")

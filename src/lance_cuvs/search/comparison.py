@@ -13,8 +13,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.model import MIN_LENGTH, Floats
-from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.numerics.arrays import Floats, slices
+from lance_cuvs.numerics.screening import MIN_LENGTH
 from lance_cuvs.search.ranking import Entries
 
 QUERIES_AT_ONCE = 1024
@@ -61,24 +61,24 @@ class Comparison:
             self._table[:, width + 1] = -self._error * self._lengths
 
     def contenders(
-        self, rows: Floats, row_ids: NDArray[np.uint64], radii: NDArray[np.float64], k: int
+        self, rows: Floats, row_ids: NDArray[np.uint64], thresholds: NDArray[np.float64], k: int
     ) -> tuple[NDArray[np.intp], Entries]:
-        """Price every pair within its query's radius and among the `k` best of these valid rows.
+        """Price every pair within its query's threshold and among the `k` best of these valid rows.
 
         A few more may be priced too. Also returns the position of each entry's row.
         """
         with np.errstate(all="ignore"):
             narrow = self._narrowed(rows)
             scores = narrow @ self._table.T
-            bounds = radii * self._scale * self._factor - self._offset
+            bounds = thresholds * self._scale * self._factor - self._offset
             ruled_out = scores > self._widened(bounds)
-            crowd = ruled_out.size - 2 * k * len(radii)
+            crowd = ruled_out.size - 2 * k * len(thresholds)
             if np.count_nonzero(ruled_out) < crowd:
                 own_bounds = self._kth_highest_possible(narrow, scores, k)
                 ruled_out |= scores > self._widened(own_bounds)
                 if np.count_nonzero(ruled_out) < crowd:
                     ruled_out[_surplus_copies(rows, row_ids, k)] = True
-        positions, queries = np.divmod(np.flatnonzero(~ruled_out), len(radii))
+        positions, queries = np.divmod(np.flatnonzero(~ruled_out), len(thresholds))
         costs = self._costs(rows, positions, queries)
         return positions, Entries(queries, costs, row_ids[positions])
 

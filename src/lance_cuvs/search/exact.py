@@ -1,4 +1,4 @@
-"""An exact search of a source: a backend's sieves shortlist rows, and the host ranks them."""
+"""An exact search of a source: a backend's shortlisters shortlist rows, and the host ranks them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from itertools import chain, islice
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.backends.contract import Queries, Sieve
+from lance_cuvs.backends.contract import Queries, Shortlister
 from lance_cuvs.backends.memory import Budget, Limits
 from lance_cuvs.backends.request import Request
 from lance_cuvs.backends.selector import Choice, choose
@@ -20,16 +20,17 @@ from lance_cuvs.build.encode.plan import EncodingPlan, plan_encoding
 from lance_cuvs.build.tally import Tally
 from lance_cuvs.lance_io.source import Bundle, Source, Span, split
 from lance_cuvs.lance_io.source.drawing import draw_rows
-from lance_cuvs.model import Floats, ModelShape
+from lance_cuvs.model import ModelShape
 from lance_cuvs.model.quantizers.flat import FlatQuantizer
+from lance_cuvs.numerics.arrays import Floats
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.scaler import EXAMPLES
 from lance_cuvs.numerics.screening import unit_rows
-from lance_cuvs.runtime.arguments import Metric
-from lance_cuvs.runtime.blas import single_threaded_blas
 from lance_cuvs.runtime.errors import MemoryLimitError
 from lance_cuvs.runtime.lanes import Lanes
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.report import DeviceReport, Report
+from lance_cuvs.runtime.threads import single_threaded_blas
 from lance_cuvs.runtime.wording import format_bytes
 from lance_cuvs.search.comparison import SCRATCH_BYTES
 from lance_cuvs.search.nearest import NearestRows
@@ -39,7 +40,7 @@ _FIRST_ROWS = 512
 
 
 @dataclass(frozen=True)
-class Search:
+class ExactSearch:
     source: Source
     metric: Metric
     queries: NDArray[np.float64]
@@ -54,11 +55,11 @@ class Search:
         return self.among.searchsorted(row_ids, "right") > self.among.searchsorted(row_ids)
 
     def compared(self, rows: Floats) -> Floats:
-        return unit_rows(rows) if self.metric is Metric.COSINE else rows
+        return unit_rows(rows) if self.metric.normalises else rows
 
 
 def search_exactly(
-    search: Search, request: Request, limits: Limits, progress: Progress
+    search: ExactSearch, request: Request, limits: Limits, progress: Progress
 ) -> tuple[Entries, Report]:
     """Costs are squared distances (between unit vectors, for cosine), or minus dot products."""
     source, metric, tally = search.source, search.metric, Tally()
@@ -69,24 +70,24 @@ def search_exactly(
         device = choice.devices[0]
         plan = _plan(search, choice, shape, limits.budget(device))
         examples, _ = draw_rows(source, metric, EXAMPLES, 0, most_reads=32 * EXAMPLES)
-        by_dot = metric is Metric.DOT
+        by_dot = metric.by_dot
         nearest = NearestRows(search.queries, search.compared(examples), search.k, by_dot)
-        sift = partial(_search_span, search, nearest, device.index is not None)
+        shortlist = partial(_search_span, search, nearest, device.index is not None)
         spans = _growing_spans(source, plan)
         with (
             single_threaded_blas(),
             choice.backend.load_queries(Queries(metric, search.queries, examples), device) as held,
-            Lanes(plan.lanes, partial(held.sieve, plan.batch_rows)) as lanes,
+            Lanes(plan.lanes, partial(held.shortlister, plan.batch_rows)) as lanes,
         ):
-            for wave in (islice(spans, 1), spans):  # the first goes alone, to set the radii
-                for part in lanes.map(sift, wave):
+            for wave in (islice(spans, 1), spans):  # the first goes alone, to set the thresholds
+                for part in lanes.map(shortlist, wave):
                     tally.add(part)
                     progress("search", tally.rows_read.total(), source.num_rows)
         best = nearest.best()
     return best, _report(choice, tally)
 
 
-def require_room(search: Search, places: int, budget: Budget, remedy: str) -> int:
+def require_room(search: ExactSearch, places: int, budget: Budget, remedy: str) -> int:
     """Return the host memory that is left beside rankings of `places` for each query."""
     count = len(search.queries)
     need = count * places * ENTRY_BYTES + 3 * search.queries.nbytes
@@ -99,8 +100,8 @@ def require_room(search: Search, places: int, budget: Budget, remedy: str) -> in
     return budget.allowed.host - need
 
 
-def _plan(search: Search, choice: Choice, shape: ModelShape, budget: Budget) -> EncodingPlan:
-    """The sieves, sized as encoders are, get half the room; comparing on the host has the rest."""
+def _plan(search: ExactSearch, choice: Choice, shape: ModelShape, budget: Budget) -> EncodingPlan:
+    """Plan the shortlisters as encoders, in half the host's memory. Ranking gets the rest."""
     half = require_room(search, search.k, budget, "lower k, or raise host_memory_limit") // 2
     try:
         plan = plan_encoding(
@@ -122,7 +123,7 @@ def _plan(search: Search, choice: Choice, shape: ModelShape, budget: Budget) -> 
 
 
 def _growing_spans(source: Source, plan: EncodingPlan) -> Iterator[Span | Bundle]:
-    """Every row once. The lanes never hold many more rows than their radii were drawn from.
+    """Every row once. The lanes never hold many more rows than their thresholds were drawn from.
 
     The order is shuffled, because in sorted data each batch could beat all before it.
     """
@@ -141,25 +142,29 @@ def _growing_spans(source: Source, plan: EncodingPlan) -> Iterator[Span | Bundle
 
 
 def _search_span(
-    search: Search, nearest: NearestRows, uploads: bool, span: Span | Bundle, sieve: Sieve
+    search: ExactSearch,
+    nearest: NearestRows,
+    uploads: bool,
+    span: Span | Bundle,
+    shortlister: Shortlister,
 ) -> Tally:
     tally, started = Tally(), time.perf_counter()
-    for batch in search.source.read(span, sieve.buffer):
+    for batch in search.source.read(span, shortlister.buffer):
         if not (count := len(batch.row_ids)):
             tally.admit(batch, np.empty(0, np.uint8), filter_nan=True)
             continue
         with tally.timing("lanes_sifting"):
-            status, shortlisted = sieve.sift(count, nearest.radii())
+            status, shortlisted = shortlister.shortlist(count, nearest.thresholds())
         tally.admit(batch, status, filter_nan=True)
         if uploads:
-            tally.bytes_uploaded += sieve.buffer[:count].nbytes
+            tally.bytes_uploaded += shortlister.buffer[:count].nbytes
         with tally.timing("lanes_ranking"):
             shortlist = np.flatnonzero(shortlisted)
             shortlist = shortlist[
                 (status[shortlist] == 0) & search.admits(batch.row_ids[shortlist])
             ]
             for block in nearest.blocks(len(shortlist)):
-                rows = search.compared(sieve.buffer[shortlist[block]])
+                rows = search.compared(shortlister.buffer[shortlist[block]])
                 tally.rechecked += nearest.offer(rows, batch.row_ids[shortlist[block]])
     tally.seconds["lanes_reading"] = time.perf_counter() - started - sum(tally.seconds.values())
     return tally

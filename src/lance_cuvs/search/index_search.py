@@ -18,7 +18,6 @@ from lance_cuvs.artifact import StoredArtifact
 from lance_cuvs.model import Model
 from lance_cuvs.numerics.arrays import slices
 from lance_cuvs.numerics.scaler import EXAMPLES, Scaler
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.runtime.lanes import Lanes
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.threads import stage_threads
@@ -48,7 +47,7 @@ class IndexSearch:
         self, model: Model, queries: NDArray[np.float64], nprobes: list[int], k: int
     ) -> None:
         self._queries, self._nprobes, self._k = queries, nprobes, k
-        self._estimator, shape = model.quantizer.estimator(model), model.shape
+        self._decoder, shape = model.quantizer.decoder(model), model.shape
         self._probes = _nearest_partitions(model, queries, nprobes[-1])
         self._visits = np.argsort(self._probes, axis=None, kind="stable")
         counts = np.bincount(self._probes.ravel(), minlength=shape.num_partitions)
@@ -84,33 +83,35 @@ class IndexSearch:
         pieces = [shard.rows_of(partition) for shard in shards]
         row_ids, codes = (np.concatenate(each) for each in zip(*pieces, strict=True))
         visits = self._visits[self._visit_bounds[partition] : self._visit_bounds[partition + 1]]
-        estimator = self._estimator
-        scaler = Scaler.fit(estimator.rows(codes[:: -(-len(codes) // EXAMPLES)])[None])
+        decoder = self._decoder
+        scaler = Scaler.fit(decoder.rows(codes[:: -(-len(codes) // EXAMPLES)])[None])
         centre, scale = scaler.centre[0], float(scaler.scale[0])
         for part in slices(len(visits), QUERIES_AT_ONCE):
             queries, probes = np.divmod(visits[part], self._nprobes[-1])
             settings = self._setting_of_probe[probes]
-            vectors = estimator.queries(self._queries[queries], partition)
-            comparison = Comparison(vectors, centre, scale, estimator.by_dot)
+            vectors = decoder.queries(self._queries[queries], partition)
+            comparison = Comparison(vectors, centre, scale, decoder.by_dot)
             rankings = queries * len(self._nprobes) + settings
             for block in comparison.blocks(len(row_ids)):
-                radii = self._radii(queries, settings)
-                rows = estimator.rows(codes[block])
-                entries = comparison.contenders(rows, row_ids[block], radii, self._k)[1]
+                thresholds = self._thresholds(queries, settings)
+                rows = decoder.rows(codes[block])
+                entries = comparison.contenders(rows, row_ids[block], thresholds, self._k)[1]
                 if len(entries.costs):
                     self._ranking.offer(entries._replace(queries=rankings[entries.queries]))
         return len(row_ids)
 
-    def _radii(self, queries: NDArray[np.intp], settings: NDArray[np.intp]) -> NDArray[np.float64]:
+    def _thresholds(
+        self, queries: NDArray[np.intp], settings: NDArray[np.intp]
+    ) -> NDArray[np.float64]:
         """A row also has to beat what the smaller settings have found."""
-        radii = self._ranking.radii.reshape(len(self._queries), -1)[queries]
-        return np.minimum.accumulate(radii, axis=1)[np.arange(len(queries)), settings]
+        thresholds = self._ranking.thresholds.reshape(len(self._queries), -1)[queries]
+        return np.minimum.accumulate(thresholds, axis=1)[np.arange(len(queries)), settings]
 
 
 def _nearest_partitions(model: Model, queries: NDArray[np.float64], count: int) -> NDArray[np.intp]:
     """`(queries, count)`, nearest first."""
     centroids = model.centroids
-    nearest = NearestRows(queries, centroids, count, model.metric is Metric.DOT)
+    nearest = NearestRows(queries, centroids, count, model.metric.by_dot)
     ids = np.arange(len(centroids), dtype=np.uint64)
     for block in nearest.blocks(len(ids)):
         nearest.offer(centroids[block], ids[block])

@@ -1,11 +1,11 @@
-"""The exact `k` best of all the rows offered, on the host, for any number of queries."""
+"""The exact `k` nearest of all the rows offered, on the host, for any number of queries."""
 
 from __future__ import annotations
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats
+from lance_cuvs.numerics.arrays import Floats
 from lance_cuvs.numerics.scaler import Scaler
 from lance_cuvs.search.comparison import QUERIES_AT_ONCE, Comparison
 from lance_cuvs.search.ranking import Entries, Ranking
@@ -24,15 +24,15 @@ class NearestRows:
         self._rankings = [Ranking(len(tile), k) for tile in tiles]
         self.blocks = self._comparisons[0].blocks
 
-    def radii(self) -> NDArray[np.float64]:
+    def thresholds(self) -> NDArray[np.float64]:
         """For each query, a cost above which no row matters any more."""
-        return np.concatenate([ranking.radii for ranking in self._rankings])
+        return np.concatenate([ranking.thresholds for ranking in self._rankings])
 
     def offer(self, rows: Floats, row_ids: NDArray[np.uint64]) -> int:
         """Take one of `blocks` of valid rows; return how many of them needed float64."""
         priced = np.zeros(len(rows), bool)
         for comparison, ranking in zip(self._comparisons, self._rankings, strict=True):
-            positions, entries = comparison.contenders(rows, row_ids, ranking.radii, self._k)
+            positions, entries = comparison.contenders(rows, row_ids, ranking.thresholds, self._k)
             if len(positions):
                 priced[positions] = True
                 ranking.offer(entries)

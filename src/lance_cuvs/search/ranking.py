@@ -34,7 +34,7 @@ class Ranking:
     """Ties go to the lowest row id, so the order of offers is of no account. Thread-safe."""
 
     def __init__(self, num_queries: int, k: int) -> None:
-        self.radii = np.full(num_queries, np.inf)
+        self.thresholds = np.full(num_queries, np.inf)
         """At least each query's k-th cost. They only fall, so they may be read at any time."""
         self._k = k
         self._last_ids = np.zeros(num_queries, np.uint64)
@@ -46,8 +46,10 @@ class Ranking:
     def offer(self, entries: Entries) -> None:
         queries, costs, row_ids = entries
         with self._lock:
-            radii = self.radii[queries]
-            better = (costs < radii) | (costs == radii) & (row_ids < self._last_ids[queries])
+            thresholds = self.thresholds[queries]
+            better = (costs < thresholds) | (costs == thresholds) & (
+                row_ids < self._last_ids[queries]
+            )
             self._offered.append(entries.at(better))
             self._num_offered += len(self._offered[-1].costs)
             # A merge sorts all that is kept, so it waits until enough has come to repay that.
@@ -66,4 +68,4 @@ class Ranking:
         entries = entries.at(np.lexsort((entries.row_ids, entries.costs, entries.queries)))
         places = entries.places()
         self._kept, last = entries.at(places < self._k), entries.at(places == self._k - 1)
-        self.radii[last.queries], self._last_ids[last.queries] = last.costs, last.row_ids
+        self.thresholds[last.queries], self._last_ids[last.queries] = last.costs, last.row_ids

@@ -30,7 +30,7 @@ class CommitPlan:
     """The fragments that each segment may claim. Empty for one that has nothing left to cover."""
     to_encode: set[int]
     """Other fragments, which the commit must or should cover too."""
-    index_concerns: list[str]
+    index_warnings: list[str]
     staleness: list[str]
 
 
@@ -80,12 +80,12 @@ def plan_commit(
     if not (ids.covered or to_encode):
         raise _covers_nothing(first, handle)
 
-    concerns = []
+    warnings = []
     if not first.is_update:
-        concerns += ColumnIndexes(latest, field_id, column).shadowing(name)
-        concerns += _mixed_models(handle, segments, live if staying else None)
+        warnings += ColumnIndexes(latest, field_id, column).shadowing(name)
+        warnings += _mixed_models(handle, segments, live if staying else None)
     staleness = _staleness(ids.encoded - ids.covered, unindexed)
-    return CommitPlan(column, coverage, to_encode, concerns, staleness)
+    return CommitPlan(column, coverage, to_encode, warnings, staleness)
 
 
 def _model_still_serves(segment: WrittenSegment, handle: Snapshot) -> bool:

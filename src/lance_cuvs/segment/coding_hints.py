@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from lance_cuvs.model import Model
 from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
-from lance_cuvs.runtime.blas import single_threaded_blas
+from lance_cuvs.runtime.threads import single_threaded_blas
 
 _CODES, _LOSS = "lance_cuvs.codes", "lance_cuvs.search_loss"
 

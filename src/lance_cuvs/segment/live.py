@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from lance_cuvs.lance_io.source import Snapshot, Source
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.errors import InvalidArgumentError
 from lance_cuvs.segment.format.layout import VECTOR_DETAILS
 

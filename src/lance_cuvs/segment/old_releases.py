@@ -9,7 +9,7 @@ from lance_cuvs.lance_io.internals import writer_version
 from lance_cuvs.lance_io.source import Snapshot
 from lance_cuvs.model import Model
 from lance_cuvs.model.quantizers import QUANTIZERS
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.errors import StorageError
 from lance_cuvs.runtime.threads import each_file
 
@@ -32,7 +32,7 @@ class Readers:
         release = ".".join(map(str, self._oldest))
         return f"Lance {release} has written this table, and before {needed} it finds wrong rows"
 
-    def concerns(self, model: Model) -> list[str]:
+    def warnings(self, model: Model) -> list[str]:
         index_type = model.quantizer.index_type
         if not (fault := self.fault(index_type, model.metric)):
             return []

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from lance_cuvs.lance_io.source import Snapshot
 from lance_cuvs.lance_io.storage import Folder
-from lance_cuvs.model import Floats, Model
+from lance_cuvs.model import Model
 from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
-from lance_cuvs.numerics.arrays import to_bytes, unchunked
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.arrays import Floats, to_bytes, unchunked
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.errors import InvalidModelError
 from lance_cuvs.runtime.threads import each_block
 from lance_cuvs.segment.format import reading

@@ -9,7 +9,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats, Model
+from lance_cuvs.model import Model
+from lance_cuvs.numerics.arrays import Floats
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.training.hubs import Votes
 

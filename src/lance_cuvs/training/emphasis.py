@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.model import ModelShape
-from lance_cuvs.runtime.arguments import Metric
 
 MOST_REPEATS = 4
 """A small sample may yield this many times its own rows."""
@@ -36,7 +35,7 @@ def codebook_points(
     candidates = evenly_drawn(sample_rows, _CANDIDATES_PER_POINT * most, rng)
     if len(candidates) >= _FEWEST_ROWS_PER_CODEWORD * shape.sub_spaces.size:
         squares = squares_of(candidates)
-        copies = _by_length(squares) if shape.metric is Metric.DOT else _by_density(squares, rng)
+        copies = _by_length(squares) if shape.metric.by_dot else _by_density(squares, rng)
         candidates = candidates.repeat(copies)
     return candidates[evenly_drawn(len(candidates), most, rng)]
 

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats, ModelShape
-from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.model import ModelShape
+from lance_cuvs.numerics.arrays import Floats, slices
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.scaler import EXAMPLES, Scaler
 from lance_cuvs.numerics.screening import as_points, unit_rows
-from lance_cuvs.runtime.arguments import Metric
 
 Singles = NDArray[np.float32]
 
@@ -63,7 +63,7 @@ def poll(polled: Floats, table_rows: int, metric: Metric, seed: int) -> Votes | 
     """None unless there are hubs among these valid rows of the column."""
     if len(polled) < _FEWEST_POLLED:
         return None
-    by_dot, order = metric is Metric.DOT, np.random.default_rng([seed, 3]).permutation(len(polled))
+    by_dot, order = metric.by_dot, np.random.default_rng([seed, 3]).permutation(len(polled))
     scaler = Scaler.fit(as_points(polled[order[:EXAMPLES]], metric)[None], by_dot)
     centre = 0.0 if by_dot else scaler.centre[0]
     scale = scaler.dot_factor if by_dot else float(scaler.scale[0])

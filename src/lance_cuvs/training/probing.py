@@ -15,8 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats
-from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.numerics.arrays import Floats, slices
 from lance_cuvs.numerics.screening import unit_rows
 from lance_cuvs.training.hubs import (
     FARTHEST,

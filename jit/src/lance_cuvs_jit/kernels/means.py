@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from lance_cuvs.model import MIN_LENGTH
+from lance_cuvs.numerics.screening import MIN_LENGTH
 from lance_cuvs_jit.kernels import ptx
 from lance_cuvs_jit.kernels.ptx import (
     WARP,

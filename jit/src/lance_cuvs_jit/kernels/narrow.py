@@ -2,8 +2,7 @@
 
 import math
 
-from lance_cuvs.model import MAX_MAGNITUDE, MIN_LENGTH
-from lance_cuvs.numerics.screening import RowStatus
+from lance_cuvs.numerics.screening import MAX_MAGNITUDE, MIN_LENGTH, RowStatus
 from lance_cuvs_jit.kernels import ptx
 from lance_cuvs_jit.kernels.ptx import (
     WARP,

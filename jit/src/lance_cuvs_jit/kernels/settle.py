@@ -193,7 +193,7 @@ def mark_within(
     best: F32s,
     marks: U8s,
 ) -> None:
-    """A thread per row, scored against queries whose biases include their radii (see `Sieve`)."""
+    """A thread per row, scored against queries whose biases include their thresholds (see `Shortlister`)."""
     row = cuda.blockIdx.x * BLOCK_THREADS + cuda.threadIdx.x
     if row >= count:
         return

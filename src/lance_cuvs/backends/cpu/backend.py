@@ -10,18 +10,17 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.backends.contract import Encoded, Memory, Queries
+from lance_cuvs.backends.contract import Encoded, KernelCache, Memory, Queries
 from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions
 from lance_cuvs.backends.cpu.sample import HostSample
-from lance_cuvs.backends.kernel_cache import KernelCache
-from lance_cuvs.model import Floats, Model, ModelShape
+from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.model.quantizers.base import NARROWEST_CODED, Coder
-from lance_cuvs.numerics.arrays import mapped, slices
+from lance_cuvs.numerics.arrays import Floats, mapped, slices
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.nearest import Nearest, scratch_bytes
 from lance_cuvs.numerics.screening import as_points, screen
-from lance_cuvs.runtime.arguments import Metric
-from lance_cuvs.runtime.blas import Threads, open_threads, single_threaded_blas
 from lance_cuvs.runtime.device import CPU, Device, DeviceRows
+from lance_cuvs.runtime.threads import Threads, open_threads, single_threaded_blas
 from lance_cuvs.training.contract import Trained, TrainingOptions
 from lance_cuvs.training.groups import Grouping, Groups
 from lance_cuvs.training.hubs import poll_bytes
@@ -69,7 +68,7 @@ class CpuBackend:
     @contextmanager
     def load(self, model: Model, device: Device) -> Iterator[_LoadedModel]:
         with single_threaded_blas():
-            partitions = Nearest(model.centroids[None], by_dot=model.metric is Metric.DOT)
+            partitions = Nearest(model.centroids[None], by_dot=model.metric.by_dot)
             yield _LoadedModel(model.shape, partitions, model.quantizer.coder(model, np))
 
     @contextmanager
@@ -168,20 +167,22 @@ class _LoadedQueries:
     queries: Queries
 
     @contextmanager
-    def sieve(self, batch_rows: int) -> Iterator[_Sieve]:
+    def shortlister(self, batch_rows: int) -> Iterator[_Shortlister]:
         examples = self.queries.examples
-        yield _Sieve(self.queries.metric, mapped((batch_rows, examples.shape[1]), examples.dtype))
+        yield _Shortlister(
+            self.queries.metric, mapped((batch_rows, examples.shape[1]), examples.dtype)
+        )
 
 
 @dataclass
-class _Sieve:
+class _Shortlister:
     """Rejects no valid row: the ranking that follows on the host is the same arithmetic."""
 
     metric: Metric
     buffer: Floats
 
-    def sift(
-        self, count: int, radii: NDArray[np.float64]
+    def shortlist(
+        self, count: int, thresholds: NDArray[np.float64]
     ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
         status = screen(self.buffer[:count], self.metric)
         return status, status == 0

@@ -9,13 +9,12 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats, ModelShape
-from lance_cuvs.numerics.arrays import slices, sub_vectors
+from lance_cuvs.model import ModelShape
+from lance_cuvs.numerics.arrays import Floats, slices, sub_vectors
 from lance_cuvs.numerics.nearest import Nearest, strides_of
 from lance_cuvs.numerics.scaler import Scaler
 from lance_cuvs.numerics.screening import inverse_norms, unit_rows
-from lance_cuvs.runtime.arguments import Metric
-from lance_cuvs.runtime.blas import Threads
+from lance_cuvs.runtime.threads import Threads
 from lance_cuvs.training.kmeans import Placement, Step
 
 VALUES_PER_TASK = 1 << 19
@@ -158,8 +157,8 @@ class _HostClusters:
 class HostPartitions(_HostClusters):
     def __init__(self, sample: Floats, shape: ModelShape, threads: Threads) -> None:
         super().__init__(sample[None], threads)
-        self._shape, self._by_dot = shape, shape.metric is Metric.DOT
-        if shape.metric is not Metric.L2:
+        self._shape, self._by_dot = shape, shape.metric.by_dot
+        if shape.metric.by_direction:
             blocks = [sample[rows] for rows in slices(len(sample), self._task_rows)]
             self._inv_norms = np.concatenate(threads.map(inverse_norms, blocks))
 

@@ -9,13 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions
-from lance_cuvs.model import Floats, Model, ModelShape
+from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.model.quantizers.search_codes.descent import Descent
-from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.numerics.arrays import Floats, slices
 from lance_cuvs.numerics.nearest import Scores
 from lance_cuvs.numerics.scaler import Scaler
 from lance_cuvs.numerics.screening import as_points
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.runtime.threads import each_file
 from lance_cuvs.training.contract import SHORTLIST, Pricer
 
@@ -47,7 +46,7 @@ class HostSample:
         self, queries: NDArray[np.float64], points: NDArray[np.int32], scale: float
     ) -> Pricer:
         distinct, places = np.unique(points, return_inverse=True)
-        by_dot, labels = self._metric is Metric.DOT, self.labels(distinct)
+        by_dot, labels = self._metric.by_dot, self.labels(distinct)
         centroids = self._partitions.stored()
 
         def price(model: Model | None) -> Floats:
@@ -73,7 +72,7 @@ class HostSample:
         self, model: Model, points: NDArray[np.int32], scale: float
     ) -> NDArray[np.float32]:
         coder = Descent(model, np.float32) if model.loss else model.quantizer.coder(model, np)
-        decoder = model.quantizer.estimator(model)
+        decoder = model.quantizer.decoder(model)
         rows = np.empty((len(points), self._rows.shape[1]), np.float32)
 
         def fill(part: slice) -> None:
@@ -87,7 +86,7 @@ class HostSample:
     def shortlists(
         self, queries: NDArray[np.float64], chunks: list[NDArray[np.int32]]
     ) -> Iterator[tuple[NDArray[np.float32], NDArray[np.intp]]]:
-        by_dot = self._metric is Metric.DOT
+        by_dot = self._metric.by_dot
         scaler = Scaler.fit(self._points(chunks[0])[None], by_dot)
         narrow = None
         for chunk in chunks:

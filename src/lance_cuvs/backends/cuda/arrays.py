@@ -9,7 +9,7 @@ from cuda.bindings import driver
 
 from lance_cuvs.backends.cuda.driver import checked, gpus
 from lance_cuvs.backends.cuda.workspace import using
-from lance_cuvs.model import Floats
+from lance_cuvs.numerics.arrays import Floats
 from lance_cuvs.numerics.matrices import FLOAT_TYPES
 from lance_cuvs.runtime.device import Device, DeviceRows
 from lance_cuvs.runtime.errors import InvalidArgumentError

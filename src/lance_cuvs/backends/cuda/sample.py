@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from lance_cuvs.backends.cuda.workspace import Workspace, open_workspace
-from lance_cuvs.model import Floats, ModelShape
+from lance_cuvs.model import ModelShape
+from lance_cuvs.numerics.arrays import Floats
 from lance_cuvs.runtime.device import Device, DeviceRows
 
 

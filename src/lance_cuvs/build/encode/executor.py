@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from lance_cuvs.build.concerns import balance_concerns, left_out_aside, left_out_concerns
 from lance_cuvs.build.defaults import shard_rows_for
 from lance_cuvs.build.encode.ledger import Ledger
 from lance_cuvs.build.encode.shards import EncodingJob, Shard
 from lance_cuvs.build.tally import Tally
+from lance_cuvs.build.warnings import balance_warnings, left_out_aside, left_out_warnings
 from lance_cuvs.lance_io.source import Source
 from lance_cuvs.model import ModelShape
 from lance_cuvs.runtime.errors import InvalidDataError
@@ -51,11 +51,11 @@ def encode_shards(
     with ledger.tally.timing("encode"):
         report = encoding.run(job, shards, ledger)
     _require_rows(job.source, ledger.rows_indexed, ledger.tally)
-    concerns = left_out_concerns("the rows", ledger.rows_indexed, ledger.tally.left_out)
+    warnings = left_out_warnings("the rows", ledger.rows_indexed, ledger.tally.left_out)
     if job.source.fragment_ids is None:  # a few fragments may well lie in a few partitions
         remedy = "look for duplicates, or train on this data"
-        concerns += balance_concerns(ledger.partition_sizes, remedy)
-    return replace(ledger.completed(report), notes=[*report.notes, *concerns]), concerns
+        warnings += balance_warnings(ledger.partition_sizes, remedy)
+    return replace(ledger.completed(report), notes=[*report.notes, *warnings]), warnings
 
 
 def _require_rows(source: Source, rows: int, tally: Tally) -> None:

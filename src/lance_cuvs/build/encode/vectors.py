@@ -18,16 +18,15 @@ from lance_cuvs.backends.selector import Choice, choose
 from lance_cuvs.build.costs import cpu_seconds
 from lance_cuvs.build.encode.plan import plan_encoding
 from lance_cuvs.build.tally import Tally, refuse_too_large
-from lance_cuvs.model import Floats, Model, ModelShape
-from lance_cuvs.numerics.arrays import from_bytes
+from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.numerics.arrays import Floats, from_bytes
 from lance_cuvs.numerics.matrices import to_matrix
 from lance_cuvs.numerics.screening import RowStatus
 from lance_cuvs.runtime.device import Device, DeviceRows
 from lance_cuvs.runtime.errors import InvalidArgumentError
 from lance_cuvs.runtime.lanes import Lanes
-from lance_cuvs.runtime.report import DeviceReport, Report
+from lance_cuvs.runtime.report import REPORT_KEY, DeviceReport, Report
 
-REPORT_KEY = b"lance_cuvs.report"
 _NULL = len(RowStatus)
 _REASONS = {"null": _NULL, "non_finite": RowStatus.NON_FINITE, "zero_norm": RowStatus.ZERO_NORM}
 

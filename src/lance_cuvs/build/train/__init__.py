@@ -11,26 +11,27 @@ from numpy.typing import NDArray
 from lance_cuvs.backends.memory import Limits
 from lance_cuvs.backends.request import Request
 from lance_cuvs.backends.selector import choose
-from lance_cuvs.build.concerns import (
-    balance_concerns,
-    emptiness_concerns,
-    left_out_aside,
-    left_out_concerns,
-)
 from lance_cuvs.build.costs import cpu_seconds
 from lance_cuvs.build.tally import Tally
 from lance_cuvs.build.train.plan import fewest_sample_rows
 from lance_cuvs.build.train.sample_place import SamplePlace
 from lance_cuvs.build.train.sampling import Sampler
 from lance_cuvs.build.train.survey import Survey
+from lance_cuvs.build.warnings import (
+    balance_warnings,
+    emptiness_warnings,
+    left_out_aside,
+    left_out_warnings,
+)
 from lance_cuvs.lance_io.source import Source
-from lance_cuvs.model import Floats, Model, ModelShape
+from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.model.quantizers import QUANTIZERS
 from lance_cuvs.model.quantizers.base import Learnt
-from lance_cuvs.runtime.blas import single_threaded_blas
+from lance_cuvs.numerics.arrays import Floats
 from lance_cuvs.runtime.errors import InvalidDataError
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.report import Report
+from lance_cuvs.runtime.threads import single_threaded_blas
 from lance_cuvs.training import hubs
 from lance_cuvs.training.choice import FEWEST_ROWS, Misreading, Undecided
 from lance_cuvs.training.contract import TrainingOptions
@@ -133,14 +134,14 @@ def _train(
                     )
                 model, iterations[search.STAGE], notes = found.model, found.trials, [found.note]
 
-    concerns = left_out_concerns("the sampled rows", rows, tally.left_out)
+    warnings = left_out_warnings("the sampled rows", rows, tally.left_out)
     if survey:
-        (concerns if shape.quantizer.index_type == "IVF_FLAT" else notes).append(chosen.reason)
+        (warnings if shape.quantizer.index_type == "IVF_FLAT" else notes).append(chosen.reason)
     else:
-        concerns += shape.quantizer.concerns(model, learnt.observed)
-    concerns += emptiness_concerns(trained.partition_sizes)
-    concerns += balance_concerns(trained.partition_sizes, "look for duplicate vectors")
-    concerns += place.concerns(rows)
+        warnings += shape.quantizer.warnings(model, learnt.observed)
+    warnings += emptiness_warnings(trained.partition_sizes)
+    warnings += balance_warnings(trained.partition_sizes, "look for duplicate vectors")
+    warnings += place.warnings(rows)
     used = place.reports(rows, tally.seconds["total"])
     report = tally.added_to(
         choice.report(used),
@@ -150,9 +151,9 @@ def _train(
         bytes_uploaded=sum(each.bytes_uploaded for each in used),
         iterations=iterations,
         seconds={**tally.seconds, **trained.seconds},
-        notes=[*choice.backend.caveats, *place.notes(), *notes, *concerns],
+        notes=[*choice.backend.caveats, *place.notes(), *notes, *warnings],
     )
-    return model, report, concerns
+    return model, report, warnings
 
 
 def _model(shape: ModelShape, learnt: Learnt) -> Model:

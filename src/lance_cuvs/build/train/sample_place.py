@@ -51,23 +51,23 @@ class SamplePlace:
         where = "a temporary file" if self._streamed.plan.in_file else "the host's memory"
         return [f"The training sample was streamed from {where}."]
 
-    def concerns(self, rows: int) -> list[str]:
+    def warnings(self, rows: int) -> list[str]:
         """For a sample that came to that many rows."""
         setting = "host_memory_limit" if self._devices[0].index is None else "memory_limit"
-        concerns = []
+        warnings = []
         if rows == self.plan.sample_rows < self._wanted:
-            concerns.append(
+            warnings.append(
                 f"The training sample was reduced from {self._wanted:,} to {rows:,} rows to fit; "
                 "for a better model, raise host_memory_limit, or set TMPDIR to a folder with more "
                 "room."
             )
         enough = min(rows, _ROWS_PER_CODEWORD * self._shape.sub_spaces.size)
         if self._streamed and (seen := self._streamed.plan.codebook.sample_rows) < enough:
-            concerns.append(
+            warnings.append(
                 f"The codebook was trained on only {seen:,} rows to fit in memory; raise {setting} "
                 "for a better model."
             )
-        return concerns
+        return warnings
 
     def reports(self, rows: int, seconds: float) -> list[DeviceReport]:
         """The sample's rows count for the first device."""

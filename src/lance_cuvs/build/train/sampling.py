@@ -18,7 +18,8 @@ from lance_cuvs.build.tally import Tally
 from lance_cuvs.build.train.plan import TrainingPlan
 from lance_cuvs.lance_io.source import Bundle, Picks, Source
 from lance_cuvs.lance_io.source.drawing import draw_positions
-from lance_cuvs.model import Floats, ModelShape
+from lance_cuvs.model import ModelShape
+from lance_cuvs.numerics.arrays import Floats
 from lance_cuvs.numerics.screening import screen
 from lance_cuvs.runtime.lanes import Lanes
 from lance_cuvs.runtime.progress import Progress

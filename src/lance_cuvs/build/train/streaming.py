@@ -22,13 +22,13 @@ from lance_cuvs.backends.contract import Backend, Encoder, Loader
 from lance_cuvs.backends.cpu.backend import HostLoader
 from lance_cuvs.backends.cpu.clusters import HostPartitions
 from lance_cuvs.build.train.plan import StreamingPlan
-from lance_cuvs.model import Floats, Model, ModelShape
+from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.model.quantizers.flat import NoCodes
-from lance_cuvs.numerics.arrays import slices
-from lance_cuvs.runtime.blas import Threads, open_threads
+from lance_cuvs.numerics.arrays import Floats, slices
 from lance_cuvs.runtime.device import Device
 from lance_cuvs.runtime.errors import StorageError
 from lance_cuvs.runtime.lanes import Lanes
+from lance_cuvs.runtime.threads import Threads, open_threads
 from lance_cuvs.training.contract import Trained, TrainingOptions
 from lance_cuvs.training.emphasis import evenly_drawn
 from lance_cuvs.training.groups import Groups, Opener

@@ -13,12 +13,12 @@ from lance_cuvs.build.train.plan import TrainingPlan
 from lance_cuvs.build.train.sampling import Sampler
 from lance_cuvs.lance_io.source import Bundle, Source, Span
 from lance_cuvs.lance_io.source.drawing import draw_rows
-from lance_cuvs.model import Floats, ModelShape
+from lance_cuvs.model import ModelShape
 from lance_cuvs.model.quantizers.base import Learnt
-from lance_cuvs.numerics.arrays import mapped
+from lance_cuvs.numerics.arrays import Floats, mapped
 from lance_cuvs.runtime.lanes import Lanes
 from lance_cuvs.runtime.progress import Progress, silent
-from lance_cuvs.training.choice import Choice, Misreading, choose_type
+from lance_cuvs.training.choice import Misreading, TypeChoice, choose_type
 from lance_cuvs.training.choice.neighbours import FEWEST_COMPARED, Neighbours, num_queries
 
 _FEWEST_DISTINCT, _MORE_DRAWS = 0.75, 8
@@ -51,7 +51,7 @@ class Survey:
 
     def choose(
         self, learnt: Learnt, valid_share: float, misread: Misreading, progress: Progress
-    ) -> Choice:
+    ) -> TypeChoice:
         """Choose the type. `valid_share` is the share of training's draws that were valid."""
         assert self._neighbours is not None
         if self._has_own_sample:

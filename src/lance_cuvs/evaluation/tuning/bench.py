@@ -21,13 +21,14 @@ from lance_cuvs.build.train import train
 from lance_cuvs.evaluation.measured import Setting
 from lance_cuvs.evaluation.tuning.scratch import ScratchTable, rows_at, rows_with
 from lance_cuvs.lance_io.source.drawing import draw_positions
-from lance_cuvs.model import Floats, Model
+from lance_cuvs.model import Model
 from lance_cuvs.model.quantizers.search_codes import with_loss
+from lance_cuvs.numerics.arrays import Floats
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.ties import float32_tie
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.runtime.errors import InvalidDataError
 from lance_cuvs.runtime.progress import Progress, silent
-from lance_cuvs.search.exact import Search, search_exactly
+from lance_cuvs.search.exact import ExactSearch, search_exactly
 from lance_cuvs.search.ranking import Entries
 
 REFINE_FACTORS = (None, 2, 3, 5, 10, 20)
@@ -43,7 +44,7 @@ _FEWEST_TIMED_PARTITIONS = 4
 class Bench:
     def __init__(
         self,
-        search: Search,
+        search: ExactSearch,
         own_ids: NDArray[np.uint64] | None,
         num_partitions: int,
         max_rows: int,
@@ -81,7 +82,7 @@ class Bench:
             self._centroids = self._fewer_centroids(search)
         self.rows = len(self._table.row_ids)
 
-    def _fewer_centroids(self, search: Search) -> Floats:
+    def _fewer_centroids(self, search: ExactSearch) -> Floats:
         count = max(round(self._num_partitions / self._stands_for), _FEWEST_TIMED_PARTITIONS)
         count = min(count, self._num_partitions, len(self._timed.row_ids))
         options = {"index_type": "IVF_FLAT", "metric_type": search.metric, "num_partitions": count}
@@ -141,9 +142,9 @@ class Bench:
         return longest + max(longest - least, 0) * (nprobes - most) / max(most - 1, 1)
 
 
-def _own_rows(near: Entries, search: Search, own_ids: NDArray[np.uint64]) -> Entries:
+def _own_rows(near: Entries, search: ExactSearch, own_ids: NDArray[np.uint64]) -> Entries:
     """The row that each query was drawn from, and its copies, which any index would find."""
-    own_costs = -np.vecdot(search.queries, search.queries) * (search.metric is Metric.DOT)
+    own_costs = -np.vecdot(search.queries, search.queries) * search.metric.by_dot
     gaps = np.abs(near.costs - own_costs[near.queries])
     scales, close = np.zeros(len(own_ids)), near.places() <= _CLOSE * search.k
     np.maximum.at(scales, near.queries[close], gaps[close])

@@ -10,12 +10,13 @@ from lance_cuvs.build import planning as calls
 from lance_cuvs.build.encode.shards import Resources
 from lance_cuvs.build.train import train, wanted_rows
 from lance_cuvs.lance_io.source import Source, VectorColumn
-from lance_cuvs.model import Floats, Model, ModelShape
+from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.model.quantizers import QUANTIZERS
 from lance_cuvs.model.quantizers.base import Quantizer
 from lance_cuvs.model.quantizers.pq import ProductQuantizer, sub_vector_choices
 from lance_cuvs.model.quantizers.search_codes import SearchQuantizer
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.arrays import Floats
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.errors import InvalidArgumentError
 from lance_cuvs.runtime.progress import silent
 
@@ -64,7 +65,7 @@ class Trainer:
         self._options: dict[str, Any] = {"metric_type": metric.value}
         self._centroids: dict[int, Floats] = {}
         """By the size of their sample."""
-        flat, self.backend, self.concerns = self._trained({"index_type": "IVF_FLAT"})
+        flat, self.backend, self.warnings = self._trained({"index_type": "IVF_FLAT"})
         self.num_partitions = self._options["num_partitions"] = len(flat.centroids)
 
     def model(self, quantizer: Quantizer) -> Model:
@@ -78,9 +79,9 @@ class Trainer:
     def _trained(self, options: dict[str, Any]) -> tuple[Model, str, list[str]]:
         job, _ = calls.training_job(self._source, self._options | options, filter_nan=True)
         job = replace(job, centroids=self._centroids.get(wanted_rows(job)))
-        model, report, concerns = train(
+        model, report, warnings = train(
             job, self._resources.request, self._resources.limits, silent
         )
         if options["index_type"] != "IVF_RQ":  # which may move them afterwards
             self._centroids[wanted_rows(replace(job, shape=model.shape))] = model.centroids
-        return model, report.backend, concerns
+        return model, report.backend, warnings

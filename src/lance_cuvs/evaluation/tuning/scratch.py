@@ -21,9 +21,9 @@ from lance_cuvs.evaluation.measured import TIMED_QUERIES, Setting
 from lance_cuvs.lance_io.source import Source
 from lance_cuvs.lance_io.source.drawing import Rows, valid_rows_at
 from lance_cuvs.lance_io.storage import guarded
-from lance_cuvs.model import Floats, Model
-from lance_cuvs.numerics.arrays import slices, to_lists
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.model import Model
+from lance_cuvs.numerics.arrays import Floats, slices, to_lists
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.errors import LanceCuvsError
 from lance_cuvs.runtime.progress import silent
 from lance_cuvs.segment.format.layout import INDICES

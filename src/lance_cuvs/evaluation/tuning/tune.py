@@ -21,11 +21,12 @@ from lance_cuvs.lance_io.source import Dataset, Source
 from lance_cuvs.lance_io.source.queries import draw_queries, parse_queries, refuse_multivectors
 from lance_cuvs.lance_io.storage import scratch_folder
 from lance_cuvs.model import Model
-from lance_cuvs.runtime.arguments import Metric, parse_metric, whole_number
+from lance_cuvs.numerics.metric import Metric, parse_metric
+from lance_cuvs.runtime.arguments import whole_number
 from lance_cuvs.runtime.errors import InvalidArgumentError, InvalidDataError, QualityWarning, warn
 from lance_cuvs.runtime.progress import Progress, reporting
 from lance_cuvs.runtime.wording import counted
-from lance_cuvs.search.exact import Search
+from lance_cuvs.search.exact import ExactSearch
 from lance_cuvs.segment.live import ColumnIndexes
 
 Row = dict[str, Any]
@@ -169,11 +170,11 @@ def run_tuning(
     else:
         vectors, own_ids = parse_queries(queries, source.column, metric), None
     order = np.random.default_rng(0).permutation(len(vectors))[:MOST_QUERIES]
-    search = Search(source, metric, vectors[order], min(goal.k, max(source.num_rows, 1)))
+    search = ExactSearch(source, metric, vectors[order], min(goal.k, max(source.num_rows, 1)))
     own_ids = None if own_ids is None else own_ids[order]
 
     trainer = Trainer(source, metric, resources)
-    warn(QualityWarning, *trainer.concerns)
+    warn(QualityWarning, *trainer.warnings)
     rows = _MOST_CPU_ROWS if trainer.backend == "cpu" else _MOST_ROWS
     rows = goal.max_rows or min(rows, _MOST_BYTES // source.column.vector_bytes)
     reaching, timed, too_few = list[Row](), list[Row](), list[InvalidDataError]()

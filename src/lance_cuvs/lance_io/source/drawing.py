@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.lance_io.source import Bundle, Picks, Source
-from lance_cuvs.model import Floats
+from lance_cuvs.numerics.arrays import Floats
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.screening import RowStatus, screen
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.runtime.threads import each_file
 
 Rows = tuple[NDArray[np.uint64], Floats]

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from lance_cuvs.lance_io.source import Source, VectorColumn
 from lance_cuvs.lance_io.source.drawing import draw_rows
-from lance_cuvs.model import MAX_MAGNITUDE, Floats
+from lance_cuvs.numerics.arrays import Floats
 from lance_cuvs.numerics.matrices import to_matrix
-from lance_cuvs.numerics.screening import RowStatus, screen, unit_rows
-from lance_cuvs.runtime.arguments import MAX_PARTITIONS, Metric
+from lance_cuvs.numerics.metric import Metric
+from lance_cuvs.numerics.screening import MAX_MAGNITUDE, RowStatus, screen, unit_rows
+from lance_cuvs.runtime.arguments import MAX_PARTITIONS
 from lance_cuvs.runtime.errors import InvalidArgumentError, InvalidColumnError, InvalidDataError
 
 MAX_QUERIES = MAX_PARTITIONS
@@ -69,4 +70,4 @@ def draw_queries(
 
 def _as_compared(rows: Floats, metric: Metric) -> NDArray[np.float64]:
     wide = np.ascontiguousarray(rows, np.float64)
-    return unit_rows(wide) if metric is Metric.COSINE else wide
+    return unit_rows(wide) if metric.normalises else wide

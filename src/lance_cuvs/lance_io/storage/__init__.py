@@ -1,24 +1,26 @@
 """Files on a local disk or an object store, and failures that give away no secret."""
 
-from lance_cuvs.lance_io.storage.failures import (
-    Options,
-    checked_options,
-    guarded,
-    public_options,
-    redacted,
-)
+from lance_cuvs.lance_io.storage.failures import guarded
 from lance_cuvs.lance_io.storage.folders import (
     Folder,
     LocalFolder,
     RemoteFolder,
     options_for,
     read_file,
-    require_writable,
     scratch_folder,
     sync,
     write_file,
 )
-from lance_cuvs.runtime.uris import Uri, canonical, is_recorded_as, joined, local_path, shown
+from lance_cuvs.runtime.secrets import Options, checked_options, public_options, redacted
+from lance_cuvs.runtime.uris import (
+    Uri,
+    canonical,
+    is_recorded_as,
+    joined,
+    local_path,
+    require_writable,
+    shown,
+)
 
 __all__ = [
     "Folder",

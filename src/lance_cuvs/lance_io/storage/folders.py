@@ -15,8 +15,9 @@ from urllib.parse import unquote, urlsplit
 from lance.file import LanceFileReader, LanceFileSession
 
 from lance_cuvs.lance_io.internals import Namespace
-from lance_cuvs.lance_io.storage.failures import Options, checked_options, guarded
+from lance_cuvs.lance_io.storage.failures import guarded
 from lance_cuvs.runtime.errors import InvalidArgumentError
+from lance_cuvs.runtime.secrets import Options, checked_options
 from lance_cuvs.runtime.uris import Uri, local_path, shown
 
 _LAST_WRITE_SECONDS = 0.1
@@ -61,12 +62,6 @@ def scratch_folder() -> Iterator[Path]:
         time.sleep(_LAST_WRITE_SECONDS)
         shutil.rmtree(folder, ignore_errors=True)
         raise
-
-
-def require_writable(directory: Path) -> None:
-    nearest = next(each for each in (directory, *directory.parents) if each.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        raise InvalidArgumentError(f"{nearest} is no directory that you can write to; choose one.")
 
 
 def sync(path: Path) -> None:

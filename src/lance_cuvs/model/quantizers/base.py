@@ -13,11 +13,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
-    from lance_cuvs.model import Floats, Model, ModelShape
+    from lance_cuvs.model import Model, ModelShape
+    from lance_cuvs.numerics.arrays import Floats
 
 Codes = NDArray[np.uint8]
 """`(rows, code bytes)`. A row has the values of its quantizer's `fields`, one after another."""
@@ -63,14 +64,14 @@ class Coder(Protocol):
         """The codes, and which rows had to be settled in float64 if any can."""
 
 
-class Judge(Protocol):
+class CodeChecker(Protocol):
     def faults(
         self, points: NDArray[np.float64], partition_ids: NDArray[np.uint32], codes: Codes
     ) -> NDArray[np.bool_]:
         """Which codes are wrong for their points, given the partitions, by more than rounding."""
 
 
-class Estimator(Protocol):
+class Decoder(Protocol):
     """Lance ranks rows by the distance, or the dot product, between these two kinds of vector."""
 
     by_dot: bool
@@ -178,7 +179,7 @@ class Quantizer(ABC):
     def trained(self, shape: ModelShape, learnt: Learnt) -> tuple[Floats, NDArray[Any]]:
         """The model's centroids and codebook."""
 
-    def concerns(self, model: Model, observed: Floats) -> list[str]:
+    def warnings(self, model: Model, observed: Floats) -> list[str]:
         """Warnings, if Lance will search these rows poorly with this type."""
         return []
 
@@ -207,11 +208,11 @@ class Quantizer(ABC):
         """`xp` is NumPy or CuPy. This and the next two are safe to share between threads."""
 
     @abstractmethod
-    def judge(self, model: Model) -> Judge: ...
+    def checker(self, model: Model) -> CodeChecker: ...
 
-    def lenient_judge(self, model: Model) -> Judge:
+    def lenient_checker(self, model: Model) -> CodeChecker:
         """A judge that also passes the codes of Lance's own encoder."""
-        return self.judge(model)
+        return self.checker(model)
 
     @abstractmethod
-    def estimator(self, model: Model) -> Estimator: ...
+    def decoder(self, model: Model) -> Decoder: ...

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats, Model, ModelShape
+from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.model.quantizers.base import Codes, Learnt, Quantizer
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.arrays import Floats
 
 LANCES_ROUNDINGS = 16
 """Rounding errors allowed in Lance's codes, as it scales rows to length 1 in the column's type."""
@@ -38,13 +38,13 @@ class FlatQuantizer(Quantizer):
     def coder(self, model: Model, xp: ModuleType) -> _Vectors:
         return _Vectors(model)
 
-    def judge(self, model: Model) -> _Vectors:
+    def checker(self, model: Model) -> _Vectors:
         return _Vectors(model)
 
-    def lenient_judge(self, model: Model) -> _Vectors:
+    def lenient_checker(self, model: Model) -> _Vectors:
         return _Vectors(model, LANCES_ROUNDINGS)
 
-    def estimator(self, model: Model) -> _Vectors:
+    def decoder(self, model: Model) -> _Vectors:
         return _Vectors(model)
 
 
@@ -62,7 +62,7 @@ class NoCodes(FlatQuantizer):
 
 def rounding_error(points: NDArray[np.float64], shape: ModelShape) -> NDArray[np.float64]:
     """How far each component may be from the point, once it is in the column's element type."""
-    if shape.metric is not Metric.COSINE:
+    if not shape.metric.normalises:
         return np.zeros_like(points)
     precision = np.finfo(shape.dtype)
     return np.abs(points) * max(float(precision.eps), 1e-13) + float(precision.smallest_subnormal)
@@ -71,7 +71,7 @@ def rounding_error(points: NDArray[np.float64], shape: ModelShape) -> NDArray[np
 class _Vectors:
     def __init__(self, model: Model, roundings: int = 1) -> None:
         self._roundings = roundings
-        self._shape, self.by_dot = model.shape, model.metric is Metric.DOT
+        self._shape, self.by_dot = model.shape, model.metric.by_dot
 
     def encode(self, points: Any, partition_ids: Any) -> tuple[Any, None]:
         return points.astype(self._shape.dtype, order="C").view(np.uint8), None

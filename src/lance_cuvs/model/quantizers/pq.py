@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats, Model, ModelShape
-from lance_cuvs.model.quantizers.base import Coder, Codes, Judge, Learnt, Quantizer, SubSpaces
-from lance_cuvs.numerics.arrays import sub_vectors, transpose_groups, untranspose_groups
+from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.model.quantizers.base import CodeChecker, Coder, Codes, Learnt, Quantizer, SubSpaces
+from lance_cuvs.numerics.arrays import Floats, sub_vectors, transpose_groups, untranspose_groups
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.nearest import Nearest
 from lance_cuvs.numerics.scaler import Scaler
 from lance_cuvs.numerics.ties import Targets
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.runtime.errors import InvalidArgumentError
 from lance_cuvs.runtime.wording import counted
 
@@ -79,7 +79,7 @@ class ProductQuantizer(Quantizer):
     def trained(self, shape: ModelShape, learnt: Learnt) -> tuple[Floats, Floats]:
         return learnt.centroids, learnt.codewords
 
-    def concerns(self, model: Model, observed: Floats) -> list[str]:
+    def warnings(self, model: Model, observed: Floats) -> list[str]:
         if not self.lance_miscodes(model.metric):
             return []
         return [
@@ -100,17 +100,17 @@ class ProductQuantizer(Quantizer):
 
     @classmethod
     def lance_miscodes(cls, metric: Metric) -> bool:
-        return metric is Metric.DOT  # it picks their codewords by dot product
+        return metric.by_dot  # it picks their codewords by dot product
 
     def coder(self, model: Model, xp: ModuleType) -> Coder:
         assert xp is np, "both flavours have their own way to the nearest codeword"
         return _Coder(model)
 
-    def judge(self, model: Model) -> Judge:
-        return _Judge(model)
+    def checker(self, model: Model) -> CodeChecker:
+        return _CodeChecker(model)
 
-    def estimator(self, model: Model) -> _Estimator:
-        return _Estimator(model)
+    def decoder(self, model: Model) -> _Decoder:
+        return _Decoder(model)
 
 
 def sub_vector_choices(dimension: int, num_bits: int) -> list[int]:
@@ -145,13 +145,13 @@ class _Coder:
         self, points: Floats, partition_ids: NDArray[np.uint32]
     ) -> tuple[Codes, NDArray[np.bool_]]:
         spaces = self._model.shape.sub_spaces
-        if self._model.metric is not Metric.DOT:
+        if self._model.metric.codes_residuals:
             points = points - self._model.centroids[partition_ids]
         words, settled = self._codewords.find(sub_vectors(points, spaces.count))
         return packed(words.T, spaces), settled
 
 
-class _Judge:
+class _CodeChecker:
     def __init__(self, model: Model) -> None:
         self._model, self._codewords = model, Targets(model.codebook, by_dot=False)
         self._centre = Scaler.fit(model.centroids[None]).centre
@@ -161,8 +161,8 @@ class _Judge:
     ) -> NDArray[np.bool_]:
         model, spaces = self._model, self._model.shape.sub_spaces
         # How far float32 may have moved each component before anything was compared.
-        blur = np.abs(points) * (model.metric is not Metric.L2)
-        if model.metric is not Metric.DOT:
+        blur = np.abs(points) * model.metric.by_direction
+        if model.metric.codes_residuals:
             centroids = model.centroids[partition_ids]
             blur += np.abs(points - self._centre) + np.abs(centroids - self._centre)
             points = points - centroids
@@ -170,11 +170,11 @@ class _Judge:
         return self._codewords.beaten(parts, blurs, unpacked(codes, spaces).T)
 
 
-class _Estimator:
+class _Decoder:
     """Lance ranks the reconstructions, at 4 bits as at 8."""
 
     def __init__(self, model: Model) -> None:
-        self.by_dot = model.metric is Metric.DOT
+        self.by_dot = model.metric.by_dot
         self._centroids, self._spaces = model.centroids, model.shape.sub_spaces
         words = model.codebook.reshape(-1, self._spaces.width)
         self._words = words.astype(np.promote_types(words.dtype, np.float32))

@@ -11,8 +11,9 @@ import lance
 import numpy as np
 import pyarrow as pa
 
-from lance_cuvs.model import Floats, Model, ModelShape
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.numerics.arrays import Floats
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.segment.format.plain_file import PlainFile
 from lance_cuvs.segment.format.protobuf import (
     double,

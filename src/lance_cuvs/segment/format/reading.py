@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats
-from lance_cuvs.runtime.arguments import Metric, parse_metric
+from lance_cuvs.numerics.arrays import Floats
+from lance_cuvs.numerics.metric import Metric, parse_metric
 from lance_cuvs.segment.format.layout import (
     CHECKSUM_KEY,
     EXTENTS_KEY,

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats, Model
+from lance_cuvs.model import Model
 from lance_cuvs.model.quantizers.base import Quantizer
 from lance_cuvs.model.quantizers.flat import FlatQuantizer
 from lance_cuvs.model.quantizers.pq import ProductQuantizer
 from lance_cuvs.model.quantizers.rq import RabitQuantizer
 from lance_cuvs.model.quantizers.sq import ScalarQuantizer
+from lance_cuvs.numerics.arrays import Floats
 
 _RQ_VARIANT = {"rotation_type": "fast", "query_estimator": "raw_query"}
 """Without the second, Lance silently misreads the factors."""

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lance_cuvs.model import Floats, ModelShape
+from lance_cuvs.model import ModelShape
 from lance_cuvs.model.quantizers.base import Learnt, Quantizer
 from lance_cuvs.model.quantizers.flat import FlatQuantizer, NoCodes
 from lance_cuvs.model.quantizers.rq import RabitQuantizer, placement
 from lance_cuvs.model.quantizers.sq import ScalarQuantizer
 from lance_cuvs.model.quantizers.sq.bounds import chosen_bounds, summaries
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.arrays import Floats
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.training.choice.clipping import Clipping
 from lance_cuvs.training.choice.neighbours import Neighbours
 from lance_cuvs.training.choice.prediction import Prediction
@@ -42,7 +43,7 @@ class Undecided(NoCodes):
 
 
 @dataclass(frozen=True)
-class Choice:
+class TypeChoice:
     quantizer: Quantizer
     observed: Floats
     """What that quantizer is trained from."""
@@ -51,7 +52,7 @@ class Choice:
 
 def choose_type(
     shape: ModelShape, learnt: Learnt, neighbours: Neighbours, misread: Misreading, scan: Scan
-) -> Choice:
+) -> TypeChoice:
     prediction, faults = Prediction(neighbours, learnt.centroids), dict[str, str]()
     for quantizer in _by_bits(shape):
         name, observed = quantizer.index_type, learnt.observed
@@ -68,15 +69,15 @@ def choose_type(
             recall = _recall_of_sq(prediction, neighbours, bounds, scan)
         if recall >= _ENOUGH:
             finding = f"with {quantizer} it should find {recall:.0%} of what IVF_FLAT does"
-            return Choice(quantizer, observed, _reason(name, shape, faults, finding))
+            return TypeChoice(quantizer, observed, _reason(name, shape, faults, finding))
         faults[name] = f"{name} with {quantizer} might find only {int(100 * recall)}%"
     reason = _reason("IVF_FLAT", shape, faults)
-    return Choice(FlatQuantizer(shape.dimension), learnt.observed, reason)
+    return TypeChoice(FlatQuantizer(shape.dimension), learnt.observed, reason)
 
 
 def _fault_of_rq(points: Floats, metric: Metric) -> str | None:
     """Why no number of bits would serve such rows."""
-    if metric is Metric.DOT and placement.length_if_short(points):
+    if metric.by_dot and placement.length_if_short(points):
         return "IVF_RQ does not keep its recall under dot with such short vectors"
     if placement.are_too_long(points):
         return "Lance's upkeep of IVF_RQ overflows with such long vectors"

@@ -10,11 +10,10 @@ import threading
 
 import numpy as np
 
-from lance_cuvs.model import Floats
-from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.numerics.arrays import Floats, slices
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.screening import RowStatus, as_points, inverse_norms, screen
 from lance_cuvs.numerics.ties import float32_tie
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.training.choice.neighbours import BLOCK_ROWS
 
 _THINNING = 8
@@ -33,11 +32,11 @@ class Clipping:
     ) -> None:
         """`queries` are points, and `others` the costs of their results, without ties."""
         self._metric, self._bounds, self._lock = metric, bounds, threading.Lock()
-        self._middle = 0 if metric is Metric.DOT else sum(bounds) / 2
+        self._middle = 0 if metric.by_dot else sum(bounds) / 2
         self._queries = queries - self._middle
         # Except under dot, Lance clips a query too, and the sample shows what that costs.
         are_clipped = (queries != queries.clip(*bounds)).any(axis=1, keepdims=True)
-        self._are_excused = are_clipped & (metric is not Metric.DOT)
+        self._are_excused = are_clipped & (not metric.by_dot)
         self._true_costs = self._found_costs = self._found_estimates = others
 
     @property
@@ -51,7 +50,7 @@ class Clipping:
         """Rank those of the rows that are valid and would be clipped."""
         low, high = self._bounds
         with np.errstate(all="ignore"):
-            scales = inverse_norms(rows) if self._metric is Metric.COSINE else np.ones(len(rows))
+            scales = inverse_norms(rows) if self._metric.normalises else np.ones(len(rows))
             are_outside = (scales * rows.min(axis=1) < low) | (scales * rows.max(axis=1) > high)
         outside = np.flatnonzero(are_outside)
         for block in slices(len(outside), min(len(rows), BLOCK_ROWS) // _THINNING + 1):
@@ -63,7 +62,7 @@ class Clipping:
     def _costs_of(self, points: Floats) -> Floats:
         points = points - self._middle
         products = self._queries @ points.T
-        if self._metric is Metric.DOT:
+        if self._metric.by_dot:
             return np.asarray(-products)
         squares = np.vecdot(self._queries, self._queries)[:, None] + np.vecdot(points, points)
         return np.asarray(squares - 2 * products)

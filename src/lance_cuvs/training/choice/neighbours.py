@@ -7,11 +7,10 @@ import threading
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats, ModelShape
-from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.model import ModelShape
+from lance_cuvs.numerics.arrays import Floats, slices
 from lance_cuvs.numerics.scaler import typical_length
 from lance_cuvs.numerics.screening import as_points
-from lance_cuvs.runtime.arguments import Metric
 
 FEWEST_COMPARED, _LEAST_SHARE = 1 << 16, 1 / 16
 """With that share of a table, a query's nearest is about as far as its tenth in the whole."""
@@ -55,7 +54,7 @@ class Neighbours:
         self.scores = np.full(places, -np.inf, np.float32)
         # Scores are float32, so they are of offsets from the middle, in a typical row's lengths.
         self._wide = np.promote_types(shape.dtype, np.float32)
-        middle = np.sort(queries, axis=0)[len(queries) // 2] * (self.metric is Metric.L2)
+        middle = np.sort(queries, axis=0)[len(queries) // 2] * (not self.metric.by_direction)
         self._middle = middle.astype(self._wide)
         self._scale = 1 / float(typical_length(queries[None] - middle.astype(np.float64))[0])
         self._is_as_stored = not middle.any() and 1 / _SAFE_SCALE < self._scale < _SAFE_SCALE
@@ -97,9 +96,9 @@ class Neighbours:
         narrow = self._narrowed(rows)
         with np.errstate(all="ignore"):
             scores = self._narrow_queries @ narrow.T
-            if self.metric is Metric.L2:
+            if not self.metric.by_direction:
                 scores -= np.vecdot(narrow, narrow) / 2
-            elif self.metric is Metric.COSINE:
+            elif self.metric.normalises:
                 scores *= np.vecdot(narrow, narrow) ** -0.5
         return np.asarray(np.fmax(scores, -np.inf, out=scores))  # what overflowed is never kept
 

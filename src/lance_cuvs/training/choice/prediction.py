@@ -12,15 +12,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats
 from lance_cuvs.model.quantizers.rq.placement import nearest
 from lance_cuvs.model.quantizers.rq.reading import UNCODED_SQUARES
 from lance_cuvs.model.quantizers.sq import levels_of
 from lance_cuvs.model.quantizers.sq.bounds import TOP
-from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.numerics.arrays import Floats, slices
 from lance_cuvs.numerics.screening import as_points
 from lance_cuvs.numerics.ties import float32_tie
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.training.choice.neighbours import Neighbours
 
 Errors = Callable[[float], Floats]
@@ -38,7 +36,7 @@ class Prediction:
 
     def __init__(self, neighbours: Neighbours, centroids: Floats) -> None:
         self._neighbours, queries = neighbours, neighbours.queries
-        self._by_dot = neighbours.metric is Metric.DOT
+        self._by_dot = neighbours.metric.by_dot
         # A neighbour is taken to have the nearest of the queries' centroids.
         centroids = centroids[np.unique(nearest(queries, centroids))]
         costs, self._gaps, self._residuals, self._arms = np.empty((4, *neighbours.scores.shape))
@@ -135,7 +133,7 @@ def _exponent_of(costs: Floats) -> float:
     """The power of its rank by which a neighbour's cost grows: 2 over the data's dimension.
 
     It follows from how much farther the tenth is from the third than that is from the first
-    (Pickands's estimator). The ratio of those medians is 1.14 at the power 0, and 4.16 at 1.
+    (Pickands's decoder). The ratio of those medians is 1.14 at the power 0, and 4.16 at 1.
     """
     with np.errstate(invalid="ignore"):
         near, far = np.diff(np.median(costs[:, [0, 2, 9]] - costs[:, :1], axis=0))

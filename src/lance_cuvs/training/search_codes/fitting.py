@@ -9,10 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats, Model
+from lance_cuvs.model import Model
 from lance_cuvs.model.quantizers.search_codes.loss import FARTHEST, SHORTEST, SearchLoss
-from lance_cuvs.numerics.arrays import slices
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.arrays import Floats, slices
 
 Singles = NDArray[np.float32]
 
@@ -63,7 +62,7 @@ def fit_loss(
 
     `rows` is `(queries, neighbours, dimension)`: what is quantized, scaled. It is overwritten.
     """
-    by_dot, dimension = model.metric is Metric.DOT, rows.shape[2]
+    by_dot, dimension = model.metric.by_dot, rows.shape[2]
     centre, factor = (0.0, 1.0) if by_dot else (np.median(queries[:33], axis=0), scale)
 
     def centred(vectors: Floats) -> Singles:

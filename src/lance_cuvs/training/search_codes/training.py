@@ -24,9 +24,8 @@ from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss, clamped
 from lance_cuvs.numerics.arrays import slices, sub_vectors
 from lance_cuvs.numerics.nearest import Nearest
 from lance_cuvs.numerics.screening import unit_rows
-from lance_cuvs.runtime.arguments import Metric
-from lance_cuvs.runtime.blas import single_threaded_blas
 from lance_cuvs.runtime.progress import Progress
+from lance_cuvs.runtime.threads import single_threaded_blas
 from lance_cuvs.training.contract import TrainedSample
 from lance_cuvs.training.emphasis import evenly_drawn
 from lance_cuvs.training.search_codes.fitting import fit_loss
@@ -35,9 +34,9 @@ from lance_cuvs.training.search_codes.trials import PLACES, Ranks, Trials
 
 STAGE = "train_search"
 FEWEST_ROWS, FEWEST_QUERIES = 2000, 200
-MOST_QUERIES, _MOST_JUDGES, _NEIGHBOURS = 5120, 1024, 8
+MOST_QUERIES, _MOST_HELD_OUT, _NEIGHBOURS = 5120, 1024, 8
 TYPICAL_TRIALS = 8
-MOST_PAIRS = _MOST_JUDGES * len(PLACES)
+MOST_PAIRS = _MOST_HELD_OUT * len(PLACES)
 _TYPICAL_ROWS = 512
 
 
@@ -113,15 +112,15 @@ def _train(
     words = model.codebook.astype(np.float64)
     scale = 1 / (float(np.median(np.vecdot(words, words), axis=1).sum()) ** 0.5 or 1)
     queries, own = _queries(model, sample, given, scale, rng)
-    found, judges = neighbours(sample, queries, own, rng), min(len(queries) // 2, _MOST_JUDGES)
+    found, held_out = neighbours(sample, queries, own, rng), min(len(queries) // 2, _MOST_HELD_OUT)
 
-    fitted, typical = found[judges:, :_NEIGHBOURS], found[judges:, 0][:_TYPICAL_ROWS]
+    fitted, typical = found[held_out:, :_NEIGHBOURS], found[held_out:, 0][:_TYPICAL_ROWS]
     rows = sample.quantized(fitted.ravel(), scale).reshape(*fitted.shape, -1)
-    loss = fit_loss(model, scale, queries[judges:], rows, sample.labels(fitted), pool)
+    loss = fit_loss(model, scale, queries[held_out:], rows, sample.labels(fitted), pool)
     if loss is None:
         return Outcome(model, _declined("the rows' neighbours are all copies of them"))
     maker = _Maker(model, loss, sample.quantized(typical, scale), sample.labels(typical), pool)
-    trials = Trials(sample.pricer(queries[:judges], found[:judges, PLACES], scale))
+    trials = Trials(sample.pricer(queries[:held_out], found[:held_out, PLACES], scale))
     tried: dict[_Choice, Ranks] = {}
 
     def merit(choice: _Choice) -> float:
@@ -130,11 +129,11 @@ def _train(
             progress(STAGE, len(tried), _MOST_TRIALS)
         return tried[choice].merit
 
-    best = _climb(_Choice(0.1, 0.6, 2 if model.metric is Metric.DOT else 1), merit)
+    best = _climb(_Choice(0.1, 0.6, 2 if model.metric.by_dot else 1), merit)
     if not (gain := tried[best].gain_over(trials.ranks(model))):
         return Outcome(model, _declined("others gained no recall on held-out queries"), len(tried))
     note = (
-        f"Codes chosen for search gained {gain:.3f} of recall@10 on {judges:,} held-out queries, "
+        f"Codes chosen for search gained {gain:.3f} of recall@10 on {held_out:,} held-out queries, "
         f"at a weight of {best.weight:g}."
     )
     return Outcome(maker.model(best, gain), note, len(tried))
@@ -148,7 +147,7 @@ def _queries(
     rng: np.random.Generator,
 ) -> tuple[NDArray[np.float64], NDArray[np.int32] | None]:
     """In random order, and the rows that they are. Under dot their lengths change no ranking."""
-    by_dot = model.metric is Metric.DOT
+    by_dot = model.metric.by_dot
     if given is not None:
         count = min(MOST_QUERIES, sample.num_points)
         queries, own = given[rng.permutation(len(given))[:count]], None
@@ -204,7 +203,7 @@ class _Maker:
 
         # Each row's mean error, as a polynomial in how much wider the codebook is.
         query_mean, _ = loss.query_mean_and_target(rows, model.centroids[labels].astype(np.float64))
-        square = model.metric is not Metric.DOT
+        square = not model.metric.by_dot
         self._means = (
             square * np.vecdot(decoded, decoded),
             2 * np.vecdot(decoded, square * errors - query_mean),

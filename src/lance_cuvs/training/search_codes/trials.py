@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lance_cuvs.model import Floats, Model
+from lance_cuvs.model import Model
+from lance_cuvs.numerics.arrays import Floats
 from lance_cuvs.training.contract import Pricer
 from lance_cuvs.training.search_codes.neighbours import GROUPS
 

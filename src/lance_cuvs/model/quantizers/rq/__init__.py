@@ -10,13 +10,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats, Model, ModelShape
+from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.model.quantizers.base import Codes, Learnt, Quantizer
 from lance_cuvs.model.quantizers.rq import packing, placement
 from lance_cuvs.model.quantizers.rq.coding import RabitCoder
-from lance_cuvs.model.quantizers.rq.reading import RabitEstimator, RabitJudge
+from lance_cuvs.model.quantizers.rq.reading import RabitCodeChecker, RabitDecoder
 from lance_cuvs.model.quantizers.rq.rotation import ROUNDS, matrix_values
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.arrays import Floats
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.errors import InvalidArgumentError
 from lance_cuvs.runtime.wording import counted
 
@@ -68,13 +69,13 @@ class RabitQuantizer(Quantizer):
 
     def trained(self, shape: ModelShape, learnt: Learnt) -> tuple[Floats, NDArray[np.uint8]]:
         centroids = learnt.centroids
-        if shape.metric is Metric.DOT:
+        if shape.metric.by_dot:
             centroids = placement.centroids_for_dot(learnt.observed, centroids)
         rng = np.random.default_rng([learnt.seed, 2])
         return centroids, rng.integers(256, size=self.codebook_shape, dtype=np.uint8)
 
-    def concerns(self, model: Model, observed: Floats) -> list[str]:
-        return placement.concerns(model, observed)
+    def warnings(self, model: Model, observed: Floats) -> list[str]:
+        return placement.warnings(model, observed)
 
     def fields(self, element: pa.DataType) -> list[pa.Field]:
         # With these in another order searches work, and Lance's upkeep fails later.
@@ -96,11 +97,11 @@ class RabitQuantizer(Quantizer):
     def coder(self, model: Model, xp: ModuleType) -> RabitCoder:
         return RabitCoder(model, self.num_bits - 1, xp)
 
-    def judge(self, model: Model) -> RabitJudge:
-        return RabitJudge(model, self.num_bits - 1)
+    def checker(self, model: Model) -> RabitCodeChecker:
+        return RabitCodeChecker(model, self.num_bits - 1)
 
-    def lenient_judge(self, model: Model) -> RabitJudge:
-        return RabitJudge(model, self.num_bits - 1, is_lenient=True)
+    def lenient_checker(self, model: Model) -> RabitCodeChecker:
+        return RabitCodeChecker(model, self.num_bits - 1, is_lenient=True)
 
-    def estimator(self, model: Model) -> RabitEstimator:
-        return RabitEstimator(model, self.num_bits - 1)
+    def decoder(self, model: Model) -> RabitDecoder:
+        return RabitDecoder(model, self.num_bits - 1)

@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from lance_cuvs.model import Model
 from lance_cuvs.model.quantizers.rq import packing
 from lance_cuvs.model.quantizers.rq.rotation import Rotation
-from lance_cuvs.runtime.arguments import Metric
 
 CONFIDENCE = 1.9
 """Standard deviations in the error factor, by which a search prunes."""
@@ -63,7 +62,7 @@ def _levels_of(stretched: Any, top: np.float32, xp: ModuleType) -> Any:
 
 class RabitCoder:
     def __init__(self, model: Model, extra_bits: int, xp: ModuleType) -> None:
-        self._xp, self._extra_bits, self._by_dot = xp, extra_bits, model.metric is Metric.DOT
+        self._xp, self._extra_bits, self._by_dot = xp, extra_bits, model.metric.by_dot
         # In float32 a row's last bits would depend on its batch, but most GPUs are slow in float64.
         self._precision = np.float64 if xp is np else np.float32
         self._rotation = Rotation(model.codebook, xp, self._precision)

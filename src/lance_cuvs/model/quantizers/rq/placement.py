@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats, Model
-from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.model import Model
+from lance_cuvs.numerics.arrays import Floats, slices
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.screening import as_points
-from lance_cuvs.runtime.arguments import Metric
 
 OBSERVED_ROWS = 128
 _SHORT = 0.25
@@ -36,14 +36,14 @@ def centroids_for_dot(rows: Floats, unit_centroids: Floats) -> Floats:
     return unit_centroids * max(float(along), length / 8)
 
 
-def concerns(model: Model, rows: Floats) -> list[str]:
+def warnings(model: Model, rows: Floats) -> list[str]:
     points = as_points(rows, model.metric)
     if are_too_long(points):
         return [
             f"Some vectors are longer than {_LONG:g}, so Lance's optimize_indices may give new "
             "rows wrong codes; let `lance-cuvs index` add them, or scale the vectors down."
         ]
-    if model.metric is Metric.DOT:
+    if model.metric.by_dot:
         if not (length := length_if_short(rows)):
             return []
         return [

@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats, Model
+from lance_cuvs.model import Model
 from lance_cuvs.model.quantizers.base import Codes
 from lance_cuvs.model.quantizers.rq import packing
 from lance_cuvs.model.quantizers.rq.coding import CONFIDENCE, LARGEST_FACTOR, stretch_range
 from lance_cuvs.model.quantizers.rq.rotation import Rotation
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.arrays import Floats
 
 UNCODED_SQUARES = 4 * 1.19e-7
 """A squared residual too small to code: four times Lance's limit, as splits shrink residuals."""
@@ -45,7 +45,7 @@ def _factors(fields: list[NDArray[np.uint8]]) -> Floats:
         return np.hstack(fields).view(np.float32).astype(np.float64)
 
 
-class RabitJudge(_Reader):
+class RabitCodeChecker(_Reader):
     def __init__(self, model: Model, extra_bits: int, *, is_lenient: bool = False) -> None:
         """A lenient judge also passes the codes of Lance's own encoder."""
         super().__init__(model, extra_bits)
@@ -57,7 +57,7 @@ class RabitJudge(_Reader):
         centroids = self._model.centroids[partition_ids].astype(np.float64)
         residuals, readings = self._rotation(points - centroids), self._read(codes)
         centroids, lengths = self._rotation(centroids), _lengths(residuals)
-        shortest = _SHORTEST_UNIT_RESIDUAL * (self._model.metric is Metric.COSINE)
+        shortest = _SHORTEST_UNIT_RESIDUAL * self._model.metric.normalises
         with np.errstate(all="ignore"):
             right = (lengths <= shortest) | self._fits(
                 residuals / lengths[:, None], readings[-1][0]
@@ -100,7 +100,7 @@ class RabitJudge(_Reader):
     ) -> NDArray[np.bool_]:
         """Whether the factors are those of the grid points that were stored."""
         add, scale, *error = factors.T
-        by_dot, dimension = self._model.metric is Metric.DOT, residuals.shape[1]
+        by_dot, dimension = self._model.metric.by_dot, residuals.shape[1]
         weight, lengths = 1 if by_dot else 2, _lengths(residuals)
         cosines = np.vecdot(residuals, grid_points) / lengths / _lengths(grid_points)
         due_scale = np.where(lengths, -weight * lengths / (cosines * _lengths(grid_points)), 0)
@@ -128,7 +128,7 @@ def _lengths(vectors: Floats) -> Floats:
     return np.sqrt(np.vecdot(vectors, vectors))
 
 
-class RabitEstimator(_Reader):
+class RabitDecoder(_Reader):
     """The estimate is linear in a row's `(scale * y, add, 1)`, so it ranks as a dot product."""
 
     by_dot = True
@@ -139,7 +139,7 @@ class RabitEstimator(_Reader):
 
     def queries(self, queries: NDArray[np.float64], partition: int) -> NDArray[np.float64]:
         centroid = self._model.centroids[partition].astype(np.float64)
-        if self._model.metric is Metric.DOT:
+        if self._model.metric.by_dot:
             weights = queries @ centroid / (centroid @ centroid or np.inf)
             terms = -(queries @ centroid) - weights
         else:

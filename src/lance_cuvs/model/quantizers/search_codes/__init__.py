@@ -8,7 +8,7 @@ from types import ModuleType
 import numpy as np
 
 from lance_cuvs.model import Model
-from lance_cuvs.model.quantizers.base import Coder, Judge
+from lance_cuvs.model.quantizers.base import CodeChecker, Coder
 from lance_cuvs.model.quantizers.pq import ProductQuantizer
 from lance_cuvs.model.quantizers.search_codes.descent import Descent
 from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
@@ -53,7 +53,7 @@ class SearchQuantizer(ProductQuantizer):
         assert xp is np, "jit has a kernel, and prebuilt declines"
         return Descent(model)
 
-    def judge(self, model: Model) -> Judge:
+    def checker(self, model: Model) -> CodeChecker:
         return Descent(model)
 
 

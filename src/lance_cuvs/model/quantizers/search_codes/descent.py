@@ -13,12 +13,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from lance_cuvs.model import Floats, Model
+from lance_cuvs.model import Model
 from lance_cuvs.model.quantizers.base import Codes
 from lance_cuvs.model.quantizers.pq import packed, unpacked
 from lance_cuvs.model.quantizers.search_codes.loss import SWEEPS, SearchLoss, clamped
-from lance_cuvs.numerics.arrays import slices, sub_vectors
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.arrays import Floats, slices, sub_vectors
 
 _SCORES_PER_BLOCK = 1 << 17
 _ROUNDING = 2.0**-18
@@ -44,7 +43,7 @@ class Codewords(NamedTuple):
         values = clamped((codebook - centre[:, None]) * loss.scale)
         parts = np.arange(count)
         blocks = loss.covariance.reshape(count, width, count, width)[parts, :, parts]
-        squares = np.vecdot(values, values) * (model.metric is not Metric.DOT)
+        squares = np.vecdot(values, values) * (not model.metric.by_dot)
         return cls(centre.ravel(), values, 4 * np.vecdot(values @ blocks, values), squares)
 
 
@@ -59,12 +58,12 @@ class _Rows(NamedTuple):
 
 
 class Descent:
-    """A `Coder` and a `Judge`. In float64, no near tie depends on how the rows are batched."""
+    """A `Coder` and a `CodeChecker`. In float64, no near tie depends on how the rows are batched."""
 
     def __init__(self, model: Model, dtype: DTypeLike = np.float64) -> None:
         assert model.loss is not None
         self._model, self._loss, self._dtype = model, model.loss, dtype
-        self._by_distance, self._spaces = model.metric is not Metric.DOT, model.shape.sub_spaces
+        self._by_distance, self._spaces = not model.metric.by_dot, model.shape.sub_spaces
         self._words = words = Codewords.of(model, model.loss)
         self._covariance = model.loss.covariance.astype(dtype)
         self._values = words.values.astype(dtype)

@@ -24,7 +24,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats
+from lance_cuvs.numerics.arrays import Floats
 
 SWEEPS = 2
 FARTHEST = 1e4

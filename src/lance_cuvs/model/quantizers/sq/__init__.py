@@ -10,11 +10,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Floats, Model, ModelShape
+from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.model.quantizers.base import Codes, Learnt, Quantizer
 from lance_cuvs.model.quantizers.flat import LANCES_ROUNDINGS, rounding_error
 from lance_cuvs.model.quantizers.sq.bounds import TOP, chosen_bounds, summaries
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.arrays import Floats
+from lance_cuvs.numerics.metric import Metric
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class ScalarQuantizer(Quantizer):
 
     @classmethod
     def oldest_reader(cls, metric: Metric) -> int:
-        return 9 if metric is Metric.DOT else 0
+        return 9 if metric.by_dot else 0
 
     def observe(self, rows: Floats, metric: Metric) -> Floats:
         return summaries(rows, metric)
@@ -50,24 +51,24 @@ class ScalarQuantizer(Quantizer):
     def coder(self, model: Model, xp: ModuleType) -> _Levels:
         return _Levels(model)
 
-    def judge(self, model: Model) -> _Levels:
+    def checker(self, model: Model) -> _Levels:
         return _Levels(model)
 
-    def lenient_judge(self, model: Model) -> _Levels:
+    def lenient_checker(self, model: Model) -> _Levels:
         return _Levels(model, LANCES_ROUNDINGS)
 
-    def estimator(self, model: Model) -> _Levels:
+    def decoder(self, model: Model) -> _Levels:
         return _Levels(model)
 
 
 class _Levels:
     def __init__(self, model: Model, roundings: int = 1) -> None:
         self._roundings = roundings
-        self._shape, self.by_dot = model.shape, model.metric is Metric.DOT
+        self._shape, self.by_dot = model.shape, model.metric.by_dot
         self._low, self._high = model.codebook[0].tolist()
 
     def encode(self, points: Any, partition_ids: Any) -> tuple[Any, None]:
-        if self._shape.metric is Metric.COSINE:  # as Lance holds a unit vector
+        if self._shape.metric.normalises:  # as Lance holds a unit vector
             points = points.astype(self._shape.dtype).astype(np.float64)
         return self._coded(points), None
 

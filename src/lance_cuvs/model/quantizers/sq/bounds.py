@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from lance_cuvs.model import Floats
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.arrays import Floats
+from lance_cuvs.numerics.metric import Metric
 
 TOP = 255
 
@@ -28,7 +28,7 @@ def summaries(rows: Floats, metric: Metric) -> Floats:
     lengths = np.sqrt(np.einsum("rw,rw->r", rows, rows, dtype=np.float64))
     means = np.einsum("rw->r", rows, dtype=np.float64) / dimension
     found = np.column_stack([rows.min(axis=1), rows.max(axis=1), means, lengths / dimension**0.5])
-    return found / lengths[:, None] if metric is Metric.COSINE else found
+    return found / lengths[:, None] if metric.normalises else found
 
 
 def chosen_bounds(observed: Floats, dimension: int, metric: Metric) -> tuple[float, float]:
@@ -41,7 +41,7 @@ def chosen_bounds(observed: Floats, dimension: int, metric: Metric) -> tuple[flo
     for rows in (observed, observed[kept]):
         if exact := _exact_bounds(rows, dimension):
             return exact
-    if metric is Metric.DOT:  # the longest rows are the results, so only outliers are clipped
+    if metric.by_dot:  # the longest rows are the results, so only outliers are clipped
         return _stored(lows[kept].min(), highs[kept].max())
 
     squares = dimension * np.maximum(sizes * sizes - middle * (2 * means - middle), 0)

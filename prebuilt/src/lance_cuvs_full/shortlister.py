@@ -16,7 +16,6 @@ from lance_cuvs.backends.cuda.launching import DeviceArray
 from lance_cuvs.backends.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.backends.query_scaler import QueryScaler
 from lance_cuvs.numerics.arrays import slices
-from lance_cuvs.runtime.arguments import Metric
 from lance_cuvs.runtime.device import Device, DeviceRows
 from lance_cuvs_full.array_thread import ArrayThread
 from lance_cuvs_full.arrays import FARTHEST_ROW, DeviceScaler, reporting_failures, view
@@ -32,7 +31,7 @@ class CuvsQueries:
     ) -> None:
         self.device, self.dtype, self.scaler = device, queries.examples.dtype, QueryScaler(queries)
         self.count, self.dimension = queries.vectors.shape
-        scaler, cosine = self.scaler.scaler, queries.metric is Metric.COSINE
+        scaler, cosine = self.scaler.scaler, queries.metric.normalises
         self.device_scaler = DeviceScaler.of(
             workspace, scaler.centre, scaler.scale, normalize=cosine, refuse_zero=cosine
         )
@@ -44,8 +43,8 @@ class CuvsQueries:
         self._pointer = workspace.to_device(self._targets, np.float32)
         self._thread = thread
 
-    def shortlisted(self, rows: cupy.ndarray, radii: NDArray[np.float64]) -> NDArray[np.bool_]:
-        biases, largest_bias = self.scaler.biases(radii)
+    def shortlisted(self, rows: cupy.ndarray, thresholds: NDArray[np.float64]) -> NDArray[np.bool_]:
+        biases, largest_bias = self.scaler.biases(thresholds)
         top, squares = self._thread.run(partial(self._scores, rows, biases))
         needed = 0.0 if self.scaler.by_dot else squares / 2
         precision = _INPUT_ERROR + (self.dimension + 8) * 2.0**-23
@@ -62,12 +61,12 @@ class CuvsQueries:
         return top, cupy.square(rows[:, :-1]).sum(axis=1).get().astype(np.float64)
 
     @contextmanager
-    def sieve(self, batch_rows: int) -> Iterator[_Sieve]:
+    def shortlister(self, batch_rows: int) -> Iterator[_Shortlister]:
         with open_workspace(self.device) as lane:
-            yield _Sieve(self, lane, batch_rows)
+            yield _Shortlister(self, lane, batch_rows)
 
 
-class _Sieve:
+class _Shortlister:
     def __init__(self, queries: CuvsQueries, lane: Workspace, batch_rows: int) -> None:
         self._queries, self._lane = queries, lane
         self.buffer = lane.pinned((batch_rows, queries.dimension), queries.dtype)
@@ -75,8 +74,8 @@ class _Sieve:
         self._status = DeviceArray.empty(lane, batch_rows, np.uint8)
         self._scaled = lane.allocate(4 * batch_rows * (queries.dimension + 1))
 
-    def sift(
-        self, count: int, radii: NDArray[np.float64]
+    def shortlist(
+        self, count: int, thresholds: NDArray[np.float64]
     ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
         queries, lane = self._queries, self._lane
         lane.queue_upload(self._uploaded, self.buffer[:count])
@@ -86,6 +85,6 @@ class _Sieve:
             scaled = queries.device_scaler.apply(
                 rows, self._scaled, status=self._status, spare_column=True
             )
-            shortlisted = queries.shortlisted(scaled, radii)
+            shortlisted = queries.shortlisted(scaled, thresholds)
         status = lane.fetch(self._status.pointer, (count,), np.uint8)
         return status, shortlisted & (status == 0)

@@ -13,7 +13,7 @@ from lance_cuvs.backends.cuda.launching import DeviceArray, Transfer
 from lance_cuvs.backends.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.backends.query_scaler import QueryScaler
 from lance_cuvs.model.quantizers.flat import FlatQuantizer
-from lance_cuvs.runtime.arguments import Metric
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.device import Device, DeviceRows
 from lance_cuvs_jit.assigner import Assigner, CentroidTable
 from lance_cuvs_jit.launcher import kernels_for
@@ -34,12 +34,12 @@ class JitQueries:
         workspace.wait()  # the lanes' streams do not wait for this one
 
     @contextmanager
-    def sieve(self, batch_rows: int) -> Iterator[_Sieve]:
+    def shortlister(self, batch_rows: int) -> Iterator[_Shortlister]:
         with open_workspace(self.device) as lane:
-            yield _Sieve(self, lane, batch_rows)
+            yield _Shortlister(self, lane, batch_rows)
 
 
-class _Sieve:
+class _Shortlister:
     def __init__(self, queries: JitQueries, lane: Workspace, batch_rows: int) -> None:
         self._queries, self._lane, table = queries, lane, queries.table
         self.buffer = lane.pinned((batch_rows, table.dimension), queries.dtype)
@@ -50,11 +50,11 @@ class _Sieve:
         self._results = Transfer(lane, 2 * batch_rows, parts=2)
         self._assigner = Assigner(queries.kernels, lane, batch_rows, table.dimension)
 
-    def sift(
-        self, count: int, radii: NDArray[np.float64]
+    def shortlist(
+        self, count: int, thresholds: NDArray[np.float64]
     ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
         queries, lane, table = self._queries, self._lane, self._queries.table
-        self._host_biases[: table.count], largest_bias = queries.scaler.biases(radii)
+        self._host_biases[: table.count], largest_bias = queries.scaler.biases(thresholds)
         lane.queue_upload(self._biases.pointer, self._host_biases)
         lane.queue_upload(self._uploaded, self.buffer[:count])
         rows = DeviceRows.packed(self._uploaded, count, table.dimension, queries.dtype)

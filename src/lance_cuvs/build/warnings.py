@@ -13,7 +13,7 @@ _MAX_SHARE_LEFT_OUT = 0.1
 _MAX_IMBALANCE = 6
 
 
-def left_out_concerns(what: str, kept: int, left_out: Mapping[str, int]) -> list[str]:
+def left_out_warnings(what: str, kept: int, left_out: Mapping[str, int]) -> list[str]:
     lost = sum(left_out.values())
     if lost <= _MAX_SHARE_LEFT_OUT * (kept + lost):
         return []
@@ -28,7 +28,7 @@ def left_out_aside(left_out: Mapping[str, int]) -> str:
     return f" (left out: {by_reason(left_out)})" if left_out else ""
 
 
-def emptiness_concerns(sizes: NDArray[np.int64]) -> list[str]:
+def emptiness_warnings(sizes: NDArray[np.int64]) -> list[str]:
     if sizes.all():
         return []
     return [
@@ -37,7 +37,7 @@ def emptiness_concerns(sizes: NDArray[np.int64]) -> list[str]:
     ]
 
 
-def balance_concerns(sizes: NDArray[np.int64], remedy: str) -> list[str]:
+def balance_warnings(sizes: NDArray[np.int64], remedy: str) -> list[str]:
     # Among tiny partitions, chance alone makes a large ratio.
     if sizes.max() <= _MAX_IMBALANCE * max(sizes.mean(), 4):
         return []

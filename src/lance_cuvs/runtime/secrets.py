@@ -1,0 +1,73 @@
+"""Keeping the credentials among storage options out of messages and pickles."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from urllib.parse import quote
+
+from lance_cuvs.runtime.errors import InvalidArgumentError
+from lance_cuvs.runtime.uris import without_credentials
+
+Options = Mapping[str, str] | None
+_CLOUD_VARIABLES = (
+    "ALIBABA_CLOUD_", "AWS_", "AZURE_", "GOOGLE_", "HF_", "HUGGINGFACE_", "OSS_", "TENCENTCLOUD_",
+    "VOLCENGINE_",
+)  # fmt: skip
+_PUBLIC_NAME = re.compile(
+    r"(\w+_)?(endpoint(_url)?|region|allow_http|account_name|timeout|server_side_encryption"
+    r"|sse_kms_key_id)",
+    re.I,
+)
+_SECRET_NAME = re.compile(r"key|secret|token|password|credential|signature|sas|auth|service_acc")
+_SWITCH_NAME = re.compile(r"(^|[_ ])(disable|enable|skip|use)_")
+_SWITCH_VALUES = ("", "0", "1", "true", "false", "yes", "no", "on", "off")
+_SHORTEST_INSIDE_WORDS = 8
+"""A shorter secret, such as "test", is hidden only where it is a word of its own."""
+
+
+def checked_options(options: object, name: str = "storage_options") -> dict[str, str]:
+    """A copy. No value is repeated in an error, as any may be a secret."""
+    if options is None:
+        return {}
+    if not isinstance(options, Mapping):
+        raise InvalidArgumentError(
+            f'{name} is a {type(options).__name__}; pass a dict, such as {{"region": "us-east-1"}}.'
+        )
+    for key, value in options.items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise InvalidArgumentError(
+                f"{name} has the key {key!r} with a value of type {type(value).__name__}; Lance "
+                'takes only text, as in {"timeout": "30s", "allow_http": "true"}.'
+            )
+    return dict(options)
+
+
+def redacted(text: str, options: Options) -> str:
+    """`text` without the credentials in `options`, in the environment or in any URL."""
+    cloud = [each for each in os.environ.items() if each[0].startswith(_CLOUD_VARIABLES)]
+    hidden = {
+        value for name, value in (*(options or {}).items(), *cloud) if _is_secret(name, value)
+    }
+    text = without_credentials(text)
+    for secret in sorted(hidden, key=len, reverse=True):
+        pattern = f"{re.escape(secret)}|{re.escape(quote(secret, safe=''))}"
+        if len(secret) < _SHORTEST_INSIDE_WORDS:
+            pattern = rf"(?<![^\W_])(?:{pattern})(?![^\W_])"
+        text = re.sub(pattern, "***", text)
+    return text
+
+
+def public_options(options: Options) -> dict[str, str]:
+    """Those that say where a store is and how it is written. Any other may be a secret."""
+    return {
+        key: without_credentials(value)
+        for key, value in (options or {}).items()
+        if value.lower() in ("true", "false") or _PUBLIC_NAME.fullmatch(key)
+    }
+
+
+def _is_secret(name: str, value: str) -> bool:
+    is_switch = _SWITCH_NAME.search(name.lower()) or value.lower() in _SWITCH_VALUES
+    return bool(_SECRET_NAME.search(name.lower()) and not is_switch)
