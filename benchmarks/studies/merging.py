@@ -7,7 +7,6 @@ scales then tell the cost of a read from that of a byte.
 import argparse
 import tempfile
 import time
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,13 +15,11 @@ import numpy as np
 import pyarrow as pa
 
 import lance_cuvs
-from benchmarks.studies.many_shards import local_ray
 from lance_cuvs.artifact import ShardWriter
 from lance_cuvs.artifact.root import Root
 from lance_cuvs.artifact.shard_reader import StoredShard
 from lance_cuvs.backends.memory import DEFAULTS, Budget
-from lance_cuvs.build import planning as calls
-from lance_cuvs.build.defaults import MAX_SHARD_ROWS
+from lance_cuvs.build.encode.plan import MAX_SHARD_ROWS
 from lance_cuvs.build.writing_plan import plan_writing
 from lance_cuvs.lance_io.source import Snapshot
 from lance_cuvs.segment.writer import Contents, write_files
@@ -30,7 +27,7 @@ from lance_cuvs.segment.writer import Contents, write_files
 PARTITIONS, SUB_VECTORS = 32_768, 16
 
 
-def measure(folder: Path, rows: int, shrinkage: int, executors: list[str]) -> None:
+def measure(folder: Path, rows: int, shrinkage: int) -> None:
     rng, root = np.random.default_rng(0), Root(folder / "shards", None)
     partitions, shard_rows = PARTITIONS // shrinkage, MAX_SHARD_ROWS // shrinkage
     model = lance_cuvs.IvfPqTrainingOutput.from_arrays(
@@ -52,30 +49,21 @@ def measure(folder: Path, rows: int, shrinkage: int, executors: list[str]) -> No
     plan = replace(plan, page_rows=min(plan.page_rows, plan.window_rows // 16))
     snapshot = Snapshot.open(lance.write_dataset(pa.table({"id": [0]}), folder / "table"), None)
 
-    for name in executors:
-        with local_ray() if name == "ray" else nullcontext():
-            resources = calls.parse_resources("cpu", None, None, None)
-            workers = calls.parse_executor(name, "auto", resources).workers
-            started, cpu_started = time.perf_counter(), time.process_time()
-            write_files(snapshot, Contents(model, runs, sizes, True), plan, lambda _: None, workers)
-            seconds, cpu = time.perf_counter() - started, time.process_time() - cpu_started
-        reads = len(runs) * sizes.sum() // plan.window_rows
-        print(
-            f"1/{shrinkage} {name}: {sizes.sum():,} rows, {len(runs):,} shards, {reads:,} reads: "
-            f"{seconds:.1f} s, and {cpu:.1f} s of the driver's CPU",
-            flush=True,
-        )
+    started = time.perf_counter()
+    write_files(snapshot, Contents(model, runs, sizes, True), plan, lambda _: None)
+    seconds, reads = time.perf_counter() - started, len(runs) * sizes.sum() // plan.window_rows
+    counts = f"{sizes.sum():,} rows, {len(runs):,} shards, {reads:,} reads"
+    print(f"1/{shrinkage}: {counts}: {seconds:.1f} s", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.studies.merging", description=__doc__)
     parser.add_argument("--rows", type=int, default=10**9)
     parser.add_argument("--shrinkages", type=int, nargs="+", default=[64, 8])
-    parser.add_argument("--executors", nargs="+", default=["local", "ray"])
     args = parser.parse_args()
     for shrinkage in args.shrinkages:
         with tempfile.TemporaryDirectory() as scratch:
-            measure(Path(scratch), args.rows, shrinkage, args.executors)
+            measure(Path(scratch), args.rows, shrinkage)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,9 @@ from lance_cuvs.runtime.errors import (
     LanceCuvsError,
     LanceCuvsWarning,
     MemoryLimitError,
+    NoIndexError,
     QualityWarning,
+    RecallError,
     StaleDatasetError,
     StaleSourceWarning,
     StorageError,
@@ -29,16 +31,22 @@ if TYPE_CHECKING:
     from lance_cuvs.api.artifact_output import IvfPqArtifactOutput
     from lance_cuvs.api.artifacts import build_ivf_pq_artifact, encode_vectors
     from lance_cuvs.api.evaluation import evaluate_index
-    from lance_cuvs.api.kernel_cache import cache_info, clear_cache, warm_cache
+    from lance_cuvs.api.indexes import describe_index, read_model
+    from lance_cuvs.api.machine import (
+        cache_info,
+        clear_cache,
+        describe_machine,
+        devices,
+        warm_cache,
+    )
+    from lance_cuvs.api.maintenance import maintain_index
     from lance_cuvs.api.neighbours import nearest_exact
-    from lance_cuvs.api.segments import build_segment
+    from lance_cuvs.api.segments import build_segment, update_segment
     from lance_cuvs.api.training import train_ivf, train_ivf_pq
-    from lance_cuvs.backends.flavours import devices
-    from lance_cuvs.evaluation.tuning.tune import tune
-    from lance_cuvs.index.health import IndexDescription, describe_index
-    from lance_cuvs.index.opened import read_model
+    from lance_cuvs.api.tuning import tune
+    from lance_cuvs.index.health import IndexDescription
+    from lance_cuvs.index.maintaining import MaintenanceResult
     from lance_cuvs.index.segment import Segment
-    from lance_cuvs.index.update import update_segment
     from lance_cuvs.model.trained import IvfPqTrainingOutput, IvfTrainingOutput
     from lance_cuvs.runtime.device import Device
     from lance_cuvs.runtime.report import Report
@@ -63,8 +71,11 @@ __all__ = [
     "IvfTrainingOutput",
     "LanceCuvsError",
     "LanceCuvsWarning",
+    "MaintenanceResult",
     "MemoryLimitError",
+    "NoIndexError",
     "QualityWarning",
+    "RecallError",
     "Report",
     "Segment",
     "StaleDatasetError",
@@ -75,9 +86,11 @@ __all__ = [
     "cache_info",
     "clear_cache",
     "describe_index",
+    "describe_machine",
     "devices",
     "encode_vectors",
     "evaluate_index",
+    "maintain_index",
     "nearest_exact",
     "read_model",
     "train_ivf",
@@ -94,23 +107,26 @@ _HOMES = {
     "IvfPqArtifactOutput": "api.artifact_output",
     "IvfPqTrainingOutput": "model.trained",
     "IvfTrainingOutput": "model.trained",
+    "MaintenanceResult": "index.maintaining",
     "Report": "runtime.report",
     "Segment": "index.segment",
     "build_ivf_pq_artifact": "api.artifacts",
     "build_segment": "api.segments",
-    "cache_info": "api.kernel_cache",
-    "clear_cache": "api.kernel_cache",
-    "describe_index": "index.health",
-    "devices": "backends.flavours",
+    "cache_info": "api.machine",
+    "clear_cache": "api.machine",
+    "describe_index": "api.indexes",
+    "describe_machine": "api.machine",
+    "devices": "api.machine",
     "encode_vectors": "api.artifacts",
     "evaluate_index": "api.evaluation",
+    "maintain_index": "api.maintenance",
     "nearest_exact": "api.neighbours",
-    "read_model": "index.opened",
+    "read_model": "api.indexes",
     "train_ivf": "api.training",
     "train_ivf_pq": "api.training",
-    "tune": "evaluation.tuning.tune",
-    "update_segment": "index.update",
-    "warm_cache": "api.kernel_cache",
+    "tune": "api.tuning",
+    "update_segment": "api.segments",
+    "warm_cache": "api.machine",
 }
 
 

@@ -17,12 +17,12 @@ from lance_cuvs.backends.cpu.backend import CpuBackend
 from lance_cuvs.backends.flavours import flavour
 from lance_cuvs.backends.memory import Budget, Limits
 from lance_cuvs.backends.selector import choose
-from lance_cuvs.build.defaults import default_partitions
 from lance_cuvs.build.encode.plan import plan_encoding
 from lance_cuvs.build.train.plan import plan_streaming, plan_training
 from lance_cuvs.build.writing_plan import plan_writing, writing_budget
 from lance_cuvs.model import ModelShape
 from lance_cuvs.model.quantizers.pq import ProductQuantizer
+from lance_cuvs.model.spec import default_partitions
 from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.device import CPU
 from lance_cuvs.training.kmeans import share_centroids

@@ -15,7 +15,8 @@ from lance_cuvs.backends.flavours import flavour
 from lance_cuvs.backends.memory import DEFAULTS, Budget, Limits, parse_size
 from lance_cuvs.backends.selector import Choice
 from lance_cuvs.build.encode.plan import plan_encoding
-from lance_cuvs.build.encode.shards import Resources
+from lance_cuvs.build.encode.shards import plan_worker
+from lance_cuvs.build.resources import Resources
 from lance_cuvs.build.train.plan import plan_training
 from lance_cuvs.model import ModelShape
 from lance_cuvs.model.quantizers.pq import ProductQuantizer
@@ -97,7 +98,7 @@ def test_a_gpu_keeps_its_plan_once_the_codes_have_their_room(pretend_cores, monk
     source = SimpleNamespace(num_rows=4_000_000, num_vectors=4_000_000)
     shape = replace(WIDE, quantizer=RabitQuantizer(768, 5))
     resources = Resources(None, Limits(), None, held_bytes=2 << 30)
-    worker = partial(resources.worker, choice, 0, source, shape, 1 << 17)
+    worker = partial(plan_worker, resources, choice, 0, source, shape, 1 << 17)
     first = worker(fixed_shards=False).plan
     again = worker(fixed_shards=True, reserved_bytes=2 << 30).plan
     assert again == replace(first, spare_host_bytes=first.spare_host_bytes - (2 << 30))

@@ -255,7 +255,7 @@ def test_sigterm_cleans_up_and_reports_as_ctrl_c_does(cli, monkeypatch, tmp_path
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(scratch))
     # Just after the files are written, and before anyone has been told of them.
-    monkeypatch.setattr(segments, "coding_hints", lambda *_: signalled(signal.SIGTERM)())
+    monkeypatch.setattr(segments, "default_partition_size", lambda *_: signalled(signal.SIGTERM)())
     before = signal.getsignal(signal.SIGTERM)
     assert cli(f"{line} --json", status=143).document["error"]["type"] == "Interrupted"
     assert not os.path.exists("d.lance/_indices") and not os.listdir(scratch)

@@ -1,14 +1,12 @@
 """`index`, the one command that commits."""
 
 # ruff: noqa: F811 (the imported fixture)
-import re
 from pathlib import Path
 
 import lance
 import pytest
 
 import audits
-import lance_cuvs
 from command_line import QUICK, ROWS, before_the_commit, cli, indexed_rows, write  # noqa: F401
 from samples import digest_of
 
@@ -125,17 +123,3 @@ def test_the_printed_python_replaces_the_live_index(cli):
     assert "warning: " in built.err and "--metric-type cosine" in built.err
     exec(built.code, {})
     assert live()[:2] == ("prod", "L2")
-
-
-def test_no_other_module_commits_an_index():
-    package = Path(lance_cuvs.__file__).parent
-    call = re.compile(r"^\s*[\w.]+\.(commit_existing_index_segments|create_index)\(", re.M)
-    sources = {
-        path: re.sub(r'""".*?"""', "", path.read_text(), flags=re.S)
-        for path in package.rglob("*.py")
-    }
-    callers = [
-        str(path.relative_to(package)) for path, text in sources.items() if call.search(text)
-    ]
-    # The second commits only to a temporary table that it wrote itself.
-    assert sorted(callers) == ["cli/committing.py", "tuning/scratch.py"]

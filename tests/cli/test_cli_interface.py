@@ -16,7 +16,11 @@ from lance_cuvs.cli import app
 from lance_cuvs.cli.terminal import with_flags
 
 ARTIFACT = lance_cuvs.IvfPqArtifactOutput
-RENAMED = {"artifact_uri": "output", "training": "model"}
+RENAMED = {"artifact_uri": "output", "model_uri": "output", "training": "model"}
+FOR_TRAINING = (
+    "index_type metric_type num_partitions num_sub_vectors num_bits sample_rate max_iters seed "
+    "codes queries"
+)
 pytestmark = pytest.mark.each_environment
 
 
@@ -26,7 +30,9 @@ pytestmark = pytest.mark.each_environment
         ("train", lance_cuvs.train_ivf_pq, ""),
         ("build", lance_cuvs.train_ivf_pq, ""),
         ("build", lance_cuvs.build_ivf_pq_artifact, "training"),
-        ("encode", lance_cuvs.build_ivf_pq_artifact, ""),
+        ("train", lance_cuvs.train_ivf, "dataset"),
+        ("index", lance_cuvs.maintain_index, "commit"),
+        ("encode", lance_cuvs.build_ivf_pq_artifact, FOR_TRAINING),
         ("index", lance_cuvs.build_segment, ""),
         ("tune", lance_cuvs.tune, ""),
         ("verify", ARTIFACT.verify, "self"),
@@ -40,7 +46,7 @@ def test_every_argument_of_the_api_is_an_option_with_the_same_default(path, func
         command = command.commands[name]
     options = {option.name: option for option in command.params}
     for name, parameter in inspect.signature(function).parameters.items():
-        if name != implied:
+        if name not in implied.split():
             option = options.get(name) or options[RENAMED[name]]
             if type(parameter.default) in (int, str):
                 assert f"[default: {parameter.default}]" in option.help
@@ -174,4 +180,4 @@ def test_the_cache_commands_reach_the_cache(cli, monkeypatch, tmp_path):
         lance_cuvs, "warm_cache", lambda *args, **named: asked.append((args, named))
     )
     cli("cache warm --dimension 16,768 --arch sm_90 --arch 8.6")
-    assert asked == [(([16, 768],), {"architectures": ["sm_90", "8.6"]})]
+    assert asked == [(([16, 768],), {"architectures": ["sm_90", "8.6"], "index_types": None})]

@@ -180,16 +180,6 @@ def give_every_worker_shards(monkeypatch):
     monkeypatch.setattr("lance_cuvs.build.ray.executor._GATHER_SECONDS", 60)
 
 
-def merge_on_workers(monkeypatch):
-    """However few the rows, and in several windows."""
-    for name, value in {
-        "_SPREADING_SECONDS": 0,
-        "_PAGE_BYTES": 2000,
-        "_WINDOW_BYTES": 30_000,
-    }.items():
-        monkeypatch.setattr(f"lance_cuvs.build.writing_plan.{name}", value)
-
-
 def stored_rows(dataset, segment, storage_options=None):
     """A segment's row ids and codes in the order of its file, as Lance reads them."""
     path = f"{dataset.uri}/_indices/{segment.uuid}/auxiliary.idx"

@@ -16,7 +16,6 @@ from local_ray import (
     give_every_worker_shards,
     local_ray,
     made_up_job,
-    merge_on_workers,
     once,
     rows_of,
     run_out_of_patience,
@@ -149,8 +148,7 @@ def test_artifacts_of_fragments_add_up_to_one_build(job, tmp_path):
     assert rows_of(on_ray, local).equals(job.expected)
 
 
-def test_workers_merge_what_one_process_would(job, tmp_path, monkeypatch):
-    merge_on_workers(monkeypatch)
+def test_a_segment_from_workers_is_that_of_one_process(job, tmp_path):
     dataset = lance.write_dataset(lance.dataset(job.uri).to_table(), tmp_path / "source")
     options = {"index_type": "IVF_PQ", "num_partitions": 4, "max_iters": 2, "backend": "cpu"}
     built = []
@@ -158,8 +156,6 @@ def test_workers_merge_what_one_process_would(job, tmp_path, monkeypatch):
         segment = lance_cuvs.build_segment(dataset, "vector", **options, **place)
         built.append(stored_rows(commit(dataset, segment), segment))
     assert segment.report.devices[0].id == "cpu-0"
-    assert "Ray's workers merged the shards." in segment.report.notes
-    assert not any("dropped out" in note for note in segment.report.notes)
     assert built[0] == built[1]
     lance_cuvs.IvfPqArtifactOutput.load(tmp_path / "shards").verify()
 

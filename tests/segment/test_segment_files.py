@@ -3,7 +3,6 @@
 import pickle
 import tempfile
 import uuid
-from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -264,24 +263,3 @@ def test_multivectors_are_indexed_by_cosine_and_keep_their_partitions(
     assert dataset.describe_indices()[0].details["target_partition_size"] == 600
     dataset.optimize.optimize_indices()
     assert audits.partitions(dataset, "vector_idx") == [10]
-
-
-def test_what_a_worker_is_sent_pickles_and_makes_the_same_pages(tmp_path, monkeypatch, index_type):
-    """tests/cluster runs real workers, for two of the types."""
-
-    class Copies:
-        workers_per_node, failures = 1, ()
-
-        @contextmanager
-        def sharing(self, subject):
-            copy = pickle.loads(pickle.dumps(subject))
-            yield lambda name, calls: enumerate(getattr(copy, name)(*each) for each in calls)
-
-    dataset, files = audits.create(tmp_path / "source"), []
-    training = pickle.loads(pickle.dumps(audits.model(index_type=index_type)))
-    monkeypatch.setattr("lance_cuvs.build.writing_plan._SPREADING_SECONDS", 0)
-    for workers in (None, Copies()):
-        monkeypatch.setattr("lance_cuvs.build.encode.local.LocalExecutor.workers", workers)
-        segment = audits.build(dataset, training=training, artifact_uri=tmp_path / "work")
-        files.append((tmp_path / "source/_indices" / segment.uuid / "auxiliary.idx").read_bytes())
-    assert "Ray's workers merged the shards." in segment.report.notes and files[0] == files[1]

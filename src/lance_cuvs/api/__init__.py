@@ -1,1 +1,1 @@
-"""The public calls that build. Each checks every argument before any data is read."""
+"""Every public call: its signature, its docstring, and the checks of its arguments."""

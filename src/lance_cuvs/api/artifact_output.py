@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,39 +12,28 @@ import pyarrow as pa
 
 from lance_cuvs.artifact import StoredArtifact, finalizing, source_version
 from lance_cuvs.backends.memory import Size
-from lance_cuvs.backends.request import Request
-from lance_cuvs.build import planning as calls
-from lance_cuvs.build import segments
-from lance_cuvs.evaluation.predicted import Evaluation, parse_nprobes, predict_recall
+from lance_cuvs.build.planning import BuildRequest, artifact_options
+from lance_cuvs.build.resources import Resources
+from lance_cuvs.build.segments import SegmentJob, from_artifact
+from lance_cuvs.evaluation.predicted import parse_nprobes, predict_recall
+from lance_cuvs.evaluation.recall import QueryRequest
 from lance_cuvs.evaluation.verification import verify_rows
-from lance_cuvs.index.inheritance import inheriting
-from lance_cuvs.index.opened import OpenIndex
+from lance_cuvs.index.making import IndexTarget, make_segment
 from lance_cuvs.index.segment import Segment
 from lance_cuvs.lance_io import storage
 from lance_cuvs.lance_io.source import Dataset, Snapshot, Source
 from lance_cuvs.lance_io.source.column import path_of
-from lance_cuvs.lance_io.source.queries import (
-    MAX_QUERIES,
-    draw_queries,
-    parse_queries,
-    refuse_multivectors,
-)
+from lance_cuvs.model.spec import IndexSpec
 from lance_cuvs.model.trained import IvfTrainingOutput
-from lance_cuvs.runtime.arguments import whole_number
+from lance_cuvs.runtime.arguments import optional_number
 from lance_cuvs.runtime.errors import (
-    ExistingIndexWarning,
     LanceCuvsError,
-    QualityWarning,
     StaleSourceWarning,
     warn,
 )
 from lance_cuvs.runtime.progress import Progress, reporting
 from lance_cuvs.runtime.report import Report
-from lance_cuvs.search.exact import ExactSearch
-from lance_cuvs.segment.files import require_room
-from lance_cuvs.segment.live import ColumnIndexes
-from lance_cuvs.segment.old_releases import Readers
-from lance_cuvs.segment.written import parse_partition_size
+from lance_cuvs.segment.written import WrittenSegment
 
 
 class IvfPqArtifactOutput:
@@ -75,7 +63,7 @@ class IvfPqArtifactOutput:
 
         `storage_options` are for its source, and for the artifact too unless it has its own.
         """
-        own = calls.artifact_options(storage_options, artifact_storage_options)
+        own = artifact_options(storage_options, artifact_storage_options)
         return cls(StoredArtifact.load(uri, own), storage_options)
 
     @property
@@ -134,34 +122,27 @@ class IvfPqArtifactOutput:
             dataset_uri: Where the source is now, if it has moved.
         """
         self._admit(storage_options, artifact_storage_options)
-        stored, started = self._stored, time.perf_counter()
-        target, model = parse_partition_size(target_partition_size), self.training.to_model()
+        stored = self._stored
+        started = time.perf_counter() - stored.report.seconds.get("total", 0)
         backend = "cpu" if stored.report.backend == "cpu" else "auto"
-        resources = calls.parse_resources(backend, None, None, host_memory_limit)
+        resources = Resources.parse(backend, host_memory_limit=host_memory_limit)
+        request = BuildRequest(
+            IndexSpec.parse(target_partition_size=target_partition_size), resources
+        )
         with reporting(progress) as report_progress:
             latest = self._latest(dataset_uri)
             provenance = source_version.provenance_of(stored, latest)
-            require_room(latest)
             column = path_of(latest.dataset.lance_schema, provenance.field_id) or self.column
-            indexes = ColumnIndexes(latest, provenance.field_id, column)
-            name = indexes.name_for(name)
-            warn(ExistingIndexWarning, *indexes.shadowing(name))
-            warn(ExistingIndexWarning, *indexes.change_of_metric(name, model.metric))
-            job = segments.SegmentJob(
-                snapshot=latest,
-                model=model,
-                interleaved=self.fragment_ids is None,
-                target_partition_size=target,
-                limits=resources.limits,
-                codes=self.training.codes_asked,
+            target = IndexTarget.find(Source(latest, column, None), name)
+            target.check()
+
+            def write(job: SegmentJob) -> tuple[WrittenSegment, Report]:
+                return from_artifact(job, stored, provenance, report_progress)
+
+            is_part = self.fragment_ids is not None
+            return make_segment(
+                target, self.training, request, write, started=started, is_part=is_part
             )
-            warn(QualityWarning, *Readers(latest).warnings(model))
-            if live := indexes.by_name.get(name):
-                job = inheriting(job, OpenIndex(Source(latest, column, None), live))
-            written, report = segments.from_artifact(job, stored, provenance, report_progress)
-        total = report.seconds.get("total", 0) + time.perf_counter() - started
-        report = replace(report, seconds=report.seconds | {"total": total})
-        return Segment(name, written, self.training.report, report, latest, resources)
 
     def index_options(
         self,
@@ -244,7 +225,7 @@ class IvfPqArtifactOutput:
 
         Args:
             queries: As for `nearest_exact`. By default `num_queries` rows are drawn with `seed`,
-                and none counts as its own neighbour.
+                and neither a row nor its near copies count as its neighbours.
             nprobes: The settings to score. Those past the number of partitions count as that.
             refine_factor: As in Lance: this many times `k` rows are ranked again, exactly.
             backend: What finds the exact neighbours.
@@ -256,27 +237,19 @@ class IvfPqArtifactOutput:
             the exact search's report, as JSON, under `lance_cuvs.report`.
         """
         self._admit(storage_options, artifact_storage_options)
-        k, seed = whole_number("k", k), whole_number("seed", seed, least=0)
         settings = parse_nprobes(nprobes, self.training.num_partitions)
-        factor = 1 if refine_factor is None else whole_number("refine_factor", refine_factor)
-        num_queries = whole_number("num_queries", num_queries, most=MAX_QUERIES)
-        request, metric = Request.parse(backend), self.training.to_model().metric
+        factor = optional_number("refine_factor", refine_factor) or 1
+        asked, resources = QueryRequest(queries, k, num_queries, seed), Resources.parse(backend)
         with reporting(progress) as report_progress:
             source = source_version.encoded_source(self._stored.origin, self._latest(dataset_uri))
-            refuse_multivectors(source.column)
-            if queries is None:
-                vectors, own_ids = draw_queries(source, metric, num_queries, seed)
-            else:
-                vectors, own_ids = parse_queries(queries, source.column, metric), None
+            trial = asked.trial(source, self.training.to_model().metric)
             self._stored.check_files()
-            search = ExactSearch(source, metric, vectors, min(k, max(source.num_rows, 1)))
-            evaluation = Evaluation(search, own_ids, settings, factor)
-            return predict_recall(self._stored, evaluation, request, report_progress)
+            return predict_recall(self._stored, trial, settings, factor, resources, report_progress)
 
     def _admit(self, storage_options: object, artifact_storage_options: object) -> None:
         """Use these credentials from now on."""
         given = storage.checked_options(storage_options)
-        if own := calls.artifact_options(given, artifact_storage_options):
+        if own := artifact_options(given, artifact_storage_options):
             self._stored = self._stored.with_options(own)
         if given:
             self._storage_options = (self._storage_options or {}) | given

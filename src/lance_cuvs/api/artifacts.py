@@ -10,14 +10,16 @@ import pyarrow as pa
 
 from lance_cuvs.api.artifact_output import IvfPqArtifactOutput
 from lance_cuvs.artifact import finalizing
+from lance_cuvs.artifact.root import Root
 from lance_cuvs.backends.memory import Size
 from lance_cuvs.backends.request import DeviceList, Request
-from lance_cuvs.build import planning as calls
-from lance_cuvs.build.artifacts import ArtifactJob, build_artifact
+from lance_cuvs.build.artifacts import ArtifactJob, build_artifact, open_executor
 from lance_cuvs.build.encode.vectors import encode_in_memory
+from lance_cuvs.build.planning import BuildRequest, artifact_options, plan_model, require_model
+from lance_cuvs.build.resources import Resources
 from lance_cuvs.lance_io.source import Dataset, Source
+from lance_cuvs.model.spec import IndexSpec
 from lance_cuvs.model.trained import IvfTrainingOutput
-from lance_cuvs.runtime.arguments import boolean
 from lance_cuvs.runtime.errors import ExistingIndexWarning, warn
 from lance_cuvs.runtime.progress import Progress, reporting
 from lance_cuvs.segment.live import ColumnIndexes
@@ -25,10 +27,20 @@ from lance_cuvs.segment.live import ColumnIndexes
 
 def build_ivf_pq_artifact(
     dataset_uri: Dataset,
-    column: str,
+    column: str | None = None,
     *,
     artifact_uri: str | os.PathLike[str],
-    training: IvfTrainingOutput,
+    training: IvfTrainingOutput | None = None,
+    index_type: str | None = None,
+    metric_type: str | None = None,
+    num_partitions: int | None = None,
+    num_sub_vectors: int | None = None,
+    num_bits: int | None = None,
+    sample_rate: int | None = None,
+    max_iters: int | None = None,
+    seed: int | None = None,
+    codes: str | None = None,
+    queries: Any = None,
     batch_size: int | None = None,
     filter_nan: bool = True,
     storage_options: dict[str, str] | None = None,
@@ -38,6 +50,7 @@ def build_ivf_pq_artifact(
     devices: DeviceList = None,
     shard_strategy: str = "auto",
     executor: str = "local",
+    ray_address: str | None = None,
     fragment_ids: Iterable[int] | None = None,
     memory_limit: Size = None,
     host_memory_limit: Size = None,
@@ -51,39 +64,42 @@ def build_ivf_pq_artifact(
     Args:
         artifact_uri: A new or empty directory outside the dataset, or one of our own.
         training: A model of any index type. It is rounded to the column's element type, as Lance
-            requires.
+            requires. By default the model that the directory holds, or else one is trained.
         batch_size: The most rows in a batch. It never changes the result.
         overwrite: Replace an artifact of ours. Other people's files are never replaced.
         shard_strategy: `single` uses one GPU, `forced` all that are allowed, and `auto` as many
             as repay their start-up.
         executor: `local`, or `ray` for the Ray cluster that this process is connected to.
+        ray_address: A cluster to join for the length of the call instead, or `auto` for the running
+            one.
         fragment_ids: Encode only these fragments, as one segment of an index.
         artifact_storage_options: For `artifact_uri` in place of `storage_options`, where it is in
             another store than the dataset.
     """
-    model = calls.parse_model(training)
-    resources = calls.parse_resources(backend, devices, memory_limit, host_memory_limit, batch_size)
-    filter_nan, overwrite = boolean("filter_nan", filter_nan), boolean("overwrite", overwrite)
-    runner = calls.parse_executor(executor, shard_strategy, resources)
-    artifact_options = calls.artifact_options(storage_options, artifact_storage_options)
+    spec = IndexSpec.parse(
+        index_type=index_type, metric_type=metric_type, num_partitions=num_partitions,
+        num_sub_vectors=num_sub_vectors, num_bits=num_bits, codes=codes, sample_rate=sample_rate,
+        max_iters=max_iters, seed=seed,
+    )  # fmt: skip
+    resources = Resources.parse(
+        backend, devices, memory_limit, host_memory_limit, batch_size, shard_strategy, executor,
+        ray_address,
+    )  # fmt: skip
+    root = Root(artifact_uri, artifact_options(storage_options, artifact_storage_options))
+    request = BuildRequest(spec, resources, filter_nan, training, queries, root, overwrite)
     with reporting(progress) as report_progress:
         source = Source.open(
             dataset_uri, column, storage_options=storage_options, fragment_ids=fragment_ids
         )
-        job = ArtifactJob(
-            source=source,
-            model=calls.for_column(model, source),
-            training_report=training.report,
-            artifact_uri=artifact_uri,
-            storage_options=artifact_options,
-            filter_nan=filter_nan,
-            overwrite=overwrite,
+        plan = plan_model(source, request, IndexSpec(index_type="IVF_PQ"))
+        with open_executor(resources) as runner:
+            training = plan.model(resources, report_progress)
+            metric = training.to_model().metric
+            warn(ExistingIndexWarning, *ColumnIndexes.of(source).change_of_metric(None, metric))
             # An open dataset chooses the version that its caller will finalize on.
-            resumes_older=isinstance(dataset_uri, str | os.PathLike),
-        )
-        indexes = ColumnIndexes.of(source)
-        warn(ExistingIndexWarning, *indexes.change_of_metric(None, model.metric))
-        stored = build_artifact(job, runner, report_progress)
+            resumes_older = isinstance(dataset_uri, str | os.PathLike)
+            job = ArtifactJob(source, training, root, request, resumes_older)
+            stored = build_artifact(job, runner, report_progress)
     finalizing.warn_if_overtaken(stored, source.snapshot)
     return IvfPqArtifactOutput(stored, storage_options, source.snapshot)
 
@@ -100,4 +116,4 @@ def encode_vectors(vectors: Any, *, training: IvfTrainingOutput, backend: str = 
         of Lance's columns. Rows that an index would leave out are not valid, and hold zeros. The
         schema's metadata has the report, as JSON, under `lance_cuvs.report`.
     """
-    return encode_in_memory(vectors, calls.parse_model(training), Request.parse(backend))
+    return encode_in_memory(vectors, require_model(training).to_model(), Request.parse(backend))

@@ -6,8 +6,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from lance_cuvs.backends.memory import Limits, Size
-from lance_cuvs.backends.request import DeviceList, Request
+from lance_cuvs.backends.memory import Size
+from lance_cuvs.backends.request import DeviceList
+from lance_cuvs.build.resources import Resources
 from lance_cuvs.lance_io.source import Dataset, Source
 from lance_cuvs.lance_io.source.queries import parse_queries, refuse_multivectors
 from lance_cuvs.numerics.metric import parse_metric
@@ -46,13 +47,13 @@ def nearest_exact(
         schema's metadata has the report, as JSON, under `lance_cuvs.report`.
     """
     metric, k = parse_metric(metric_type), whole_number("k", k)
-    request, limits = Request.parse(backend, devices), Limits.parse(memory_limit, host_memory_limit)
+    resources = Resources.parse(backend, devices, memory_limit, host_memory_limit)
     with reporting(progress) as report_progress:
         source = Source.open(dataset_uri, column, storage_options=storage_options)
         refuse_multivectors(source.column)
         vectors = parse_queries(queries, source.column, metric)
         search = ExactSearch(source, metric, vectors, min(k, max(source.num_rows, 1)))
-        best, report = search_exactly(search, request, limits, report_progress)
+        best, report = search_exactly(search, resources, report_progress)
     return pa.table(
         {"query": best.queries, "_rowid": best.row_ids, "_distance": metric.distances(best.costs)},
         metadata={REPORT_KEY: report.to_json()},

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import os
 from typing import Any
 
+from lance_cuvs.artifact.overlap import refuse_overlap
 from lance_cuvs.backends.memory import Size
 from lance_cuvs.backends.request import DeviceList
-from lance_cuvs.build import planning as calls
+from lance_cuvs.build.planning import BuildRequest, artifact_options, plan_model
+from lance_cuvs.build.resources import Resources
+from lance_cuvs.lance_io import storage
 from lance_cuvs.lance_io.source import Dataset, Source
+from lance_cuvs.model.spec import IndexSpec
 from lance_cuvs.model.trained import IvfPqTrainingOutput, IvfTrainingOutput
-from lance_cuvs.runtime.arguments import boolean
+from lance_cuvs.runtime.errors import InvalidArgumentError, InvalidModelError
 from lance_cuvs.runtime.progress import Progress, reporting
 
 
 def train_ivf(
     dataset: Dataset,
-    column: str,
+    column: str | None = None,
     *,
     index_type: str = "IVF_PQ",
     metric_type: str = "L2",
@@ -35,12 +39,16 @@ def train_ivf(
     host_memory_limit: Size = None,
     codes: str = "nearest",
     queries: Any = None,
+    model_uri: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    artifact_storage_options: dict[str, str] | None = None,
 ) -> IvfTrainingOutput:
     """Train IVF centroids, and what the index type codes rows with, on a sample of a column.
 
     Args:
         dataset: A path or URI; or an open dataset or LanceDB table, whose version is then used.
         column: A column of float16, float32 or float64 vectors; `a.b` names a nested one.
+            It is needed only among several.
         index_type: `IVF_PQ`, `IVF_RQ`, `IVF_SQ` or `IVF_FLAT`, in any letter case.
         metric_type: `L2` (or `euclidean`), `cosine` or `dot`, in any letter case.
         num_partitions: By default one for each 4,096 valid rows, but at most twice the
@@ -64,27 +72,27 @@ def train_ivf(
         codes: For `IVF_PQ`, `search` chooses each row's code to rank well, and not to be nearest.
             Training measures the gain, and keeps the nearest codes where there is none.
         queries: With `codes="search"`, 200 or more real queries, where they are unlike the rows.
+        model_uri: A file to save the model in. A bad place is refused before training.
+        overwrite: Replace a model that is in that file. Any other file is never replaced.
+        artifact_storage_options: For `model_uri` in place of `storage_options`.
     """
-    options = calls.parse_training(
-        index_type=index_type,
-        metric_type=metric_type,
-        **calls.given(
-            num_partitions=num_partitions, num_sub_vectors=num_sub_vectors, num_bits=num_bits
-        ),
-        sample_rate=sample_rate,
-        max_iters=max_iters,
-        seed=seed,
-        codes=codes,
-    )
-    filter_nan = boolean("filter_nan", filter_nan)
-    resources = calls.parse_resources(backend, devices, memory_limit, host_memory_limit)
+    spec = IndexSpec.parse(
+        index_type=index_type, metric_type=metric_type, num_partitions=num_partitions,
+        num_sub_vectors=num_sub_vectors, num_bits=num_bits, codes=codes, sample_rate=sample_rate,
+        max_iters=max_iters, seed=seed,
+    )  # fmt: skip
+    resources = Resources.parse(backend, devices, memory_limit, host_memory_limit)
+    request = BuildRequest(spec, resources, filter_nan, queries=queries, overwrite=overwrite)
+    own_options = artifact_options(storage_options, artifact_storage_options)
     with reporting(progress) as report_progress:
         source = Source.open(dataset, column, storage_options=storage_options)
-        options, vectors = calls.with_queries(options, queries, source)
-        job, options = calls.training_job(source, options, filter_nan=filter_nan)
-        return calls.run_training(
-            replace(job, queries=vectors), options, resources, report_progress
-        )
+        if model_uri is not None:
+            _check_model_file(model_uri, source, own_options, overwrite)
+        plan = plan_model(source, request, IndexSpec(index_type="IVF_PQ"))
+        training = plan.model(resources, report_progress)
+    if model_uri is not None:
+        training.save(model_uri, storage_options=own_options)
+    return training
 
 
 def train_ivf_pq(
@@ -108,7 +116,7 @@ def train_ivf_pq(
     codes: str = "nearest",
     queries: Any = None,
 ) -> IvfPqTrainingOutput:
-    """`train_ivf` for `IVF_PQ`."""
+    """Train IVF centroids and a PQ codebook, as `train_ivf` does with `index_type="IVF_PQ"`."""
     training = train_ivf(
         dataset_uri, column, index_type="IVF_PQ", metric_type=metric_type,
         num_partitions=num_partitions, num_sub_vectors=num_sub_vectors, sample_rate=sample_rate,
@@ -119,3 +127,25 @@ def train_ivf_pq(
     )  # fmt: skip
     assert isinstance(training, IvfPqTrainingOutput)
     return training
+
+
+def _check_model_file(
+    uri: storage.Uri, source: Source, options: storage.Options, overwrite: bool
+) -> None:
+    refuse_overlap(uri, source.uri)
+    shown = storage.shown(uri)
+    if (path := storage.local_path(uri)) is not None:
+        if path.is_dir():
+            raise InvalidArgumentError(f"{shown} is a directory; name a file for the model.")
+        storage.require_writable(path.parent)
+    if not (stored := storage.read_file(uri, options)):
+        return
+    try:
+        IvfTrainingOutput.from_bytes(stored, shown)
+    except InvalidModelError:
+        raise InvalidArgumentError(
+            f"{shown} exists and is not a model that we can read, so it is never replaced; "
+            "choose another file."
+        ) from None
+    if not overwrite:
+        raise InvalidArgumentError(f"{shown} holds a model; pass overwrite=True to replace it.")

@@ -13,7 +13,7 @@ from typing import Any
 
 from lance_cuvs.artifact.records import Document, Manifest, NewerFormatError, Plan, from_json
 from lance_cuvs.lance_io import storage
-from lance_cuvs.model.trained import MODEL_IN_ARTIFACT
+from lance_cuvs.model.saved import MODEL_IN_ARTIFACT
 from lance_cuvs.runtime.errors import (
     ArtifactConflictError,
     InvalidArgumentError,

@@ -193,7 +193,9 @@ class ArtifactWriter:
         self._confirm_lock = confirm_lock
         if PLAN in present and VERSION_FILE not in present:
             plan = root.readable(Plan, PLAN)
-            obstacle = self._obstacle(plan, origin_at) if plan else f"with a damaged {PLAN}"
+            obstacle: str | None = f"with a damaged {PLAN}"
+            if plan:
+                obstacle = obstacle_to(plan, self.origin, self._fingerprint, origin_at)
             if plan and not obstacle:
                 return self._resume(plan, present)
             if not (overwrite or (plan and plan.met_bad_row)):
@@ -205,29 +207,11 @@ class ArtifactWriter:
 
     def _adopt_finished(self) -> Plan:
         artifact = StoredArtifact.load(self._root.uri, self._root.options)
-        if obstacle := self._obstacle(artifact.manifest.plan, None):
+        if obstacle := obstacle_to(artifact.manifest.plan, self.origin, self._fingerprint, None):
             raise self._root.occupied(f"an artifact {obstacle}")
         artifact.check_files()
         self.finished, self.inventory = artifact, artifact.manifest.inventory
         return artifact.manifest.plan
-
-    def _obstacle(self, plan: Plan, origin_at: OriginAt | None) -> str | None:
-        """Why the work of `plan` is not the work that was asked for."""
-        found, wanted = plan.origin, self.origin
-        if difference := found.other_than(wanted.uri, wanted.column):
-            return difference
-        if plan.model_fingerprint != self._fingerprint:
-            return "for another model"
-        if found.fragment_ids != wanted.fragment_ids:
-            return "for other fragment_ids"
-        if found.version != wanted.version:
-            then = origin_at(found.version) if origin_at else None
-            if then is None:
-                return f"for version {found.version} of the source, not {wanted.version}"
-            wanted = then
-        if found.identity != wanted.identity:
-            return f"for other data than version {found.version} of the source now holds"
-        return None
 
     def _begin(self, build_id: str, shard_rows: int) -> Plan:
         model = self._training.to_bytes()
@@ -279,6 +263,27 @@ class ArtifactWriter:
         if confirm_lock is None:
             raise InvalidArtifactError(f"The build at {self._root.shown} has already ended.")
         confirm_lock()
+
+
+def obstacle_to(
+    plan: Plan, wanted: Origin, fingerprint: str, origin_at: OriginAt | None
+) -> str | None:
+    """Say why the work of `plan` is not for the wanted source and model, if it is not."""
+    found = plan.origin
+    if difference := found.other_than(wanted.uri, wanted.column):
+        return difference
+    if plan.model_fingerprint != fingerprint:
+        return "for another model"
+    if found.fragment_ids != wanted.fragment_ids:
+        return "for other fragment_ids"
+    if found.version != wanted.version:
+        then = origin_at(found.version) if origin_at else None
+        if then is None:
+            return f"for version {found.version} of the source, not {wanted.version}"
+        wanted = then
+    if found.identity != wanted.identity:
+        return f"for other data than version {found.version} of the source now holds"
+    return None
 
 
 def saved_training(

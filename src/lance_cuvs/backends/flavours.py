@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
 from importlib import metadata
 
 from lance_cuvs.backends.contract import Backend
@@ -35,34 +34,6 @@ def survey() -> dict[str, list[Device] | BackendUnavailableError]:
         except BackendUnavailableError as error:
             outcomes[backend.name] = error
     return outcomes | broken
-
-
-class Devices(list[Device]):
-    """A list of GPUs. When it is empty, `reason` and `explanation` say why."""
-
-    reason: str | None = None
-    explanation: str | None = None
-
-    def __repr__(self) -> str:
-        return super().__repr__() + (f"  # {self.explanation}" if self.explanation else "")
-
-
-def devices() -> Devices:
-    """The GPUs that an installed flavour can use, within `CUDA_VISIBLE_DEVICES`."""
-    found: dict[str, Device] = {}
-    failures = {}
-    for name, outcome in survey().items():
-        if isinstance(outcome, BackendUnavailableError):
-            failures[name] = outcome
-            continue
-        for device in outcome:
-            flavours = found.get(device.id, device).flavours
-            found[device.id] = replace(device, flavours=(*flavours, name))
-    listed = Devices(sorted(found.values(), key=lambda device: device.index or 0))
-    if not listed:
-        failure = one_error(failures)
-        listed.reason, listed.explanation = failure.reason, str(failure)
-    return listed
 
 
 @functools.cache

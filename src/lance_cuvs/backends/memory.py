@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 import re
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
+from typing import Any, TypeVar
 
 from lance_cuvs.backends.contract import Memory
 from lance_cuvs.runtime import control_groups
@@ -26,6 +29,7 @@ _MOST_LEFT_BEHIND = 128 << 20
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgt])(i?b?)|b?)\s*", re.IGNORECASE)
 
 Size = int | float | str | None
+Plan = TypeVar("Plan", bound=Any)
 
 
 def parse_size(name: str, size: object) -> int | None:
@@ -95,21 +99,34 @@ class Budget:
     def covers(self, need: Memory) -> bool:
         return need.host <= self.unreserved and need.device <= self.allowed.device
 
-    def shortfall(self, need: Memory) -> tuple[str, int, int]:
-        """The setting that is too low, the need and what is allowed."""
-        if need.device > self.allowed.device:
-            return "memory_limit", need.device, self.allowed.device
-        return "host_memory_limit", need.host, self.allowed.host
+    def fit(
+        self, plan: Plan, need: Callable[[Plan], Memory], field: str, sizes: Sequence[int]
+    ) -> Plan:
+        """Return the plan with the first of these falling `sizes` for `field` with which it fits.
+
+        If none does, it gets the last. `need` is the memory formula of the plan's stage.
+        """
+
+        def sized(size: int) -> Plan:
+            return replace(plan, **{field: size})
+
+        def fits(size: int) -> bool:
+            return self.covers(need(sized(size)))
+
+        return sized(sizes[bisect.bisect_left(sizes, x=True, hi=len(sizes) - 1, key=fits)])
 
     def require(self, doing: str, need: Memory, *, partitions: str = "fewer") -> None:
-        setting, needed, allowed = self.shortfall(need)
-        if needed > allowed:
-            where = "host" if setting.startswith("host") else "GPU"
-            raise MemoryLimitError(
-                f"{doing} needs at least {format_bytes(needed)} of {where} memory, but {setting} "
-                f"and what is free allow {format_bytes(allowed)}; raise {setting}, free some "
-                f"memory, or use {partitions} partitions."
-            )
+        """Raise unless `need` is allowed. `partitions` says whether fewer or more would help."""
+        for setting, where, needed, allowed in (
+            ("memory_limit", "GPU", need.device, self.allowed.device),
+            ("host_memory_limit", "host", need.host, self.allowed.host),
+        ):
+            if needed > allowed:
+                raise MemoryLimitError(
+                    f"{doing} needs at least {format_bytes(needed)} of {where} memory, but "
+                    f"{setting} and what is free allow {format_bytes(allowed)}; raise {setting}, "
+                    f"free some memory, or use {partitions} partitions."
+                )
 
 
 def free_host_memory(root: Path = Path("/")) -> float:

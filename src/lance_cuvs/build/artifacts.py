@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from lance_cuvs.artifact import ArtifactWriter, Inventory, Origin, Receipt, StoredArtifact
+from lance_cuvs.artifact.reuse import refuse_other_work
+from lance_cuvs.artifact.root import Root
 from lance_cuvs.build.encode.executor import (
     Executor,
     StartedEncoding,
@@ -18,9 +20,11 @@ from lance_cuvs.build.encode.executor import (
     start_encoding,
 )
 from lance_cuvs.build.encode.ledger import Ledger
+from lance_cuvs.build.encode.local import LocalExecutor
 from lance_cuvs.build.encode.shards import EncodingJob, Shard
+from lance_cuvs.build.planning import BuildRequest
+from lance_cuvs.build.resources import Resources
 from lance_cuvs.build.tally import Tally
-from lance_cuvs.lance_io import storage
 from lance_cuvs.lance_io.source import Source
 from lance_cuvs.model import Model
 from lance_cuvs.model.trained import IvfTrainingOutput
@@ -31,45 +35,67 @@ from lance_cuvs.runtime.errors import (
     LanceCuvsError,
     QualityWarning,
     StaleSourceWarning,
+    if_interrupted,
     warn,
 )
 from lance_cuvs.runtime.progress import Progress
-from lance_cuvs.runtime.report import Report
 from lance_cuvs.runtime.wording import listed
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ArtifactJob:
     source: Source
-    model: Model
-    training_report: Report
-    artifact_uri: storage.Uri
-    storage_options: storage.Options
-    filter_nan: bool
-    overwrite: bool
-    resumes_older: bool
+    training: IvfTrainingOutput
+    """The model, rounded to the column's element type."""
+    root: Root
+    request: BuildRequest
+    resumes_older: bool = True
     """Whether unfinished work on an earlier version of the source may be finished."""
 
+    @property
+    def model(self) -> Model:
+        return self.training.to_model()
 
+
+@contextmanager
+def open_executor(resources: Resources) -> Iterator[Executor]:
+    """Open the executor for an artifact's shards. Do so before training, as Ray may be absent."""
+    if not resources.uses_ray:
+        yield LocalExecutor(resources)
+        return
+    from lance_cuvs.build.ray.executor import ray_executor
+
+    with ray_executor(resources) as executor:
+        yield executor
+
+
+def check_artifact(job: ArtifactJob) -> None:
+    """Raise if `build_artifact` would refuse the work that is in the directory."""
+    if not job.request.overwrite:
+        origin_at = partial(_origin_at, job.source)
+        refuse_other_work(job.root, _origin(job.source), job.model.fingerprint(), origin_at)
+
+
+@if_interrupted("Repeat the call to resume; finished work is kept.")
 def build_artifact(job: ArtifactJob, executor: Executor, progress: Progress) -> StoredArtifact:
     source, shape, started = job.source, job.model.shape, time.perf_counter()
     encoding = start_encoding(source, shape, executor)
-    shard_rows = encoding.shard_rows
+    shard_rows, overwrite = encoding.shard_rows, job.request.overwrite
     inventory = _inventory(source, shard_rows)
     with ArtifactWriter(
-        job.artifact_uri,
+        job.root.uri,
         origin=_origin(source),
-        training=IvfTrainingOutput.from_model(job.model, job.training_report),
-        overwrite=job.overwrite,
-        storage_options=job.storage_options,
-        origin_at=partial(_origin_at, source) if job.resumes_older and not job.overwrite else None,
+        training=job.training,
+        overwrite=overwrite,
+        storage_options=job.root.options,
+        origin_at=partial(_origin_at, source) if job.resumes_older and not overwrite else None,
         shard_rows=shard_rows,
         inventory=inventory,
     ) as build:
         finish = partial(_finish, build, encoding, progress, started)
         if build.origin.version != source.version:
             # A row that stops the older version may have been repaired since.
-            if job.filter_nan or not build.met_bad_row:
+            if job.request.filter_nan or not build.met_bad_row:
                 older = source.at_version(build.origin.version)
                 is_of_use, staleness = worth_of(older, source)
                 warn(StaleSourceWarning, staleness)
@@ -104,7 +130,7 @@ def _finish(
     ledger = Ledger(build, source.num_rows, shape.num_partitions, progress)
     ledger.tally.seconds["start"] = time.perf_counter() - started
     pending = [shard for shard in shards if shard.index not in build.receipts]
-    encoding_job = EncodingJob(source, job.model, build.writer, job.filter_nan)
+    encoding_job = EncodingJob(source, job.model, build.writer, job.request.filter_nan)
     try:
         _refuse_rows_left_out(job, shards, build.receipts.values())
         report, warnings = encode_shards(encoding_job, encoding, pending, ledger)
@@ -147,7 +173,7 @@ def _inventory(source: Source, shard_rows: int) -> Inventory:
 
 def _refuse_rows_left_out(job: ArtifactJob, shards: list[Shard], done: Iterable[Receipt]) -> None:
     """Earlier work may have left out rows that this call refuses; find one to name."""
-    if job.filter_nan:
+    if job.request.filter_nan:
         return
     source, metric = job.source, job.model.metric
     buffer = np.empty((1024, source.column.dimension), source.column.dtype)

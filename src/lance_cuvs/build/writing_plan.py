@@ -10,16 +10,13 @@ from lance_cuvs.backends.memory import Budget, Limits
 from lance_cuvs.model import ModelShape
 from lance_cuvs.runtime.device import CPU
 from lance_cuvs.runtime.threads import MAX_THREADS, stage_threads
-from lance_cuvs.segment.pages import WritingPlan
+from lance_cuvs.segment.writer import WritingPlan
 
 _PAGE_BYTES = 8 << 20  # at 1 MiB, waiting for the GIL made writing two to three times slower
 _WINDOW_BYTES = 1 << 30
 _READER_BYTES = 32 << 20  # checking a shard takes its partition ids, and blocks of its file
 _THREAD_BYTES = 16 << 20  # what Arrow's allocator keeps for a thread, however small its pages
 _LIKELY_SKEW = 8
-_READ_SECONDS, _MERGED_BYTES_PER_SECOND = 5e-4, 5e8
-_SPREADING_SECONDS = 15.0
-"""Starting the workers again takes a few."""
 
 
 def writing_budget(shape: ModelShape, limits: Limits) -> Budget:
@@ -43,24 +40,6 @@ def plan_writing(shape: ModelShape, sizes: NDArray[np.int64], budget: Budget) ->
     read_row_bytes = 3 * shape.encoded_bytes  # in two windows, and as Lance reads it
     readers = max(min(share // _READER_BYTES, MAX_THREADS), 1)
     return WritingPlan(page_rows, min(share, _WINDOW_BYTES) // read_row_bytes, threads, readers)
-
-
-def is_worth_spreading(shape: ModelShape, rows: int, runs: int, plan: WritingPlan) -> bool:
-    """Every window reads every run, so the reads grow with the square of the rows."""
-    reads = runs * rows / max(plan.window_rows, 1)
-    seconds = reads * _READ_SECONDS + rows * shape.encoded_bytes / _MERGED_BYTES_PER_SECOND
-    return seconds > _SPREADING_SECONDS
-
-
-def for_workers(plan: WritingPlan, per_node: int) -> WritingPlan:
-    """A worker holds one window where the plan has two, but shares its host."""
-    threads, readers = (-(-2 * count // per_node) for count in (plan.threads, plan.readers))
-    return WritingPlan(
-        plan.page_rows,
-        2 * plan.window_rows // max(per_node, 2),
-        min(threads, plan.threads),
-        min(readers, plan.readers),
-    )
 
 
 def bytes_beside_writing(shape: ModelShape, num_vectors: int, budget: Budget) -> int:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import lance_cuvs
+from lance_cuvs.cli.describing import artifact_result
 from lance_cuvs.cli.measuring import K, Queries, read_queries, share
 from lance_cuvs.cli.options import (
     Artifact,
@@ -16,21 +17,19 @@ from lance_cuvs.cli.options import (
     numbers,
     option,
 )
+from lance_cuvs.cli.plot import Plot
 from lance_cuvs.cli.terminal import Result
+from lance_cuvs.runtime.wording import counted
 
 
 def inspect(artifact_uri: Artifact, store: Stores) -> Result:
     """Describe an artifact, and print the Python that finalizes it."""
-    from lance_cuvs.cli.describing import artifact_result
-
     artifact = lance_cuvs.IvfPqArtifactOutput.load(artifact_uri, **store.given())
     return artifact_result(artifact, store)
 
 
 def verify(artifact_uri: Artifact, *, dataset_uri: MovedDataset = None, store: Stores) -> Result:
     """Check that an artifact is intact and matches its dataset."""
-    from lance_cuvs.runtime.wording import counted
-
     artifact = lance_cuvs.IvfPqArtifactOutput.load(artifact_uri, **store.given())
     artifact.verify(dataset_uri=dataset_uri)
     rows, version = artifact.report.rows_indexed, artifact.dataset_version
@@ -73,13 +72,9 @@ def evaluate(
 ) -> Result:
     """Predict recall for each nprobes, before finalizing."""
     target = target_recall or 0.9
-    if plot is not None:
-        from lance_cuvs.cli.plot import Plot
-
-        drawing = Plot(plot.expanduser())
+    drawing = plot and Plot(plot.expanduser())
     artifact = lance_cuvs.IvfPqArtifactOutput.load(artifact_uri, **store.given())
-    vectors = None if queries is None else read_queries(queries)
-    curve = artifact.evaluate(vectors, **search.given()).to_pylist()
+    curve = artifact.evaluate(read_queries(queries), **search.given()).to_pylist()
     enough = min((row["nprobes"] for row in curve if row["recall"] >= target), default=None)
     lines = [
         "nprobes  recall  scanned",
@@ -87,7 +82,7 @@ def evaluate(
         "",
         _verdict(curve, target, enough, search.refine_factor, artifact.training.index_type),
     ]
-    if plot is not None:
+    if drawing:
         drawing.draw(curve, target, enough, artifact.report.partition_sizes)
         lines.append(f"The plot is in {plot}")
     return Result({"curve": curve, "target_recall": target, "nprobes": enough}, lines)
@@ -100,17 +95,14 @@ def _verdict(
     refine_factor: int | None,
     index_type: str,
 ) -> str:
-    from lance_cuvs.model.quantizers import QUANTIZERS
-
     if enough is not None:
         refined = f", with refine_factor={refine_factor}" if refine_factor else ""
         return f"The smallest of these to reach recall {target:g} is nprobes={enough}{refined}."
     remedies = [f"--refine-factor {4 * refine_factor if refine_factor else 10}"]
     if max(row["scanned"] for row in curve) < 0.999:
         remedies.insert(0, "higher --nprobes")
-    kind = QUANTIZERS[index_type]
-    sizes = " or ".join(f"--{name.replace('_', '-')}" for name in kind.defaults)
-    longer = f"a higher {sizes}, or " if len(kind.bit_choices) > 1 else ""
+    sizes = {"IVF_PQ": "--num-sub-vectors or --num-bits", "IVF_RQ": "--num-bits"}.get(index_type)
+    longer = f"a higher {sizes}, or " if sizes else ""
     return (
         f"None of these reaches recall {target:g}. Try {' or '.join(remedies)}, or build with "
         f"{longer}another --index-type."

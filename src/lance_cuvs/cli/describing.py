@@ -1,60 +1,54 @@
 """Models, artifacts and indexes, in words and as JSON."""
 
+from __future__ import annotations
+
+import re
 import statistics
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
-from lance_cuvs.api.artifact_output import IvfPqArtifactOutput
-from lance_cuvs.cli.finalizing import finalizing_code
 from lance_cuvs.cli.options import Stores
 from lance_cuvs.cli.terminal import Result, facts, with_flags
-from lance_cuvs.index.maintaining import Outcome
-from lance_cuvs.lance_io import storage
-from lance_cuvs.model.trained import IvfTrainingOutput
-from lance_cuvs.runtime.report import Report
+from lance_cuvs.runtime.secrets import public_options, redacted
+from lance_cuvs.runtime.uris import canonical, shown
 from lance_cuvs.runtime.wording import by_reason, counted
+
+if TYPE_CHECKING:
+    from lance_cuvs import IvfPqArtifactOutput, IvfTrainingOutput, MaintenanceResult, Report
 
 _DONE = {"build": "Built", "rebuild": "Rebuilt", "update": "Updated"}
 
 
-def model_line(model: IvfTrainingOutput) -> str:
-    partitions = counted(model.num_partitions, "partition")
-    return (
-        f"{model.index_type}, {model.metric_type}, {partitions}, {model.to_model().quantizer}"
-        + (f" for {model.search_gain:.3f} more recall" if model.search_gain else "")
-    )
-
-
 def model_result(model: IvfTrainingOutput, uri: str) -> Result:
     rows = {
-        "Saved": storage.shown(uri),
-        "Model": model_line(model),
+        "Saved": shown(uri),
+        "Model": model.describe(),
         "Sample": _rows(model.report),
         "Trained": _run(model.report),
     }
-    return Result({"model_uri": storage.canonical(uri), "model": _model(model)}, facts(rows))
+    return Result({"model_uri": canonical(uri), "model": model.to_dict()}, facts(rows))
 
 
 def artifact_result(artifact: IvfPqArtifactOutput, store: Stores) -> Result:
     report, model = artifact.report, artifact.training
-    code = finalizing_code(artifact, store.options, store.artifact_options)
+    code = _finalizing_code(artifact, store.options, store.artifact_options)
     document = {
-        "artifact_uri": storage.canonical(artifact.artifact_uri),
+        "artifact_uri": canonical(artifact.artifact_uri),
         "dataset_uri": artifact.dataset_uri,
         "dataset_version": artifact.dataset_version,
         "column": artifact.column,
         "fragment_ids": artifact.fragment_ids,
         "files": artifact.files,
-        "model": _model(model),
+        "model": model.to_dict(),
         "report": report.to_dict(),
         "finalize": "\n".join([*code, ""]),
     }
     rows = {
-        "Artifact": storage.shown(artifact.artifact_uri),
+        "Artifact": shown(artifact.artifact_uri),
         "Dataset": f"{artifact.dataset_uri}, version {artifact.dataset_version}",
         "Column": artifact.column,
         "Fragments": ",".join(map(str, artifact.fragment_ids or [])),
-        "Model": model_line(model),
+        "Model": model.describe(),
         "Indexed": _rows(report),
         "Partitions": _partitions(report),
         "Trained": _run(model.report),
@@ -63,46 +57,28 @@ def artifact_result(artifact: IvfPqArtifactOutput, store: Stores) -> Result:
     return Result(document, [*facts(rows), *_notes(model, report), "", *code])
 
 
-def index_result(outcome: Outcome, dry_run: bool) -> Result:
-    step, index, segment = outcome.step, outcome.index, outcome.segment
-    source = index.source if index else step.source
-    unindexed = index.unindexed_rows if index else source.num_rows
-    document = {
-        "action": step.action,
-        "reason": step.reason,
-        "dry_run": dry_run,
-        "dataset_uri": storage.canonical(source.uri),
-        "dataset_version": source.version,
-        "column": source.column.path,
-        "name": step.name,
-        "index_type": index and index.live.index_type,
-        "indexed_rows": source.num_rows - unindexed,
-        "unindexed_rows": unindexed,
-        "segments": len(index.stored) if index else 0,
-        "uuid": outcome.uuid,
-        "recall": outcome.score and outcome.score.recall,
-        "model": segment and _model(segment.training),
-        "report": segment and segment.report.to_dict(),
-    }
-    if index is None or segment is None:
-        what = "Nothing to do" if step.action == "none" else f"Would {step.action} {step.name}"
-        return Result(document, [f"{what}: {with_flags(step.reason)}."])
-    report, model, score = segment.report, segment.training, outcome.score
-    if step.action == "update":  # only what it encoded is news
-        report = replace(
-            report, rows_indexed=report.rows_indexed - report.resumed_rows, resumed_rows=0
+def index_lines(result: MaintenanceResult, setting: str) -> list[str]:
+    """Describe a run of `index`. `setting` is the search that its recall was measured with."""
+    report, model = result.report, result.model
+    if report is None or model is None:
+        what = (
+            "Nothing to do" if result.action == "none" else f"Would {result.action} {result.name}"
         )
+        return [f"{what}: {with_flags(result.reason)}."]
+    if is_update := result.action == "update":  # only what it encoded is news
+        encoded = report.rows_indexed - report.resumed_rows
+        report = replace(report, rows_indexed=encoded, resumed_rows=0)
     rows = {
-        "Index": f"{step.name}, {model.index_type} on column {source.column.path}",
-        "Dataset": f"{document['dataset_uri']}, version {source.version}",
-        "Model": model_line(model),
+        "Index": f"{result.name}, {model.index_type} on column {result.column}",
+        "Dataset": f"{result.dataset_uri}, version {result.dataset_version}",
+        "Model": model.describe(),
         "Encoded": _rows(report),
-        **coverage(source.num_rows - unindexed, unindexed, len(index.stored)),
-        "Partitions": None if step.action == "update" else _partitions(report),
-        "Recall": score and f"{score.recall:.3f} at {score.setting}",
-        _DONE[step.action]: _run(report),
+        **coverage(result.indexed_rows, result.unindexed_rows, result.segments),
+        "Partitions": None if is_update else _partitions(report),
+        "Recall": result.recall and f"{result.recall:.3f} at {setting}",
+        _DONE[result.action]: _run(report),
     }
-    return Result(document, [*facts(rows), *_notes(model, report)])
+    return [*facts(rows), *_notes(model, report)]
 
 
 def coverage(indexed: int, unindexed: int, segments: int) -> dict[str, str | None]:
@@ -124,20 +100,6 @@ def _notes(model: IvfTrainingOutput, report: Report) -> list[str]:
     return [facts({"Note": with_flags(note)})[0] for note in dict.fromkeys(reasons)]
 
 
-def _model(model: IvfTrainingOutput) -> dict[str, Any]:
-    return {
-        "index_type": model.index_type,
-        "metric_type": model.metric_type,
-        "dimension": model.ivf_centroids().type.list_size,
-        "num_partitions": model.num_partitions,
-        "num_sub_vectors": model.num_sub_vectors,
-        "num_bits": model.num_bits,
-        "codes": model.codes,
-        "search_gain": model.search_gain,
-        "report": model.report.to_dict(),
-    }
-
-
 def _rows(report: Report) -> str:
     reasons = by_reason(report.left_out_reasons)
     rows = counted(report.rows_indexed, "row")
@@ -153,3 +115,46 @@ def _run(report: Report) -> str:
     if report.resumed_rows:
         text += f", after {counted(report.resumed_rows, 'row')} were resumed"
     return text
+
+
+def _finalizing_code(
+    artifact: IvfPqArtifactOutput, options: dict[str, str], artifact_options: dict[str, str]
+) -> list[str]:
+    """Return the Python that finalizes an artifact. Every name goes in through `repr`."""
+    uri = canonical(artifact.artifact_uri)
+    settings, for_dataset = [], ""
+    if options:
+        settings += _assignment("storage_options", options, prefix="")
+        for_dataset = ", storage_options=storage_options"
+    for_artifact = for_dataset
+    if artifact_options != options:
+        settings += _assignment("artifact_storage_options", artifact_options, prefix="ARTIFACT_")
+        for_artifact += ", artifact_storage_options=artifact_storage_options"
+
+    imports = ["import lance", "from lance_cuvs import IvfPqArtifactOutput"]
+    if any("os.environ[" in line for line in settings):
+        imports.insert(0, "import os")
+    return [
+        "# To finalize the index, run this Python:",
+        *imports,
+        "",
+        *settings,
+        f"artifact = IvfPqArtifactOutput.load({uri!r}{for_artifact})",
+        "segment = artifact.write_segment()",
+        f"dataset = lance.dataset(artifact.dataset_uri{for_dataset})",
+        "dataset.commit_existing_index_segments(**segment.commit_options(dataset))",
+    ]
+
+
+def _assignment(name: str, options: dict[str, str], prefix: str) -> list[str]:
+    """Secrets are read from environment variables, whose names begin with `prefix`."""
+    entries = [f"    {key!r}: {_expression(key, options, prefix)}," for key in options]
+    return [f"{name} = {{", *entries, "}"]
+
+
+def _expression(key: str, options: dict[str, str], prefix: str) -> str:
+    value = options[key]
+    if key in public_options(options) and redacted(value, options) == value:
+        return repr(value)
+    variable = prefix + re.sub(r"\W", "_", key).upper()
+    return f"os.environ[{variable!r}]"

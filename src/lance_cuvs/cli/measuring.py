@@ -1,17 +1,15 @@
 """The options with which commands measure recall."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from lance_cuvs.cli.options import Group, option
 from lance_cuvs.runtime.errors import InvalidArgumentError
-
-if TYPE_CHECKING:
-    from lance_cuvs.evaluation.measured import Setting
 
 Queries = Annotated[
     Path | None, option("FILE.npy", "A query a row. [default: drawn from the dataset]", "--queries")
@@ -43,7 +41,9 @@ def share(text: str) -> float:
     return value
 
 
-def read_queries(path: Path) -> Any:
+def read_queries(path: Path | None) -> Any:
+    if path is None:
+        return None
     import numpy as np
 
     try:
@@ -55,13 +55,20 @@ def read_queries(path: Path) -> Any:
         ) from error
 
 
-def search_code(
-    column: str, metric: str, setting: "Setting", k: int, filter: str | None = None
-) -> dict[str, str]:
-    """To paste, by library."""
-    from lance_cuvs.evaluation.measured import ADVISED_PROBES
+def advised_settings(row: Mapping[str, Any]) -> dict[str, int]:
+    """Return Lance's arguments for a measured row.
 
-    settings, metric = setting.given(ADVISED_PROBES), metric.lower()
+    Lance's own `nprobes` would also cap the probes, so that a search with a filter can miss rows.
+    """
+    settings = {"minimum_nprobes": row["nprobes"], "refine_factor": row["refine_factor"]}
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def search_code(
+    column: str, metric: str, row: Mapping[str, Any], k: int, filter: str | None = None
+) -> dict[str, str]:
+    """Return, for each library, the line of Python that searches as a measured row did."""
+    settings, metric = advised_settings(row), metric.lower()
     nearest = {"k": k, "metric": metric, **settings}
     entries = ", ".join(f"{key!r}: {value!r}" for key, value in nearest.items())
     calls = "".join(f".{key}({value})" for key, value in settings.items())

@@ -67,14 +67,19 @@ class Group:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
+def given(*groups: Group) -> dict[str, Any]:
+    """Return the options of these groups that were given, as keyword arguments."""
+    return {name: value for group in groups for name, value in group.given().items()}
+
+
 @dataclass
 class Training(Group):
     index_type: Annotated[
         str | None,
         option(
             "TYPE",
-            "IVF_PQ, IVF_RQ, IVF_SQ or IVF_FLAT. [default: IVF_PQ, but `index` keeps the live one, "
-            "or chooses from the data]",
+            "IVF_PQ, IVF_RQ, IVF_SQ or IVF_FLAT; `index` keeps the live one, or chooses from the "
+            "data. [default: IVF_PQ]",
         ),
     ] = None
     metric_type: Annotated[
@@ -116,7 +121,7 @@ class Executor(StrEnum):
 
 @dataclass
 class Encoding(Group):
-    """Checked as they are parsed: `build` would otherwise meet a mistake only after training."""
+    """The options for encoding rows."""
 
     fragment_ids: Annotated[
         list[str] | None, option("LIST", "Encode only these fragments.", callback=numbers)
@@ -131,11 +136,13 @@ class Encoding(Group):
     executor: Annotated[
         Executor | None, option("NAME", "local or ray. [default: local]", case_sensitive=False)
     ] = None
+    ray_address: Annotated[
+        str | None, option("ADDRESS", "The cluster for --executor ray. [default: the running one]")
+    ] = None
 
-
-RayAddress = Annotated[
-    str | None, option("ADDRESS", "The cluster for --executor ray. [default: the running one]")
-]
+    def given(self) -> dict[str, Any]:
+        # Without an address, the library would expect this process to have joined a cluster.
+        return ({"ray_address": "auto"} if self.executor is Executor.RAY else {}) | super().given()
 
 
 @dataclass
@@ -154,7 +161,7 @@ class Running(Group):
 
 
 @dataclass
-class Store:
+class Store(Group):
     storage_options: Annotated[
         list[str] | None,
         option(
@@ -165,6 +172,9 @@ class Store:
     @property
     def options(self) -> dict[str, str]:
         return _as_dict(self.storage_options or [])
+
+    def given(self) -> dict[str, Any]:
+        return {"storage_options": self.options}
 
 
 @dataclass

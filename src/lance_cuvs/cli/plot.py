@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from lance_cuvs.lance_io.storage import require_writable
 from lance_cuvs.runtime.errors import InvalidArgumentError
+from lance_cuvs.runtime.uris import require_writable
 
 
 class Plot:

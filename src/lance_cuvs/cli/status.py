@@ -1,19 +1,23 @@
 """`status`: the state of an index, and the cheapest search that reaches a recall."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lance_cuvs.cli.measuring import QueryOptions, search_code, share
+import lance_cuvs
+from lance_cuvs.cli.describing import coverage
+from lance_cuvs.cli.measuring import QueryOptions, advised_settings, search_code, share
 from lance_cuvs.cli.options import Backend, Column, Dataset, Progress, Store, option
 from lance_cuvs.cli.terminal import Result, facts, option_name
 from lance_cuvs.runtime.errors import ExistingIndexWarning, QualityWarning, warn
+from lance_cuvs.runtime.uris import canonical
+from lance_cuvs.runtime.wording import counted, search_settings
 
 if TYPE_CHECKING:
     from lance_cuvs import IndexDescription
 
 _MOST_UNINDEXED = 0.01
+_OUR_TYPES = ("IVF_PQ", "IVF_RQ", "IVF_SQ", "IVF_FLAT")
 _COMMANDS = {"update": "lance-cuvs index", "rebuild": "lance-cuvs index --rebuild"}
 _LANCES_CALLS = {"update": "optimize_indices()", "rebuild": "optimize_indices(retrain=True)"}
 
@@ -35,49 +39,41 @@ def status(
     store: Store,
 ) -> Result:
     """Describe an index, and say whether it needs an update or a rebuild."""
-    from lance_cuvs.api import evaluation
-    from lance_cuvs.backends.memory import Limits
-    from lance_cuvs.backends.request import Request
-    from lance_cuvs.evaluation.measured import ADVISED_PROBES, Scorer
-    from lance_cuvs.index import health
-    from lance_cuvs.index.opened import OpenIndex
-    from lance_cuvs.lance_io import storage
-    from lance_cuvs.runtime.progress import reporting
 
-    asked, request = query_options.given(), Request.parse(backend or "auto")
+    asked = query_options.given()
     if asked and target_recall is None:
         raise typer.BadParameter("it needs --target-recall", param_hint=option_name(min(asked)))
-    index = OpenIndex.open(dataset, column, name, store.options)
-    source, description = index.source, health.describe(index)
-    uri = storage.canonical(source.uri)
-    document, lines = {"dataset_uri": uri, **description.to_dict()}, _lines(description, uri)
-    if index.has_rivals:
+    index = lance_cuvs.describe_index(dataset, column, name=name, **store.given())
+    uri = canonical(dataset)
+    document, lines = {"dataset_uri": uri, **index.to_dict()}, _lines(index, uri)
+    if index.column_indexes > 1:
         warn(ExistingIndexWarning, "Searches use only the oldest of this column's vector indexes.")
     if target_recall is None:
         return Result(document, lines)
 
-    if index.unindexed_rows > _MOST_UNINDEXED * source.num_rows:
+    if index.unindexed_rows > _MOST_UNINDEXED * (index.indexed_rows + index.unindexed_rows):
         warn(
             QualityWarning,
             "Unindexed rows are always found, so recall will be lower after an update.",
         )
-    trial = replace(evaluation.plan_trial(index, **asked), probes=ADVISED_PROBES)
-    with reporting(progress) as report_progress:
-        scorer = Scorer(trial, request, Limits(), report_progress)
-        scores = evaluation.search_settings(index, scorer, target_recall, report_progress)
-    best = evaluation.cheapest(scores, target_recall)
-    asking = trial.search.k, query_options.filter
-    code = search_code(description.column, index.metric, best.setting, *asking) if best else {}
+    curve = lance_cuvs.evaluate_index(
+        dataset, name=index.name, target_recall=target_recall, backend=backend or "auto",
+        progress=progress, **asked, **store.given(),
+    ).to_pylist()  # fmt: skip
+    enough = (row for row in curve if row["recall"] >= target_recall)
+    best = min(enough, key=lambda row: row["milliseconds"], default=None)
+    asking = query_options.k or 10, query_options.filter
+    code = search_code(index.column, index.metric_type, best, *asking) if best else {}
     document |= {
         "target_recall": target_recall,
-        "curve": [each._asdict() for each in scores],
-        "setting": best and best._asdict(),
+        "curve": curve,
+        "setting": best,
         "lance": code.get("Lance"),
         "lancedb": code.get("LanceDB"),
     }
-    shown = best or max(scores, key=lambda each: each.recall)
-    setting = shown.setting.in_words(ADVISED_PROBES)
-    figures = f"{setting}: recall {shown.recall:.3f} in {shown.milliseconds:.1f} ms"
+    row = best or max(curve, key=lambda row: row["recall"])
+    setting = search_settings(advised_settings(row))
+    figures = f"{setting}: recall {row['recall']:.3f} in {row['milliseconds']:.1f} ms"
     if best:
         lines += ["", f"The cheapest search that reaches {target_recall:g} is {figures}."]
     else:
@@ -89,9 +85,6 @@ def status(
 
 
 def _lines(index: "IndexDescription", uri: str) -> list[str]:
-    from lance_cuvs.cli.describing import coverage
-    from lance_cuvs.model.quantizers import QUANTIZERS
-    from lance_cuvs.runtime.wording import counted
 
     rows: dict[str, Any] = {
         "Index": f"{index.name}, {index.index_type} on column {index.column}",
@@ -106,6 +99,6 @@ def _lines(index: "IndexDescription", uri: str) -> list[str]:
         )
         drift = "unknown" if index.drift is None else f"{index.drift:.0%}"
         rows["Drift"] = f"{drift}, in {counted(index.new_rows or 0, 'row')} since training"
-    remedy = (_COMMANDS if index.index_type in QUANTIZERS else _LANCES_CALLS).get(index.advice)
+    remedy = (_COMMANDS if index.index_type in _OUR_TYPES else _LANCES_CALLS).get(index.advice)
     advice = f"{index.advice}, as {index.reason}" + (f"; run `{remedy}`" if remedy else "")
     return facts({**rows, "Advice": advice})

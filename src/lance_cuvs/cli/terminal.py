@@ -1,6 +1,7 @@
 """Everything that a command writes: its result, notices, warnings and errors."""
 
 import json
+import logging
 import math
 import os
 import re
@@ -17,18 +18,20 @@ from typing import Any, TextIO
 
 import typer
 
-from lance_cuvs.runtime.errors import LanceCuvsError, LanceCuvsWarning
+from lance_cuvs.runtime.errors import LanceCuvsError, LanceCuvsWarning, UsageError, log
+from lance_cuvs.runtime.secrets import redacted
 
 # Typer does not export this class, and its releases keep it in different packages.
 _UsageError: Any = typer.BadParameter.__mro__[1]
 _KEYWORDS = (
-    "artifact_uri|backend|batch_size|column|dataset_uri|devices|filter|filter_nan|fragment_ids|"
-    "host_memory_limit|index_type|k|max_iters|memory_limit|metric_type|name|nprobes|num_bits|"
-    "num_partitions|num_queries|num_sub_vectors|overwrite|refine_factor|sample_rate|seed|"
-    "target_partition_size|codes|max_bytes_per_row|max_rows|target_recall"
+    "artifact_uri|backend|batch_size|codes|column|dataset_uri|devices|executor|filter|filter_nan|"
+    "fragment_ids|host_memory_limit|index_type|k|max_bytes_per_row|max_iters|max_rows|memory_limit|"
+    "metric_type|min_recall|name|nprobes|num_bits|num_partitions|num_queries|num_sub_vectors|"
+    "overwrite|ray_address|rebuild|rebuild_if_needed|refine_factor|sample_rate|seed|"
+    "target_partition_size|target_recall"
 )
 # The first branch steps over quoted names, which are the user's own text.
-_KEYWORD = re.compile(rf"(?<!\w)'[^']*'|(?<!\S)({_KEYWORDS})(=True|=|(?=[ ,;]|\.?$))")
+_KEYWORD = re.compile(rf"(?<!\w)'[^']*'|(?<!\S)({_KEYWORDS})(=True|=\"\w+\"|=|(?=[ ,;]|\.?$))")
 _REPEATED_SECONDS = 1.0
 _PAIR = re.compile(r"(?<![^=,\s])([\w.-]+)\s*=(?=\s*(.*\S))", re.DOTALL)
 _JSON_PAIR = re.compile(r"""([\w.-]+)["']\s*:\s*["']([^"']+)""")
@@ -69,8 +72,11 @@ class Terminal:
         with _output_diverted(), warnings.catch_warnings():
             warnings.simplefilter("always", LanceCuvsWarning)
             warnings.showwarning = self._warn
-            with interruption("Interrupted."), self._terminable():
-                result = work()
+            try:
+                with self._terminable(), self._showing_the_log():
+                    result = work()
+            except KeyboardInterrupt as error:
+                raise Interrupted(" ".join(["Interrupted.", *notes_of(error)])) from None
         if self._as_json:
             self._write_json(result.document)
         else:
@@ -88,6 +94,8 @@ class Terminal:
             message = f"{message.rstrip('.')} (see `{command} --help`)."
         else:
             message = str(error) if isinstance(error, LanceCuvsError) else f"{kind}: {error}"
+            message = " ".join([message, *notes_of(error)])
+            status = 2 if isinstance(error, UsageError) else status
         message = self._presentable(message)
         notice(message if isinstance(error, Interrupted) else f"error: {message}")
         if self._as_json:
@@ -115,14 +123,27 @@ class Terminal:
         finally:
             signal.signal(signal.SIGTERM, before)
 
+    @contextmanager
+    def _showing_the_log(self) -> Iterator[None]:
+        def show(record: logging.LogRecord) -> bool:
+            notice(self._presentable(record.getMessage()))
+            return False  # so that no handler, such as Ray's, prints it again
+
+        level = log.level
+        log.setLevel(logging.INFO)
+        log.addFilter(show)
+        try:
+            yield
+        finally:
+            log.removeFilter(show)
+            log.setLevel(level)
+
     def _warn(self, message: Warning | str, *_: object, **__: object) -> None:
         if (text := self._presentable(str(message))) not in self._warnings:
             self._warnings.append(text)
             notice(f"warning: {text}")
 
     def _presentable(self, message: str) -> str:
-        from lance_cuvs.lance_io.storage import redacted
-
         return with_flags(redacted(message, self._pairs))
 
     def _write_json(self, document: dict[str, Any]) -> None:
@@ -146,19 +167,16 @@ def with_flags(message: str) -> str:
     """Respell the keyword arguments in one of the library's messages as options."""
 
     def respelt(found: re.Match[str]) -> str:
-        if not found[1] or not (found[2] or "_" in found[1]):
+        if not found[1] or not (found[2] or "_" in found[1] or found[1] == "nprobes"):
             return found[0]
-        return f"{option_name(found[1])} " if found[2] == "=" else option_name(found[1])
+        value = "" if found[2] == "=True" else found[2].replace("=", " ").replace('"', "")
+        return option_name(found[1]) + value
 
-    return _KEYWORD.sub(respelt, message)
+    return _KEYWORD.sub(respelt, message).replace("epeat the call", "epeat the command")
 
 
-@contextmanager
-def interruption(message: str) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        raise Interrupted(message) from None
+def notes_of(error: BaseException) -> list[str]:
+    return getattr(error, "__notes__", [])
 
 
 def _write(lines: Sequence[str], stream: TextIO) -> None:

@@ -1,9 +1,12 @@
 """`tune`: the index and the search that reach a recall soonest."""
 
+import json
 import shlex
+import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
+import lance_cuvs
 from lance_cuvs.cli.measuring import K, Queries, read_queries, search_code, share
 from lance_cuvs.cli.options import (
     METRIC_FLAGS,
@@ -15,10 +18,11 @@ from lance_cuvs.cli.options import (
     option,
     words,
 )
+from lance_cuvs.cli.plot import Plot
 from lance_cuvs.cli.terminal import Result, facts, option_name, with_flags
+from lance_cuvs.runtime.wording import candidate_name
 
-if TYPE_CHECKING:
-    from lance_cuvs.evaluation.tuning.tune import Row, Tuned
+Row = dict[str, Any]
 
 _BUILT_BY = ("index_type", "num_partitions", "num_sub_vectors", "num_bits", "codes")
 
@@ -51,39 +55,31 @@ def tune(
     store: Store,
 ) -> Result:
     """Try several indexes on a copy, and print how to build and search the best."""
-    from lance_cuvs.build import planning as calls
-    from lance_cuvs.cli.plot import Plot
-    from lance_cuvs.evaluation.measured import Setting
-    from lance_cuvs.evaluation.tuning.tune import Goal, label, run_tuning
-    from lance_cuvs.lance_io import storage
-    from lance_cuvs.lance_io.source import Source
-    from lance_cuvs.runtime.progress import reporting
-
-    resources = calls.parse_resources(backend or "auto", devices, memory_limit, host_memory_limit)
-    neighbours = 10 if k is None else k
-    goal = Goal.parse(target_recall, metric_type, neighbours, max_bytes_per_row, max_rows)
-    picture, asked = plot and Plot(plot), queries and read_queries(queries)
-    source = Source.open(dataset, column, storage_options=store.options)
-    with reporting(progress) as report_progress:
-        tuned = run_tuning(source, goal, asked, resources, report_progress)
+    picture = plot and Plot(plot)
+    warnings.filterwarnings("ignore", "No index reaches")  # that is a result here
+    table = lance_cuvs.tune(
+        dataset, column, target_recall=target_recall, metric_type=metric_type,
+        k=10 if k is None else k, queries=read_queries(queries), max_rows=max_rows,
+        max_bytes_per_row=max_bytes_per_row, backend=backend or "auto", devices=devices,
+        memory_limit=memory_limit, host_memory_limit=host_memory_limit, progress=progress,
+        **store.given(),
+    )  # fmt: skip
+    reaching, tuned = table.to_pylist(), json.loads(table.schema.metadata[b"lance_cuvs.tuning"])
     if picture:
-        picture.draw_tuning([(label(row), row) for row in tuned.timed], target_recall)
+        picture.draw_tuning([(candidate_name(row), row) for row in tuned["timed"]], target_recall)
 
-    uri, path = storage.canonical(source.uri), source.column.path
-    command, code = None, {}
+    command, code, sampled = None, {}, tuned["sampled_rows"]
+    measured = f"{tuned['metric_type']} recall@{tuned['k']} of {tuned['num_queries']:,} queries"
     lines = facts(
         {
-            "Dataset": f"{uri}, version {source.version}",
-            "Measured": f"{tuned.metric} recall@{goal.k} of {tuned.num_queries:,} queries, on "
-            + (f"{tuned.rows:,} of the rows" if tuned.is_sampled else "a copy"),
+            "Dataset": f"{tuned['dataset_uri']}, version {tuned['dataset_version']}",
+            "Measured": f"{measured}, on {f'{sampled:,} of the rows' if sampled else 'a copy'}",
         }
     )
-    if tuned.reaching:
-        best = tuned.reaching[0]
-        command = _command(uri, path, tuned, best)
-        setting = Setting(best["nprobes"], best["refine_factor"])
-        code = search_code(path, tuned.metric, setting, goal.k)
-        lines += ["", *_table([(label(row), row) for row in tuned.reaching])]
+    if reaching:
+        command = _command(tuned, reaching[0])
+        code = search_code(tuned["column"], tuned["metric_type"], reaching[0], tuned["k"])
+        lines += ["", *_table(reaching)]
         lines += [
             "",
             "# Build the first",
@@ -92,16 +88,13 @@ def tune(
         for library, line in code.items():
             lines += ["", f"# Search it in {library}", line]
     else:
-        outcome, _, remedy = tuned.shortfall(goal).partition("; ")
+        outcome, _, remedy = tuned["shortfall"].partition("; ")
         lines += ["", f"{outcome}; {with_flags(remedy)}"]
     document = {
-        "dataset_uri": uri,
-        "column": path,
-        "metric_type": tuned.metric.value,
+        **{key: tuned[key] for key in ("dataset_uri", "column", "metric_type", "nearest")},
         "target_recall": target_recall,
-        "sampled": tuned.is_sampled,
-        "candidates": tuned.reaching,
-        "nearest": None if tuned.reaching else tuned.nearest,
+        "sampled": sampled is not None,
+        "candidates": reaching,
         "command": command,
         "lance": code.get("Lance"),
         "lancedb": code.get("LanceDB"),
@@ -109,24 +102,24 @@ def tune(
     return Result(document, lines)
 
 
-def _command(uri: str, column: str, tuned: "Tuned", best: "Row") -> str:
-    options: dict[str, Any] = {"column": column, "metric": tuned.metric.lower()}
+def _command(tuned: dict[str, Any], best: Row) -> str:
+    options: dict[str, Any] = {"column": tuned["column"], "metric": tuned["metric_type"].lower()}
     options |= {name: best[name] for name in _BUILT_BY if best[name] is not None}
     if best["index_type"] != "IVF_PQ":
         del options["codes"]
     flags = [word for name, value in options.items() for word in (option_name(name), str(value))]
-    if tuned.has_index:
+    if tuned["has_index"]:
         flags.append("--rebuild")
-    return shlex.join(["lance-cuvs", "index", uri, *flags])
+    return shlex.join(["lance-cuvs", "index", tuned["dataset_uri"], *flags])
 
 
-def _table(rows: "list[tuple[str, Row]]") -> list[str]:
+def _table(rows: list[Row]) -> list[str]:
     cells = [["Index", "Codes", "nprobes", "refine_factor", "Recall", "ms", "Bytes a row"]]
-    for name, row in rows:
+    for row in rows:
         codes = row["codes"] if row["index_type"] == "IVF_PQ" else ""
         search = str(row["nprobes"]), str(row["refine_factor"] or "")
         figures = f"{row['recall']:.3f}", f"{row['milliseconds']:.2f}", f"{row['bytes_per_row']:,}"
-        cells.append([name, codes, *search, *figures])
+        cells.append([candidate_name(row), codes, *search, *figures])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [
         "  ".join(

@@ -1,25 +1,33 @@
-"""The only code that commits an index to the user's dataset, or first to a scratch clone of it."""
+"""Calling the caller's commit function, and finding out what came of it.
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+Files may go only when no version has them and none can get them: a store can apply a request
+late, and Lance commits a segment that has no files.
+"""
 
+from __future__ import annotations
+
+from collections import UserList
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import lance
 from lance.commit import CommitConflictError
 
-from lance_cuvs.cli.terminal import Interrupted
 from lance_cuvs.index.opened import OpenIndex
-from lance_cuvs.lance_io import storage
+from lance_cuvs.lance_io.internals import committed_ns
 from lance_cuvs.lance_io.source import Snapshot
-from lance_cuvs.runtime.errors import StaleDatasetError, StorageError
-from lance_cuvs.segment.format.layout import AUXILIARY_FILE, INDEX_FILE, INDICES
+from lance_cuvs.runtime.errors import InvalidArgumentError, StaleDatasetError, StorageError
 from lance_cuvs.segment.live import version_with
 
+Commit = Callable[..., object]
+"""Called as `commit(dataset, index_name=..., column=..., segments=...)`."""
+
+_NOT_COMMITTED = "Nothing was committed, so the dataset is as it was. Repeat the call."
+_COMMITTED = "The index was already committed."
 _UNKNOWN = (
     "The outcome of the commit is unknown, as the store may yet apply it. Either index serves "
-    "searches, and the new files are kept. Repeat the command."
+    "searches, and the new files are kept. Repeat the call."
 )
 
 
@@ -27,70 +35,100 @@ class EmptyCommitError(StaleDatasetError):
     """The segments were committed, but another writer had just taken all their rows."""
 
 
-def commit(snapshot: Snapshot, options: dict[str, Any], needed: set[str]) -> OpenIndex:
-    """Return the index in the new version. Raises `StaleDatasetError` if another writer won.
+class CommitFailed(Exception):
+    """Carries the commit function's own `error` past our retries, whatever its class."""
 
-    `needed` gains the UUIDs of the segments, for as long as a version has them or may get them.
-    """
-    uuids, before = {entry.uuid for entry in options["segments"]}, set(needed)
-    handle = snapshot.at_version(snapshot.version).dataset  # a commit moves its handle
-    try:
-        needed |= uuids
-        doing = f"commit the index to {storage.shown(snapshot.uri)}"
-        with snapshot.guarded(doing), suppress(CommitConflictError):
-            handle.commit_existing_index_segments(**options)
-        # A request that was sent twice can conflict with itself.
-        version = handle.version if handle.version > snapshot.version else _landed(snapshot, uuids)
-    except (StorageError, KeyboardInterrupt) as error:
-        version = _version_despite(error, snapshot, uuids)
-    if version is None:
-        needed &= before
-        raise StaleDatasetError(f"Another writer's commit conflicts with one on {snapshot}.")
-    index = OpenIndex.open(snapshot.at_version(version), None, options["index_name"], None)
-    # Lance drops fragments from a segment, even all of them, without a word.
-    if not any(index.segment_rows.get(uuid) for uuid in uuids):
-        raise EmptyCommitError(f"The new segments cover nothing in {index.source.snapshot}.")
-    return index
+    def __init__(self, error: Exception) -> None:
+        self.error = error
 
 
-def _version_despite(error: BaseException, snapshot: Snapshot, uuids: set[str]) -> int:
-    """The version that a failed or interrupted commit made, if it shows by now."""
-    version = None
-    with suppress(StorageError, KeyboardInterrupt):
-        version = _landed(snapshot, uuids)
-    if isinstance(error, KeyboardInterrupt):
-        outcome = "The index was already committed." if version else _UNKNOWN
-        raise Interrupted(f"Interrupted. {outcome}") from None
-    if version is None:
-        raise StorageError(f"{str(error).rstrip('.')}. {_UNKNOWN}") from None
-    return version
+class Committer:
+    """Makes the commits of one call of `maintain_index`."""
+
+    def __init__(self, commit: Commit, handle: lance.LanceDataset | None) -> None:
+        """`handle` is the caller's own, which knows its catalogue and its lock."""
+        self._commit, self._handle = commit, handle
+        self.needed: set[str] = set()
+        """The UUIDs of the segments that a version has, or may yet get."""
+        self.outcome = _NOT_COMMITTED
+        """What has become of the dataset so far, as a note for an exception."""
+
+    def commit(self, snapshot: Snapshot, options: dict[str, Any]) -> OpenIndex:
+        """Commit on that version, and return the index as the new version has it.
+
+        Raises `StaleDatasetError` if another writer's commit conflicts.
+        """
+        dataset, segments = self._handle_at(snapshot), _Segments(options["segments"])
+        uuids, before = {each.uuid for each in options["segments"]}, (self.needed, self.outcome)
+        self.needed, self.outcome = self.needed | uuids, _UNKNOWN
+        error = None
+        try:
+            self._commit(dataset, **{**options, "segments": segments})
+        except BaseException as raised:
+            error = raised
+        if not segments.were_read:
+            self.needed, self.outcome = before
+        if error and not isinstance(error, CommitConflictError):
+            self._fail(error, snapshot, uuids)
+
+        # Even after a conflict: a request that was sent twice can conflict with itself.
+        if landed := self._find_landed(snapshot, uuids):
+            index = OpenIndex.open(landed, None, options["index_name"], None)
+            # Lance drops fragments from a segment, even all of them, without a word.
+            if not any(index.segment_rows.get(uuid) for uuid in uuids):
+                raise EmptyCommitError(f"The new segments cover nothing in {landed}.")
+            return index
+        if error:
+            self.needed, self.outcome = before
+            raise StaleDatasetError(f"Another writer's commit conflicts with one on {snapshot}.")
+        raise InvalidArgumentError(
+            "The commit function returned, but no version has the new index; it must call "
+            "dataset.commit_existing_index_segments(**options), or raise to refuse."
+        )
+
+    def _fail(self, error: BaseException, snapshot: Snapshot, uuids: set[str]) -> NoReturn:
+        """Find out what can be known of the outcome, and pass the function's exception on."""
+        with suppress(StorageError, KeyboardInterrupt):
+            is_sent = self.outcome == _UNKNOWN and not self._find_landed(snapshot, uuids)
+            # Lance reports a conflict with a clean-up as a missing file.
+            if is_sent and isinstance(error, OSError) and not snapshot.reopened(snapshot.version):
+                raise StaleDatasetError(f"{snapshot} was cleaned up during the commit.")
+        raise CommitFailed(error) if isinstance(error, Exception) else error
+
+    def _handle_at(self, snapshot: Snapshot) -> lance.LanceDataset:
+        """Return a handle at the version that the segments were checked against."""
+        if self._handle is None:
+            return snapshot.at_version(snapshot.version).dataset  # a copy, as a commit moves it
+        with snapshot.guarded(f"open {snapshot}"):
+            self._handle.checkout_latest()
+            is_there = self._handle.version == snapshot.version
+            handle = self._handle if is_there else self._handle.checkout_version(snapshot.version)
+        if committed_ns(handle) != snapshot.committed_ns:
+            raise StaleDatasetError(f"The dataset was recreated after {snapshot}.")
+        return handle
+
+    def _find_landed(self, snapshot: Snapshot, uuids: set[str]) -> Snapshot | None:
+        """Ask the store, and not the function, for a later version that has the segments."""
+        latest = snapshot.reopened()
+        version = latest and version_with(latest, uuids, after=snapshot.version)
+        if not (latest and version):
+            return None
+        self.outcome = _COMMITTED
+        return latest.at_version(version)
 
 
-def _landed(snapshot: Snapshot, uuids: set[str]) -> int | None:
-    latest = snapshot.reopened()
-    return version_with(latest, uuids, after=snapshot.version) if latest else None
+class _Segments(UserList[lance.Index]):
+    """A commit's entries. A function that never reads them cannot have sent them anywhere."""
 
+    were_read = False
 
-@contextmanager
-def rehearsed(snapshot: Snapshot, options: dict[str, Any]) -> Iterator[OpenIndex]:
-    """The index as that commit would make it. Lance searches only what has been committed."""
-    with storage.scratch_folder() as scratch:
-        root = scratch / "clone.lance"
-        with snapshot.guarded(f"try the index on a clone of {snapshot}"):
-            clone = snapshot.dataset.shallow_clone(root, snapshot.version)
-            for entry in options["segments"]:
-                _lend_files(snapshot, f"{INDICES}/{entry.uuid}", root)
-            # The clone has no earlier version for Lance to compare the fragments with.
-            entries = [replace(each, dataset_version=clone.version) for each in options["segments"]]
-            clone.commit_existing_index_segments(**{**options, "segments": entries})
-        yield OpenIndex.open(clone, None, options["index_name"], None)
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("data", "__dict__"):
+            self.were_read = True
+        return super().__getattribute__(name)
 
+    def __init__(self, entries: Iterable[lance.Index] = ()) -> None:
+        self.data = list(entries)
 
-def _lend_files(snapshot: Snapshot, name: str, root: Path) -> None:
-    folder = snapshot.folder(name)
-    (root / name).mkdir(parents=True)
-    for file in (INDEX_FILE, AUXILIARY_FILE):
-        if isinstance(folder, storage.LocalFolder):
-            os.symlink(folder.root / file, root / name / file)
-        else:
-            folder.copy_out(file, root / name / file)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self.data,)

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.index.opened import OpenIndex
-from lance_cuvs.index.past_drift import PastDrift
 from lance_cuvs.lance_io.source import Picks, Source, spans
 from lance_cuvs.lance_io.source.drawing import draw_positions
 from lance_cuvs.numerics.arrays import Floats, slices
@@ -23,6 +22,7 @@ from lance_cuvs.numerics.nearest import Scores
 from lance_cuvs.numerics.screening import RowStatus, as_points, screen, unit_rows
 from lance_cuvs.runtime.errors import InvalidModelError
 from lance_cuvs.runtime.threads import each_block, each_file, single_threaded_blas
+from lance_cuvs.segment.hints import PastDrift
 
 _TABLE_ROWS, _NEW_ROWS = 1024, 512
 _FEWEST_ROWS = 16

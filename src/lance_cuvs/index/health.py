@@ -1,4 +1,4 @@
-"""`describe_index`: what state an index is in, and whether to update or rebuild it."""
+"""What state an index is in, and whether to update or rebuild it."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import numpy as np
 
 from lance_cuvs.index.drift import Drift, Drifts, measure_drift
 from lance_cuvs.index.opened import OpenIndex
-from lance_cuvs.lance_io.source import Dataset
 from lance_cuvs.model.quantizers import QUANTIZERS
 from lance_cuvs.runtime.errors import InvalidModelError
+from lance_cuvs.segment.live import ColumnIndexes
 
 Advice = Literal["none", "update", "rebuild"]
 
@@ -26,7 +26,10 @@ _MOST_TURNOVER = 0.9
 
 @dataclass(frozen=True)
 class IndexDescription:
-    """What follows `segments` is None if the index is untrained, unreadable or a legacy one."""
+    """The state of a committed index.
+
+    The fields from `num_partitions` to `drift` are None if it is untrained, unreadable or legacy.
+    """
 
     name: str
     column: str
@@ -54,23 +57,11 @@ class IndexDescription:
     None where no older row is left.
     """
 
+    column_indexes: int = 1
+    """How many vector indexes the column has. Searches use only the oldest."""
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
-
-
-def describe_index(
-    dataset: Dataset,
-    column: str | None = None,
-    *,
-    name: str | None = None,
-    storage_options: dict[str, str] | None = None,
-) -> IndexDescription:
-    """Say whether the live index needs an update or a rebuild. Arguments are as for `read_model`.
-
-    It reads the index's centroids, up to 128 MiB of each segment and about 2,000 rows. Where
-    rows were updated it also reads 64 partitions, and of IVF_PQ under dot all that Lance wrote.
-    """
-    return describe(OpenIndex.open(dataset, column, name, storage_options))
 
 
 def describe(index: OpenIndex) -> IndexDescription:
@@ -103,6 +94,7 @@ def describe(index: OpenIndex) -> IndexDescription:
         indexed_rows=source.num_rows - index.unindexed_rows,
         unindexed_rows=index.unindexed_rows,
         segments=len(index.stored),
+        column_indexes=len(ColumnIndexes.of(source).by_name),
         **measures,
     )
 

@@ -1,167 +1,214 @@
-"""One run of `index`: making a segment, keeping up with other writers, and the recall check."""
+"""One run of `maintain_index`: making a segment, keeping up with other writers, and committing."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lance_cuvs.api.evaluation import plan_trial
-from lance_cuvs.build.encode.shards import Resources
-from lance_cuvs.cli.terminal import notice
-from lance_cuvs.evaluation.measured import Score, Scorer, Setting
-from lance_cuvs.index.committing import EmptyCommitError, commit, rehearsed
-from lance_cuvs.index.deciding import IndexRequest, Step, decide
+from lance_cuvs.index.building import plan_build, run_build
+from lance_cuvs.index.committing import Committer, EmptyCommitError
+from lance_cuvs.index.deciding import Action, MaintenanceRequest, Step, build_request, decide
 from lance_cuvs.index.opened import OpenIndex
 from lance_cuvs.index.segment import Segment
+from lance_cuvs.index.update import plan_update, run_update
+from lance_cuvs.lance_io import storage
 from lance_cuvs.lance_io.source import Source
 from lance_cuvs.lance_io.source.column import path_of
+from lance_cuvs.model.trained import IvfTrainingOutput
 from lance_cuvs.runtime.errors import (
     InvalidDataError,
-    LanceCuvsError,
+    LanceCuvsWarning,
+    RecallError,
     StaleDatasetError,
     StorageError,
+    log,
+    warn,
 )
-from lance_cuvs.runtime.progress import reporting
+from lance_cuvs.runtime.progress import Progress
+from lance_cuvs.runtime.report import Report
 from lance_cuvs.segment import files
 
 _ATTEMPTS = 8
 
 
-class RecallError(LanceCuvsError):
-    """The new index is below `--min-recall`."""
+@dataclass(frozen=True, kw_only=True)
+class MaintenanceResult:
+    """What `maintain_index` did or would do, and the state of the index afterwards."""
 
-
-@dataclass(frozen=True)
-class RecallCheck:
-    min_recall: float
-    setting: Setting
-    query_options: dict[str, Any]
-    """For `plan_trial`."""
-    resources: Resources
-    progress: bool
-
-    def passed(self, source: Source, options: dict[str, Any]) -> Score:
-        request, limits = self.resources.request, self.resources.limits
-        with rehearsed(source.snapshot, options) as index, reporting(self.progress) as progress:
-            trial = plan_trial(index, **self.query_options)
-            # The clone has the same rows, but only the original's pages can be read directly.
-            trial = replace(trial, search=replace(trial.search, source=source))
-            score = Scorer(trial, request, limits, progress).score(self.setting)
-        if score.recall < self.min_recall:
-            raise RecallError(
-                f"The new index has recall {score.recall:.3f} at {self.setting}, below "
-                f"--min-recall {self.min_recall:g}, so nothing was committed. Pass the --nprobes "
-                "and --refine-factor that your searches use, or rebuild with a larger code."
-            )
-        return score
-
-
-@dataclass(frozen=True)
-class Outcome:
-    step: Step
-    index: OpenIndex | None
-    """As it is now."""
-    segment: Segment | None = None
+    action: Action
+    """One of `build`, `update`, `rebuild` and `none`."""
+    reason: str
+    dry_run: bool
+    dataset_uri: str
+    dataset_version: int
+    """The version that has the new index; without a commit, the one that was looked at."""
+    column: str
+    name: str
+    index_type: str | None
+    """The live index's type; None while there is no index."""
+    indexed_rows: int
+    unindexed_rows: int
+    segments: int
     uuid: str | None = None
-    score: Score | None = None
+    """The UUID of the committed segment. This and the rest are None if nothing was committed."""
+    recall: float | None = None
+    """The recall that was measured for `min_recall`."""
+    model: IvfTrainingOutput | None = None
+    report: Report | None = field(default=None, repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields as values that JSON can hold, as `lance-cuvs index --json` does."""
+        model, report = self.model, self.report
+        return vars(self) | {
+            "model": model and model.to_dict(),
+            "report": report and report.to_dict(),
+        }
 
 
 @dataclass(frozen=True)
-class IndexRun:
-    request: IndexRequest
-    make: Callable[[Step, Segment | None], Segment | None]
-    """Builds or updates, given an earlier segment to take codes from. None for a dry run."""
-    check: RecallCheck | None
-    needed: set[str] = field(default_factory=set)
-    """The UUIDs of the segments that a version has, or may yet get. All others are removed."""
+class Maintenance:
+    request: MaintenanceRequest
+    committer: Committer
+    progress: Progress
 
-    def run(self, source: Source) -> Outcome:
+    def run(self, source: Source) -> MaintenanceResult:
         step = decide(self.request, source)
         try:
             return self._take_if_trainable(step)
         except RecallError:
             if not (step.action == "update" and self.request.rebuild_if_needed):
                 raise
-        notice("The update is below --min-recall; rebuilding instead.")
         return self._take(replace(step, action="rebuild", reason="an update was below the recall"))
 
-    def _take_if_trainable(self, step: Step) -> Outcome:
+    def _take_if_trainable(self, step: Step) -> MaintenanceResult:
+        """Take the step, or the next best if the table is too small to train on."""
+        live = step.target.live
         try:
             return self._take(step)
         except InvalidDataError as error:
-            if not error.is_too_few_rows or (self.request.rebuild and step.index):
+            if not error.is_too_few_rows or (self.request.rebuild and live):
                 raise
-            if step.index and step.index.damaged and not step.index.largest.is_readable:
+            if live and live.damaged and not live.largest.is_readable:
                 raise InvalidDataError(
                     f"The index is damaged, and too few rows are left to build another; call "
-                    f"dataset.drop_index({step.name!r}) to make searches work. {error}"
+                    f"dataset.drop_index({live.name!r}) to make searches work. {error}"
                 ) from None
             reason = f"the table is too small to train on yet. {error}".removesuffix(".")
         if step.action == "rebuild":
-            return self._take(decide(self._without_rebuilding, step.source))
-        return Outcome(replace(step, action="none", reason=reason), step.index)
+            return self._take(self._decide_without_rebuilding(step.target.source))
+        return self._result(replace(step, action="none", reason=reason), live)
 
-    def _take(self, step: Step) -> Outcome:
+    def _take(self, step: Step) -> MaintenanceResult:
+        """Take the step, and then remove every folder that it wrote and no version needs."""
         with files.recorded() as written:
             try:
-                return self._commit(step)
+                return self._make_and_commit(step)
             finally:
                 for each in written:
-                    if each.uuid not in self.needed:
+                    if each.uuid not in self.committer.needed:
                         with suppress(StorageError):  # keep the outcome that matters
-                            each.remove(step.source.snapshot)
+                            each.remove(step.target.source.snapshot)
 
-    def _commit(self, step: Step) -> Outcome:
+    def _make_and_commit(self, step: Step) -> MaintenanceResult:
         segment: Segment | None = None
-        scores: dict[str, Score] = {}  # by model: catching up changes little else
+        recalls: dict[str, float] = {}  # by model, as catching up changes little else
         for _ in range(_ATTEMPTS):
             try:
-                segment = segment or self._made(step, None)
+                segment = segment or self._make(step, None)
                 if segment is not None:
-                    step, segment = self._caught_up(step, segment)
+                    step, segment = self._catch_up(step, segment)
                 if segment is None:
-                    return Outcome(step, step.index)
-                snapshot, model = step.source.snapshot, segment.training.to_model().fingerprint()
-                options = segment.commit_options(
-                    snapshot.dataset, catch_up=not self.request.in_parts
-                )
-                if self.check and model not in scores:
-                    scores[model] = self.check.passed(step.source, options)
-                index = commit(snapshot, options, self.needed)
-                return Outcome(step, index, segment, options["segments"][0].uuid, scores.get(model))
+                    return self._result(step, step.target.live)
+                return self._commit(step, segment, recalls)
             except EmptyCommitError:
                 segment = None
             except StaleDatasetError:
                 pass
             except StorageError:
-                if step.source.snapshot.reopened(step.source.version):  # or it was cleaned up
+                source = step.target.source
+                if source.snapshot.reopened(source.version):  # or else it was cleaned up
                     raise
             if segment is None:
-                step = decide(self.request, _latest(step.source))
+                step = decide(self.request, _at_latest_version(step.target.source))
         raise StaleDatasetError(
             f"Other writers got in the way of the commit {_ATTEMPTS} times, and the index is as it "
-            "was; repeat the command when they are quieter."
+            "was; repeat the call when they are quieter."
         )
 
-    def _caught_up(self, step: Step, segment: Segment) -> tuple[Step, Segment | None]:
-        """For the latest version. A build is kept, and catches up as it commits."""
-        source = _latest(step.source)
-        if source is not step.source and not self.request.rebuild:
-            again = decide(self._without_rebuilding, source)
+    def _make(self, step: Step, earlier: Segment | None) -> Segment | None:
+        """Write the step's segment, if any. A dry run goes only as far as the checks."""
+        request, target, started = self.request, step.target, time.perf_counter()
+        if step.action == "none":
+            return None
+        if step.action == "update":
+            if request.build.resources.uses_ray:
+                warn(LanceCuvsWarning, "An update runs on this host; only builds run on Ray.")
+            training = plan_update(target)
+            if request.dry_run:
+                return None
+            return run_update(target, training, request.build, earlier, self.progress, started)
+        source = target.source.only(request.fragment_ids) if request.fragment_ids else target.source
+        plan = plan_build(target, source, build_request(request, step))
+        if request.dry_run:
+            return None
+        if step.action == "rebuild" and not request.rebuild:
+            log.info("Rebuilding, as %s.", step.reason)
+        return run_build(plan, self.progress, started)
+
+    def _catch_up(self, step: Step, segment: Segment) -> tuple[Step, Segment | None]:
+        """Return the step and the segment for the latest version.
+
+        An update is made again, from its own codes. A build is kept, and catches up as it commits.
+        """
+        source = _at_latest_version(step.target.source)
+        if source is not step.target.source and not self.request.rebuild:
+            again = self._decide_without_rebuilding(source)
             # A build gives way to one that someone else has committed meanwhile.
             if step.action == "update" or again.centroids not in (None, step.centroids):
-                return again, self._made(again, segment)
-        return replace(step, source=source), segment
+                return again, self._make(again, segment)
+        return replace(step, target=replace(step.target, source=source)), segment
 
-    def _made(self, step: Step, earlier: Segment | None) -> Segment | None:
-        return None if step.action == "none" else self.make(step, earlier)
+    def _commit(self, step: Step, segment: Segment, recalls: dict[str, float]) -> MaintenanceResult:
+        request, source, model = self.request, step.target.source, segment.training.to_model()
+        options = segment.commit_options(source.snapshot, catch_up=not request.fragment_ids)
+        if request.gate and model.fingerprint() not in recalls:
+            recalls[model.fingerprint()] = request.gate.measure(
+                source, model.metric, options, request.build.resources, self.progress
+            )
+        index = self.committer.commit(source.snapshot, options)
+        return replace(
+            self._result(step, index),
+            uuid=options["segments"][0].uuid,
+            recall=recalls.get(model.fingerprint()),
+            model=segment.training,
+            report=segment.report,
+        )
 
-    @property
-    def _without_rebuilding(self) -> IndexRequest:
-        return replace(self.request, rebuild_if_needed=False)
+    def _decide_without_rebuilding(self, source: Source) -> Step:
+        return decide(replace(self.request, rebuild_if_needed=False), source)
+
+    def _result(self, step: Step, index: OpenIndex | None) -> MaintenanceResult:
+        source = index.source if index else step.target.source
+        unindexed = index.unindexed_rows if index else source.num_rows
+        return MaintenanceResult(
+            action=step.action,
+            reason=step.reason,
+            dry_run=self.request.dry_run,
+            dataset_uri=storage.canonical(source.uri),
+            dataset_version=source.version,
+            column=source.column.path,
+            name=step.target.name,
+            index_type=index.live.index_type if index else None,
+            indexed_rows=source.num_rows - unindexed,
+            unindexed_rows=unindexed,
+            segments=len(index.stored) if index else 0,
+        )
 
 
-def _latest(source: Source) -> Source:
+def _at_latest_version(source: Source) -> Source:
+    """Return the source's column in the latest version, even if it has been renamed."""
     latest = source.snapshot.reopened()
     if latest is None or latest.committed_ns == source.snapshot.committed_ns:
         return source

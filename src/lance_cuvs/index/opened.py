@@ -6,8 +6,6 @@ import time
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
-from lance_cuvs.build.defaults import default_partitions
-from lance_cuvs.build.planning import for_column
 from lance_cuvs.index.soundness import has_damaged_codes, is_miscoded
 from lance_cuvs.index.turnover import Turnover
 from lance_cuvs.lance_io.source import Dataset, Snapshot, Source
@@ -16,6 +14,7 @@ from lance_cuvs.model import Model
 from lance_cuvs.model.quantizers import QUANTIZERS
 from lance_cuvs.model.quantizers.search_codes import with_loss
 from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
+from lance_cuvs.model.spec import IndexSpec, default_partitions
 from lance_cuvs.model.trained import IvfTrainingOutput
 from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.errors import (
@@ -23,34 +22,14 @@ from lance_cuvs.runtime.errors import (
     InvalidColumnError,
     InvalidModelError,
     InvalidSegmentError,
+    NoIndexError,
 )
 from lance_cuvs.runtime.report import Report
-from lance_cuvs.segment import partition_size
-from lance_cuvs.segment.age import Age
-from lance_cuvs.segment.coding_hints import codes_asked, summarised_loss
-from lance_cuvs.segment.live import ColumnIndexes, LiveIndex, live_indexes
+from lance_cuvs.segment.hints import Age, codes_asked, size_is_chosen, summarised_loss
+from lance_cuvs.segment.live import LiveIndex, live_indexes
 from lance_cuvs.segment.stored import StoredSegment
 
 MAX_SEGMENTS = 3
-
-
-def read_model(
-    dataset: Dataset,
-    column: str | None = None,
-    *,
-    name: str | None = None,
-    storage_options: dict[str, str] | None = None,
-) -> IvfTrainingOutput:
-    """The model of the live index, from its own files. Where segments differ, the largest one's.
-
-    Args:
-        dataset: A path or URI, an open dataset or a LanceDB table.
-        column, name: Which index, where the dataset has several vector indexes.
-
-    Raises:
-        InvalidModelError: The index is not of a type that lance-cuvs builds.
-    """
-    return OpenIndex.open(dataset, column, name, storage_options).training
 
 
 def vector_indexes(snapshot: Snapshot) -> list[tuple[LiveIndex, str]]:
@@ -120,7 +99,7 @@ class OpenIndex:
         if wanted is not None:
             asked += f" on column {wanted!r}"
         remedy = f"it has {choices}" if choices else "build one first"
-        raise InvalidArgumentError(f"There is no vector index{asked} in {snapshot}; {remedy}.")
+        raise NoIndexError(f"There is no vector index{asked} in {snapshot}; {remedy}.")
 
     def rows_of(self, fragment_ids: Iterable[int]) -> int:
         return sum(self.source.fragment_rows[each] for each in fragment_ids)
@@ -145,11 +124,6 @@ class OpenIndex:
             elif stored.is_readable and has_damaged_codes(stored, self.source, fragment_ids, day):
                 found[uuid] = "some of its codes were overwritten"
         return found
-
-    @property
-    def has_rivals(self) -> bool:
-        """Whether the column has other vector indexes. Searches use only the oldest."""
-        return len(ColumnIndexes.of(self.source).by_name) > 1
 
     @property
     def reason_to_update(self) -> str | None:
@@ -197,7 +171,7 @@ class OpenIndex:
                 f"The model of the index {self.name!r} is of no use to lance-cuvs: {error}. "
                 "Keep it up with Lance's optimize_indices, or rebuild it as a type of ours."
             ) from None
-        return with_loss(for_column(model, self.source), self._loss(model))
+        return with_loss(model.for_column(self.source.column), self._loss(model))
 
     def _loss(self, model: Model) -> SearchLoss | None:
         """From the largest segment that still has one, or else from the hints."""
@@ -216,6 +190,19 @@ class OpenIndex:
         return IvfTrainingOutput.from_model(self.model, Report("external", options=options))
 
     @property
+    def spec(self) -> IndexSpec:
+        """What a rebuild keeps of this index, unless its caller says otherwise."""
+        live = self.live
+        return IndexSpec(
+            index_type=live.index_type,
+            metric_type=live.metric,
+            target_partition_size=self.chosen_partition_size,
+            num_sub_vectors=live.code_size.get("num_sub_vectors"),
+            num_bits=live.code_size.get("num_bits"),
+            codes=codes_asked(live.hints),
+        )
+
+    @property
     def num_partitions(self) -> int:
         return len(self.largest.partition_sizes)
 
@@ -223,11 +210,12 @@ class OpenIndex:
     def chosen_partition_size(self) -> int | None:
         """The `target_partition_size`, if the user chose it."""
         target = self.live.target_partition_size
-        is_chosen = partition_size.is_chosen(self.live.hints)
+        is_chosen = size_is_chosen(self.live.hints)
         if target and is_chosen is None and self.largest.is_readable:
             age = self.turnover.recorded
-            default = default_partitions(age.trained_rows)
-            is_chosen = partition_size.seems_chosen(target, age, default)
+            # It seems chosen if the partitions follow from it, and are not the default's.
+            count = IndexSpec(target_partition_size=target).partitions_for(age.trained_rows)
+            is_chosen = age.trained_partitions == count != default_partitions(age.trained_rows)
         return target if is_chosen else None
 
     @cached_property

@@ -6,8 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from lance_cuvs.backends.request import Request
-from lance_cuvs.build.encode.local import LocalExecutor
-from lance_cuvs.build.encode.shards import Resources
+from lance_cuvs.build.resources import Resources
 from lance_cuvs.build.segments import SegmentJob, from_source
 from lance_cuvs.lance_io import storage
 from lance_cuvs.lance_io.source import Dataset, Snapshot, Source
@@ -25,9 +24,9 @@ from lance_cuvs.runtime.errors import (
 from lance_cuvs.runtime.progress import silent
 from lance_cuvs.runtime.report import Report
 from lance_cuvs.segment import history
-from lance_cuvs.segment.age import Age
 from lance_cuvs.segment.attempts import Attempt, CommitOptions
 from lance_cuvs.segment.checks import CommitPlan, plan_commit
+from lance_cuvs.segment.hints import Age
 from lance_cuvs.segment.kept import KeptRun, keep_current
 from lance_cuvs.segment.live import version_with
 from lance_cuvs.segment.written import WrittenSegment, entries
@@ -43,15 +42,14 @@ class Segment:
         self,
         name: str,
         written: WrittenSegment,
-        training_report: Report,
+        training: IvfTrainingOutput,
         report: Report,
         snapshot: Snapshot,
         resources: Resources,
-        *,
-        filter_nan: bool = True,
+        filter_nan: bool,
     ) -> None:
         self._name, self._written = name, written
-        self._training_report, self._report = training_report, report
+        self._training, self._report = training, report
         self._snapshot, self._resources, self._filter_nan = snapshot, resources, filter_nan
         self._supplements: list[WrittenSegment] = []
         self._attempts: list[Attempt] = []
@@ -68,7 +66,7 @@ class Segment:
     @property
     def training(self) -> IvfTrainingOutput:
         """The model, in the column's element type."""
-        return IvfTrainingOutput.from_model(self._written.model, self._training_report)
+        return self._training
 
     @property
     def report(self) -> Report:
@@ -206,20 +204,17 @@ class Segment:
             model=own.model,
             interleaved=own.interleaved,
             target_partition_size=own.target_partition_size,
-            limits=self._resources.limits,
+            resources=self._resources,
             hints=hints,
         )
-        executor = LocalExecutor(self._resources, "auto")
-        written, _ = from_source(
-            job, source, executor, silent, filter_nan=self._filter_nan, warns=False
-        )
+        written, _ = from_source(job, source, silent, filter_nan=self._filter_nan, warns=False)
         self._supplements.append(written)
         return written
 
     def __getstate__(self) -> dict[str, Any]:
         # The process that commits may lack the GPUs of the one that built.
         backend = "cpu" if self._resources.request.backend == "cpu" else "auto"
-        resources = replace(self._resources, request=Request(backend, {}))
+        resources = replace(self._resources, request=Request(backend, {}), ray_address=None)
         return vars(self) | {"_resources": resources, "_snapshot": self._snapshot.without_secrets()}
 
     def __repr__(self) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from lance_cuvs.index.moved import Moved, moved_rows
 from lance_cuvs.runtime.errors import InvalidModelError
-from lance_cuvs.segment.age import Age
+from lance_cuvs.segment.hints import Age
 
 if TYPE_CHECKING:
     from lance_cuvs.index.opened import OpenIndex

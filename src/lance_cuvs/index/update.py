@@ -1,107 +1,65 @@
-"""`update_segment`: the rows that an index lacks, and its small segments, as one new segment."""
+"""An update: the rows that an index lacks, and its small segments, as one new segment."""
 
 from __future__ import annotations
 
 import time
 from dataclasses import replace
 
-from lance_cuvs.backends.memory import Size
-from lance_cuvs.backends.request import DeviceList
-from lance_cuvs.build import planning as calls
-from lance_cuvs.build.encode.local import LocalExecutor
+from lance_cuvs.build.planning import BuildRequest
 from lance_cuvs.build.segments import SegmentJob, from_source
 from lance_cuvs.index import health
 from lance_cuvs.index.drift import measure_drift
+from lance_cuvs.index.making import IndexTarget, make_segment
 from lance_cuvs.index.merging import segments_to_merge, with_the_newer
-from lance_cuvs.index.opened import MAX_SEGMENTS, OpenIndex
+from lance_cuvs.index.opened import OpenIndex
 from lance_cuvs.index.segment import Segment, reusable_codes
 from lance_cuvs.index.soundness import is_sound
-from lance_cuvs.lance_io.source import Dataset, Source
-from lance_cuvs.runtime.arguments import boolean, whole_number
-from lance_cuvs.runtime.errors import InvalidArgumentError, QualityWarning, warn
-from lance_cuvs.runtime.progress import Progress, reporting
+from lance_cuvs.lance_io.source import Source
+from lance_cuvs.model.trained import IvfTrainingOutput
+from lance_cuvs.runtime.errors import QualityWarning, warn
+from lance_cuvs.runtime.progress import Progress
+from lance_cuvs.runtime.report import Report
 from lance_cuvs.segment.files import require_room
 from lance_cuvs.segment.kept import KeptRun, can_be_proven, keep_proven
 from lance_cuvs.segment.stored import StoredSegment
+from lance_cuvs.segment.written import WrittenSegment
 
 _MOST_DEAD = 0.2
 
 
-def update_segment(
-    dataset: Dataset,
-    column: str | None = None,
-    *,
-    name: str | None = None,
-    max_segments: int = MAX_SEGMENTS,
-    earlier: Segment | None = None,
-    batch_size: int | None = None,
-    filter_nan: bool = True,
-    storage_options: dict[str, str] | None = None,
-    backend: str = "auto",
-    progress: Progress | bool | None = None,
-    devices: DeviceList = None,
-    shard_strategy: str = "auto",
-    memory_limit: Size = None,
-    host_memory_limit: Size = None,
-) -> Segment | None:
-    """Encode what the live index does not cover, with its own model. None if it needs nothing.
+def plan_update(target: IndexTarget) -> IvfTrainingOutput:
+    """Return the live index's model, and raise all that can be known against an update."""
+    assert target.live is not None
+    training = target.live.training
+    require_room(target.source.snapshot)
+    return training
 
-    No version is made:
 
-        if segment := lance_cuvs.update_segment(dataset):
-            dataset.commit_existing_index_segments(**segment.commit_options(dataset))
+def run_update(
+    target: IndexTarget,
+    training: IvfTrainingOutput,
+    request: BuildRequest,
+    earlier: Segment | None,
+    progress: Progress,
+    started: float,
+) -> Segment:
+    """Write the segment that updates the live index. `earlier` has codes that may be reused."""
+    index = target.live
+    assert index is not None
+    drifts = measure_drift(index, index.unindexed_rows)
+    warnings = health.warnings(index, drifts)
+    warn(QualityWarning, *warnings)  # before any file exists, as a warning may be an error
 
-    The segment also takes the place of small ones, without their dead entries. A `QualityWarning`
-    says when a rebuild would serve better. Arguments not described here are as for `build_segment`.
-
-    Args:
-        column, name: Which index, where the dataset has several vector indexes.
-        max_segments: 1 to 3. With 1 searches are quickest, but each update rewrites every code.
-        earlier: An update that could not be committed. Its rows are not encoded again where they
-            are unchanged. Discard it afterwards.
-    """
-    started, filter_nan = time.perf_counter(), boolean("filter_nan", filter_nan)
-    max_segments = whole_number("max_segments", max_segments, most=MAX_SEGMENTS)
-    resources = calls.parse_resources(backend, devices, memory_limit, host_memory_limit, batch_size)
-    executor = calls.parse_executor("local", shard_strategy, resources)
-    assert isinstance(executor, LocalExecutor)
-    if not isinstance(earlier, Segment | None):
-        raise InvalidArgumentError(
-            f"earlier is a {type(earlier).__name__}; pass what update_segment returned."
-        )
-    with reporting(progress) as report_progress:
-        index = OpenIndex.open(dataset, column, name, storage_options, max_segments)
-        if not index.reason_to_update:
-            return None
-        model, snapshot = index.model, index.source.snapshot
-        require_room(snapshot)
-        drifts = measure_drift(index, index.unindexed_rows)
-        job = SegmentJob(
-            snapshot=snapshot,
-            model=model,
-            target_partition_size=index.live.target_partition_size,
-            limits=resources.limits,
-            hints=index.live.hints | drifts.hints,
-            is_update=True,
-        )
-        warnings = health.warnings(index, drifts)
-        warn(QualityWarning, *warnings)  # before any file exists, as a warning may be an error
+    def write(job: SegmentJob) -> tuple[WrittenSegment, Report]:
         source, kept = _contents(index, earlier)
-        prepared = time.perf_counter() - started
+        seconds = {"prepare": time.perf_counter() - started}
         written, report = from_source(
-            job, source, executor, report_progress, filter_nan=filter_nan, kept=kept
+            job, source, progress, filter_nan=request.filter_nan, kept=kept
         )
-    seconds = report.seconds | {"prepare": prepared, "total": time.perf_counter() - started}
-    report = replace(report, seconds=seconds, notes=[*report.notes, *warnings])
-    return Segment(
-        index.name,
-        written,
-        index.training.report,
-        report,
-        snapshot,
-        resources,
-        filter_nan=filter_nan,
-    )
+        notes = [*report.notes, *warnings]
+        return written, replace(report, seconds=report.seconds | seconds, notes=notes)
+
+    return make_segment(target, training, request, write, started=started, update=drifts)
 
 
 def _contents(index: OpenIndex, earlier: Segment | None) -> tuple[Source, list[KeptRun]]:

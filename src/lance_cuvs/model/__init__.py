@@ -1,4 +1,7 @@
-"""A model as the backends see it: NumPy arrays, and no device handles."""
+"""What an index is apart from its rows: its spec, its centroids and its quantizer.
+
+`Model` is the form that the backends see: NumPy arrays, and no device handles.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,7 @@ from lance_cuvs.runtime.arguments import MAX_DIMENSION, MAX_PARTITIONS
 from lance_cuvs.runtime.errors import InvalidArgumentError, InvalidModelError
 
 if TYPE_CHECKING:
+    from lance_cuvs.lance_io.source import VectorColumn
     from lance_cuvs.model.quantizers.base import Quantizer, SubSpaces
     from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
 
@@ -85,7 +89,11 @@ class Model:
         return ModelShape(self.metric, len(self.centroids), self.quantizer, self.centroids.dtype)
 
     def fingerprint(self) -> str:
-        """Equal for two models exactly when they hold the same values in the same shape."""
+        """Return a digest that is equal for models with the same values in the same shape."""
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
         described = f"{self.metric} {self.centroids.dtype.name} {self.codebook.shape}"
         digest = hashlib.sha256((described + self.quantizer.label).encode())
         digest.update(self.centroids.data)
@@ -101,6 +109,11 @@ class Model:
             codebook = _rounded("codebook", codebook, dtype)
         return replace(self, centroids=centroids, codebook=codebook)
 
+    def for_column(self, column: VectorColumn) -> Model:
+        """Return the model as an index of this column stores it, or raise if it does not fit."""
+        require_metric_of_column(self.metric, column)
+        return self.for_vectors(f"column {column.path!r}", column.dimension, column.dtype)
+
     def for_vectors(self, what: str, dimension: int, dtype: DTypeLike) -> Model:
         if dimension != self.centroids.shape[1]:
             raise InvalidModelError(
@@ -108,6 +121,14 @@ class Model:
                 "train a model on these vectors."
             )
         return self if self.centroids.dtype == dtype else self.stored_as(dtype)
+
+
+def require_metric_of_column(metric: Metric, column: VectorColumn) -> None:
+    if column.multivector and metric != Metric.COSINE:
+        raise InvalidArgumentError(
+            f"Column {column.path!r} holds multivectors, which Lance indexes only by cosine, not "
+            f'{metric}; train with metric_type="cosine".'
+        )
 
 
 def _rounded(name: str, values: Floats, dtype: Any) -> Floats:

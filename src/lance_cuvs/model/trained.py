@@ -1,91 +1,99 @@
-"""The trained model as users hold it, and its file format."""
+"""The trained model as users hold it."""
 
 from __future__ import annotations
 
-import json
 import os
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 
 from lance_cuvs.lance_io import storage
 from lance_cuvs.model import Model
-from lance_cuvs.model.quantizers import QUANTIZERS
 from lance_cuvs.model.quantizers.pq import ProductQuantizer
-from lance_cuvs.model.quantizers.search_codes import with_loss
-from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
+from lance_cuvs.model.saved import MODEL_IN_ARTIFACT, model_file, parse_model_file
 from lance_cuvs.numerics.arrays import Floats, to_lists
 from lance_cuvs.numerics.matrices import to_matrix
-from lance_cuvs.numerics.metric import Metric, parse_metric
+from lance_cuvs.numerics.metric import parse_metric
 from lance_cuvs.runtime.arguments import whole_number
 from lance_cuvs.runtime.errors import InvalidModelError
 from lance_cuvs.runtime.report import Report
-
-FORMAT_VERSION = 3
-"""The newest that we read. A model is written in the lowest that holds it."""
-MODEL_IN_ARTIFACT = "_lance_cuvs/model.arrow"
-_METADATA_KEY = b"lance_cuvs.model"
+from lance_cuvs.runtime.wording import counted
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class IvfTrainingOutput:
     """IVF centroids, and what an index type needs to code rows. Holds nothing on a GPU; pickles."""
 
-    _metric: Metric
-    _num_bits: int | None
-    _centroids: pa.FixedSizeListArray
-    _codebook: pa.FixedSizeListArray
-    report: Report = field(default_factory=lambda: Report(backend="external"))
-    _index_type: str = ProductQuantizer.index_type
-    _loss: SearchLoss | None = None
+    _model: Model
+    report: Report
 
     @property
     def index_type(self) -> str:
-        return self._index_type
+        return self._model.quantizer.index_type
+
+    @property
+    def metric_type(self) -> str:
+        """The metric: `"L2"`, `"Cosine"` or `"Dot"`."""
+        return self._model.metric.value
 
     @property
     def num_partitions(self) -> int:
-        return len(self._centroids)
+        return len(self._model.centroids)
 
     @property
     def num_sub_vectors(self) -> int | None:
-        """None unless the type is `IVF_PQ`."""
-        return self.to_model().quantizer.num_sub_vectors
+        """The sub-vectors of an `IVF_PQ` code; None for other types."""
+        return self._model.quantizer.num_sub_vectors
 
     @property
     def num_bits(self) -> int | None:
-        """None for `IVF_FLAT`."""
-        return self._num_bits
+        """The bits for each sub-vector or component; None for `IVF_FLAT`."""
+        return self._model.quantizer.num_bits
 
     @property
     def codes(self) -> str:
-        """`"search"`, or `"nearest"` if that was not asked for or gained nothing."""
-        return "nearest" if self._loss is None else "search"
+        """How codes are chosen: `"search"` if that was asked for and gained, else `"nearest"`."""
+        return self._model.quantizer.codes
 
     @property
     def codes_asked(self) -> str:
-        """What a rebuild will ask for again."""
+        """The `codes` that training was asked for, and that a rebuild will ask for again."""
         return str(self.report.options.get("codes", self.codes))
 
     @property
     def search_gain(self) -> float | None:
-        """The recall@10 that search codes gained on held-out queries. None for the nearest."""
-        return None if self._loss is None else self._loss.gain
-
-    @property
-    def metric_type(self) -> str:
-        """`"L2"`, `"Cosine"` or `"Dot"`."""
-        return self._metric.value
+        """The recall@10 that search codes gained on held-out queries; None for nearest codes."""
+        return None if self._model.loss is None else self._model.loss.gain
 
     def ivf_centroids(self) -> pa.FixedSizeListArray:
-        """`num_partitions` lists, each as long as a vector."""
-        return self._centroids
+        """Return the centroids: `num_partitions` lists, each as long as a vector."""
+        return to_lists(self._model.centroids)
+
+    def describe(self) -> str:
+        """Return the type, the metric and the sizes, in one line of words."""
+        partitions = counted(self.num_partitions, "partition")
+        gain = f" for {self.search_gain:.3f} more recall" if self.search_gain else ""
+        return f"{self.index_type}, {self.metric_type}, {partitions}, {self._model.quantizer}{gain}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the type, the metric, the sizes and the report, as values that JSON can hold."""
+        return {
+            "index_type": self.index_type,
+            "metric_type": self.metric_type,
+            "dimension": self._model.shape.dimension,
+            "num_partitions": self.num_partitions,
+            "num_sub_vectors": self.num_sub_vectors,
+            "num_bits": self.num_bits,
+            "codes": self.codes,
+            "search_gain": self.search_gain,
+            "report": self.report.to_dict(),
+        }
 
     def __repr__(self) -> str:
-        names = ["metric_type", "num_partitions", *QUANTIZERS[self.index_type].defaults]
-        if self._loss is not None:
+        names = ["metric_type", "num_partitions", *self._model.quantizer.defaults]
+        if self.codes == "search":
             names.append("codes")
         if type(self) is IvfTrainingOutput:
             names.insert(0, "index_type")
@@ -94,32 +102,27 @@ class IvfTrainingOutput:
 
     @classmethod
     def from_model(cls, model: Model, report: Report) -> IvfTrainingOutput:
-        quantizer, arrays = model.quantizer, (to_lists(model.centroids), to_lists(model.codebook))
-        made = _class_for(quantizer.index_type, cls)
-        return made(
-            model.metric, quantizer.num_bits, *arrays, report, quantizer.index_type, model.loss
-        )
+        """Wrap a model, which becomes read-only, in the class for its type."""
+        model.centroids.flags.writeable = model.codebook.flags.writeable = False
+        if not isinstance(model.quantizer, ProductQuantizer):
+            return IvfTrainingOutput(model, report)
+        return (cls if issubclass(cls, IvfPqTrainingOutput) else IvfPqTrainingOutput)(model, report)
 
     def to_model(self) -> Model:
-        """A read-only NumPy view of the same memory."""
-        centroids, lists = to_matrix("centroids", self._centroids)[0], self._codebook
-        codebook = lists.flatten().to_numpy().reshape(len(lists), lists.type.list_size)
-        kind = QUANTIZERS[self._index_type]
-        quantizer = kind.restored(centroids.shape[1], self._num_bits, codebook)
-        codebook = codebook.reshape(quantizer.codebook_shape)
-        return with_loss(Model(self._metric, centroids, quantizer, codebook), self._loss)
+        """Return the model as NumPy arrays, which must not be changed."""
+        return self._model
 
     def save(
         self, path: str | os.PathLike[str], *, storage_options: dict[str, str] | None = None
     ) -> None:
-        """Write one file, atomically."""
+        """Write the model to one file, atomically."""
         storage.write_file(path, self.to_bytes(), storage_options)
 
     @classmethod
     def load(
         cls, path: str | os.PathLike[str], *, storage_options: dict[str, str] | None = None
     ) -> IvfTrainingOutput:
-        """A saved model of any index type, or the model of the artifact at `path`."""
+        """Read a saved model of any index type, or the model of the artifact at `path`."""
         for uri in (path, storage.joined(path, MODEL_IN_ARTIFACT)):
             if (stored := storage.read_file(uri, storage_options)) is not None:
                 return cls.from_bytes(stored, storage.shown(uri))
@@ -129,91 +132,21 @@ class IvfTrainingOutput:
         )
 
     def to_bytes(self) -> bytes:
-        """An Arrow IPC file of one row, described by JSON in its schema's metadata."""
-        model = self.to_model()
-        version, report = model.quantizer.format_version, self.report
-        listed = replace(report, partition_sizes=[]) if report.has_many_partitions else report
-        description = {
-            "format_version": version,
-            **({"index_type": self.index_type} if version > 1 else {}),
-            "metric_type": self.metric_type,
-            "num_bits": self.num_bits,
-            "fingerprint": model.fingerprint(),
-            "report": listed.to_dict(),
-        }
-        table = pa.table(
-            {
-                name: pa.LargeListArray.from_arrays([0, len(lists)], lists)
-                for name, lists in (("centroids", self._centroids), ("codebook", self._codebook))
-            },
-            metadata={_METADATA_KEY: json.dumps(description)},
-        )
-        if self._loss is not None:
-            table = table.append_column("loss", pa.array([self._loss.to_bytes()]))
-        if report.has_many_partitions:
-            table = table.append_column("partition_sizes", pa.array([report.partition_sizes]))
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_file(sink, table.schema) as writer:
-            writer.write_table(table)
-        return bytes(sink.getvalue())
+        """Return the content of the file that `save` writes."""
+        return model_file(self._model, self.report)
 
     @classmethod
     def from_bytes(cls, stored: bytes, origin: str) -> IvfTrainingOutput:
-        """The inverse of `to_bytes`. `origin` names the file in errors."""
-        try:
-            reader = pa.ipc.open_file(stored)
-            description = json.loads(reader.schema.metadata[_METADATA_KEY])
-            if description["format_version"] > FORMAT_VERSION:
-                raise InvalidModelError(
-                    f"{origin} has model format {description['format_version']}, newer than "
-                    f"this release's {FORMAT_VERSION}; upgrade lance-cuvs."
-                )
-            row = reader.get_batch(0)
-            row.validate(full=True)
-            index_type = description.get("index_type", ProductQuantizer.index_type)
-            loss = None
-            if "loss" in row.schema.names:
-                dimension = row["centroids"].type.value_type.list_size
-                loss = SearchLoss.from_bytes(row["loss"][0].as_py(), dimension)
-            report = Report.from_dict(description["report"])
-            if "partition_sizes" in row.schema.names:
-                sizes = row["partition_sizes"].values.to_numpy().tolist()
-                report = replace(report, partition_sizes=sizes)
-            loaded = _class_for(index_type, cls)(
-                Metric(description["metric_type"]),
-                description["num_bits"],
-                row["centroids"].values,
-                row["codebook"].values,
-                report,
-                index_type,
-                loss,
-            )
-            if loaded.to_model().fingerprint() != description["fingerprint"]:
-                raise ValueError("its values do not match their checksum")
-        except InvalidModelError:
-            raise
-        except (
-            pa.ArrowException,
-            OSError,
-            ArithmeticError,
-            AttributeError,
-            LookupError,
-            TypeError,
-            ValueError,
-        ) as error:
-            raise InvalidModelError(
-                f"{origin} is damaged, or is not a lance-cuvs model ({error}); restore it or "
-                "train again."
-            ) from error
-        return loaded
+        """Read the content of a saved file. `origin` names the file in errors."""
+        return cls.from_model(*parse_model_file(stored, origin))
 
 
 class IvfPqTrainingOutput(IvfTrainingOutput):
     """IVF centroids and a PQ codebook."""
 
     def pq_codebook(self) -> pa.FixedSizeListArray:
-        """`num_sub_vectors * 2**num_bits` lists, by sub-vector and then by code."""
-        return self._codebook
+        """Return the codewords: `num_sub_vectors * 2**num_bits` lists, by sub-vector, then code."""
+        return to_lists(self._model.codebook)
 
     @classmethod
     def from_arrays(
@@ -267,13 +200,7 @@ class IvfPqTrainingOutput(IvfTrainingOutput):
         quantizer = ProductQuantizer(dimension, num_bits, num_sub_vectors or count)
         model = Model(metric, coarse, quantizer, fine.reshape(quantizer.codebook_shape))
         model = model.stored_as(np.result_type(coarse, fine))
-        return cls(metric, num_bits, to_lists(model.centroids), to_lists(model.codebook))
-
-
-def _class_for(index_type: str, asked: type[IvfTrainingOutput]) -> type[IvfTrainingOutput]:
-    if index_type != ProductQuantizer.index_type:
-        return IvfTrainingOutput
-    return asked if issubclass(asked, IvfPqTrainingOutput) else IvfPqTrainingOutput
+        return cast(IvfPqTrainingOutput, cls.from_model(model, Report(backend="external")))
 
 
 def _copied(name: str, array: Any) -> Floats:

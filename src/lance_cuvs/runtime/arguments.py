@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from numbers import Integral
+from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,7 @@ def one_of(name: str, value: object, choices: Sequence[str]) -> str:
 
 
 def boolean(name: str, value: object) -> bool:
-    """Text such as "false" would otherwise count as true."""
+    """Return a true boolean. Text such as "false" is refused, as it would count as true."""
     if not isinstance(value, bool | np.bool_ | Integral) or value not in (0, 1):
         raise InvalidArgumentError(f"{name}={value!r} must be True or False.")
     return bool(value)
@@ -44,3 +45,16 @@ def one_or_several(name: str, values: object, noun: str) -> list[object]:
     if not (given := list(values)):
         raise InvalidArgumentError(f"{name} is empty; pass at least one {noun}.")
     return given
+
+
+def optional_number(
+    name: str, value: object, *, least: int = 1, most: int | None = None
+) -> int | None:
+    return None if value is None else whole_number(name, value, least=least, most=most)
+
+
+def share(name: str, value: Any) -> float:
+    """Return a recall or another share, which is above 0 and at most 1."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= 1:
+        raise InvalidArgumentError(f"{name}={value!r} must be above 0 and at most 1, such as 0.9.")
+    return float(value)

@@ -1,7 +1,13 @@
-"""Everything that the library raises or warns on purpose."""
+"""Everything that the library raises, warns of or logs on purpose."""
 
+import logging
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger("lance_cuvs")
+"""Takes the decisions that a caller may want to follow, at level INFO."""
 
 
 class LanceCuvsError(Exception):
@@ -14,6 +20,14 @@ class InvalidInputError(LanceCuvsError, ValueError):
 
 class InvalidArgumentError(InvalidInputError):
     """An argument or an environment setting is not acceptable."""
+
+
+class UsageError(InvalidArgumentError):
+    """Arguments were given that do not go together."""
+
+
+class NoIndexError(InvalidArgumentError):
+    """The dataset has no vector index, or none of that name or column."""
 
 
 class InvalidColumnError(InvalidInputError):
@@ -50,6 +64,14 @@ class StaleDatasetError(InvalidSegmentError):
 
 class MemoryLimitError(InvalidInputError):
     """The job cannot be made to fit the memory that it is allowed."""
+
+
+class RecallError(LanceCuvsError):
+    """A new index was not committed, because its measured `recall` is below `min_recall`."""
+
+    def __init__(self, *args: object, recall: float | None = None) -> None:
+        super().__init__(*args)
+        self.recall = recall
 
 
 class StorageError(LanceCuvsError, OSError):
@@ -102,3 +124,13 @@ def warn(category: type[LanceCuvsWarning], *messages: str) -> None:
         frame, level = frame.f_back, level + 1
     for message in messages:
         warnings.warn(message, category, stacklevel=level)
+
+
+@contextmanager
+def if_interrupted(note: str) -> Iterator[None]:
+    """Add a note to a `KeyboardInterrupt`, saying what was kept and what to do next."""
+    try:
+        yield
+    except KeyboardInterrupt as error:
+        error.add_note(note)
+        raise

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import timedelta
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from lance_cuvs.runtime.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
 
+Item = TypeVar("Item")
 Progress = Callable[[str, int, int], object]
 """Called with `(stage, done, total)`."""
 
@@ -110,3 +111,10 @@ def _started_bar(name: str) -> Bar | None:
     bar.add_task("")
     bar.start()
     return bar
+
+
+def counting(stage: str, items: Sequence[Item], progress: Progress) -> Iterator[Item]:
+    """Yield the items, and report each as done when the next is asked for."""
+    for done, item in enumerate(items, 1):
+        yield item
+        progress(stage, done, len(items))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 
 def counted(count: int, noun: str) -> str:
@@ -25,3 +26,18 @@ def format_bytes(size: float) -> str:
 
 def by_reason(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in sorted(counts.items()))
+
+
+def search_settings(arguments: Mapping[str, int | None]) -> str:
+    """Name the arguments of a search that are not left to Lance."""
+    given = [f"{name}={value}" for name, value in arguments.items() if value is not None]
+    return " and ".join(given) or "Lance's default settings"
+
+
+def candidate_name(row: Mapping[str, Any]) -> str:
+    """Name the index of one of `tune`'s rows."""
+    if row["index_type"] == "IVF_PQ":
+        return f"IVF_PQ of {row['num_sub_vectors']} x {row['num_bits']} bits"
+    if row["index_type"] == "IVF_RQ":
+        return f"IVF_RQ of {counted(row['num_bits'], 'bit')}"
+    return str(row["index_type"])

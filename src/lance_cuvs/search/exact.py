@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.backends.contract import Queries, Shortlister
-from lance_cuvs.backends.memory import Budget, Limits
-from lance_cuvs.backends.request import Request
+from lance_cuvs.backends.memory import Budget
 from lance_cuvs.backends.selector import Choice, choose
 from lance_cuvs.build.costs import cpu_seconds
 from lance_cuvs.build.encode.plan import EncodingPlan, plan_encoding
+from lance_cuvs.build.resources import Resources
 from lance_cuvs.build.tally import Tally
 from lance_cuvs.lance_io.source import Bundle, Source, Span, split
 from lance_cuvs.lance_io.source.drawing import draw_rows
@@ -59,16 +59,16 @@ class ExactSearch:
 
 
 def search_exactly(
-    search: ExactSearch, request: Request, limits: Limits, progress: Progress
+    search: ExactSearch, resources: Resources, progress: Progress
 ) -> tuple[Entries, Report]:
     """Costs are squared distances (between unit vectors, for cosine), or minus dot products."""
     source, metric, tally = search.source, search.metric, Tally()
     with tally.timing("total"):
         count, dimension = search.queries.shape
         shape = ModelShape(metric, count, FlatQuantizer(dimension), source.column.dtype)
-        choice = choose(request, shape, cpu_seconds(shape, source.num_rows))
+        choice = choose(resources.request, shape, cpu_seconds(shape, source.num_rows))
         device = choice.devices[0]
-        plan = _plan(search, choice, shape, limits.budget(device))
+        plan = _plan(search, choice, shape, resources.limits.budget(device))
         examples, _ = draw_rows(source, metric, EXAMPLES, 0, most_reads=32 * EXAMPLES)
         by_dot = metric.by_dot
         nearest = NearestRows(search.queries, search.compared(examples), search.k, by_dot)

@@ -24,6 +24,12 @@ class Entries(NamedTuple):
     def at(self, index: NDArray[np.intp] | NDArray[np.bool_]) -> Entries:
         return Entries(self.queries[index], self.costs[index], self.row_ids[index])
 
+    def is_among(self, others: Entries) -> NDArray[np.bool_]:
+        """Return which entries have the query and the row of one of the `others`."""
+        ids, numbers = np.unique(np.r_[self.row_ids, others.row_ids], return_inverse=True)
+        keys = np.r_[self.queries, others.queries] * len(ids) + numbers
+        return np.isin(keys[: len(self.queries)], keys[len(self.queries) :])
+
     def places(self) -> NDArray[np.intp]:
         """Each entry's place, from 0, among those of its query. They must be in order."""
         counts = np.bincount(self.queries)

@@ -84,13 +84,6 @@ class Window:
         return row_ids.reshape(-1, 8), codes.reshape(-1, self._code_bytes)
 
 
-Room = tuple[NDArray[np.uint64], NDArray[np.uint8]]
-
-
-def room_for(rows: int, code_bytes: int) -> Room:
-    return np.empty(rows, np.uint64), np.empty((rows, code_bytes), np.uint8)
-
-
 class Merge:
     """Reads a window of pages at a time, so that memory does not grow with the rows."""
 
@@ -112,40 +105,41 @@ class Merge:
         ]
         self.page_rows = [int(page.sizes.sum()) for page in self.pages]
         cuts = cut_into_groups(np.array(self.page_rows, np.int64), window_rows)
-        self.window_pages = [self.pages[first:last] for first, last in pairwise(cuts)]
+        self._window_pages = [self.pages[first:last] for first, last in pairwise(cuts)]
         # Where each window begins: in which partition, and after how many of its rows.
-        parts = np.array([pages[0].first_part for pages in self.window_pages], np.intp)
+        parts = np.array([pages[0].first_part for pages in self._window_pages], np.intp)
         self._firsts = np.append(self._parts.partitions[parts], len(sizes))
         self._skipped = np.append(self._parts.starts[parts], 0)
 
-    @property
-    def num_runs(self) -> int:
-        return len(self._runs)
-
     def windows(self, code_bytes: int, readers: int) -> Iterator[Window]:
-        """Each is valid until the one after the next is asked for, which takes its memory."""
-        ranges = self.ranges(self.locate(slice(None), readers))
+        """Yield the windows in order. They take turns in two buffers, so only two are valid."""
+        ranges = self._ranges(readers)
         most = int(np.diff(ranges).sum(axis=1).max(initial=0))
-        rooms = [room_for(most, code_bytes) for _ in range(2)]
+        buffers = [
+            (np.empty(most, np.uint64), np.empty((most, code_bytes), np.uint8)) for _ in range(2)
+        ]
         for number, ends in enumerate(ranges):
-            yield self.window(number, ends, rooms[number % 2], readers)
+            yield self._window(self._window_pages[number], ends, *buffers[number % 2], readers)
 
-    def locate(self, runs: slice, readers: int) -> NDArray[np.int64]:
-        """Check these runs, and find in each the partitions at which windows begin."""
+    def _ranges(self, readers: int) -> NDArray[np.int64]:
+        """Check the runs, and return each window's rows in each run, as `(windows, runs, 2)`."""
         edges = np.stack([self._firsts, self._firsts + 1], axis=1).ravel().astype(np.uint32)
-        found = each_file(lambda run: run.locate(edges), self._runs[runs], readers)
-        return np.array(found, np.int64).reshape(len(found), len(self._firsts), 2)
-
-    def ranges(self, located: NDArray[np.int64]) -> NDArray[np.int64]:
-        """From that for every run, `(windows, runs, 2)`: each one's first row, and its end."""
+        found = each_file(lambda run: run.locate(edges), self._runs, readers)
+        located = np.array(found, np.int64).reshape(len(found), len(self._firsts), 2)
         starts, stops = located.transpose(2, 0, 1)
         bounds = starts + _shares(stops - starts, 0, self._skipped)
         if bounds[:, -1].sum() != sum(self.page_rows):
             raise _miscounted()
         return np.stack([bounds[:, :-1].T, bounds[:, 1:].T], axis=2)
 
-    def window(self, number: int, ends: NDArray[np.int64], room: Room, readers: int) -> Window:
-        pages, (row_ids, codes) = self.window_pages[number], room
+    def _window(
+        self,
+        pages: list[Page],
+        ends: NDArray[np.int64],
+        row_ids: NDArray[np.uint64],
+        codes: NDArray[np.uint8],
+        readers: int,
+    ) -> Window:
         every = zip(self._runs, ends.tolist(), strict=True)
         ranges = [(run, start, stop) for run, (start, stop) in every if start < stop]
         parts = slice(pages[0].first_part, pages[-1].first_part + len(pages[-1].sizes))

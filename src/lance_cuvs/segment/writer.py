@@ -6,7 +6,7 @@ import os
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import closing, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,8 +20,15 @@ from lance_cuvs.runtime.errors import StorageError
 from lance_cuvs.runtime.lanes import Lanes
 from lance_cuvs.segment.files import Extent, SegmentFiles, new_files
 from lance_cuvs.segment.format import layout
-from lance_cuvs.segment.merge import SortedRun
-from lance_cuvs.segment.pages import PageMaker, PageSource, Workers, WritingPlan
+from lance_cuvs.segment.merge import Merge, Page, SortedRun, Window
+
+
+@dataclass(frozen=True)
+class WritingPlan:
+    page_rows: int
+    window_rows: int
+    threads: int
+    readers: int
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,6 @@ def write_files(
     contents: Contents,
     plan: WritingPlan,
     on_rows: Callable[[int], object],
-    workers: Workers | None = None,
 ) -> SegmentFiles:
     """Fill a new folder in the dataset, or leave nothing. `on_rows` gets the rows so far."""
     files = new_files()
@@ -46,7 +52,7 @@ def write_files(
         with snapshot.guarded(f"write a segment in {storage.shown(snapshot.uri)}"):
             folder = files.folder(snapshot)
             with folder.staged(layout.AUXILIARY_FILE) as path, open(path, "wb") as file:
-                extents = _write_codes(file.fileno(), contents, plan, on_rows, workers)
+                extents = _write_codes(file.fileno(), contents, plan, on_rows)
             files.extents[layout.AUXILIARY_FILE] = extents
             with folder.staged(layout.INDEX_FILE) as path, open(path, "wb") as file:
                 extent = _write(file.fileno(), 0, layout.index_file(contents.model, extents))
@@ -59,36 +65,38 @@ def write_files(
 
 
 def _write_codes(
-    descriptor: int,
-    contents: Contents,
-    plan: WritingPlan,
-    on_rows: Callable[[int], object],
-    workers: Workers | None,
+    descriptor: int, contents: Contents, plan: WritingPlan, on_rows: Callable[[int], object]
 ) -> list[Extent]:
-    model, sizes, interleaved = contents.model, contents.partition_sizes, contents.interleaved
-    maker = PageMaker(contents.runs, sizes, model.shape, interleaved, plan)
-    extents, rows = list[Extent](), 0
+    model, sizes, shape = contents.model, contents.partition_sizes, contents.model.shape
+    merge = Merge(
+        contents.runs, sizes, plan.page_rows, plan.window_rows, shape.quantizer.group_rows
+    )
+    file, extents, rows = layout.auxiliary_file(shape, merge.page_rows), list[Extent](), 0
 
-    def write_page(number: int, make: PageSource, _: None) -> Extent:
-        return _write(descriptor, maker.file.page_offset(number), make().data)
+    def write_page(window: Window, page: Page, _: None) -> Extent:
+        (row_ids, codes), (whole, columns) = window.merged(page), file.empty_page(page.number)
+        for column, values in zip(columns, [row_ids, *shape.split(codes)], strict=True):
+            column[...] = values
+        if contents.interleaved:
+            shape.quantizer.interleave(columns[1], page.sizes)
+        return _write(descriptor, file.page_offset(page.number), whole.data)
 
-    def finish(outcomes: dict[int, Future[Extent]]) -> None:
+    def finish(outcomes: list[Future[Extent]]) -> None:
         nonlocal rows
-        for number, outcome in outcomes.items():
+        for outcome in outcomes:
+            rows += merge.page_rows[len(extents)]
             extents.append(outcome.result())
-            rows += maker.merge.page_rows[number]
             on_rows(rows)
 
-    windows = maker.on_workers(workers) if workers else maker.here()
-    with closing(windows), Lanes(plan.threads, nullcontext) as lanes:
-        begun: dict[int, Future[Extent]] = {}
-        for pages in windows:
-            queued = {at: lanes.submit(partial(write_page, at, make)) for at, make in pages.items()}
+    with Lanes(plan.threads, nullcontext) as lanes:
+        begun: list[Future[Extent]] = []
+        for window in merge.windows(shape.code_bytes, plan.readers):
+            queued = [lanes.submit(partial(write_page, window, page)) for page in window.pages]
             finish(begun)  # the next window is read while this one is written
             begun = queued
         finish(begun)
-    tail = layout.auxiliary_tail(maker.file, model, sizes.tolist(), interleaved)
-    return [*sorted(extents), _write(descriptor, maker.file.tail_offset, tail)]
+    tail = layout.auxiliary_tail(file, model, sizes.tolist(), contents.interleaved)
+    return [*extents, _write(descriptor, file.tail_offset, tail)]
 
 
 def _write(descriptor: int, offset: int, content: bytes | memoryview) -> Extent:

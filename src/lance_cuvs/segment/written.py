@@ -9,7 +9,6 @@ import lance
 
 from lance_cuvs.lance_io.source import Provenance, Snapshot
 from lance_cuvs.model import Model
-from lance_cuvs.runtime.arguments import whole_number
 from lance_cuvs.runtime.report import Report
 from lance_cuvs.segment.files import SegmentFiles
 from lance_cuvs.segment.format import layout
@@ -60,10 +59,6 @@ def entries(
         is_kept = encoded == handle.version or handle.reopened(encoded) is not None
         versions[encoded] = encoded if is_kept else handle.version
     return [each.entry(name, versions[each.provenance.version], ids) for each, ids in claims]
-
-
-def parse_partition_size(size: object) -> int | None:
-    return None if size is None else whole_number("target_partition_size", size, most=1 << 32)
 
 
 def default_partition_size(

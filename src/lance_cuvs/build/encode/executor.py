@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from lance_cuvs.build.defaults import shard_rows_for
 from lance_cuvs.build.encode.ledger import Ledger
+from lance_cuvs.build.encode.plan import shard_rows_for
 from lance_cuvs.build.encode.shards import EncodingJob, Shard
 from lance_cuvs.build.tally import Tally
 from lance_cuvs.build.warnings import balance_warnings, left_out_aside, left_out_warnings
@@ -15,7 +15,6 @@ from lance_cuvs.lance_io.source import Source
 from lance_cuvs.model import ModelShape
 from lance_cuvs.runtime.errors import InvalidDataError
 from lance_cuvs.runtime.report import Report
-from lance_cuvs.segment.pages import Workers
 
 
 @dataclass(frozen=True)
@@ -29,12 +28,6 @@ class StartedEncoding:
 
 
 class Executor(Protocol):
-    shard_strategy: str
-
-    @property
-    def workers(self) -> Workers | None:
-        """Other processes, which could merge the shards."""
-
     def start(self, source: Source, shape: ModelShape, shard_rows: int) -> StartedEncoding:
         """Fail now if the job cannot run. Holds nothing, as the job may never be run."""
 

@@ -17,32 +17,31 @@ from lance_cuvs.build.encode.ledger import Ledger
 from lance_cuvs.build.encode.shards import (
     DEVICE_FAULTS,
     EncodingJob,
-    Resources,
     Shard,
     ShardEncoder,
+    plan_worker,
     shard_encoder,
 )
+from lance_cuvs.build.resources import Resources
 from lance_cuvs.lance_io.source import Source
 from lance_cuvs.model import ModelShape
 from lance_cuvs.runtime.report import DeviceReport, Report
 
 
 class LocalExecutor:
-    workers = None
-
-    def __init__(self, resources: Resources, shard_strategy: str) -> None:
-        self._resources, self.shard_strategy = resources, shard_strategy
-
-    def leaving_room(self, held_bytes: int) -> LocalExecutor:
-        return LocalExecutor(replace(self._resources, held_bytes=held_bytes), self.shard_strategy)
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
 
     def start(self, source: Source, shape: ModelShape, shard_rows: int) -> StartedEncoding:
         choice = choose(self._resources.request, shape, cpu_seconds(shape, source.num_vectors))
-        count = 1 if self.shard_strategy == "single" else len(choice.devices)
-        if self.shard_strategy == "auto" and count > 1:
+        strategy = self._resources.shard_strategy
+        count = 1 if strategy == "single" else len(choice.devices)
+        if strategy == "auto" and count > 1:
             count = worthwhile_devices(shape, source.num_vectors, count)
         choice = replace(choice, devices=choice.devices[:count])
-        worker = self._resources.worker(choice, 0, source, shape, shard_rows, fixed_shards=False)
+        worker = plan_worker(
+            self._resources, choice, 0, source, shape, shard_rows, fixed_shards=False
+        )
         spare_host_bytes = count * worker.plan.spare_host_bytes
         return StartedEncoding(worker.plan.shard_rows, partial(self._run, choice), spare_host_bytes)
 
@@ -113,8 +112,8 @@ class DevicePool:
     def _serve(self, slot: int) -> None:
         job, started = self._job, time.perf_counter()
         try:
-            worker = self._resources.worker(
-                self._choice, slot, job.source, job.model.shape, self._shard_rows,
+            worker = plan_worker(
+                self._resources, self._choice, slot, job.source, job.model.shape, self._shard_rows,
                 fixed_shards=True, reserved_bytes=job.reserved_bytes,
             )  # fmt: skip
             in_flight = worker.plan.shards_in_flight

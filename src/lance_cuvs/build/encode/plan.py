@@ -9,10 +9,14 @@ from lance_cuvs.backends.contract import Backend, Memory
 from lance_cuvs.backends.memory import Budget
 from lance_cuvs.build.costs import core_seconds
 from lance_cuvs.model import ModelShape
+from lance_cuvs.runtime import settings
 from lance_cuvs.runtime.device import Device, usable_cores
 from lance_cuvs.runtime.threads import MAX_THREADS, stage_threads
 from lance_cuvs.segment.sorting import PAGE_BYTES, page_rows, sorting_row_bytes
 
+MAX_SHARD_ROWS = 1 << 20
+_SMALLEST_DEFAULT_SHARD = 1 << 15
+_MAX_SHARD_BYTES = 64 << 20
 SHARDS_IN_FLIGHT = 2
 """Per device: one can be encoded while another is written, and a kill loses no more."""
 _GPU_SHARDS_IN_FLIGHT = 4
@@ -36,6 +40,16 @@ class EncodingPlan:
     shards_in_flight: int = SHARDS_IN_FLIGHT
     spare_host_bytes: int = 0
     """What is left of the budget."""
+
+
+def shard_rows_for(shape: ModelShape, num_rows: int, num_vectors: int) -> int:
+    """A sixteenth of the source, within bounds: several shards overlap, resume and spread."""
+    if chosen := settings.count("LANCE_CUVS_SHARD_ROWS", most=MAX_SHARD_ROWS):
+        return chosen
+    wanted = max(-(-num_vectors // 16), _SMALLEST_DEFAULT_SHARD)
+    vectors = min(1 << (wanted - 1).bit_length(), MAX_SHARD_ROWS)
+    vectors = min(vectors, _MAX_SHARD_BYTES // shape.encoded_bytes)
+    return max(vectors * num_rows // max(num_vectors, num_rows, 1), 1)
 
 
 def plan_encoding(
@@ -97,10 +111,13 @@ def plan_encoding(
         ("batch_rows", _FEWEST_BATCH_ROWS),
     ]
     for name, floor in floors:
-        while not budget.covers(need(plan)) and getattr(plan, name) > floor:
-            plan = replace(plan, **{name: max(getattr(plan, name) // 2, floor)})
+        plan = budget.fit(plan, need, name, _halvings(getattr(plan, name), floor))
     budget.require("Encoding", need(plan))
     return replace(plan, spare_host_bytes=max(spare(plan), 0))
+
+
+def _halvings(size: int, floor: int) -> list[int]:
+    return [size] if size <= floor else [size, *_halvings(max(size // 2, floor), floor)]
 
 
 def _left_by_writing(plan: EncodingPlan, shape: ModelShape) -> int:

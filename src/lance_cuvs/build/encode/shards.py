@@ -15,11 +15,10 @@ from numpy.typing import NDArray
 
 from lance_cuvs.artifact import Receipt, ShardWriter
 from lance_cuvs.backends.contract import Backend, Encoder
-from lance_cuvs.backends.memory import Limits
-from lance_cuvs.backends.request import Request
 from lance_cuvs.backends.selector import Choice
 from lance_cuvs.build.encode.held import HeldShards
 from lance_cuvs.build.encode.plan import EncodingPlan, plan_encoding
+from lance_cuvs.build.resources import Resources
 from lance_cuvs.build.tally import Tally
 from lance_cuvs.lance_io.source import Bundle, Source, Span
 from lance_cuvs.model import Model, ModelShape
@@ -64,45 +63,35 @@ class Worker:
     plan: EncodingPlan
 
 
-@dataclass(frozen=True)
-class Resources:
-    """What the caller allows a build to use. Pickles."""
-
-    request: Request
-    limits: Limits
-    batch_size: int | None
-    held_bytes: int = 0
-    """Of codes that would best stay in memory beside the encoders."""
-
-    def worker(
-        self,
-        choice: Choice,
-        slot: int,
-        source: Source,
-        shape: ModelShape,
-        shard_rows: int,
-        *,
-        fixed_shards: bool,
-        reserved_bytes: int = 0,
-    ) -> Worker:
-        """Ready one of the chosen devices, which share the host's memory, and plan its lanes."""
-        backend, device, sharing = choice.backend, choice.devices[slot], len(choice.devices)
-        backend.prepare(shape, device)
-        model = backend.encoding_memory(shape, batch_rows=0, lanes=0)
-        budget = self.limits.budget(device, model=model, sharing=sharing)
-        plan = plan_encoding(
-            backend,
-            shape,
-            device,
-            replace(budget, reserved=budget.reserved + reserved_bytes // sharing),
-            num_vectors=source.num_vectors,
-            batch_size=self.batch_size,
-            shard_rows=shard_rows,
-            vectors_per_row=source.num_vectors / max(source.num_rows, 1),
-            fixed_shards=fixed_shards,
-            held_bytes=(self.held_bytes - reserved_bytes) // sharing,
-        )
-        return Worker(backend, device, plan)
+def plan_worker(
+    resources: Resources,
+    choice: Choice,
+    slot: int,
+    source: Source,
+    shape: ModelShape,
+    shard_rows: int,
+    *,
+    fixed_shards: bool,
+    reserved_bytes: int = 0,
+) -> Worker:
+    """Ready one of the chosen devices, which share the host's memory, and plan its lanes."""
+    backend, device, sharing = choice.backend, choice.devices[slot], len(choice.devices)
+    backend.prepare(shape, device)
+    model = backend.encoding_memory(shape, batch_rows=0, lanes=0)
+    budget = resources.limits.budget(device, model=model, sharing=sharing)
+    plan = plan_encoding(
+        backend,
+        shape,
+        device,
+        replace(budget, reserved=budget.reserved + reserved_bytes // sharing),
+        num_vectors=source.num_vectors,
+        batch_size=resources.batch_size,
+        shard_rows=shard_rows,
+        vectors_per_row=source.num_vectors / max(source.num_rows, 1),
+        fixed_shards=fixed_shards,
+        held_bytes=(resources.held_bytes - reserved_bytes) // sharing,
+    )
+    return Worker(backend, device, plan)
 
 
 @dataclass(frozen=True)

@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import pickle
+import signal
 import time
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from lance_cuvs.backends.request import Request
 from lance_cuvs.build.encode.executor import StartedEncoding
 from lance_cuvs.build.encode.ledger import Ledger
 from lance_cuvs.build.encode.plan import SHARDS_IN_FLIGHT
-from lance_cuvs.build.encode.shards import EncodingJob, Resources, Shard
+from lance_cuvs.build.encode.shards import EncodingJob, Shard
+from lance_cuvs.build.resources import Resources
 from lance_cuvs.lance_io.source import Source
 from lance_cuvs.model import ModelShape
 from lance_cuvs.runtime.device import CPU
 from lance_cuvs.runtime.errors import BackendUnavailableError, FallbackWarning, InvalidArgumentError
 from lance_cuvs.runtime.report import DeviceReport, Report
-from lance_cuvs.segment.pages import Calls
 
 try:
     import ray
@@ -41,14 +42,35 @@ _MAX_WORKER_CPUS = 8
 _GATHER_SECONDS = 5.0
 
 
+@contextmanager
+def ray_executor(resources: Resources) -> Iterator[RayExecutor]:
+    """Open an executor on the cluster at `ray_address`, or else on the one already joined."""
+    with _joined(resources.ray_address) if resources.ray_address else nullcontext():
+        yield RayExecutor(resources)
+
+
+def _joined(address: str) -> AbstractContextManager[object]:
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        connection = ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise BackendUnavailableError(
+            "no_ray",
+            f"Could not connect to Ray ({str(error).rstrip('.')}); start a cluster with `ray "
+            "start --head`, or name one with ray_address.",
+        ) from error
+    if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray's own would exit with no clean-up
+        signal.signal(signal.SIGTERM, on_sigterm)
+    return connection
+
+
 class RayExecutor:
-    def __init__(self, resources: Resources, shard_strategy: str) -> None:
-        _refuse_allowlists(resources.request)
+    def __init__(self, resources: Resources) -> None:
         wait_seconds()
         if not ray.is_initialized():
             raise InvalidArgumentError(
                 'executor="ray" uses the cluster that this process is connected to, and there is '
-                "none; call ray.init() first."
+                "none; call ray.init() first, or pass ray_address."
             )
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus = sum(int(node.get("GPU", 0)) for node in nodes)
@@ -62,9 +84,8 @@ class RayExecutor:
             self._fallback_reason, self._passed_over = "no_device", {"gpu": absent}
             resources = replace(resources, request=Request("cpu", {}))
         slots = _cpu_slots(nodes) if resources.request.backend == "cpu" else [Slot(gpus=1)] * gpus
-        self._resources, self.shard_strategy = resources, shard_strategy
-        self._slots = slots[:1] if shard_strategy == "single" else slots
-        self.workers = RayWorkers(resources, self._slots, max(map(slots[0].count_on, nodes)))
+        self._resources = resources
+        self._slots = slots[:1] if resources.shard_strategy == "single" else slots
 
     def start(self, source: Source, shape: ModelShape, shard_rows: int) -> StartedEncoding:
         # An actor of its own: `run` may never follow, and must then leave no GPU reserved.
@@ -110,37 +131,6 @@ class RayExecutor:
             passed_over=self._passed_over,
             notes=list(dict.fromkeys(notes)),
         )
-
-
-@dataclass(frozen=True)
-class RayWorkers:
-    resources: Resources
-    slots: list[Slot]
-    workers_per_node: int
-    failures: list[str] = field(default_factory=list)
-
-    @contextmanager
-    def sharing(self, subject: object) -> Iterator[Calls]:
-        # In a list, because Ray would fetch a bare reference for every call.
-        pickled = [ray.put(pickle.dumps(subject))]
-        with ActorPool(self.resources, self.slots, lambda where: None) as pool:
-            yield partial(_call_each, pool, pickled)
-        self.failures.extend(str(each.failure) for each in pool.members if each.failure)
-
-
-def _call_each(
-    pool: ActorPool, subject: list[ray.ObjectRef], method: str, calls: Sequence[tuple[Any, ...]]
-) -> Iterator[tuple[int, Any]]:
-    """One call at a time for each member, which bounds the results that wait for the driver."""
-    waiting, given = deque(range(len(calls))), dict[Member, int]()
-    while waiting or given:
-        waiting.extendleft([given.pop(member) for member in [*given] if member.failure])
-        for member in pool.working:
-            if waiting and member.placed and member not in given:
-                given[member] = waiting.popleft()
-                pool.call(member, "apply", subject, method, calls[given[member]])
-        if answer := pool.answer():
-            yield given.pop(answer[0]), answer[1]
 
 
 def _encode(pool: ActorPool, job: JobHandle, shards: Sequence[Shard], ledger: Ledger) -> None:
@@ -189,16 +179,6 @@ def _cpu_slots(nodes: list[dict[str, float]]) -> list[Slot]:
             "no_device", "The Ray cluster offers no CPU; add a node that does (see `ray status`)."
         )
     return slots
-
-
-def _refuse_allowlists(request: Request) -> None:
-    if request.backend == "cpu":
-        request.allowed([CPU])
-    elif request.allowlists:
-        raise InvalidArgumentError(
-            f'{" and ".join(request.allowlists)} cannot be used with executor="ray", where Ray '
-            "assigns the GPUs; leave it unset, and start each node with CUDA_VISIBLE_DEVICES."
-        )
 
 
 def _device_report(number: int, member: Member) -> DeviceReport:

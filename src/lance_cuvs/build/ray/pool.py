@@ -11,8 +11,9 @@ from typing import Any, Self
 import ray
 
 from lance_cuvs.build.encode.plan import SHARDS_IN_FLIGHT
-from lance_cuvs.build.encode.shards import DEVICE_FAULTS, Resources, Shard
+from lance_cuvs.build.encode.shards import DEVICE_FAULTS, Shard
 from lance_cuvs.build.ray.worker import Reply, ShardActor, Slot
+from lance_cuvs.build.resources import Resources
 from lance_cuvs.lance_io import storage
 from lance_cuvs.runtime import settings
 from lance_cuvs.runtime.errors import DeviceError, LanceCuvsError

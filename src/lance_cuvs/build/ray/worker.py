@@ -18,12 +18,13 @@ from lance_cuvs.artifact import ShardWriter
 from lance_cuvs.backends.selector import choose
 from lance_cuvs.build.encode.shards import (
     EncodingJob,
-    Resources,
     Shard,
     ShardEncoder,
     Worker,
+    plan_worker,
     shard_encoder,
 )
+from lance_cuvs.build.resources import Resources
 from lance_cuvs.lance_io.source import Source
 from lance_cuvs.model import ModelShape
 from lance_cuvs.runtime.errors import FallbackWarning, LanceCuvsError, StorageError
@@ -72,7 +73,6 @@ class ShardActor:
         with warnings.catch_warnings(action="ignore"):  # Ray warns of its own deprecated call
             self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
         self._where: Report | None = None
-        self._subject: object = None
         self._job: JobHandle | None = None
         # A thread of its own holds the encoder open, until the driver ends the process.
         self._holder = Lanes(1, self._opened).__enter__()
@@ -90,11 +90,6 @@ class ShardActor:
 
     def encode(self, job: JobHandle, shard: Shard) -> Reply:
         return self._reply(lambda: self._encoder(job).encode(shard, lambda rows: None))
-
-    def apply(self, subject: list[ray.ObjectRef], method: str, arguments: tuple[Any, ...]) -> Reply:
-        """Call a method of the pickled object, which is the same for the actor's life."""
-        self._subject = self._subject or pickle.loads(ray.get(subject[0]))
-        return self._reply(partial(getattr(self._subject, method), *arguments))
 
     def _reply(self, work: Callable[[], object]) -> Reply:
         try:
@@ -138,8 +133,8 @@ class ShardActor:
         self._where = choice.report([DeviceReport(device.id, f"{device.name} on {host}")])
         neighbours, cores = self._share_of_node()
         choice = replace(choice, devices=[device] * neighbours)  # they divide the host's memory
-        worker = self._resources.worker(
-            choice, 0, source, shape, shard_rows, fixed_shards=fixed_shards
+        worker = plan_worker(
+            self._resources, choice, 0, source, shape, shard_rows, fixed_shards=fixed_shards
         )
         lanes = min(worker.plan.lanes, max(cores, 1 if device.index is None else _FEWEST_GPU_LANES))
         return replace(worker, plan=replace(worker.plan, lanes=lanes))

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.backends.memory import Limits
-from lance_cuvs.backends.request import Request
 from lance_cuvs.backends.selector import choose
 from lance_cuvs.build.costs import cpu_seconds
+from lance_cuvs.build.resources import Resources
 from lance_cuvs.build.tally import Tally
 from lance_cuvs.build.train.plan import fewest_sample_rows
 from lance_cuvs.build.train.sample_place import SamplePlace
@@ -24,16 +24,19 @@ from lance_cuvs.build.warnings import (
     left_out_warnings,
 )
 from lance_cuvs.lance_io.source import Source
-from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.model import Model, ModelShape, require_metric_of_column
 from lance_cuvs.model.quantizers import QUANTIZERS
 from lance_cuvs.model.quantizers.base import Learnt
+from lance_cuvs.model.spec import ResolvedSpec
+from lance_cuvs.model.trained import IvfTrainingOutput
 from lance_cuvs.numerics.arrays import Floats
 from lance_cuvs.runtime.errors import InvalidDataError
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.report import Report
 from lance_cuvs.runtime.threads import single_threaded_blas
+from lance_cuvs.segment.old_releases import Readers
 from lance_cuvs.training import hubs
-from lance_cuvs.training.choice import FEWEST_ROWS, Misreading, Undecided
+from lance_cuvs.training.choice import FEWEST_ROWS, Undecided
 from lance_cuvs.training.contract import TrainingOptions
 from lance_cuvs.training.search_codes import training as search
 
@@ -45,21 +48,23 @@ _MOSTLY_VALID = 0.8
 @dataclass(frozen=True)
 class TrainingJob:
     source: Source
-    shape: ModelShape
-    sample_rate: int
-    max_iters: int
-    seed: int
-    filter_nan: bool
-    partition_rows: int | None = None
-    """What the number of partitions follows from, unless the caller chose it."""
+    spec: ResolvedSpec
+    filter_nan: bool = True
     centroids: Floats | None = None
-    """To use instead of training any."""
+    """Centroids to use instead of training any."""
     queries: NDArray[np.float64] | None = None
-    """For search codes, as `parse_queries` gives them."""
-    may_spread: bool = True
-    """Over several GPUs."""
-    misread: Misreading = lambda index_type, metric: None
-    """For a type that is to be chosen."""
+    """The queries that search codes learn from, as `parse_queries` gives them."""
+    readers: Readers | None = None
+    """The table's readers, which rule out a type that they would search wrongly."""
+
+    @cached_property
+    def shape(self) -> ModelShape:
+        spec, column = self.spec, self.source.column
+        require_metric_of_column(spec.metric_type, column)
+        width = column.dimension
+        quantizer = spec.quantizer_for(width) if spec.index_type else Undecided(width)
+        count = spec.partitions_for(self.source.num_vectors)
+        return ModelShape(spec.metric_type, count, quantizer, column.dtype)
 
 
 class _FewerPartitions(Exception):
@@ -67,62 +72,66 @@ class _FewerPartitions(Exception):
 
 
 def train(
-    job: TrainingJob, request: Request, limits: Limits, progress: Progress
-) -> tuple[Model, Report, list[str]]:
-    """Also returns what the caller should be warned of."""
-    try:
-        return _train(job, request, limits, progress)
-    except _FewerPartitions as fewer:
-        shape = replace(job.shape, num_partitions=fewer.args[0])
+    job: TrainingJob, resources: Resources, progress: Progress
+) -> tuple[IvfTrainingOutput, list[str]]:
+    """Sample the source and train a model. Return it, and the warnings for the caller."""
+    options = job.spec.recorded(job.source.num_vectors)
 
     def after_sampling(stage: str, done: int, total: int) -> None:
         if stage != "sample":  # which has been reported as done
             progress(stage, done, total)
 
-    return _train(replace(job, shape=shape, partition_rows=None), request, limits, after_sampling)
+    try:
+        model, report, warnings = _train(job, resources, progress)
+    except _FewerPartitions as fewer:
+        job = replace(job, spec=replace(job.spec, num_partitions=fewer.args[0]))
+        model, report, warnings = _train(job, resources, after_sampling)
+    return IvfTrainingOutput.from_model(model, replace(report, options=options)), warnings
 
 
 def _train(
-    job: TrainingJob, request: Request, limits: Limits, progress: Progress
+    job: TrainingJob, resources: Resources, progress: Progress
 ) -> tuple[Model, Report, list[str]]:
-    source, shape, tally = job.source, job.shape, Tally()
+    source, spec, shape, tally = job.source, job.spec, job.shape, Tally()
     wanted, codewords = wanted_rows(job), shape.sub_spaces.size
-    codebook_rows = max(job.sample_rate * codewords, _FEWEST_CODEBOOK_ROWS) if codewords else 0
+    codebook_rows = max(spec.sample_rate * codewords, _FEWEST_CODEBOOK_ROWS) if codewords else 0
     with tally.timing("total"):
         with tally.timing("start"):
-            work = wanted * min(job.max_iters, _TYPICAL_ITERATIONS)
+            work = wanted * min(spec.max_iters, _TYPICAL_ITERATIONS)
             seconds = cpu_seconds(shape, work, coding=False)
             if shape.quantizer.codes == "search":
                 seconds += cpu_seconds(
                     shape, search.TYPICAL_TRIALS * min(wanted, search.MOST_PAIRS)
                 )
-            choice = choose(request, shape, seconds)
-            choice = choice if job.may_spread else replace(choice, devices=choice.devices[:1])
-            place = SamplePlace(choice, shape, limits, wanted, codebook_rows)
+            choice = choose(resources.request, shape, seconds)
+            if resources.shard_strategy == "single":
+                choice = replace(choice, devices=choice.devices[:1])
+            place = SamplePlace(choice, shape, resources.limits, wanted, codebook_rows)
             plan = place.plan
         with place.trainer() as trainer:
             with tally.timing("sample"), single_threaded_blas():
                 survey = None
-                if isinstance(shape.quantizer, Undecided):
-                    survey = Survey(source, shape, plan, available_rows(job), job.seed)
+                if spec.index_type is None:
+                    survey = Survey(source, shape, plan, available_rows(job), spec.seed)
                 onlooker = survey.onlooker if survey else None
                 sampler = Sampler(source, plan, shape, job.filter_nan, onlooker)
-                rows = sampler.fill(trainer.loader, job.seed, tally, progress)
+                rows = sampler.fill(trainer.loader, spec.seed, tally, progress)
             _follow_valid_rows(job, rows, tally)
             _require_rows(job, rows, tally)
             with ThreadPoolExecutor(1, "lance-cuvs-poll") as pool:
                 polled = sampler.polled(rows if job.centroids is None else 0)
-                asked = polled, source.num_vectors, shape.metric, job.seed
+                asked = polled, source.num_vectors, shape.metric, spec.seed
                 votes = pool.submit(hubs.poll, *asked).result
                 options = TrainingOptions(
-                    plan.codebook_rows, job.max_iters, job.seed, progress, votes, plan.threads,
+                    plan.codebook_rows, spec.max_iters, spec.seed, progress, votes, plan.threads,
                     job.centroids,
                 )  # fmt: skip
                 trained = trainer.train(rows, options)
-            learnt = Learnt(trained.centroids, trained.codewords, sampler.observed(), job.seed)
+            learnt = Learnt(trained.centroids, trained.codewords, sampler.observed(), spec.seed)
             if survey:
+                misread = (job.readers or Readers(source.snapshot)).fault
                 with tally.timing("choose"), single_threaded_blas():
-                    chosen = survey.choose(learnt, tally.valid_share(rows), job.misread, progress)
+                    chosen = survey.choose(learnt, tally.valid_share(rows), misread, progress)
                 shape = replace(shape, quantizer=chosen.quantizer)
                 learnt = replace(learnt, observed=chosen.observed)
             model, iterations, notes = _model(shape, learnt), dict(trained.iterations), []
@@ -130,7 +139,7 @@ def _train(
                 assert trained.sample is not None
                 with tally.timing(search.STAGE):
                     found = search.train_for_search(
-                        model, trained.sample, job.queries, job.seed, plan.threads, progress
+                        model, trained.sample, job.queries, spec.seed, plan.threads, progress
                     )
                 model, iterations[search.STAGE], notes = found.model, found.trials, [found.note]
 
@@ -166,8 +175,8 @@ def _model(shape: ModelShape, learnt: Learnt) -> Model:
 
 def wanted_rows(job: TrainingJob) -> int:
     """For the sample, if memory allows."""
-    quantizer, wanted = job.shape.quantizer, job.sample_rate * fewest_sample_rows(job.shape)
-    observed = FEWEST_ROWS if isinstance(quantizer, Undecided) else quantizer.observed_rows
+    quantizer, wanted = job.shape.quantizer, job.spec.sample_rate * fewest_sample_rows(job.shape)
+    observed = quantizer.observed_rows if job.spec.index_type else FEWEST_ROWS
     return min(max(wanted, observed), available_rows(job))
 
 
@@ -180,16 +189,16 @@ def available_rows(job: TrainingJob) -> int:
 
 
 def _follow_valid_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
-    if job.partition_rows and rows and not job.source.column.multivector:
+    if job.spec.num_partitions is None and rows and not job.source.column.multivector:
         share = tally.valid_share(rows)
-        count = max(int(share * job.source.num_vectors / job.partition_rows), 1)
+        count = job.spec.partitions_for(int(share * job.source.num_vectors))
         if share < _MOSTLY_VALID and count < job.shape.num_partitions:
             raise _FewerPartitions(count)
 
 
 def _require_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
     shape = job.shape
-    is_choosing = isinstance(shape.quantizer, Undecided)
+    is_choosing = job.spec.index_type is None
     if rows >= (needed := max(fewest_sample_rows(shape), FEWEST_ROWS if is_choosing else 0)):
         return
     left_out = left_out_aside(tally.left_out)

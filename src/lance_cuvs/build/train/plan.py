@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 from lance_cuvs.backends.contract import Backend, Memory
 from lance_cuvs.backends.memory import Budget
@@ -44,6 +42,15 @@ class TrainingPlan:
     threads: int
 
 
+@dataclass(frozen=True)
+class _Sizes:
+    rows: int
+    repeats: int = 1
+    """How many times the sample's rows the codebook may be trained on."""
+    width: int = 1
+    """The number of lanes, and of threads."""
+
+
 def fewest_sample_rows(shape: ModelShape) -> int:
     return max(shape.num_partitions, shape.sub_spaces.size)
 
@@ -58,30 +65,28 @@ def plan_training(
     sample_rows = max(sample_rows, fewest_sample_rows(shape))
     batch_rows, cores = _batch_rows(shape, budget, sample_rows), usable_cores()
 
-    def plan(rows: int, width: int, repeats: int = 1) -> TrainingPlan:
-        lanes, threads = min(width, MAX_THREADS), min(width, cores)
-        return TrainingPlan(rows, min(repeats * rows, codebook_rows), batch_rows, lanes, threads)
+    def plan(sizes: _Sizes) -> TrainingPlan:
+        codebook = min(sizes.repeats * sizes.rows, codebook_rows)
+        lanes, threads = min(sizes.width, MAX_THREADS), min(sizes.width, cores)
+        return TrainingPlan(sizes.rows, codebook, batch_rows, lanes, threads)
 
-    def need(tried: TrainingPlan) -> Memory:
-        rows = tried.sample_rows
+    def need(sizes: _Sizes) -> Memory:
+        tried, rows = plan(sizes), sizes.rows
         training = backend.training_memory(shape, rows, tried.codebook_rows, tried.threads)
-        loading = _BYTES_PER_ROW * rows + tried.lanes * (
-            batch_rows * shape.row_bytes + SCANNER_BYTES
-        )
+        lane = batch_rows * shape.row_bytes + SCANNER_BYTES
+        loading = _BYTES_PER_ROW * rows + tried.lanes * lane
         polled = polled_rows(shape, rows) * shape.row_bytes
         searching = search.host_bytes(shape, rows) if shape.quantizer.codes == "search" else 0
         choosing = _choosing_bytes(shape, tried.lanes, batch_rows)
         return replace(training, host=training.host + loading + polled + searching + choosing)
 
-    def fits(rows: int, repeats: int = 1) -> bool:
-        return Budget(budget.allowed).covers(need(plan(rows, 1, repeats)))
-
-    fewest = fewest_sample_rows(shape)
-    budget.require("Training", need(plan(fewest, 1)))
-    rows = _largest(fewest, min(sample_rows, MAX_SAMPLE_ROWS), fits)
-    repeats = _largest(1, MOST_REPEATS, partial(fits, rows))
-    width = _largest(1, max(cores, 4), lambda each: budget.covers(need(plan(rows, each, repeats))))
-    return plan(rows, width, repeats)
+    sizes, whole = _Sizes(fewest_sample_rows(shape)), Budget(budget.allowed)
+    budget.require("Training", need(sizes))
+    sizes = whole.fit(
+        sizes, need, "rows", range(min(sample_rows, MAX_SAMPLE_ROWS), sizes.rows - 1, -1)
+    )
+    sizes = whole.fit(sizes, need, "repeats", range(MOST_REPEATS, 0, -1))
+    return plan(budget.fit(sizes, need, "width", range(max(cores, 4), 0, -1)))
 
 
 @dataclass(frozen=True)
@@ -171,10 +176,3 @@ def training_devices(shape: ModelShape, rows: int, most: int) -> int:
     if rows * shape.num_partitions * shape.dimension < _PRODUCTS_FOR_SEVERAL_GPUS:
         return 1
     return worthwhile_devices(shape, rows * _TYPICAL_PASSES, most)
-
-
-def _largest(low: int, high: int, fits: Callable[[int], bool]) -> int:
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle - 1)
-    return low

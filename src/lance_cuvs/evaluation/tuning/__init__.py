@@ -1,1 +1,100 @@
-"""`tune`: which index, searched how, reaches a recall soonest."""
+"""Tuning: trying each candidate index on a copy, and finding its cheapest search for a recall."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from lance_cuvs.build.resources import Resources
+from lance_cuvs.evaluation.recall import Recall, Trial
+from lance_cuvs.evaluation.settings import Score, Setting, SettingSearch, probe_steps
+from lance_cuvs.evaluation.tuning.bench import TUNED_FACTORS, Bench
+from lance_cuvs.evaluation.tuning.candidates import CandidateTrainer, candidates
+from lance_cuvs.lance_io.storage.folders import scratch_folder
+from lance_cuvs.model import Model
+from lance_cuvs.runtime.errors import InvalidDataError, QualityWarning, warn
+from lance_cuvs.runtime.progress import Progress, counting
+
+Row = dict[str, Any]
+"""A candidate and a setting, with the columns of `tune`'s table."""
+
+_MOST_BYTES, _MOST_ROWS, _MOST_CPU_ROWS = 2 << 30, 5 << 18, 1 << 18
+_FURTHER_STEPS = 6
+"""The steps that make eight times the probes: by then the codes are what is lacking."""
+
+
+@dataclass(frozen=True)
+class Goal:
+    recall: float
+    max_bytes_per_row: int | None
+    max_rows: int | None
+
+    def is_reached(self, recall: Recall) -> bool:
+        """Whether the index will reach the recall once built, as it does here by a margin."""
+        return recall.value - recall.standard_error >= self.recall
+
+
+@dataclass(frozen=True)
+class Tuned:
+    sampled_rows: int | None
+    """The rows that were copied, unless those were all."""
+    num_queries: int
+    reaching: list[Row]
+    """The cheapest search of each candidate that reaches the goal, quickest first."""
+    timed: list[Row]
+    """Every setting that was timed, with the best of each candidate that fell short."""
+
+
+def run_tuning(trial: Trial, goal: Goal, resources: Resources, progress: Progress) -> Tuned:
+    source = trial.search.source
+    tried = candidates(source.column, goal.max_bytes_per_row)
+    trainer = CandidateTrainer(source, trial.search.metric, resources)
+    warn(QualityWarning, *trainer.warnings)
+    rows = _MOST_CPU_ROWS if trainer.backend == "cpu" else _MOST_ROWS
+    rows = goal.max_rows or min(rows, _MOST_BYTES // source.column.vector_bytes)
+
+    reaching, timed, too_few = list[Row](), list[Row](), list[InvalidDataError]()
+    steps = probe_steps(trainer.num_partitions)
+    with scratch_folder() as folder:
+        bench = Bench(trial, trainer.num_partitions, rows, folder, resources, progress)
+        progress("tune", 0, len(tried))
+        for quantizer, size in counting("tune", tried, progress):
+            try:
+                model = trainer.model(quantizer)
+            except InvalidDataError as error:
+                if not error.is_too_few_rows:
+                    raise
+                too_few.append(error)
+                continue
+            bench.use(model)
+            search = SettingSearch(bench)
+            factors = [None] if quantizer.index_type == "IVF_FLAT" else TUNED_FACTORS
+            # Candidates come largest first. After misses alone, try the dearest setting first.
+            dearest, best = Setting(steps[-1], factors[-1]), None
+            if reaching or not timed or goal.is_reached(search.recall(dearest)):
+                best = search.cheapest(steps, factors, goal.is_reached)
+            if best is None:
+                search.score(dearest)
+            elif not reaching:
+                # Their partitions are much alike, so no later one gets by with fewer probes.
+                fewest = min(each.nprobes or 1 for each in search.scores)
+                steps = steps[steps.index(fewest) :][: 1 + _FURTHER_STEPS]
+            timed += [_row(model, each, size) for each in search.scores.values()]
+            reaching += [_row(model, best, size)] if best else []
+    if not timed:
+        raise too_few[-1]
+    reaching.sort(key=lambda row: row["milliseconds"])
+    return Tuned(bench.rows if bench.is_sampled else None, len(bench.queries), reaching, timed)
+
+
+def _row(model: Model, score: Score, bytes_per_row: int) -> Row:
+    quantizer = model.quantizer
+    return {
+        "index_type": quantizer.index_type,
+        "num_partitions": len(model.centroids),
+        "num_sub_vectors": quantizer.num_sub_vectors,
+        "num_bits": quantizer.num_bits,
+        "codes": quantizer.codes,
+        **score._asdict(),
+        "bytes_per_row": bytes_per_row,
+    }

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from lance_cuvs.build import planning as calls
-from lance_cuvs.build.encode.shards import Resources
-from lance_cuvs.build.train import train, wanted_rows
+from lance_cuvs.build.resources import Resources
+from lance_cuvs.build.train import TrainingJob, train, wanted_rows
 from lance_cuvs.lance_io.source import Source, VectorColumn
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.model.quantizers import QUANTIZERS
 from lance_cuvs.model.quantizers.base import Quantizer
 from lance_cuvs.model.quantizers.pq import ProductQuantizer, sub_vector_choices
 from lance_cuvs.model.quantizers.search_codes import SearchQuantizer
+from lance_cuvs.model.spec import ResolvedSpec
+from lance_cuvs.model.trained import IvfTrainingOutput
 from lance_cuvs.numerics.arrays import Floats
 from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.errors import InvalidArgumentError
@@ -57,31 +58,31 @@ def candidates(column: VectorColumn, most_bytes: int | None) -> list[Candidate]:
     )
 
 
-class Trainer:
+class CandidateTrainer:
     """Gives each candidate the model that a build would, but trains no centroids twice."""
 
     def __init__(self, source: Source, metric: Metric, resources: Resources) -> None:
         self._source, self._resources = source, resources
-        self._options: dict[str, Any] = {"metric_type": metric.value}
         self._centroids: dict[int, Floats] = {}
-        """By the size of their sample."""
-        flat, self.backend, self.warnings = self._trained({"index_type": "IVF_FLAT"})
-        self.num_partitions = self._options["num_partitions"] = len(flat.centroids)
+        """The centroids trained so far, by the size of their sample."""
+        flat, self.warnings = self._trained(ResolvedSpec(index_type="IVF_FLAT", metric_type=metric))
+        self.backend, self.num_partitions = flat.report.backend, flat.num_partitions
+        self._spec = ResolvedSpec(metric_type=metric, num_partitions=flat.num_partitions)
 
     def model(self, quantizer: Quantizer) -> Model:
-        """With search codes where the backend has them, and they gain."""
-        options = {name: getattr(quantizer, name) for name in quantizer.defaults}
+        """Train a candidate's model, with search codes where the backend has them."""
+        sizes = {name: getattr(quantizer, name) for name in quantizer.defaults}
+        spec = replace(self._spec, index_type=quantizer.index_type, **sizes)
         if isinstance(quantizer, ProductQuantizer) and self.backend != "prebuilt":
             with suppress(InvalidArgumentError):  # past their limits
-                options["codes"] = SearchQuantizer.create(quantizer.dimension, options).codes
-        return self._trained({"index_type": quantizer.index_type, **options})[0]
+                spec = replace(spec, codes=SearchQuantizer.create(quantizer.dimension, sizes).codes)
+        return self._trained(spec)[0].to_model()
 
-    def _trained(self, options: dict[str, Any]) -> tuple[Model, str, list[str]]:
-        job, _ = calls.training_job(self._source, self._options | options, filter_nan=True)
+    def _trained(self, spec: ResolvedSpec) -> tuple[IvfTrainingOutput, list[str]]:
+        job = TrainingJob(self._source, spec)
         job = replace(job, centroids=self._centroids.get(wanted_rows(job)))
-        model, report, warnings = train(
-            job, self._resources.request, self._resources.limits, silent
-        )
-        if options["index_type"] != "IVF_RQ":  # which may move them afterwards
-            self._centroids[wanted_rows(replace(job, shape=model.shape))] = model.centroids
-        return model, report.backend, warnings
+        training, warnings = train(job, self._resources, silent)
+        if spec.index_type != "IVF_RQ":  # which may move them afterwards
+            trained = replace(job, spec=replace(spec, num_partitions=training.num_partitions))
+            self._centroids[wanted_rows(trained)] = training.to_model().centroids
+        return training, warnings

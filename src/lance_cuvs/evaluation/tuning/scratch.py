@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import shutil
-import statistics
-import time
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lance_cuvs.build import segments
-from lance_cuvs.build.encode.local import LocalExecutor
-from lance_cuvs.build.encode.shards import Resources
-from lance_cuvs.evaluation.measured import TIMED_QUERIES, Setting
+from lance_cuvs.build.resources import Resources
+from lance_cuvs.evaluation.measured import TIMED_QUERIES, median_milliseconds
+from lance_cuvs.evaluation.settings import Setting
 from lance_cuvs.lance_io.source import Source
 from lance_cuvs.lance_io.source.drawing import Rows, valid_rows_at
 from lance_cuvs.lance_io.storage import guarded
@@ -75,11 +74,10 @@ class ScratchTable:
         """In place of the one before."""
         shutil.rmtree(self._path / INDICES, ignore_errors=True)
         snapshot = self.source.snapshot
-        job = segments.SegmentJob(snapshot=snapshot, model=model, limits=resources.limits)
-        written, _ = segments.from_source(
-            job, self.source, LocalExecutor(resources, "single"), silent, filter_nan=True,
-            warns=False,
-        )  # fmt: skip
+        job = segments.SegmentJob(
+            snapshot=snapshot, model=model, resources=replace(resources, shard_strategy="single")
+        )
+        written, _ = segments.from_source(job, self.source, silent, filter_nan=True, warns=False)
         entry = written.entry(_INDEX, snapshot.version, written.provenance.fragment_ids)
         with guarded(f"index a scratch copy in {self._path.parent}", None):
             if self._dataset.describe_indices():
@@ -87,7 +85,9 @@ class ScratchTable:
             self._dataset.commit_existing_index_segments(_INDEX, _COLUMN, [entry])
             self._dataset = lance.dataset(self._path)  # without the last index in its cache
 
-    def search(self, queries: Floats, k: int, nprobes: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    def search(
+        self, queries: Floats, k: int, nprobes: int | None
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
         """Query by query and best first: the query's place, and the id of the row."""
         places, found = [], []
         for part in slices(len(queries), max(_RESULTS_PER_SEARCH // k, 1)):
@@ -98,18 +98,13 @@ class ScratchTable:
         return np.concatenate(places), np.concatenate(found)
 
     def milliseconds(self, queries: Floats, k: int, setting: Setting) -> float:
-        """The median of single searches, once their partitions are in memory."""
-        seconds = []
-        self._searched(queries[:TIMED_QUERIES], k, setting)
-        for query in queries[:TIMED_QUERIES]:
-            started = time.perf_counter()
-            self._searched(query, k, setting)
-            seconds.append(time.perf_counter() - started)
-        return 1000 * statistics.median(seconds)
+        timed = queries[:TIMED_QUERIES]
+        self._searched(timed, k, setting)  # reads their partitions into memory
+        return median_milliseconds(lambda query: self._searched(query, k, setting), timed)
 
     def _searched(self, queries: Floats, k: int, setting: Setting) -> pa.Table:
         nearest = {"column": _COLUMN, "q": queries, "k": k, "metric": self._metric.lower()}
         with guarded("search a scratch copy", None):
             return self._dataset.to_table(
-                columns=["_distance"], with_row_id=True, nearest=nearest | setting.given()
+                columns=["_distance"], with_row_id=True, nearest=nearest | setting.arguments()
             )

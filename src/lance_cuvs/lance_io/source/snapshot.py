@@ -45,10 +45,8 @@ class Snapshot:
         options = storage.checked_options(storage_options)
         if isinstance(dataset, Snapshot):
             return dataset
-        if isinstance(dataset, Table):
-            dataset = _dataset_of(dataset)
-        if isinstance(dataset, lance.LanceDataset):
-            return cls._of_handle(dataset, options)
+        if (handle := handle_of(dataset)) is not None:
+            return cls._of_handle(handle, options)
         if not isinstance(dataset, str | os.PathLike):
             raise InvalidArgumentError(
                 f"The dataset is a {type(dataset).__name__}; pass a path, a URI, an open "
@@ -179,11 +177,28 @@ class Snapshot:
 Dataset: TypeAlias = str | os.PathLike[str] | lance.LanceDataset | Table | Snapshot
 
 
-def _dataset_of(table: Table) -> lance.LanceDataset:
+def handle_of(dataset: object) -> lance.LanceDataset | None:
+    """Return the open dataset that the caller gave, or that of a LanceDB table; else None."""
+    if not isinstance(dataset, Table):
+        return dataset if isinstance(dataset, lance.LanceDataset) else None
+    _refuse_asynchronous(dataset)
+    with storage.guarded("open the LanceDB table as a Lance dataset", None):
+        return dataset.to_lance()
+
+
+def move_to_latest(dataset: object) -> None:
+    """Bring the caller's open dataset or LanceDB table to the latest version."""
+    if isinstance(dataset, Table):
+        _refuse_asynchronous(dataset)
+    if checkout_latest := getattr(dataset, "checkout_latest", None):
+        secrets = getattr(dataset, "initial_storage_options", None)
+        with storage.guarded("open the table's latest version", secrets):
+            checkout_latest()
+
+
+def _refuse_asynchronous(table: Table) -> None:
     if inspect.iscoroutinefunction(table.to_lance):
         raise InvalidArgumentError("The table is asynchronous; pass `await table.to_lance()`.")
-    with storage.guarded("open the LanceDB table as a Lance dataset", None):
-        return table.to_lance()
 
 
 def _main_and_branches(uri: str, branches: list[str]) -> list[str]:

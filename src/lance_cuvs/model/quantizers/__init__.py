@@ -12,7 +12,6 @@ QUANTIZERS: dict[str, type[Quantizer]] = {
     for each in (ProductQuantizer, RabitQuantizer, ScalarQuantizer, FlatQuantizer)
 }
 CODINGS = [*QUANTIZERS, "IVF_PQ:search"]
-DEFAULT_INDEX_TYPE = ProductQuantizer.index_type
 
 
 def parse_index_type(index_type: object) -> str:

@@ -22,8 +22,6 @@ Misreading = Callable[[str, Metric], str | None]
 Scan = Callable[[Callable[[Floats], object]], None]
 """Shows every row of the column to a function."""
 
-CHOSEN = "auto"
-"""Stands for the type among training's options, and in their record."""
 REASON = "Chose "
 """Begins the note that says why."""
 FEWEST_ROWS = 256

@@ -1,0 +1,100 @@
+"""Building a whole segment: a plan that writes nothing, as a dry run needs, and then the build."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from lance_cuvs.artifact.reuse import finished_origin
+from lance_cuvs.artifact.root import Root
+from lance_cuvs.build.artifacts import (
+    ArtifactJob,
+    build_artifact,
+    check_artifact,
+    open_executor,
+    worth_of,
+)
+from lance_cuvs.build.planning import BuildRequest, ModelPlan, plan_model
+from lance_cuvs.build.segments import SegmentJob, from_artifact, from_source
+from lance_cuvs.build.train import TrainingJob
+from lance_cuvs.index.making import IndexTarget, make_segment
+from lance_cuvs.index.segment import Segment
+from lance_cuvs.lance_io.source import Source
+from lance_cuvs.model.spec import IndexSpec
+from lance_cuvs.model.trained import IvfTrainingOutput
+from lance_cuvs.runtime.errors import InvalidArgumentError, LanceCuvsError, StaleSourceWarning, warn
+from lance_cuvs.runtime.progress import Progress
+from lance_cuvs.runtime.report import Report
+from lance_cuvs.segment.written import WrittenSegment
+
+
+@dataclass(frozen=True)
+class BuildPlan:
+    target: IndexTarget
+    source: Source
+    """The fragments and the version to encode."""
+    request: BuildRequest
+    model: ModelPlan
+
+
+def plan_build(target: IndexTarget, source: Source, request: BuildRequest) -> BuildPlan:
+    """Plan the build of `source`, and raise all that can be known against it from metadata."""
+    if request.resources.uses_ray and request.artifact is None:
+        raise InvalidArgumentError(
+            "Ray's workers need a place for their shards; pass artifact_uri, on storage that "
+            "every node reaches."
+        )
+    target.check()
+    defaults = IndexSpec() if request.model else target.defaults
+    model = plan_model(source, request, defaults, target.readers)
+    size = model.spec.target_partition_size
+    request = replace(request, spec=replace(request.spec, target_partition_size=size))
+    if request.artifact and not request.overwrite:
+        source = _version_to_finish(target, source, request.artifact)
+    if request.artifact and isinstance(model.origin, IvfTrainingOutput):
+        check_artifact(ArtifactJob(source, model.origin, request.artifact, request))
+    return BuildPlan(target, source, request, model)
+
+
+def run_build(plan: BuildPlan, progress: Progress, started: float) -> Segment:
+    source, request = plan.source, plan.request
+    with open_executor(request.resources) as executor:
+        training = plan.model.model(request.resources, progress)
+
+        def write(job: SegmentJob) -> tuple[WrittenSegment, Report]:
+            if request.artifact is None:
+                return from_source(job, source, progress, filter_nan=request.filter_nan)
+            encoding = ArtifactJob(source, training, request.artifact, request)
+            stored = build_artifact(encoding, executor, progress)
+            provenance = stored.inventory.provenance if stored.inventory else source.provenance
+            return from_artifact(job, stored, provenance, progress)
+
+        return make_segment(
+            plan.target,
+            training,
+            request,
+            write,
+            started=started,
+            is_part=source.fragment_ids is not None,
+            is_new_model=isinstance(plan.model.origin, TrainingJob),
+        )
+
+
+def _version_to_finish(target: IndexTarget, source: Source, root: Root) -> Source:
+    """Return the source at the version that a finished, uncommitted artifact encoded.
+
+    An artifact counts as uncommitted if the column's indexes are all older than it.
+    """
+    encoded = finished_origin(root)
+    if encoded is None or encoded.version >= source.version:
+        return source
+    if any(index.newest_version >= encoded.version for index in target.indexes.by_name.values()):
+        return source
+    try:
+        older = source.at_version(encoded.version)
+    except LanceCuvsError:
+        return source
+    is_of_use, staleness = worth_of(older, source)
+    if not is_of_use:
+        return source
+    warn(StaleSourceWarning, staleness)
+    return older

@@ -1,0 +1,113 @@
+"""The one way to a `Segment`, which derives its name, its hints and its warnings."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from lance_cuvs.build.planning import BuildRequest
+from lance_cuvs.build.segments import SegmentJob
+from lance_cuvs.index.drift import Drifts, measure_drift
+from lance_cuvs.index.opened import MAX_SEGMENTS, OpenIndex
+from lance_cuvs.index.segment import Segment
+from lance_cuvs.lance_io.source import Source
+from lance_cuvs.model.spec import IndexSpec
+from lance_cuvs.model.trained import IvfTrainingOutput
+from lance_cuvs.runtime.errors import ExistingIndexWarning, QualityWarning, StorageError, warn
+from lance_cuvs.runtime.report import Report
+from lance_cuvs.segment.files import require_room
+from lance_cuvs.segment.hints import coding_hints, sizing_hints
+from lance_cuvs.segment.live import ColumnIndexes
+from lance_cuvs.segment.old_releases import Readers
+from lance_cuvs.segment.written import WrittenSegment
+from lance_cuvs.training.choice import REASON
+
+Writer = Callable[[SegmentJob], tuple[WrittenSegment, Report]]
+"""Writes a job's files, from a source or from an artifact."""
+
+
+@dataclass(frozen=True)
+class IndexTarget:
+    """The index of a column that a new segment is to make, replace or extend."""
+
+    source: Source
+    """The whole column."""
+    name: str
+    indexes: ColumnIndexes
+    live: OpenIndex | None
+    """The index of that name, if it exists."""
+
+    @classmethod
+    def find(cls, source: Source, name: object, max_segments: int = MAX_SEGMENTS) -> IndexTarget:
+        source, indexes = source.whole(), ColumnIndexes.of(source)
+        name = indexes.name_for(name)
+        live = indexes.by_name.get(name)
+        return cls(source, name, indexes, OpenIndex(source, live, max_segments) if live else None)
+
+    @property
+    def defaults(self) -> IndexSpec:
+        """What a new model takes from the live index, or else from the column's other indexes."""
+        return self.live.spec if self.live else IndexSpec(metric_type=self.indexes.metric_for(None))
+
+    @cached_property
+    def readers(self) -> Readers:
+        return Readers(self.source.snapshot)
+
+    def check(self) -> None:
+        """Refuse a dataset that cannot be written, and warn of an index that would hide this."""
+        require_room(self.source.snapshot)
+        warn(ExistingIndexWarning, *self.indexes.shadowing(self.name))
+
+
+def make_segment(
+    target: IndexTarget,
+    training: IvfTrainingOutput,
+    request: BuildRequest,
+    write: Writer,
+    *,
+    started: float,
+    is_part: bool = False,
+    is_new_model: bool = False,
+    update: Drifts | None = None,
+) -> Segment:
+    """Have `write` write a segment with this model, and give it all that its commit needs.
+
+    `started` is the `perf_counter` from which the report's total counts. `update` is the measured
+    drift of a segment that extends the live index.
+    """
+    model, snapshot, live = training.to_model(), target.source.snapshot, target.live
+    size, hints = request.spec.target_partition_size, {}
+    if update and live:
+        size, hints = live.live.target_partition_size, live.live.hints | update.hints
+    else:
+        if request.spec.metric_type is None:
+            warn(ExistingIndexWarning, *target.indexes.change_of_metric(target.name, model.metric))
+        warn(QualityWarning, *target.readers.warnings(model))
+        # The live index's own model grows no younger by being used again.
+        with suppress(StorageError):  # a rebuild is the remedy for an index that cannot be read
+            if live and not is_new_model and live.largest.has_model(model):
+                size, hints = size or live.chosen_partition_size, measure_drift(live).hints
+        hints |= sizing_hints(is_chosen=size is not None) | coding_hints(
+            training.codes_asked, model
+        )
+
+    job = SegmentJob(
+        snapshot=snapshot,
+        model=model,
+        resources=request.resources,
+        interleaved=not is_part,
+        target_partition_size=size,
+        hints=hints,
+        is_update=update is not None,
+    )
+    written, report = write(job)
+    seconds = {"train": training.report.seconds["total"]} if is_new_model else {}
+    seconds["total"] = time.perf_counter() - started
+    reasons = [note for note in training.report.notes if note.startswith(REASON)]
+    report = replace(report, seconds=report.seconds | seconds, notes=[*reasons, *report.notes])
+    return Segment(
+        target.name, written, training, report, snapshot, request.resources, request.filter_nan
+    )

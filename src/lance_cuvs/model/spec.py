@@ -1,0 +1,137 @@
+"""Which index to build, and the one place where what was left open gets its default."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lance_cuvs.lance_io.source import VectorColumn
+from lance_cuvs.model.quantizers import QUANTIZERS, parse_index_type
+from lance_cuvs.model.quantizers.base import Quantizer
+from lance_cuvs.model.quantizers.pq import ProductQuantizer
+from lance_cuvs.model.quantizers.search_codes import SearchQuantizer
+from lance_cuvs.numerics.metric import Metric, parse_metric
+from lance_cuvs.runtime.arguments import MAX_PARTITIONS, one_of, whole_number
+from lance_cuvs.runtime.errors import InvalidArgumentError
+
+ROWS_PER_PARTITION = 4096
+_CODE_SIZES = ("num_sub_vectors", "num_bits")
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexSpec:
+    """The arguments that decide a model, named as in `build_segment`. None is one left open."""
+
+    index_type: str | None = None
+    metric_type: Metric | None = None
+    num_partitions: int | None = None
+    target_partition_size: int | None = None
+    num_sub_vectors: int | None = None
+    num_bits: int | None = None
+    codes: str | None = None
+    sample_rate: int | None = None
+    max_iters: int | None = None
+    seed: int | None = None
+    queries: str | None = None
+    """A digest of the queries that search codes learn from."""
+
+    @classmethod
+    def parse(cls, **arguments: Any) -> IndexSpec:
+        """Check a caller's arguments, as far as that is possible without the column."""
+        given = {name: value for name, value in arguments.items() if value is not None}
+        if "codes" in given:
+            given["codes"] = one_of("codes", given["codes"], ProductQuantizer.code_choices)
+        if "metric_type" in given:
+            given["metric_type"] = parse_metric(given["metric_type"])
+        if "index_type" in given:
+            given["index_type"] = parse_index_type(given["index_type"])
+            QUANTIZERS[given["index_type"]].check_options(given)
+        most = {"num_partitions": MAX_PARTITIONS, "target_partition_size": 1 << 32}
+        for name in [each for each in given if each not in ("index_type", "metric_type", "codes")]:
+            least = 0 if name == "seed" else 1
+            given[name] = whole_number(name, given[name], least=least, most=most.get(name))
+        return cls(**given)
+
+    def given(self) -> dict[str, Any]:
+        """Return the fields that are not open."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def resolve(self, live: IndexSpec, column: VectorColumn) -> ResolvedSpec:
+        """Fill the open fields from the index that is being replaced, and then with defaults."""
+        index_type, inherited = self.index_type or live.index_type, live.given()
+        if index_type is None and self.given().keys() & {*_CODE_SIZES, "codes", "queries"}:
+            index_type = ProductQuantizer.index_type
+        if index_type != live.index_type:
+            for name in (*_CODE_SIZES, "codes"):
+                inherited.pop(name, None)
+        if self.num_partitions:
+            inherited.pop("target_partition_size", None)
+        if column.multivector:
+            inherited["metric_type"] = Metric.COSINE
+        sizes = QUANTIZERS[index_type].defaults if index_type in QUANTIZERS else {}
+        return ResolvedSpec(**{**sizes, **inherited, **self.given(), "index_type": index_type})
+
+    def partitions_for(self, num_vectors: int) -> int:
+        if self.num_partitions:
+            return self.num_partitions
+        if self.target_partition_size:
+            return min(max(num_vectors // self.target_partition_size, 1), MAX_PARTITIONS)
+        return default_partitions(num_vectors)
+
+    def contradicted_by(self, facts: Mapping[str, Any]) -> list[str]:
+        """Say in words each of an index's or a model's `facts` that differs from a given field."""
+        return [
+            f"no {name}" if facts[name] is None else f"{name}={facts[name]} (not {asked})"
+            for name, asked in self.given().items()
+            if facts.get(name, asked) != asked
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResolvedSpec(IndexSpec):
+    """A spec with its defaults. What is still open follows from the data.
+
+    The type is chosen from the sample, the partitions follow from the rows, and the sub-vectors
+    from the dimension.
+    """
+
+    metric_type: Metric = Metric.L2
+    codes: str = "nearest"
+    sample_rate: int = 256
+    max_iters: int = 50
+    seed: int = 0
+
+    def quantizer_for(self, dimension: int) -> Quantizer:
+        """Return the quantizer of a spec whose type is not open."""
+        if self.index_type not in QUANTIZERS:
+            raise InvalidArgumentError(
+                f"The index is {self.index_type}, which lance-cuvs does not build; to replace it "
+                f"with another type, pass index_type as one of {', '.join(QUANTIZERS)}."
+            )
+        kind = QUANTIZERS[self.index_type]
+        kind.check_options(self.given())
+        return (SearchQuantizer if self.codes == "search" else kind).create(dimension, vars(self))
+
+    def recorded(self, num_vectors: int) -> dict[str, Any]:
+        """Return the spec as a report's `options`, which saved models store."""
+        sizes = QUANTIZERS[self.index_type].defaults if self.index_type in QUANTIZERS else {}
+        is_sized = self.num_partitions or self.target_partition_size
+        return {
+            **({} if self.index_type else {"index_type": "auto"}),  # a model knows its own
+            "metric_type": str(self.metric_type),
+            "num_partitions": self.partitions_for(num_vectors) if is_sized else None,
+            **{name: getattr(self, name) for name in (*sizes, "sample_rate", "max_iters", "seed")},
+            **({"codes": "search"} if self.codes == "search" else {}),
+            **({"queries": self.queries} if self.queries else {}),
+        }
+
+
+def default_partitions(num_vectors: int) -> int:
+    """Return the default number of partitions.
+
+    It grows only with the square root of a large table, as Lance compares each query with every
+    centroid.
+    """
+    return max(min(num_vectors // ROWS_PER_PARTITION, math.isqrt(4 * num_vectors)), 1)
