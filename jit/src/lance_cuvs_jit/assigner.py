@@ -1,4 +1,4 @@
-"""Rows to their exact best centroid: narrow both, shortlist, settle."""
+"""Assignment of rows to their exact best centroid: narrow to float16, shortlist, settle."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from lance_cuvs_jit.tiling import (
 
 VALUES_PER_UPLOAD = 1 << 18
 _RESCAN_BLOCKS = 128
-"""For each group: enough to fill a large GPU."""
+"""The most `rescan` blocks for each group: enough to fill a large GPU."""
 
 
 class CentroidTable:
@@ -59,7 +59,7 @@ class CentroidTable:
         )
 
     def upload(self, centroids: Floats, rounded_to: DTypeLike = np.float64) -> None:
-        """In pieces, as a float64 copy of a million centroids would fill gigabytes."""
+        """Upload centroids in pieces, as a float64 copy of a million would fill gigabytes."""
         for part in slices(len(centroids), max(VALUES_PER_UPLOAD // self.dimension, 1)):
             values = centroids[part].astype(rounded_to).astype(np.float64, copy=False)
             place = self.values.pointer + 8 * part.start * self.dimension
@@ -70,7 +70,7 @@ class CentroidTable:
         self.scale, self._dot_factor = float(scaler.scale[0]), scaler.dot_factor
 
     def refresh(self, count: int) -> None:
-        """Narrow the first `count` of `values`."""
+        """Rebuild the float16 copy of the first `count` centroids in `values`."""
         self.count = count
         self._workspace.zero(self.maxima.pointer, self.maxima.nbytes)
         self._kernels.launch(
@@ -82,9 +82,9 @@ class CentroidTable:
 
 
 class Assigner:
-    """Scratch for up to `capacity` rows. Call `screen`, `narrow`, then `assign`, once or often."""
+    """An assigner of up to `capacity` rows. Call `screen`, `narrow`, then `assign` once or more."""
 
-    # Of the rows last screened.
+    # The rows that were last screened.
     _count: int
     _status: DeviceArray
     _screened: dict[str, Any]
@@ -135,7 +135,7 @@ class Assigner:
     def fetch_shortlist(
         self, workspace: Workspace
     ) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
-        """Each row's best score in each group, and whose it is."""
+        """Download each row's best score in each group, and the centroid that has it."""
         shape = self._count, GROUPS
         return (
             workspace.fetch(self._best.pointer, shape, np.float32),

@@ -1,4 +1,4 @@
-"""The backend contract on our own kernels."""
+"""The implementation of the backend contract with our own kernels."""
 
 from __future__ import annotations
 

@@ -39,12 +39,12 @@ def directory() -> Path:
 
 
 def entries() -> list[Path]:
-    """Our files in the folder, unfinished ones too, and nobody else's."""
+    """List the cache's own files, unfinished ones too, and no others in its folder."""
     return sorted(directory().glob(f"*{_SUFFIX}"))
 
 
 class DiskCache:
-    """What users can do with the cache."""
+    """The kernel cache's operations for users: warm, describe and clear."""
 
     def warm(self, capability: Capability, dimensions: list[int], codings: list[str]) -> None:
         if capability < ARCHITECTURES[0]:
@@ -132,7 +132,7 @@ def _keep(compiled: dict[KernelSpec, Binary], capability: Capability) -> None:
 
 
 def _trim() -> None:
-    """Every release has new keys, so the oldest entries are the least likely to be used."""
+    """Trim the cache to `MAX_BYTES`, oldest first, as every release has new keys."""
     total = 0
     stats = {path: path.stat() for path in entries()}
     for path in sorted(stats, key=lambda each: -stats[each].st_mtime_ns):

@@ -25,12 +25,15 @@ from lance_cuvs_jit.sample import sample_memory
 from lance_cuvs_jit.tiling import BLOCK_THREADS, BLOCK_WARPS, blocks_of, padded
 
 GROUP_SIZE, GROUP_LANES = 2048, 3
-"""A step of such a group takes the GPU about as long as the host, so a few groups overlap."""
+"""The centroids in a group, and the groups trained at once.
+
+A group's step takes the GPU about as long as the host, so a few groups overlap.
+"""
 _MAX_TALLIES = 1 << 24
 
 
 def _chunk_rows(subspaces: int, points: int, size: int) -> int:
-    """The counting sort's unit: short chunks are quick, but each needs a tally per cluster."""
+    """Size the counting sort's chunks: short ones are quick, but each needs a tally per cluster."""
     most_chunks = min(256, max(1, _MAX_TALLIES // (subspaces * size)))
     return max(1024, padded(blocks_of(points, most_chunks), 32))
 
@@ -40,7 +43,7 @@ def _column_bits(width: int) -> int:
 
 
 def _result_bytes(width: int) -> int:
-    """A cluster's count, and its error and improvement in each slice of columns."""
+    """Return the bytes of a cluster's count, and its error and improvement per column slice."""
     return 4 + 16 * blocks_of(width, 1 << _column_bits(width))
 
 
@@ -75,11 +78,14 @@ def _memory(subspaces: int, points: int, size: int, width: int) -> int:
 
 
 class _DeviceClusters:
-    """Subspace `p` is the `p`th run of columns of `points`. Subclasses own the centroids."""
+    """K-means clusters on the GPU, whose centroids a subclass owns.
+
+    Subspace `p` is the `p`th run of columns of `points`.
+    """
 
     _centroids: DeviceArray
     _inv_norms: DeviceArray | None = None
-    """If there are any, they make the points of unit length."""
+    """The factors that scale the points to unit length, or None to leave them as they are."""
     _spherical = False
 
     def __init__(
@@ -241,7 +247,7 @@ class DevicePartitions(_DeviceClusters):
         return DeviceCodebook(self._kernels, self._workspace, rows, self._shape.sub_spaces)
 
     def quantized_arguments(self) -> dict[str, Any]:
-        """By which a kernel finds what is quantized for a row."""
+        """Return the arguments by which a kernel finds the vector that is quantized for a row."""
         metric = self._shape.metric
         return row_arguments(self._points) | {
             "inv_norms": self._inv_norms, "labels": self._labels, "centroids": self._centroids,

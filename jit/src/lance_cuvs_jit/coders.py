@@ -37,7 +37,7 @@ class AssignedRows:
     scratch: DeviceArray | None
 
     def arguments(self, metric: Metric) -> dict[str, Any]:
-        """What every coder's kernel takes."""
+        """Return the arguments that every coder's kernel takes."""
         screened = {
             "status": self.status,
             "inv_norms": self.inv_norms,
@@ -143,7 +143,7 @@ class _FlatCoder:
 
 class _NoCoder(_FlatCoder):
     def encode(self, lane: Workspace, batch: AssignedRows) -> None:
-        """Only the partitions were asked for."""
+        """Do nothing: only the partitions were asked for."""
 
 
 class _ScalarCoder(_FlatCoder):

@@ -1,4 +1,4 @@
-"""Sub-vectors to their nearest codewords, all sub-spaces in one launch."""
+"""The search for each sub-vector's nearest codeword, all sub-spaces in one launch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from lance_cuvs_jit.tiling import CODE_COMPONENTS, CODE_PITCH, CODE_ROWS, blocks
 
 
 def staged_values(spaces: SubSpaces, rows: int) -> int:
-    """The float32 scratch for sub-vectors that are too long to stay in shared memory."""
+    """Count the float32 scratch values for sub-vectors too long to stay in shared memory."""
     return rows * spaces.count * spaces.width * (spaces.width > CODE_COMPONENTS)
 
 
@@ -48,7 +48,7 @@ class CodeTable:
         self._repeated = DeviceArray.of(self._workspace, repeated, np.uint8)
 
     def refresh(self, count: int) -> None:
-        """Narrow `values`, which holds `count` codewords for each sub-vector."""
+        """Rebuild the float32 copy of `values`, which has `count` codewords per sub-vector."""
         self._tabulated = {
             "codebook": self.values, "num_codes": count, "width": self._spaces.width,
             "centre": self._centre, "scales": self._scales, "table": self._table,
@@ -60,7 +60,7 @@ class CodeTable:
         )  # fmt: skip
 
     def assign(self, points: DeviceRows, labels: DeviceArray, staged: DeviceArray) -> None:
-        """For training: write `(sub-vectors, points)` labels, leaving near ties be."""
+        """Write `(sub-vectors, points)` labels for training, without settling near ties."""
         self._find(
             self._workspace, **row_arguments(points),
             inv_norms=None, labels=None, centroids=None, unit=False, residual=False, training=True,

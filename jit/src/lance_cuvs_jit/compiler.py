@@ -1,4 +1,4 @@
-"""From a kernel's name to machine code for one architecture. Needs no GPU and no driver."""
+"""Compilation of kernels to machine code for one architecture. Needs no GPU and no driver."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ _CODING_KERNELS = {
 
 
 def kernel_specs(tiling: NearestTiling, coding: str) -> list[KernelSpec]:
-    """Every kernel of a job, slowest to compile first. Sizes and float types are arguments."""
+    """List a job's kernels, slowest to compile first. Sizes and float types are run-time values."""
     return [
         KernelSpec("nearest", "nearest", tiling.threads, tiling),
         *_CODING_KERNELS[coding],
@@ -127,7 +127,7 @@ def assemble(ptx: str, architecture: str) -> bytes:
 
 
 def compile_all(specs: list[KernelSpec], capability: Capability) -> list[Binary]:
-    """Compile in child processes.
+    """Compile kernels in child processes.
 
     numba compiles one kernel at a time, and importing and adapting it would change the caller's
     process.
@@ -167,7 +167,7 @@ def serve() -> None:
 
 
 def compile_failure(complaint: str, capability: Capability) -> BackendUnavailableError:
-    """`complaint` is what the child wrote on standard error."""
+    """Return the error for a failed compilation, from the child's standard error, `complaint`."""
     cause = " ".join(complaint.strip().splitlines()[-3:])
     remedy = "check that the CUDA compiler supports this GPU, or use lance-cuvs-full"
     if "Unsupported .version" in complaint:

@@ -30,7 +30,7 @@ def scratch_values(shape: ModelShape, rows: int) -> int:
 
 
 def _scratch_components(shape: ModelShape) -> int:
-    """A row's errors, and the pulls on a band."""
+    """Count a row's scratch values: its errors, and the pulls on a band."""
     return padded(shape.dimension, BAND_STEP) + BAND
 
 
@@ -50,11 +50,14 @@ def _sizes(shape: ModelShape) -> dict[str, int]:
 
 
 class DescentTables:
-    """`covariance` is eight times the loss's. `bands` has its columns as `(bands, components,
-    BAND)`, with zeros for a band's own components. `table` is `(sub-vectors, runs of codewords,
-    2 + width, CODES_AT_ONCE)`: their variances, their weighted squares, and their components."""
+    """A search loss and its codebook, laid out for the `descend` kernel.
 
-    # Of the loss last given to `use`.
+    `covariance` is eight times the loss's. `bands` has its columns as `(bands, components, BAND)`,
+    with zeros for a band's own components. `table` is `(sub-vectors, runs of codewords, 2 + width,
+    CODES_AT_ONCE)`: their variances, their weighted squares, and their components.
+    """
+
+    # The scale, and the root of the weight, of the loss last given to `use`.
     _scale: float
     _root: float
 

@@ -21,7 +21,7 @@ from lance_cuvs_jit.launcher import kernels_for
 
 
 def _result_bytes(shape: ModelShape) -> int:
-    """A row's partition id, status, recheck flag and code."""
+    """Return the bytes of a row's partition id, status, recheck flag and code."""
     return 4 + 1 + 1 + shape.code_bytes
 
 

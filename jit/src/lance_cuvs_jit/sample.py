@@ -34,7 +34,7 @@ def sample_memory(shape: ModelShape, rows: int) -> int:
 
 
 class JitSample:
-    """`rows` are the arguments by which a kernel finds what is quantized."""
+    """The partitioned sample on the GPU. `rows` is `DevicePartitions.quantized_arguments()`."""
 
     def __init__(
         self, kernels: Kernels, workspace: Workspace, shape: ModelShape, rows: dict[str, Any]
@@ -95,7 +95,7 @@ class JitSample:
     def shortlists(
         self, queries: NDArray[np.float64], chunks: list[NDArray[np.int32]]
     ) -> Iterator[tuple[NDArray[np.float32], NDArray[np.intp]]]:
-        """The nearest-centroid kernel, with the queries as rows and a chunk as the centroids."""
+        """Shortlist each chunk by the nearest-centroid kernel, with its points as centroids."""
         kernels, workspace, (count, dimension) = self._kernels, self._workspace, queries.shape
         by_dot = self._shape.metric.by_dot
         table = CentroidTable(kernels, workspace, max(map(len, chunks)), dimension, by_dot)

@@ -8,11 +8,11 @@ from pathlib import Path
 import lance_cuvs
 
 PACKAGES = (Path(__file__).parent, Path(lance_cuvs.__file__).parent)
-"""Whole, because kernels take constants from all over the core."""
+"""The packages whose source keys the cache: all of the core, as kernels use its constants."""
 
 
 def digest_of(packages: tuple[Path, ...]) -> str:
-    """The same wherever they are installed."""
+    """Hash the packages' Python files, to the same digest wherever they are installed."""
     digest = hashlib.sha256()
     for package in packages:
         for path in sorted(package.rglob("*.py")):
@@ -21,4 +21,4 @@ def digest_of(packages: tuple[Path, ...]) -> str:
 
 
 IMPORTED = digest_of(PACKAGES)
-"""As this process found them. An upgrade may replace them while it runs."""
+"""The sources' digest when this process imported them. An upgrade may since have replaced them."""

@@ -15,10 +15,10 @@ PANEL_BYTES = 2 * PANEL_WIDTH
 PADDING = 256
 """Panels hold a multiple of this many vectors, so that no tile is partial."""
 PADDING_BIAS = -3e38
-"""Below any real bias, but finite: an infinity with a tag in its low bits is a NaN."""
+"""The bias of padding: below any real one, but finite, as a tagged infinity is a NaN."""
 
 GROUPS = 8
-"""A row's shortlist has the best and second score among the centroids of each `index % 8`."""
+"""The groups of centroids, by `index % 8`. A row's shortlist has the two best scores of each."""
 
 RESCAN_ROWS = 16
 
@@ -29,7 +29,7 @@ CODE_THREADS = 64
 CODE_ROWS = 4 * CODE_THREADS
 CODES_AT_ONCE = 16
 CODE_COMPONENTS = 32
-"""Sub-vectors up to this long stay in shared memory; longer ones are fetched in pieces."""
+"""The longest sub-vector that stays in shared memory; longer ones are fetched in pieces."""
 CODE_PITCH = CODE_ROWS + 4
 
 DESCENT_THREADS = 32
@@ -37,7 +37,7 @@ DESCENT_ROWS = 2 * DESCENT_THREADS
 BAND, BAND_STEP = 32, 8
 """The most components in a band of sub-vectors, and how many errors are multiplied in at once."""
 DESCENT_STAGE_BYTES = 5120
-"""Half the table of a sub-vector with 8 components and 8 bits."""
+"""Shared memory for staging codewords: half the table of an 8-component, 8-bit sub-vector."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class NearestTiling:
     centroids: int
     stages: int
     resident_panels: int = 0
-    """If not zero, the rows, of at most this many panels, are loaded once per block."""
+    """The most panels of rows that a block loads once and keeps; zero if it keeps none."""
 
     @property
     def threads(self) -> int:

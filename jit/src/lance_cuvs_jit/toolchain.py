@@ -25,7 +25,7 @@ class Toolchain:
     cuda: tuple[int, int]
     """The version of nvJitLink, which makes the machine code."""
     nvvm_bytes: int
-    """NVVM reports the same version in every release, so its size stands in for one."""
+    """The size of NVVM, which stands in for its version: every release reports the same one."""
 
 
 @functools.cache

@@ -25,7 +25,7 @@ class ArrayThread:
         self._lane = lane
 
     def run(self, work: Callable[[], Result]) -> Result:
-        """Return once the GPU has done it too."""
+        """Run `work` on the thread, and return its result once the GPU has finished too."""
 
         def task(stream: Any) -> Result:
             result = work()

@@ -26,7 +26,7 @@ from lance_cuvs_full import kernels
 
 FARTHEST_CENTROID = 1e9
 FARTHEST_ROW = 1e16
-"""Components are clamped here, where float32 squares still add up and every centroid ties."""
+"""The limit on a row's scaled components: float32 squares still add up, and every centroid ties."""
 _NO_CENTROIDS = {"labels": None, "columns": None, "size": 0}
 
 
@@ -63,7 +63,7 @@ def reporting_failures(doing: str) -> Iterator[None]:
 
 @dataclass
 class DeviceScaler:
-    """`(row - centre) * scale` on the device, of rows first made of unit length if `normalize`."""
+    """A scaler on the GPU: `(row - centre) * scale`, after normalising the row if `normalize`."""
 
     centre: DeviceArray
     scale: DeviceArray
@@ -88,9 +88,9 @@ class DeviceScaler:
         spare_column: bool = False,
         less: Mapping[str, Any] = _NO_CENTROIDS,
     ) -> Any:
-        """Write to `scratch`, and return that as an array. Bad rows become zeros.
+        """Scale rows into `scratch`, and return that as an array. Bad rows become zeros.
 
-        `less` is what `ExactAssigner.assign` returned, to scale residuals.
+        To scale residuals, pass what `ExactAssigner.assign` returned as `less`.
         """
         pitch = rows.dimension + spare_column
         out = view(scratch, (rows.count, pitch), np.float32)

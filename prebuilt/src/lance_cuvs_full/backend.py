@@ -1,4 +1,4 @@
-"""The backend contract on libcuvs. cuVS and CuPy take seconds to import, so that waits for use."""
+"""The backend contract on libcuvs. cuVS and CuPy take seconds to import, so they load on use."""
 
 from __future__ import annotations
 

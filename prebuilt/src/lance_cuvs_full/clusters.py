@@ -1,4 +1,4 @@
-"""The k-means step with cuVS assigning. Points and centroids are scaled."""
+"""The k-means step, with cuVS assigning the points. Points and centroids are scaled."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def member_sums(
 ) -> NDArray[np.float64]:
     """Fill and fetch `(parts, clusters, width + 2)`: the members' sum, count and squares.
 
-    They are of offsets from `centroids`, which are `(parts, clusters, width)`.
+    Members are measured as offsets from `centroids`, which are `(parts, clusters, width)`.
     """
     parts, size, width = sums.shape
     workspace.zero(sums.data.ptr, sums.nbytes)
@@ -40,7 +40,7 @@ def member_sums(
 
 
 def gather(workspace: Workspace, points: Any, rows: NDArray[Any], out: Any, *less: Any) -> Any:
-    """Copy rows to the start of `out`; less their centroids, if given labels and centroids."""
+    """Copy rows to the start of `out`, or their residuals if `less` is labels and centroids."""
     labels, centroids = less or (None, None)
     kernels.run(
         "gather_rows", count=len(rows), points=points, dimension=points.shape[1],

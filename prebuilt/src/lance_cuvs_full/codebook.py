@@ -22,7 +22,7 @@ from lance_cuvs_full.arrays import FARTHEST_CENTROID, allocated, device_copy, re
 from lance_cuvs_full.clusters import gather, member_sums
 
 _UNUSED = 1000 * FARTHEST_CENTROID
-"""cuVS takes only whole codebooks, so while one grows its other codewords lie out here."""
+"""The position of a growing codebook's unused codewords, as cuVS takes only whole codebooks."""
 
 
 @contextmanager
@@ -36,7 +36,7 @@ def open_codebook(
 
 
 class CuvsCodebook:
-    """Points and codewords are scaled."""
+    """The k-means clusters of a codebook. Points and codewords are scaled."""
 
     _codewords: NDArray[np.float64]
     # What the last `step` found, for `place`.
@@ -52,7 +52,7 @@ class CuvsCodebook:
         index: c_void_p,
         borrowed: Any,
     ) -> None:
-        """`borrowed` is the codebook of `index`."""
+        """Allocate the buffers. `borrowed` is the array that `index` reads as its codebook."""
         self._workspace, self._resources, self._points = workspace, resources, points
         self._spaces, self._index, self._borrowed = shape.sub_spaces, index, borrowed
         self.num_subspaces, self.num_points = self._spaces.count, len(points)
@@ -89,7 +89,7 @@ class CuvsCodebook:
         self._adopt(members + (1 - placement.weights[..., None]) * (means - members))
 
     def _chosen(self, placement: Placement) -> NDArray[np.intp]:
-        """The point that each split is towards."""
+        """Return the point towards which each split moves a codeword."""
         codes = self._workspace.fetch(self._codes.data.ptr, self._codes.shape, np.uint8)
         words, firsts = unpacked(codes, self._spaces), self._counts.cumsum(axis=1) - self._counts
         chosen = []

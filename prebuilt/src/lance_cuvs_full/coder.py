@@ -22,7 +22,7 @@ class ArrayCoder:
         self._coder = thread.run(partial(model.quantizer.coder, model, cupy))
 
     def encode(self, rows: DeviceRows, labels: Any, codes: Any) -> None:
-        """Bad rows are coded too, as whatever their NaNs make of them."""
+        """Write the rows' codes. Bad rows are coded too, as whatever their NaNs make of them."""
         lowest, size = extent(rows)
         memory = cupy.cuda.MemoryPointer(
             cupy.cuda.UnownedMemory(lowest, size, None), rows.pointer - lowest

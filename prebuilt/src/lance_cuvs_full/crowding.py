@@ -19,11 +19,11 @@ from lance_cuvs_full import kernels
 
 _PROBES = 32
 _CLOSEST = 2.0**-12
-"""A squared gap, over the squared distance from the scaler's centre."""
+"""The squared gap that makes centroids close, over their squared distance from the centre."""
 
 
 def is_crowded(scaled: NDArray[np.float64]) -> bool:
-    """Whether a quarter of the centroids have another that close."""
+    """Return whether a quarter of some sampled centroids have another within `_CLOSEST`."""
     step, squares = -(-len(scaled) // _PROBES), np.vecdot(scaled, scaled)
     gaps = squares[::step, None] + squares - 2 * scaled[::step] @ scaled.T
     is_close = gaps < _CLOSEST * squares[::step, None]
@@ -39,7 +39,7 @@ class ExactAssigner:
         self._size = 0
 
     def use(self, centroids: NDArray[np.float64]) -> None:
-        """As the model stores them."""
+        """Upload the centroids, unscaled, as the model stores them."""
         self._workspace.upload(self._columns.pointer, centroids.T)
         self._size = len(centroids)
 

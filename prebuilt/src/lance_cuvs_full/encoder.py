@@ -63,7 +63,7 @@ def open_model(model: Model, device: Device) -> Iterator[CuvsModel]:
 
 
 class _Prediction:
-    """Rows to their partitions. `centroids` are centred by `scaler`, but not yet scaled."""
+    """An assigner by cuVS's k-means prediction. `centroids` are centred, but not yet scaled."""
 
     def __init__(
         self, workspace: Workspace, metric: Metric, scaler: Scaler, centroids: NDArray[np.float64]
@@ -127,7 +127,7 @@ class CuvsModel:
 
     @contextmanager
     def _resources(self) -> Iterator[native.Resources]:
-        """Lend the most recently used, so that few lanes grow few pools."""
+        """Lend the most recently used cuVS resources, so that few lanes grow few pools."""
         with self._turns:
             resources = self._idle.pop()
             try:

@@ -161,7 +161,7 @@ _PARAMETERS = {
 
 
 def run(name: str, /, **arguments: Any) -> None:
-    """Run over `count` rows and wait, as cuVS heeds no stream but its own."""
+    """Run a kernel over `count` rows and wait, as cuVS heeds no stream but its own."""
     for key, value in arguments.items():
         if isinstance(value, cupy.ndarray):
             arguments[key] = DeviceArray(value.data.ptr, value.dtype, value.size)

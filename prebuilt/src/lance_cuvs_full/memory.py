@@ -1,4 +1,4 @@
-"""What cuVS and our buffers around it need. Its own scratch is an estimate from its sources."""
+"""Memory estimates for cuVS and our buffers. cuVS's own scratch is estimated from its sources."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from lance_cuvs.model.quantizers.base import NARROWEST_CODED
 from lance_cuvs.training.hubs import poll_bytes
 
 CALLS_AT_ONCE = 3
-"""One batch does not fill a large GPU."""
+"""The most cuVS calls that run at once, as one batch does not fill a large GPU."""
 _SCRATCH_BYTES = 576 << 20
 _LIBRARY_BYTES = 64 << 20  # cuBLAS's workspace and the like
 _VALUES_PER_CODING = 1 << 24
@@ -16,12 +16,12 @@ _CODING_BYTES_PER_VALUE = 64
 
 
 def result_bytes(shape: ModelShape) -> int:
-    """A row's partition id, code and status."""
+    """Return the bytes of a row's partition id, code and status."""
     return 4 + shape.code_bytes + 1
 
 
 def _scratch_per_row(shape: ModelShape) -> int:
-    """Two float32 copies of the row, and at worst its distance to every centroid."""
+    """Return cuVS's bytes per row: two float32 copies, and at worst a distance per centroid."""
     return 4 * (2 * shape.dimension + shape.num_partitions)
 
 

@@ -77,7 +77,7 @@ def _tensor(array: Any) -> Any:
 
 @dataclass(frozen=True)
 class Resources:
-    """Stands in for the bindings' class, which cannot be given a stream or closed on demand."""
+    """A cuVS resources handle. The bindings' class cannot be given a stream or closed on demand."""
 
     handle: c_size_t
 
@@ -89,7 +89,7 @@ class Resources:
 
 
 def resources_on(workspace: Workspace) -> Resources:
-    """Resources on the workspace's stream, which end with it."""
+    """Create cuVS resources on the workspace's stream, which are destroyed with it."""
     handle = c_size_t()
     _call("cuvsResourcesCreate", ctypes.byref(handle))
     workspace.on_close(_library.cuvsResourcesDestroy, handle)
@@ -110,7 +110,7 @@ def index_parts(centroids: Floats, codebook: Floats) -> list[Floats]:
 
 @contextmanager
 def precomputed_index(resources: Resources, bits: int, *parts: Any) -> Iterator[c_void_p]:
-    """An index that borrows its codebook, padded centres, centres and rotation."""
+    """Open a cuVS index that borrows its codebook, padded centres, centres and rotation."""
     codebook, _, centres, _ = parts
     parameters, index = ctypes.POINTER(_IndexParams)(), c_void_p()
     _call("cuvsIvfPqIndexParamsCreate", ctypes.byref(parameters))

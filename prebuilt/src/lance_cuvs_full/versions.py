@@ -11,7 +11,7 @@ from lance_cuvs.runtime.errors import BackendUnavailableError
 
 OLDEST, NEWEST = (26, 2), (26, 10)
 POOL_FUNCTION = "cuvsResourcesSetWorkspacePool"
-"""In 26.10's C interface. Older versions without it work, but encode more slowly."""
+"""The C function in 26.10 that pools scratch. Versions without it work, but encode more slowly."""
 _REMEDY = "install cuVS 26.02 to 26.10 (with pip, the cu13 or cu12 extra of lance-cuvs-full)."
 
 
@@ -30,7 +30,7 @@ class Cuvs:
 
 
 def installed() -> Cuvs:
-    """From package metadata, so that an unsupported version is never imported."""
+    """Identify cuVS from package metadata, so that an unsupported version is never imported."""
     # Wheels carry their CUDA version in their name. Under conda, cuda-bindings has the same one.
     for name, cuda_major in (("cuvs-cu13", 13), ("cuvs-cu12", 12), ("cuvs", None)):
         if (text := _version_of(name)) is None:

@@ -1,1 +1,1 @@
-"""What a backend must do, which one runs, and the one that needs no GPU."""
+"""The backend contract, the choice of a backend, and the CPU backend."""

@@ -1,4 +1,4 @@
-"""What a backend must do. Metric, element type, code width and input location are data.
+"""The backend contract. Metric, element type, code width and input location are data.
 
 A flavour registers a `Backend` class in the `lance_cuvs.backends` entry-point group. Each
 context manager here is entered and left on one thread. A `LoadedModel`, `LoadedQueries` or
@@ -32,26 +32,26 @@ class Memory:
 
 @dataclass(frozen=True)
 class Encoded:
-    """One batch, in host arrays that the encoder's next call may overwrite.
+    """An encoded batch, in host arrays that the encoder's next call may overwrite.
 
     Partition ids and codes mean nothing where the status is not `VALID`.
     """
 
     partition_ids: NDArray[np.uint32]
     codes: NDArray[np.uint8]
-    """`(rows, code bytes)`: each row's values of `ModelShape.fields`, one after another."""
+    """The `(rows, code bytes)` codes: each row's `ModelShape.fields`, one after another."""
     status: NDArray[np.uint8]
     rechecked: int = 0
 
 
 class Encoder(Protocol):
-    """One lane's buffers and stream."""
+    """One lane's encoder, with its own buffers and stream."""
 
     buffer: Floats
-    """`(batch rows, dimension)` in the model's element type; pinned for a GPU."""
+    """The input rows, `(batch rows, dimension)` in the model's element type; pinned for a GPU."""
 
     def encode(self, rows: int | DeviceRows) -> Encoded:
-        """Encode that many leading rows of `buffer`, or at most as many rows on the GPU."""
+        """Encode the first `rows` of `buffer`, or rows on the GPU, no more than `buffer` holds."""
 
 
 class LoadedModel(Protocol):
@@ -61,12 +61,12 @@ class LoadedModel(Protocol):
 
 
 class Loader(Protocol):
-    """One lane's way into the training sample."""
+    """One lane's writer of rows into the training sample."""
 
     buffer: Floats
 
     def store(self, count: int, offset: int) -> None:
-        """Make the leading `count` rows of `buffer`, all valid, the sample's from `offset` on."""
+        """Copy the first `count` rows of `buffer`, all valid, into the sample at `offset`."""
 
 
 class Trainer(Protocol):
@@ -78,7 +78,7 @@ class Trainer(Protocol):
 
 class DeviceTrainer(Trainer, Protocol):
     def partitions(self, rows: int, size: int, threads: int) -> AbstractContextManager[Partitions]:
-        """Up to `size` clusters of the first `rows` rows. Afterwards others may be stored."""
+        """Open up to `size` clusters of the first `rows` rows. Other rows may be stored later."""
 
 
 class Shortlister(Protocol):
@@ -89,11 +89,11 @@ class Shortlister(Protocol):
     def shortlist(
         self, count: int, thresholds: NDArray[np.float64]
     ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
-        """The status of each leading row of `buffer`, and which of them are shortlisted.
+        """Return the status of the first `count` rows of `buffer`, and which are shortlisted.
 
         A valid row is rejected only if its cost provably exceeds every query's threshold, which may
-        be infinite. The cost is the squared distance (between unit vectors, for cosine), or
-        minus the dot product.
+        be infinite. The cost is the squared distance (between unit vectors, for cosine), or minus
+        the dot product.
         """
 
 
@@ -105,7 +105,7 @@ class LoadedQueries(Protocol):
 class Queries:
     metric: Metric
     vectors: NDArray[np.float64]
-    """`(queries, dimension)`, finite; of unit length for cosine."""
+    """The `(queries, dimension)` query vectors: finite, and of unit length for cosine."""
     examples: Floats
     """A few valid rows of the column, in its element type: they show its position and scale."""
 
@@ -133,14 +133,14 @@ class Backend(Protocol):
     name: str
     kernel_cache: KernelCache | None
     preference: int
-    """`auto` tries flavours in rising order of this; the faster has the lower number."""
+    """The rank in which `auto` tries this flavour; the faster has the lower number."""
     group_size: int
     """The centroids in a group, when there are so many that they are trained in two levels."""
     caveats: tuple[str, ...]
     """Promises of the contract that this backend cannot keep, for the report."""
 
     def devices(self) -> list[Device]:
-        """At least one device, or `BackendUnavailableError` with the cause and the remedy."""
+        """Return one or more devices, or raise `BackendUnavailableError` with cause and remedy."""
 
     def prepare(self, shape: ModelShape, device: Device) -> None:
         """Get ready for a job, or decline it with `BackendUnavailableError`."""
@@ -148,10 +148,13 @@ class Backend(Protocol):
     def training_memory(
         self, shape: ModelShape, rows: int, codebook_rows: int, threads: int
     ) -> Memory:
-        """The peak for a sample of `rows`, loaders aside."""
+        """Estimate the peak memory of training on a sample of `rows`, loaders aside."""
 
     def encoding_memory(self, shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
-        """The peak for a loaded model and its encoders. With no lanes, the most for the model."""
+        """Estimate the peak memory of a loaded model and its encoders.
+
+        With no lanes, return the most that the model itself can need.
+        """
 
     def trainer(
         self, shape: ModelShape, capacity: int, device: Device

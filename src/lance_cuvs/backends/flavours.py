@@ -17,7 +17,7 @@ PACKAGES = {"jit": "lance-cuvs-jit", "prebuilt": "lance-cuvs-full"}
 
 
 def flavour(name: str) -> Backend:
-    """An installed flavour, whether or not it has a GPU."""
+    """Load an installed flavour by name, whether or not it has a GPU."""
     loaded, broken = load_flavours(name)
     if not loaded:
         raise one_error(broken)
@@ -25,7 +25,7 @@ def flavour(name: str) -> Backend:
 
 
 def survey() -> dict[str, list[Device] | BackendUnavailableError]:
-    """Each installed flavour's devices or why it has none, in the order that `auto` tries them."""
+    """Map each installed flavour, in `auto`'s order, to its devices or to why it has none."""
     flavours, broken = load_flavours("gpu")
     outcomes: dict[str, list[Device] | BackendUnavailableError] = {}
     for backend in flavours:
@@ -42,7 +42,7 @@ def entry_points() -> dict[str, metadata.EntryPoint]:
 
 
 def load_flavours(wanted: str) -> tuple[list[Backend], dict[str, BackendUnavailableError]]:
-    """The flavours that import, by preference, and why any others that were wanted do not."""
+    """Return the wanted flavours that load, by preference, and an error for each other."""
     names = [name for name in sorted(entry_points()) if wanted in ("auto", "gpu", name)]
     if not names:
         package = PACKAGES.get(wanted, " or ".join(PACKAGES.values()))
@@ -68,7 +68,10 @@ def _core_version() -> str:
 
 
 def _version_mismatch(entry: metadata.EntryPoint) -> BackendUnavailableError | None:
-    """A flavour uses the core's private modules, and pip upgrades the core without it."""
+    """Return an error if a flavour's version differs from the core's.
+
+    A flavour uses the core's private modules, and pip upgrades the core without it.
+    """
     package = entry.dist if entry.name in PACKAGES else None
     if package is None or package.version == _core_version():
         return None
@@ -80,7 +83,7 @@ def _version_mismatch(entry: metadata.EntryPoint) -> BackendUnavailableError | N
 
 
 def devices_of(backend: Backend) -> list[Device]:
-    """A flavour loads its CUDA libraries now, and a wrong version of one can fail in any way."""
+    """Return a flavour's devices. This loads its CUDA libraries, which can fail in any way."""
     try:
         return backend.devices()
     except BackendUnavailableError:

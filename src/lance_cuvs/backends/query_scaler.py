@@ -13,9 +13,8 @@ from lance_cuvs.numerics.screening import unit_rows
 class QueryScaler:
     """Queries, scaled as the targets of a nearest-centroid search.
 
-    Once `biases` folds in the thresholds, a row is within some query's threshold
-    exactly when its best score reaches `|x'|^2 / 2`, or for dot, whose rows are not made of unit
-    length here, zero.
+    Once `biases` folds in the thresholds, a row is within some query's threshold exactly when its
+    best score reaches `|x'|^2 / 2`. For dot it must reach zero, and rows are not normalised.
     """
 
     def __init__(self, queries: Queries) -> None:
@@ -33,7 +32,10 @@ class QueryScaler:
             self._squares = np.vecdot(self.moved, self.moved)
 
     def biases(self, thresholds: NDArray[np.float64]) -> tuple[NDArray[np.float32], float]:
-        """Also the size of the terms behind them: infinite if no row can be rejected."""
+        """Return the queries' biases, and the size of their largest terms.
+
+        The size is infinite if no row can be rejected.
+        """
         with np.errstate(over="ignore", invalid="ignore"):
             scaled = thresholds * self.scaler.scale * self.scaler.scale * self.scaler.dot_factor
             biases = scaled if self.by_dot else (scaled - self._squares) / 2

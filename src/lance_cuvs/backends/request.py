@@ -22,11 +22,11 @@ DeviceList = str | int | Device | Iterable[str | int | Device] | None
 
 @dataclass(frozen=True)
 class Request:
-    """What the caller and the environment ask for."""
+    """A requested backend, and the devices that it may use."""
 
     backend: str
     allowlists: dict[str, list[str]]
-    """By where each came from. A device has to be in all of them."""
+    """Lists of allowed devices, keyed by their origin. A device has to be in all of them."""
 
     @classmethod
     def parse(cls, backend: object, devices: DeviceList = None) -> Request:

@@ -23,14 +23,14 @@ from lance_cuvs.runtime.errors import (
 from lance_cuvs.runtime.report import DeviceReport, Report
 
 _SMALL_JOB_SECONDS = 0.1
-"""Of `cpu`. A GPU takes 0.35 s to start in a process, and then 0.03 s for each job."""
+"""The CPU time below which `auto` skips the GPU, which costs 0.35 s a process and 0.03 s a job."""
 
 
 @dataclass(frozen=True)
 class Choice:
     backend: Backend
     devices: list[Device]
-    """The first is ready for the job."""
+    """The allowed devices, of which the first is prepared for the job."""
     passed_over: dict[str, BackendUnavailableError] = field(default_factory=dict)
 
     def report(self, devices: list[DeviceReport]) -> Report:
@@ -45,7 +45,7 @@ class Choice:
 
 
 def choose(request: Request, shape: ModelShape, cpu_seconds: float) -> Choice:
-    """`cpu_seconds` estimates the job on the CPU, where `auto` keeps it if it is small."""
+    """Choose a job's backend and devices. `auto` takes the CPU if `cpu_seconds` is small."""
     if request.backend == "cpu":
         return Choice(CpuBackend(), request.allowed([CPU]))
     flavours, passed_over = load_flavours(request.backend)

@@ -1,4 +1,4 @@
-"""Matrices: between NumPy and Arrow, and cut into runs of rows."""
+"""Array helpers: allocation, transposition, slicing, and conversion between NumPy and Arrow."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Floats = NDArray[np.floating[Any]]
 
 _HUGE_PAGE = 2 << 20
 _CACHED_BYTES = 512 << 10
-"""NumPy's transposing reads its input once for each column, so that has to stay in the cache."""
+"""The bytes transposed at once. NumPy reads them once per column, so they must stay cached."""
 
 
 def slices(count: int, length: int) -> Iterator[slice]:
@@ -24,13 +24,13 @@ def slices(count: int, length: int) -> Iterator[slice]:
 
 
 def pooled(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Arrow's allocator reuses large blocks, whose pages NumPy's would fault in each time."""
+    """Allocate an array from Arrow's pool, which reuses pages that NumPy would fault in anew."""
     buffer = pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize)
     return np.ndarray(shape, dtype, buffer)
 
 
 def mapped(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """In pages of its own, which go with it. malloc would keep a lane's buffer for each thread."""
+    """Allocate an array in pages freed with it. malloc would keep a lane's buffer per thread."""
     size = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     if size >= _HUGE_PAGE:
@@ -45,7 +45,7 @@ def sub_vectors(rows: NDArray[Any], count: int) -> NDArray[Any]:
 
 
 class ByteTable:
-    """`data` as a table of byte strings of these `lengths`, row by row.
+    """A view of `data` as a table of byte strings with the given `lengths`, row by row.
 
     Arrow moves many strings in one call. With a call for each, threads would queue for the GIL.
     """
@@ -64,7 +64,7 @@ class ByteTable:
 
 
 def transpose_groups(rows: NDArray[np.uint8], sizes: NDArray[np.int64]) -> None:
-    """Store each group of that many rows as `(columns, rows)`, in its place."""
+    """Transpose each group of rows in place to `(columns, rows)`. `sizes` counts their rows."""
     count, width = rows.shape
     columns = pooled((width, count), np.uint8)
     for block in slices(count, max(_CACHED_BYTES // width, 1)):
@@ -84,20 +84,20 @@ def untranspose_groups(rows: NDArray[np.uint8], sizes: NDArray[np.int64]) -> Non
 
 
 def to_bytes(column: pa.Array) -> NDArray[np.uint8]:
-    """The inverse of `from_bytes`."""
+    """View an Arrow column as a row of bytes for each value: the inverse of `from_bytes`."""
     values = column.flatten() if pa.types.is_fixed_size_list(column.type) else column
     return np.asarray(values.to_numpy()).view(np.uint8).reshape(-1, value_bytes(column.type))
 
 
 def value_bytes(kind: pa.DataType) -> int:
-    """Of a number, or of a fixed-size list of numbers."""
+    """Return the size in bytes of an Arrow number, or of a fixed-size list of numbers."""
     if pa.types.is_fixed_size_list(kind):
         return int(kind.list_size * kind.value_type.byte_width)
     return int(kind.byte_width)
 
 
 def from_bytes(kind: pa.DataType, rows: NDArray[np.uint8]) -> pa.Array:
-    """Each row of `value_bytes(kind)` as one value."""
+    """Return an Arrow array of type `kind`, with one value for each row of bytes."""
     if pa.types.is_fixed_size_list(kind):
         values = from_bytes(kind.value_type, rows.reshape(-1, kind.value_type.byte_width))
         return pa.FixedSizeListArray.from_arrays(values, kind.list_size)
@@ -105,7 +105,7 @@ def from_bytes(kind: pa.DataType, rows: NDArray[np.uint8]) -> pa.Array:
 
 
 def unchunked(column: pa.ChunkedArray) -> pa.Array:
-    """`combine_chunks` would copy even a single chunk."""
+    """Return a column as one array. `combine_chunks` would copy even a single chunk."""
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 

@@ -1,4 +1,4 @@
-"""Kernels for this machine's CPU. The only module that imports llvmlite.
+"""The compiler of kernels for this machine's CPU. The only module that imports llvmlite.
 
 A kernel is a function that writes its own code: it runs once, on stand-ins for its arguments, and
 their arithmetic emits LLVM's. Unlike numba, this spells out the SIMD lanes, and compiles in a
@@ -71,7 +71,7 @@ class Value:
         return Value(self.code, self.code.builder.extract_element(self.raw, self.code.index(lane)))
 
     def astype(self, dtype: str) -> Value:
-        """From one float type to another, or from one unsigned integer type to another."""
+        """Convert between float types, or between unsigned integer types."""
         kind, builder = _TYPES[dtype], self.code.builder
         if kind == self.element:
             return self
@@ -95,7 +95,7 @@ class Value:
 
 
 class Array:
-    """Flat. Its float16 values, which must be finite, are read as float32."""
+    """A flat array in a kernel. Its float16 values, which must be finite, are read as float32."""
 
     def __init__(self, code: Code, pointer: Any, dtype: str) -> None:
         self._code, self._pointer, self._dtype = code, pointer, dtype
@@ -127,7 +127,7 @@ class Array:
         self._code.builder.store(value.astype(self._dtype).raw, address, align=1)
 
     def prefetch(self, index: Value | int) -> None:
-        """Start to bring the cache line of that value in, and go on."""
+        """Start loading a value's cache line, without waiting for it."""
         builder, flag = self._code.builder, ir.IntType(32)
         address = self.after(index).view("uint8")._pointer
         signature = ir.FunctionType(ir.VoidType(), [address.type, flag, flag, flag])
@@ -171,7 +171,7 @@ class Code:
         return Value(self, _TYPES[dtype](number)).spread(lanes)
 
     def scratch(self, size: int, dtype: str) -> Array:
-        """On the stack."""
+        """Allocate an array on the kernel's stack."""
         with self.builder.goto_entry_block():
             return Array(self, self.builder.alloca(_TYPES[dtype], size), dtype)
 
@@ -186,7 +186,7 @@ class Code:
     def range(
         self, start: Value | int, stop: Value | int, step: Value | int = 1
     ) -> Iterator[Value]:
-        """A loop in the kernel: the body of Python's runs once, to write it."""
+        """Emit a loop in the kernel. The Python loop's body runs once, to write it."""
         builder, counter = self.builder, Variable(Value(self, self.index(start)))
         test, body, end = (builder.append_basic_block() for _ in range(3))
         builder.branch(test)
@@ -206,14 +206,14 @@ class Code:
         return Value(self, self.builder.select(condition.raw, chosen.raw, other.raw))
 
     def max(self, first: Value, second: Value | float) -> Value:
-        """The second if either is NaN, as also for `min`."""
+        """Return the larger value, or the second if either is NaN (as `min` also does)."""
         return self.where(first > second, first, second)
 
     def min(self, first: Value, second: Value | float) -> Value:
         return self.where(first < second, first, second)
 
     def joined(self, vectors: list[Value]) -> Value:
-        """One after another. Their number is a power of two."""
+        """Concatenate vectors, whose number must be a power of two."""
         if len(vectors) == 1:
             return vectors[0]
         middle = len(vectors) // 2
@@ -240,7 +240,7 @@ def _vector(element: Any, lanes: int) -> Any:
 
 
 def run(kernel: Callable[..., None], **arguments: Any) -> None:
-    """Arguments are arrays, integers or floats. A kernel is compiled for each None it is given."""
+    """Run a kernel on arrays, integers, floats or None, compiling it once per mix of types."""
     kinds, values = [], []
     for name, value in arguments.items():
         if isinstance(value, np.ndarray):
@@ -257,7 +257,7 @@ def run(kernel: Callable[..., None], **arguments: Any) -> None:
 
 
 def _compile(kernel: Callable[..., None], kinds: list[tuple[str, Any]]) -> tuple[Any, Any]:
-    """The function, and the engine that owns its code."""
+    """Compile a kernel; return the function, and the engine that owns its code."""
     scalars: dict[type, tuple[Any, Any]] = {
         int: (_INDEX, ctypes.c_int64),
         float: (ir.DoubleType(), ctypes.c_double),

@@ -15,7 +15,7 @@ from lance_cuvs.numerics.compiler import Array, Code, Value, Variable, vector_la
 
 TARGET_PADDING = 32
 _CACHED_VALUES = 1 << 16
-"""So much of a table stays in the cache while every tile passes it."""
+"""The number of a table's values that stay in the cache while every tile passes them."""
 _LARGEST_MAGNITUDE = 1e36
 _LABELS_PER_BLOCK, _MEMBERS_AHEAD = 2048, 8
 
@@ -25,12 +25,12 @@ def tile_rows() -> int:
 
 
 def block_targets() -> int:
-    """A tile's sums for a block fill half of the registers."""
+    """Return the targets in a block: so many that a tile's sums fill half of the registers."""
     return vector_lanes() // 2
 
 
 def _across(code: Code, width: Value) -> Iterator[tuple[Value, int]]:
-    """Runs of components and their length: four at a time, and then the rest."""
+    """Yield the start and length of each run of components: fours, and then single ones."""
     whole = width // 4 * 4
     yield from ((j, 4) for j in code.range(0, whole, 4))
     yield from ((j, 1) for j in code.range(whole, width))
@@ -60,7 +60,7 @@ def find_nearest(
     labels: Array,
     settled: Array,
 ) -> None:
-    """All in one call, as threads queue for the GIL after each.
+    """Label each point with its best target, in one call, as threads queue for the GIL after each.
 
     `batch_rows` is a multiple of `tile_rows()`, and `scratch` has `width + 3` values for each.
     """
@@ -107,7 +107,7 @@ class _Batch:
         return (row // rows * self.width + j) * rows + row % rows
 
     def narrow(self, centre: Array, scale: Value) -> None:
-        """Fill whole tiles, by repeating the last point."""
+        """Scale the points into float32 tiles, padding the last by repeating the last point."""
         code, rows = self.code, tile_rows()
         for slot in code.range(0, (self.count + (rows - 1)) // rows * rows):
             row = code.min(slot, self.count - 1)
@@ -121,7 +121,7 @@ class _Batch:
                     self.tiles[self._place(slot, j) + lane * rows] = narrowed[lane]
 
     def rank(self) -> None:
-        """Find each point's best two scores, and whose the best is. NaNs are passed over."""
+        """Find each point's two best scores, and the target of the best. NaNs are passed over."""
         code, lanes, block = self.code, vector_lanes(), block_targets()
         stretch = (code.full(_CACHED_VALUES // block, "int64") // self.width + 1) * block
         kept = self.best, self.second, self.leaders
@@ -141,7 +141,7 @@ class _Batch:
                         array[at] = variable.value
 
     def _tile_scores(self, row: Value, first: Value) -> list[list[Value]]:
-        """For each target of a block, those of each half of a tile."""
+        """Score a tile against a block of targets; return `[target][half of the tile]`."""
         code, lanes, block = self.code, vector_lanes(), block_targets()
         tile, table = self.tiles.after(row * self.width), self.table.after(first * (self.width + 1))
         sums = [
@@ -158,7 +158,7 @@ class _Batch:
     def lower_to_floors(
         self, by_dot: Value, longest: Value, largest_bias: Value, rounding: Value
     ) -> None:
-        """Make `best` the least that the true winner can have scored."""
+        """Lower `best` to each point's floor: the least that its true winner can have scored."""
         code, rows = self.code, tile_rows()
         for row in code.range(0, self.count, rows):
             squares = Variable(code.full(0, "float32", rows))
@@ -194,7 +194,7 @@ class _Batch:
                                 least.value, self.leaders[row] = cost, first + lane
 
     def _row_scores(self, row: Value, first: Value) -> Value:
-        """Of several blocks at once, as each sum waits for its last addition."""
+        """Score a point against several blocks at once, as a lone sum waits on each addition."""
         code, block = self.code, block_targets()
         starts = [(first + at) * (self.width + 1) for at in range(0, TARGET_PADDING, block)]
         sums = [Variable(self.table.load(start, block)) for start in starts]
@@ -229,7 +229,7 @@ def add_members(
     shifts: Array,
     errors: Array,
 ) -> None:
-    """For one subspace's clusters from `first` to before `last`, in the order of the points.
+    """Sum the members of one subspace's clusters `first` to `last - 1`, in point order.
 
     Their members lie scattered, so a block's are listed first, and then fetched ahead of their use.
     """

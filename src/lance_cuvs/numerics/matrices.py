@@ -1,4 +1,4 @@
-"""Vectors as users hold them, in NumPy, Arrow, pandas or lists, as one matrix."""
+"""Conversion of users' vectors, in NumPy, Arrow, pandas or lists, to one matrix."""
 
 from __future__ import annotations
 

@@ -17,17 +17,17 @@ _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 64, 1024  # with fewer, BLAS mostly re-re
 
 
 def _batch_rows(width: int) -> int:
-    """Enough to repay reading a large table, and few enough to stay in the cache."""
+    """Return a batch's rows: enough to repay reading a large table, few enough to stay cached."""
     return min(max(_VALUES_PER_BATCH // width // 32, 1), 16) * 32
 
 
 def scratch_bytes(width: int) -> int:
-    """What one thread's `Nearest.find` needs, whatever the number of points."""
+    """Return the bytes that one thread's `Nearest.find` needs, for any number of points."""
     return 4 * _batch_rows(width) * (width + 3)
 
 
 def _scaled(targets: Floats, scaler: Scaler, by_dot: bool) -> tuple[Floats, Floats]:
-    """The targets, and their biases."""
+    """Return the scaled targets, and their biases."""
     moved = targets * np.float64(scaler.dot_factor)
     moved -= scaler.centre[:, None]
     moved *= scaler.scale[:, None, None]
@@ -37,13 +37,13 @@ def _scaled(targets: Floats, scaler: Scaler, by_dot: bool) -> tuple[Floats, Floa
 
 
 def strides_of(points: Floats) -> tuple[int, int]:
-    """Between subspaces and between rows, in elements. A row's own lie side by side."""
+    """Return the subspace and row strides, in elements. Each row must be contiguous."""
     assert points.shape[2] == 1 or not points.size or points.strides[2] == points.itemsize
     return points.strides[0] // points.itemsize, points.strides[1] // points.itemsize
 
 
 class Nearest:
-    """Targets are `(subspaces, targets, width)`. Safe to share between threads."""
+    """A search for each point's best of `(subspaces, targets, width)` targets. Thread-safe."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class Nearest:
     def find(
         self, points: Floats, inv_norms: NDArray[np.float64] | None = None, first: int = 0
     ) -> tuple[NDArray[np.uint32], NDArray[np.bool_]]:
-        """For finite `(subspaces, points, width)`: the labels, and which points were settled.
+        """Label finite `(subspaces, points, width)` points, and mark those settled in float64.
 
         Each point is multiplied by its inverse norm. The subspaces are those from `first` on.
         """
@@ -97,13 +97,13 @@ class Nearest:
 
 
 def _aligned(count: int) -> NDArray[np.float32]:
-    """A load that spans two lines of the cache costs two."""
+    """Allocate floats aligned to a cache line, as a load that spans two lines costs double."""
     room = np.empty(count + 16, np.float32)
     return room[-room.ctypes.data % 64 // 4 :][:count]
 
 
 class Scores:
-    """Every score of a few points against `(targets, width)`, by BLAS. The best is the highest."""
+    """A BLAS scorer of a few points against `(targets, width)`. The highest score is best."""
 
     def __init__(self, targets: Floats, by_dot: bool = False, scaler: Scaler | None = None) -> None:
         self._by_dot, self._scaler = by_dot, scaler or Scaler.fit(targets[None], by_dot)
@@ -125,7 +125,7 @@ class Scores:
             return np.asarray(narrow @ self._table)
 
     def best(self, points: Floats) -> NDArray[np.intp]:
-        """Each point's target, for any number of points. Unlike `Nearest`, it compiles nothing."""
+        """Return the best target of any number of points. Unlike `Nearest`, compile nothing."""
         rows = _SCORES_PER_BLOCK // self._table.shape[1]
         blocks = slices(len(points), min(max(rows, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS))
         return np.concatenate([self.of(self.narrowed(points[at])).argmax(axis=1) for at in blocks])

@@ -19,21 +19,21 @@ from lance_cuvs.numerics.arrays import Floats
 # Leaves float16 room for vectors 2,000 times longer, or 500,000 times shorter, than is typical.
 TYPICAL_LENGTH = 32.0
 EXAMPLES = 32
-"""The vectors that are enough to show the position and the scale of the rest."""
+"""The number of vectors that is enough to show the position and the scale of the rest."""
 
 
 @dataclass(frozen=True)
 class Scaler:
     centre: NDArray[np.float64]
-    """`(subspaces, width)`."""
+    """The `(subspaces, width)` point that is moved to the origin."""
     scale: NDArray[np.float64]
-    """`(subspaces,)`."""
+    """The `(subspaces,)` factors applied after centring."""
     dot_factor: float
-    """Brings targets compared by dot product to about unit length; otherwise 1."""
+    """The factor that brings targets compared by dot product to about unit length; otherwise 1."""
 
     @classmethod
     def fit(cls, targets: Floats, by_dot: bool = False) -> Scaler:
-        """Fit `(subspaces, targets, width)`, by medians so that outliers do not move it."""
+        """Fit a scaler to `(subspaces, targets, width)` by medians, which outliers do not move."""
         examples = targets[:, :: -(-targets.shape[1] // EXAMPLES)].astype(np.float64)
         dot_factor = 1 / float(typical_length(examples)[0]) if by_dot else 1.0
         examples *= dot_factor
@@ -43,7 +43,7 @@ class Scaler:
 
 
 def typical_length(vectors: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Per subspace, the median of the lengths that are not zero, or 1."""
+    """Return each subspace's median non-zero length, or 1 if it has none."""
     lengths = np.pad(np.sort(np.sqrt(np.vecdot(vectors, vectors)), axis=1), ((0, 0), (1, 0)))
     middle = lengths.shape[1] - 1 - np.count_nonzero(lengths, axis=1) // 2
     typical = lengths[np.arange(len(lengths)), middle]

@@ -11,18 +11,18 @@ from lance_cuvs.numerics.arrays import Floats
 from lance_cuvs.numerics.metric import Metric
 
 MAX_MAGNITUDE = 1e150
-"""Beyond this, squared distances overflow float64."""
+"""The greatest valid length of a row. Beyond it, squared distances overflow float64."""
 MIN_LENGTH = 1e-145
-"""Below this, squares underflow float64, and a vector has no usable direction."""
+"""The least length that gives a vector a direction. Below it, squares underflow float64."""
 
 
 class RowStatus(IntEnum):
     VALID = 0
     NON_FINITE = 1
     ZERO_NORM = 2
-    """Under cosine only."""
+    """A row shorter than `MIN_LENGTH`, which is invalid only under cosine."""
     TOO_LARGE = 3
-    """Finite, but with a length past `MAX_MAGNITUDE`."""
+    """A finite row that is longer than `MAX_MAGNITUDE`."""
 
 
 def screen(rows: Floats, metric: Metric) -> NDArray[np.uint8]:
@@ -63,11 +63,11 @@ def unit_rows(rows: Floats) -> NDArray[np.float64]:
 
 
 def inverse_norms(rows: Floats) -> NDArray[np.float64]:
-    """What scales each of them to length 1, or else zero."""
+    """Return the factor that scales each row to length 1, or 0 for a zero row."""
     lengths = np.sqrt(np.einsum("...w,...w->...", rows, rows, dtype=np.float64))
     return np.asarray(1 / np.where(lengths < MIN_LENGTH, np.inf, lengths))
 
 
 def as_points(rows: Floats, metric: Metric) -> NDArray[np.float64]:
-    """Valid rows as they are compared and coded."""
+    """Return valid rows as they are compared and coded: float64, of unit length for cosine."""
     return unit_rows(rows) if metric.normalises else rows.astype(np.float64)

@@ -16,9 +16,9 @@ _FLOAT32_ERROR = 2.0**-20
 
 
 def float32_tie(costs: Floats, metric: Metric) -> Floats:
-    """How much more than these costs another may be, before Lance's float32 can tell them apart.
+    """Return the margin above each cost within which Lance's float32 cannot tell another from it.
 
-    Under cosine it subtracts a product from 1, so however near the rows, the rounding is of 1.
+    Under cosine Lance subtracts a product from 1, so it rounds at that scale however near the rows.
     """
     return _FLOAT32_ERROR * (np.abs(costs) + metric.normalises)
 
@@ -34,9 +34,10 @@ class Targets:
     def beaten(
         self, points: Floats, blur: Floats, labels: NDArray[np.integer]
     ) -> NDArray[np.bool_]:
-        """For `(subspaces, points, width)`: which points have a clearly better target somewhere.
+        """Mark the points that have a clearly better target than their label, in any subspace.
 
-        `blur` is the size of what float32 may have rounded in each component.
+        Points are `(subspaces, points, width)`. `blur` is the size of what float32 may have rounded
+        in each component.
         """
         subspaces = np.arange(len(points))[:, None]
         given = self.values[subspaces, labels]

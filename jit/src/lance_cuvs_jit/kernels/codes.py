@@ -34,8 +34,8 @@ _FARTHEST = 1e18  # longer codewords overflow float32 scores, so only float64 lo
 _SUMS = 4 * CODES_AT_ONCE
 
 Rows = tuple[int, int, int, int, int, int, F64s, I32s, F64s, int, int]
-"""Data, row stride, stride, item size, count, dimension, inverse norms, partitions, centroids,
-and whether to normalise and to subtract the centroid."""
+"""The rows that `quantized` reads: data, row stride, stride, item size, count, dimension, inverse
+norms, partitions, centroids, and whether to normalise and to subtract the centroid."""
 
 
 @device
@@ -61,7 +61,7 @@ def tabulate_codes(
     table: F32s,
     padded: Int,
 ) -> None:
-    """A block per sub-vector fills `(width + 1, padded)`: biases, then scaled codewords."""
+    """Fill the `(width + 1, padded)` tables: biases, then scaled codewords. A block per table."""
     part, code = cuda.blockIdx.x, cuda.threadIdx.x
     if code >= padded:
         return
@@ -195,9 +195,10 @@ def find_codes(
     rechecked: U8s,
     out: U8s,
 ) -> None:
-    """A block per byte of code and tile of rows; a thread ranks 16 codewords for 4 rows at once.
+    """Find the rows' PQ codes. A block takes one byte of code for a tile of rows.
 
-    In `training`, near ties are not settled, and codes go to `assignments[sub-vector][row]`.
+    A thread ranks 16 codewords for 4 rows at once. In `training`, near ties are not settled, and
+    codes go to `assignments[sub-vector][row]`.
     """
     rows = (
         data, row_stride, stride, itemsize, count, dimension, inv_norms, labels, centroids, unit,

@@ -2,7 +2,8 @@
 
 A block is one warp, and a thread takes two rows. Their errors are too many for registers or shared
 memory, so they stay in `scratch`, as `(blocks, components, rows of a block)`. To read them less
-often, what the other sub-vectors' errors pull on is found for a *band* of sub-vectors at once.
+often, the *pull* of the other errors (their product with the covariance) is found for a *band* of
+sub-vectors at once.
 """
 
 import math
@@ -41,10 +42,10 @@ _LINE = 4 * CODES_AT_ONCE
 _SUMS, _VALUES = 2 * BAND, 2 * BAND_STEP
 
 Loss = tuple[float, F64s, F64s, float, float]
-"""The scale, the codewords' centre, the query mean's intercept and its slope by the centroid,
-and 1 for residuals or else 0."""
+"""The loss's terms: the scale, the codewords' centre, the query mean's intercept and its slope by
+the centroid, and 1 for residuals or else 0."""
 Row = tuple[int, int, float, int, float]
-"""Its address, item size and inverse norm, its centroid's start, and its query mean's slope."""
+"""A row's address, item size and inverse norm, its centroid's start, and its query mean's slope."""
 
 
 @device
@@ -56,7 +57,7 @@ def _clamped(value: float) -> float:
 def _described(
     rows: Rows, row: int, scale: float, slopes: F64s, targets: F64s
 ) -> tuple[Row, float]:
-    """With its target."""
+    """Return a row's `Row` tuple, and its target in the loss."""
     data, row_stride, _, itemsize, _, dimension, inv_norms, labels, _, unit, _ = rows
     squares = 0.0
     for j in range(dimension):
@@ -94,7 +95,7 @@ def _pull_band(
 
 @device
 def _fetch_step(values: Registers, errors: int, matrix: int) -> tuple[Registers, Registers]:
-    """Both rows' errors, and this thread's eight of the matrix's values."""
+    """Load a step of both rows' errors, and return this thread's eight values of the matrix."""
     for k in range(BAND_STEP):
         values[2 * k], values[2 * k + 1] = ptx.load2_written(errors + k * _PITCH)
     return ptx.load4(matrix), ptx.load4(matrix + 16)
@@ -116,7 +117,7 @@ def _add_products(sums: Registers, one: float, other: float, line: int) -> None:
 
 @device
 def _add_step(sums: Registers, values: Registers, shared: int) -> None:
-    """Written out, as the compiler would not unroll it, and would index `values` in memory."""
+    """Add a step's products. Unrolled by hand, as a loop would index `values` in memory."""
     _add_products(sums, values[0], values[1], shared)
     _add_products(sums, values[2], values[3], shared + 4 * BAND)
     _add_products(sums, values[4], values[5], shared + 8 * BAND)
@@ -135,7 +136,7 @@ def _mean(error: float, query_mean: float, by_distance: float) -> float:
 
 @device
 def _bare(row: Row, j: int, stride: int, centroids: F64s, loss: Loss) -> tuple[float, float]:
-    """A component's error if its codeword were zero, and its query mean."""
+    """Return a component's error if its codeword were zero, and its query mean."""
     data, itemsize, inv_norm, centroid_offset, slope = row
     scale, centre, intercept, centroid_slope, residual = loss
     centroid = centroids[centroid_offset + j]
@@ -146,7 +147,7 @@ def _bare(row: Row, j: int, stride: int, centroids: F64s, loss: Loss) -> tuple[f
 
 @device
 def _pull_within(line: int, count: int, errors: int, pull: int) -> tuple[float, float]:
-    """Add to the pull from outside the band that of its first `count` errors."""
+    """Return both rows' pull: that from outside the band, plus that of its first `count` errors."""
     factor = ptx.load(line + 4 * min(cuda.threadIdx.x, count - 1))
     outer0, outer1 = ptx.load2_written(pull)
     inner0 = inner1 = f32(0)
@@ -159,7 +160,7 @@ def _pull_within(line: int, count: int, errors: int, pull: int) -> tuple[float, 
 
 @device
 def _score(sums: Registers, words: int, terms: int, width: int, one: float, other: float) -> None:
-    """For 16 codewords: each row's variances, and then each row's weighted mean errors."""
+    """Fill `sums` for 16 codewords: each row's variances, then each row's weighted mean errors."""
     for c in range(0, CODES_AT_ONCE, 4):
         sums[c], sums[c + 1], sums[c + 2], sums[c + 3] = ptx.load4_shared(words + 4 * c)
         s0, s1, s2, s3 = ptx.load4_shared(words + _LINE + 4 * c)
@@ -196,7 +197,7 @@ def _cheaper(sums: Registers, r: int, first: int, least: float, code: int) -> tu
 def _best_codes(
     sums: Registers, table: int, size: int, width: int, shared: int, terms: int, starts: Registers
 ) -> tuple[int, int]:
-    """`table` is a sub-vector's, and passes through shared memory a few runs at a time."""
+    """Return both rows' best codes in a sub-vector's `table`, staging a few runs at a time."""
     run_bytes = i32((width + 2) * _LINE)
     left, at = i32(size // CODES_AT_ONCE * run_bytes), i32(0)
     most, staged = i32(ptx.quotient(DESCENT_STAGE_BYTES, run_bytes) * run_bytes), i32(0)
@@ -248,7 +249,7 @@ def descend(
     code_bytes: Int,
     out: U8s,
 ) -> None:
-    """Codes every row, or if `num_chosen` is not zero those. `DescentTables` has the layouts."""
+    """Code the `chosen` rows, or all if `num_chosen` is 0. `DescentTables` has the layouts."""
     rows = (
         data, row_stride, stride, itemsize, count, dimension, inv_norms, labels, centroids, unit,
         residual,

@@ -35,7 +35,7 @@ def rank_members(
     tallies: I32Address,
     ranks: I32s,
 ) -> None:
-    """A warp per chunk ranks its points within their clusters. `tallies` starts at zero."""
+    """Rank the points within their clusters, a warp per chunk. `tallies` must start at zero."""
     subspace, first = cuda.blockIdx.x // chunks, cuda.blockIdx.x % chunks * chunk_rows
     lane = cuda.threadIdx.x
     for start in range(first, min(first + chunk_rows, count), 32):
@@ -60,7 +60,7 @@ def count_members(
     counts: I32s,
     starts: I32s,
 ) -> None:
-    """A thread per cluster makes its tallies offsets, and claims room from zeroed `cursors`."""
+    """Turn a cluster's tallies into offsets and claim room from zeroed `cursors`, a thread each."""
     index = cuda.blockIdx.x * BLOCK_THREADS + cuda.threadIdx.x
     if index >= subspaces * size:
         return
@@ -83,7 +83,7 @@ def order_members(
     starts: I32s,
     order: I32s,
 ) -> None:
-    """A block per chunk lists its points cluster by cluster."""
+    """List the points cluster by cluster in `order`, a block per chunk."""
     subspace, first = cuda.blockIdx.x // chunks, cuda.blockIdx.x % chunks * chunk_rows
     for point in range(first + cuda.threadIdx.x, min(first + chunk_rows, count), BLOCK_THREADS):
         label = labels[subspace * count + point]
@@ -118,7 +118,7 @@ def find_means(
     errors: F64s,
     improvements: F64s,
 ) -> None:
-    """A block per cluster and slice of `2**column_bits` columns, at most 32."""
+    """Find means and errors, a block per cluster and slice of `2**column_bits <= 32` columns."""
     shifts = cuda.shared.array(BLOCK_THREADS, np.float64)
     squares = cuda.shared.array(BLOCK_THREADS, np.float64)
     thread, columns = cuda.threadIdx.x, 1 << column_bits
@@ -177,7 +177,7 @@ def place_centroids(
     spherical: Int,
     centroids: F64s,
 ) -> None:
-    """A warp per centroid carries out a `Placement`. With no old clusters, ranks are points."""
+    """Carry out a `Placement`, a warp per centroid. With no old clusters, `ranks` are points."""
     index = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
     if index >= subspaces * size:
         return

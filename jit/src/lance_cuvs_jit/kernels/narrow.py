@@ -1,4 +1,4 @@
-"""Rows and centroids into float16 panels, with exactly how much that rounding lost."""
+"""Rounding of rows and centroids into float16 panels, measuring exactly how much is lost."""
 
 import math
 
@@ -41,10 +41,10 @@ def _narrow(
     padded: int,
     dimension: int,
 ) -> tuple[float, float, float, float]:
-    """One warp writes one vector, zero from `width` on.
+    """Write one scaled vector to the panels with one warp, as zeros from `width` on.
 
-    Returns a lane's share, once scaled, of its squared length and its product with the centre;
-    then in float32, of the squares of its length and of what was lost.
+    Return a lane's share of four sums over the scaled vector: its squared length, its product with
+    the centre, and in float32 its squared length and its squared rounding error.
     """
     lane = cuda.threadIdx.x & 31
     word = index * 32 + (((lane >> 2) ^ (index & 7)) << 2) + (lane & 3)
@@ -84,7 +84,7 @@ def screen_rows(
     status: U8s,
     inv_norms: F64s,
 ) -> None:
-    """A warp per row finds its status, and the factor that makes it of unit length, or else 1."""
+    """Find each row's status and inverse norm (1 unless `normalize`), a warp per row."""
     row = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
     if row >= count:
         return
@@ -129,7 +129,7 @@ def narrow_rows(
     lengths: F32s,
     losses: F32s,
 ) -> None:
-    """A warp per row, padding included. Bad rows and padding become zeros."""
+    """Write rows as float16 panels, a warp per row. Bad rows and padding become zeros."""
     row = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
     width, inv_norm = 0, 0.0
     if row < count and status[row] == 0:
@@ -158,7 +158,10 @@ def narrow_centroids(
     biases: F32s,
     maxima: F32Address,
 ) -> None:
-    """A warp per float64 centroid. `maxima`, zeroed, gets the largest length, loss and bias."""
+    """Write float64 centroids as float16 panels, a warp per centroid.
+
+    `maxima` must start at zero, and gets the largest length, loss and bias.
+    """
     index = cuda.blockIdx.x * BLOCK_WARPS + (cuda.threadIdx.x >> 5)
     width = dimension if index < count else 0
     source = centroids + index * dimension * 8

@@ -101,7 +101,10 @@ def specialised(tiling: NearestTiling) -> Kernel:
 
 
 def _warp_kernel(tiling: NearestTiling) -> Kernel:
-    """`mma.sync`: a warp takes two slabs. With one stage, copies do not overlap products."""
+    """Build the `mma.sync` kernel: two slabs a warp.
+
+    With one stage, copies do not overlap products.
+    """
     rows, size, stage_bytes = tiling.rows, tiling.centroids, tiling.stage_bytes
     threads, eights, overlapped = tiling.threads, size // 8, tiling.family != "turing"
     copy, multiply = (ptx.copy16_async, ptx.mma) if overlapped else (ptx.copy16, ptx.mma_in_halves)
@@ -187,7 +190,7 @@ def _warp_kernel(tiling: NearestTiling) -> Kernel:
 
 
 def _warpgroup_kernel(tiling: NearestTiling) -> Kernel:
-    """`wgmma`: a warp takes one slab, and one more warp keeps a ring of stages full.
+    """Build the `wgmma` kernel: one slab a warp, and one more warp keeps a ring of stages full.
 
     Warpgroups wait only for the ring, so one ranks its scores while another multiplies.
     """

@@ -1,4 +1,4 @@
-"""The only module that imports numba-cuda, and all inline PTX."""
+"""All inline PTX, and the only module that imports numba-cuda."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def device(function: _Function) -> _Function:
 
 
 def to_ptx(kernel: Kernel, target: tuple[Any, ...], threads: int) -> tuple[str, dict[str, str]]:
-    """Return the PTX, and the kernel's `Parameters`."""
+    """Compile a kernel; return its PTX and its `Parameters`."""
     hints = get_type_hints(kernel, include_extras=True)
     described = {name: hint.__metadata__ for name, hint in hints.items() if name != "return"}
     signature = types.void(*(kind for kind, _ in described.values()))
@@ -73,7 +73,7 @@ def _emit(
 
 
 def _instruction(text: str, outputs: str, inputs: str, *, pure: bool = False) -> Any:
-    """A device function from PTX. `outputs` and `inputs` have a register class per operand."""
+    """Make a device function of PTX. `outputs` and `inputs` have a register class per operand."""
     constraints = [*(f"={each}" for each in outputs), *inputs, *([] if pure else ["~{memory}"])]
     results = [_CLASSES[each] for each in outputs]
     returns = types.Tuple(results) if len(results) > 1 else (*results, types.void)[0]
@@ -96,7 +96,7 @@ def _instruction(text: str, outputs: str, inputs: str, *, pure: bool = False) ->
 
 
 def _accumulating(text: str, count: int, inputs: str) -> Any:
-    """A device function `(sums, first, *operands)` that updates `sums[first : first + count]`.
+    """Make a device function `(sums, first, *operands)` that updates `count` sums from `first`.
 
     In `text`, SUMS stands for those registers, and `{0}`, `{1}`... for the operands.
     """
@@ -151,7 +151,7 @@ load_float = _instruction(
     "d",
     "lr",
 )
-"""`(address, bytes per value)` to float64."""
+"""Load a float of any size as float64, given `(address, bytes per value)`."""
 
 load_single = _instruction(
     """{.reg .pred p2; .reg .b16 h; setp.eq.s32 p2, $2, 2; mov.b16 h, 0; mov.f32 $0, 0f00000000;
@@ -159,7 +159,7 @@ load_single = _instruction(
     "f",
     "lr",
 )
-"""The same to float32, for values of 2 or 4 bytes."""
+"""Load a float of 2 or 4 bytes as float32, given `(address, bytes per value)`."""
 
 store_float = _instruction(
     """{.reg .pred p2, p4, p8; .reg .b16 h; .reg .f32 f;
@@ -169,7 +169,7 @@ store_float = _instruction(
     "",
     "ldr",
 )
-"""`(address, value, bytes per value)`."""
+"""Store a float64 as a float of any size, given `(address, value, bytes per value)`."""
 
 load = _instruction("ld.global.nc.f32 $0, [$1];", "f", "l")
 load2 = _instruction("ld.global.nc.v2.f32 {$0,$1}, [$2];", "ff", "l")
@@ -186,7 +186,7 @@ store2_shared = _instruction("st.shared.v2.f32 [$0], {$1,$2};", "", "rff")
 store4_shared = _instruction("st.shared.v4.f32 [$0], {$1,$2,$3,$4};", "", "rffff")
 atomic_add = _instruction("atom.global.add.s32 $0, [$1], $2;", "r", "lr")
 atomic_max = _instruction("{.reg .b32 t; mov.b32 t, $1; red.global.max.u32 [$0], t;}", "", "lf")
-"""For floats that are not negative, whose bits sort as they do."""
+"""Raise a stored float to a value, atomically. Neither may be negative, as bits are compared."""
 
 to_halves = _instruction(
     """{.reg .b16 a, b; cvt.rn.f16.f32 a, $3; cvt.rn.f16.f32 b, $4; mov.b32 $0, {a, b};
@@ -195,7 +195,7 @@ to_halves = _instruction(
     "ff",
     pure=True,
 )
-"""Two floats to their packed float16 pair, and the two values as rounded."""
+"""Round two floats to float16; return the packed pair, and the two rounded values."""
 
 _to_half = _instruction(
     "{.reg .b16 h; cvt.rn.f16.f64 h, $1; cvt.f64.f16 $0, h;}", "d", "d", pure=True
@@ -204,7 +204,7 @@ _to_half = _instruction(
 
 @device
 def rounded(value: float, itemsize: int) -> float:
-    """To the nearest float of that many bytes."""
+    """Round a value to the nearest float of `itemsize` bytes."""
     return _to_half(value) if itemsize == 2 else np.float64(f32(value)) if itemsize == 4 else value
 
 
@@ -270,7 +270,10 @@ copy_bulk = _instruction(
 
 
 def panel_product(centroids: int) -> Any:
-    """`(sums, 0, (a, b))` adds 64 rows times `centroids` over one panel, given by descriptors."""
+    """Make a device function that adds one panel's products of 64 rows with `centroids`.
+
+    It takes `(sums, 0, (a, b))`, where `a` and `b` are panel descriptors.
+    """
     step = (
         f"wgmma.mma_async.sync.aligned.m64n{centroids}k16.f32.f16.f16 SUMS, a, b, p, 1, 1, 0, 0;\n"
         "add.s64 a, a, 2; add.s64 b, b, 2;\n"
@@ -286,7 +289,7 @@ def panel_product(centroids: int) -> Any:
 
 @device
 def panel_descriptor(address: int) -> int:
-    """For vectors at a 1,024-aligned shared address: 128-byte swizzle, 1,024 bytes per eight."""
+    """Describe a panel at a 1,024-aligned shared address: 128-byte swizzle, 1 KiB per 8 vectors."""
     return ((address & 0x3FFFF) >> 4) | (1 << 16) | (64 << 32) | (1 << 62)
 
 

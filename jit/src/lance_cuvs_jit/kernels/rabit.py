@@ -31,7 +31,7 @@ _HALF, _HALF_ROOT = f32(0.5), f32(math.sqrt(0.5))
 
 @device
 def _load_direction(rows: Rows, row: int, work: int) -> float:
-    """Return the residual's length."""
+    """Load a row's unit residual into shared memory, and return the residual's length."""
     lane, dimension, squares = cuda.threadIdx.x, rows[5], 0.0
     for j in range(lane, dimension, 32):
         value = quantized(rows, row, j)
@@ -52,7 +52,7 @@ def _butterfly(first: int, second: int, factor: float) -> None:
 
 @device
 def _hadamard(start: int, window: int) -> None:
-    """Across the lanes by shuffles, and then each lane down its own bank of shared memory."""
+    """Apply a Hadamard transform: across lanes by shuffles, then down each lane's shared bank."""
     lane, factor = cuda.threadIdx.x, f32(1) / math.sqrt(f32(window))
     mine = start + 4 * lane
     for j in range(0, window, 32):
@@ -130,7 +130,7 @@ def _store_factors(
     dot_centroid: float,
     error: float,
 ) -> None:
-    """`add`, `scale` and, if `count` is 3, `error`. A byte to a lane, as `at` is not aligned."""
+    """Store `add`, `scale` and, if `count` is 3, `error`: a byte per lane, as `at` is unaligned."""
     scale = -weighted / along if along > 0 else 0.0
     add = base - scale * dot_centroid
     if not (abs(add) <= LARGEST_FACTOR and max(abs(scale), error) <= LARGEST_FACTOR):

@@ -1,7 +1,7 @@
 """The exact leader of a crowded group: one whose second score is also too close to call.
 
-The shortlist does not say whose that score is. So the tensor cores score the group again, for 16
-such rows at once, and float64 sees only the few centroids that reach a row's floor.
+The shortlist does not say which centroid has that score. So the tensor cores score the group again,
+for 16 such rows at once, and float64 sees only the few centroids that reach a row's floor.
 """
 
 import math
@@ -25,13 +25,13 @@ from lance_cuvs_jit.tiling import BLOCK_WARPS, GROUPS, PADDING, PANEL_BYTES, RES
 
 _PLACES = BLOCK_WARPS * RESCAN_ROWS
 _EIGHTS = PADDING // GROUPS // 8
-"""A warp takes so many eights of a group at once. Its sums are laid out as in `nearest`."""
+"""The runs of eight centroids that a warp scores at once. Its sums are laid out as in `nearest`."""
 _SUMS = 4 * _EIGHTS
 
 
 @device
 def _chunk(panels: int, padded: int, vector: int, half_panel: int) -> tuple[int, int, int, int]:
-    """A lane's 8 components. Their order does not matter, as both factors have the same."""
+    """Load a lane's 8 components. Their order does not matter, as both factors have the same."""
     chunk = ((half_panel & 1) * 4 + (cuda.threadIdx.x & 3)) ^ (vector & 7)
     at = panels + ((half_panel >> 1) * padded + vector) * PANEL_BYTES + chunk * 16
     return ptx.load4_words(at)  # type: ignore[no-any-return]
@@ -39,7 +39,7 @@ def _chunk(panels: int, padded: int, vector: int, half_panel: int) -> tuple[int,
 
 @device
 def _member(first: int, lane: int, i: int) -> int:
-    """Whose score a lane's `i`th sum is."""
+    """Return the centroid that a lane's `i`th sum scores."""
     return first + ((i >> 2) * 8 + (lane & 3) * 2 + (i & 1)) * GROUPS
 
 
@@ -73,7 +73,10 @@ def rescan(
     crowd_sizes: I32s,
     shortlist: I32s,
 ) -> None:
-    """A block takes rows of one group's crowd, and its warps divide the group's centroids."""
+    """Write each crowded group's exact leader to the shortlist.
+
+    A block takes rows of one group's crowd, and its warps divide the group's centroids.
+    """
     costs, winners = cuda.shared.array(_PLACES, np.float64), cuda.shared.array(_PLACES, np.int32)
     sums = cuda.local.array(_SUMS, np.float32)
     group, lane, warp = cuda.blockIdx.x % GROUPS, cuda.threadIdx.x & 31, cuda.threadIdx.x >> 5

@@ -1,4 +1,4 @@
-"""What training asks of chosen rows of its sample."""
+"""Kernels that gather and measure chosen rows of the training sample."""
 
 from lance_cuvs_jit.kernels import ptx
 from lance_cuvs_jit.kernels.codes import quantized
@@ -23,7 +23,7 @@ def gather_quantized(
     out: Address,
     out_itemsize: Int,
 ) -> None:
-    """A block per chosen row writes what is quantized, times `scale`."""
+    """Write each chosen row's vector to be quantized, times `scale`. A block takes a row."""
     rows = (
         data, row_stride, stride, itemsize, count, dimension, inv_norms, labels, centroids, unit,
         residual,
@@ -49,7 +49,7 @@ def square_quantized(
     num_chosen: Int,
     out: F64s,
 ) -> None:
-    """A warp per chosen row writes the squared length of what is quantized."""
+    """Write the squared length of each chosen row's vector to be quantized, a warp per row."""
     rows = (
         data, row_stride, stride, itemsize, count, dimension, inv_norms, labels, centroids, unit,
         residual,
@@ -91,7 +91,7 @@ def cost_pairs(
     width: Int,
     out: F64s,
 ) -> None:
-    """A warp per pair writes a query's cost for a chosen row, or if `decoding` for its code."""
+    """Write a query's cost for a chosen row, or if `decoding` for its code, a warp per pair."""
     rows = (
         data, row_stride, stride, itemsize, count, dimension, inv_norms, labels, centroids, unit,
         residual,

@@ -39,7 +39,7 @@ def score_error(
 
 @device
 def better_of_warp(cost: float, label: int, hop: int) -> tuple[float, int]:
-    """The least cost among lanes a multiple of `hop` apart; ties go to the lowest label."""
+    """Return the least cost among lanes a multiple of `hop` apart, with its lowest label."""
     while hop < 32:
         other_cost = cuda.shfl_xor_sync(WARP, cost, hop)
         other_label = cuda.shfl_xor_sync(WARP, label, hop)
@@ -62,7 +62,7 @@ def _try_four(
     cost: float,
     label: int,
 ) -> tuple[float, int]:
-    """Each eight lanes measure one candidate (none if negative) against the warp's leader."""
+    """Try four candidates (negative for none), eight lanes each; return the warp's new leader."""
     total = 0.0 if candidate >= 0 else math.inf
     first = 0
     # A distance only grows, so most candidates are dropped after a few components.
@@ -103,10 +103,10 @@ def find_close(
     labels: I32s,
     rechecked: U8s,
 ) -> None:
-    """A thread per shortlist entry, padding included, labels the rows whose lead is safe.
+    """Label the rows whose lead is safe, a thread per shortlist entry, padding included.
 
-    The others get a floor, which the true winner's score reaches, and a bit for each group that
-    does. They join a group's crowd if its second score does too.
+    Any other row gets a floor, which the true winner's score reaches, and a bit for each group
+    whose best score reaches it. The row joins a group's crowd if the second score does too.
     """
     slot = cuda.blockIdx.x * BLOCK_THREADS + cuda.threadIdx.x
     row, lane = slot >> 3, cuda.threadIdx.x & 31
@@ -154,7 +154,7 @@ def settle(
     labels: I32s,
     rechecked: U8s,
 ) -> None:
-    """A warp takes 32 rows, and for each to be rechecked tries the leaders of its close groups.
+    """Label each rechecked row with the best leader of its close groups. A warp takes 32 rows.
 
     It also empties the crowds, for the next call.
     """
@@ -193,7 +193,7 @@ def mark_within(
     best: F32s,
     marks: U8s,
 ) -> None:
-    """A thread per row, scored against queries whose biases include their thresholds (see `Shortlister`)."""
+    """Mark the rows that may be within a query's threshold (see `QueryScaler`), a thread each."""
     row = cuda.blockIdx.x * BLOCK_THREADS + cuda.threadIdx.x
     if row >= count:
         return

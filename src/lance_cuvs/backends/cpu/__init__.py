@@ -1,1 +1,1 @@
-"""The `cpu` backend: the loops of `host`, in bounded memory."""
+"""The `cpu` backend: the loops of `lance_cuvs.numerics`, in bounded memory."""

@@ -1,4 +1,4 @@
-"""The backend contract on the host."""
+"""The CPU implementation of the backend contract."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from lance_cuvs.training.hubs import poll_bytes
 from lance_cuvs.training.stages import train_model
 
 _GROUP_LANES = 4
-"""They share the threads, which one alone would leave idle between its steps."""
+"""The most groups trained at once. One alone would leave the threads idle between its steps."""
 
 
 class CpuBackend:
@@ -41,7 +41,7 @@ class CpuBackend:
         return [CPU]
 
     def prepare(self, shape: ModelShape, device: Device) -> None:
-        """Every shape is ready at once."""
+        """Do nothing: the CPU needs no preparation."""
 
     def training_memory(
         self, shape: ModelShape, rows: int, codebook_rows: int, threads: int
@@ -176,7 +176,7 @@ class _LoadedQueries:
 
 @dataclass
 class _Shortlister:
-    """Rejects no valid row: the ranking that follows on the host is the same arithmetic."""
+    """A shortlister that keeps every valid row: the host's ranking would repeat its arithmetic."""
 
     metric: Metric
     buffer: Floats

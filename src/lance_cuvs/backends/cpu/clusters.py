@@ -18,18 +18,18 @@ from lance_cuvs.runtime.threads import Threads
 from lance_cuvs.training.kmeans import Placement, Step
 
 VALUES_PER_TASK = 1 << 19
-# From a millisecond, which repays handing it out, to a tenth of a second, for Ctrl-C.
+# A task lasts from a millisecond, which repays handing it out, to a tenth of a second, for Ctrl-C.
 _FEWEST_PRODUCTS_PER_TASK, _MOST_PRODUCTS_PER_TASK = 1 << 25, 1 << 32
 
 
 class _HostClusters:
-    """Points are `(subspaces, points, width)`."""
+    """K-means clusters of `(subspaces, points, width)` points on the host."""
 
     _centroids: NDArray[np.float64]
     _means: NDArray[np.float64]
-    """What the last `step` found, for `place`."""
+    """The cluster means that the last `step` found, for `place`."""
     _inv_norms: NDArray[np.float64] | None = None
-    """If there are any, they make the points of unit length."""
+    """The factors that scale the points to unit length, or None to leave them as they are."""
     _by_dot = False
 
     def __init__(self, points: Floats, threads: Threads) -> None:
@@ -62,7 +62,7 @@ class _HostClusters:
         return Nearest(self._centroids, self._by_dot)
 
     def _assign(self, then: Callable[[slice], object]) -> None:
-        """Fill the labels, and tell `then` of each run of rows that has them, in order."""
+        """Label every point, and call `then` with each run of labelled rows, in order."""
         nearest, per_row = self._nearest(), self._centroids[0].size + 32 * self._width
 
         def assign(task: tuple[int, slice]) -> tuple[NDArray[np.uint32], NDArray[np.bool_]]:
@@ -100,7 +100,7 @@ class _HostClusters:
     def _add_members(
         self, counts: NDArray[np.int64], shifts: Floats, errors: Floats, rows: slice
     ) -> None:
-        """A task takes a range of the clusters, so each is summed in the order of its points."""
+        """Add points to their clusters' sums. Tasks split by cluster, so sums keep point order."""
         from lance_cuvs.numerics import kernels
         from lance_cuvs.numerics.compiler import run
 
@@ -205,12 +205,12 @@ class HostPartitions(_HostClusters):
 
 class HostCodebook(_HostClusters):
     _scaler: Scaler
-    """Fitted to the seeds."""
+    """The scaler, fitted to the seeds."""
 
     def seed(self, points: NDArray[np.int32]) -> None:
         super().seed(points)
         self._scaler = Scaler.fit(self._centroids)
 
     def _nearest(self) -> Nearest:
-        """Which of two nearly tied codewords a point pulls on does not matter."""
+        """Return an inexact search: which of two nearly tied codewords wins does not matter."""
         return Nearest(self._centroids, scaler=self._scaler, is_exact=False)

@@ -1,1 +1,4 @@
-"""GPUs over `cuda.bindings`, which the flavours bring. Only `launching` imports without it."""
+"""GPU access through `cuda.bindings`, which the flavours install.
+
+Only `conda` and `launching` import without it.
+"""

@@ -16,7 +16,7 @@ from lance_cuvs.runtime.errors import InvalidArgumentError
 
 
 def borrow(name: str, interface: dict[str, Any]) -> tuple[DeviceRows, Device]:
-    """Describe an array in place, once whatever was writing it has finished."""
+    """Describe a CUDA array without copying it, once whatever was writing it has finished."""
     shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
     if len(shape) != 2 or dtype not in FLOAT_TYPES or interface.get("mask") is not None:
         raise InvalidArgumentError(
@@ -36,7 +36,7 @@ def borrow(name: str, interface: dict[str, Any]) -> tuple[DeviceRows, Device]:
 
 
 def extent(rows: DeviceRows) -> tuple[int, int]:
-    """The lowest address of any component, and the bytes from there to the end of the highest."""
+    """Return the lowest address of the rows, and the bytes from there to their end."""
     spans = ((rows.count - 1) * rows.row_stride, (rows.dimension - 1) * rows.column_stride)
     lowest = rows.pointer + sum(min(span, 0) for span in spans)
     return lowest, sum(map(abs, spans)) + rows.dtype.itemsize

@@ -20,7 +20,7 @@ _SUCCESS = driver.CUresult.CUDA_SUCCESS
 
 
 def checked(outcome: tuple[Any, ...], doing: str) -> Any:
-    """Unpack what a driver call returned."""
+    """Return a driver call's results, or raise `DeviceError` if it failed."""
     if outcome[0] != _SUCCESS:
         remedy = ""
         if outcome[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
@@ -30,7 +30,7 @@ def checked(outcome: tuple[Any, ...], doing: str) -> Any:
 
 
 def gpus(cuda_major: int) -> list[Device]:
-    """The visible GPUs, if the driver can run code built with that major version of CUDA."""
+    """Return the visible GPUs; raise if the driver is too old for that major version of CUDA."""
     process_id, answer = _discovery()
     if process_id != os.getpid() and (not answer.done() or answer.exception() is None):
         raise _forked()
@@ -50,7 +50,7 @@ def gpus(cuda_major: int) -> list[Device]:
 
 
 def require_driver(version: int, cuda_major: int) -> None:
-    """`version` is the driver's own number: 12040 for CUDA 12.4."""
+    """Raise if the driver's `version` (12040 for CUDA 12.4) is older than `cuda_major`."""
     if version // 1000 < cuda_major:
         raise BackendUnavailableError(
             "driver_too_old",
@@ -62,9 +62,9 @@ def require_driver(version: int, cuda_major: int) -> None:
 
 @functools.cache
 def _discovery() -> tuple[int, Future[tuple[int, list[Device]]]]:
-    """Ask once, on a daemon thread: a wedged driver blocks forever, and must not hold up exit.
+    """Start to look for GPUs, once; return the asking process's id and the future answer.
 
-    Also returns the id of the process that asked.
+    It runs on a daemon thread: a wedged driver blocks forever, and must not hold up exit.
     """
     answer: Future[tuple[int, list[Device]]] = Future()
 

@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 
 INTEGER, REAL, ANY_ARRAY = "integer", "real", "array"
 Parameters = Mapping[str, str]
-"""In order, each one's kind: one of those three, or the name of an array's element type."""
+"""A kernel's parameters, in order, with their kinds: one of those above, or an element type."""
 
 _ALIGNMENT = 16
 
 
 class DeviceArray(NamedTuple):
-    """Flat. The workspace that it came from owns the memory."""
+    """A flat array on the GPU. The workspace that it came from owns the memory."""
 
     pointer: int
     dtype: np.dtype[Any]
@@ -40,7 +40,7 @@ class DeviceArray(NamedTuple):
         return self.size * self.dtype.itemsize
 
     def carve(self, *parts: tuple[int, DTypeLike]) -> list[DeviceArray]:
-        """Aligned arrays of these sizes and types, from the start on: one copy moves them all."""
+        """Cut aligned arrays of these sizes and types from the start, so one copy moves all."""
         arrays, offset = [], 0
         for size, dtype in parts:
             offset += -offset % _ALIGNMENT
@@ -60,7 +60,7 @@ class Transfer:
         self.carve = self._device.carve
 
     def download(self, *arrays: DeviceArray) -> list[NDArray[Any]]:
-        """Queue a copy of all that was carved. The views hold it once the stream has finished."""
+        """Queue a copy of all the carved arrays; return views, valid once the stream finishes."""
         starts = [array.pointer - self._device.pointer for array in arrays]
         self._workspace.queue_download(
             self._host[: starts[-1] + arrays[-1].nbytes], self._device.pointer
@@ -72,7 +72,7 @@ class Transfer:
 
 
 def row_arguments(rows: DeviceRows) -> dict[str, Any]:
-    """For the kernels that read rows of any float type and any strides."""
+    """Return the arguments by which a kernel reads rows of any float type and strides."""
     return {
         "data": DeviceArray(rows.pointer, rows.dtype, rows.count * rows.dimension),
         "row_stride": rows.row_stride,
@@ -84,7 +84,7 @@ def row_arguments(rows: DeviceRows) -> dict[str, Any]:
 
 
 def bound(kernel: str, parameters: Parameters, arguments: Mapping[str, Any]) -> tuple[float, ...]:
-    """The values to launch with. An array may be None, where the kernel will not read it."""
+    """Check a launch's arguments and return their values in order. Unread arrays may be None."""
     if parameters.keys() != arguments.keys():
         raise TypeError(f"{kernel} and its launch differ in {parameters.keys() ^ arguments.keys()}")
     values: list[float] = []

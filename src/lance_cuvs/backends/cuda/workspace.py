@@ -51,7 +51,7 @@ def open_workspace(device: Device) -> Iterator[Workspace]:
 
 
 class Workspace:
-    """What is queued on its stream is complete after `wait`."""
+    """A stream, and memory that is freed with it. Queued work is complete after `wait`."""
 
     def __init__(self, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
@@ -65,7 +65,7 @@ class Workspace:
         cleanup.callback(driver.cuEventDestroy, self._event)
 
     def on_close(self, release: Callable[..., object], *arguments: Any) -> None:
-        """Call this once the stream is idle, while it and the context still exist."""
+        """Have `release` called on closing, while the idle stream and the context still exist."""
         self._cleanup.callback(release, *arguments)
 
     def allocate(self, size: int) -> int:
@@ -84,20 +84,20 @@ class Workspace:
         return np.ndarray(shape, dtype, whole)
 
     def to_device(self, values: NDArray[Any], dtype: DTypeLike) -> int:
-        """Allocate and fill."""
+        """Copy an array into new GPU memory, and return its address."""
         packed = np.asarray(values, dtype)
         pointer = self.allocate(packed.nbytes)
         self.upload(pointer, packed)
         return pointer
 
     def upload(self, pointer: int, values: NDArray[Any]) -> None:
-        """Copy any array in C order, and wait: CUDA may read it for as long as that takes."""
+        """Upload any array in C order, and wait, as CUDA reads it until the copy ends."""
         packed = np.ascontiguousarray(values)
         self._copy_in(pointer, packed)
         self.wait()
 
     def queue_upload(self, pointer: int, values: NDArray[Any]) -> None:
-        """`values` lie in this workspace's pinned memory, and stay as they are until `wait`."""
+        """Queue an upload from this workspace's pinned memory. Leave it unchanged until `wait`."""
         self._require_pinned(values)
         self._copy_in(pointer, values)
 
@@ -119,12 +119,12 @@ class Workspace:
         checked(driver.cuStreamSynchronize(self.stream), "running kernels")
 
     def sleep_until_done(self) -> None:
-        """Like `wait`, which spins, but leaves the core to other lanes."""
+        """Wait for the stream asleep, leaving the core to other lanes; `wait` spins."""
         checked(driver.cuEventRecord(self._event, self.stream), "running kernels")
         checked(driver.cuEventSynchronize(self._event), "running kernels")
 
     def _require_pinned(self, values: NDArray[Any]) -> None:
-        """Any other memory could be freed before a queued copy has run."""
+        """Refuse all but pinned memory: any other could be freed before a queued copy runs."""
         start = values.ctypes.data
         is_pinned = any(start in each and start + values.nbytes in each for each in self._pinned)
         if not (is_pinned and values.flags.c_contiguous):
