@@ -34,14 +34,17 @@ def namespace_of(dataset: lance.LanceDataset) -> Namespace | None:
 
 
 def base_store_params(dataset: lance.LanceDataset) -> dict[str, dict[str, str]] | None:
-    """The storage options of its other bases, by path."""
+    """Return the storage options of the dataset's other bases, by path."""
     return dataset._base_store_params
 
 
 def open_dataset(
     uri: str, version: int | None, namespace: Namespace | None, **options: Any
 ) -> lance.LanceDataset:
-    """`lance.dataset` takes a namespace only in place of a URI, and so reaches no branch."""
+    """Open a dataset at a URI, with its namespace if it has one.
+
+    `lance.dataset` takes a namespace only in place of a URI, and so reaches no branch.
+    """
     if namespace is None:
         return lance.dataset(uri, version=version, **options)
     return lance.LanceDataset(
@@ -62,7 +65,7 @@ def plain_copy(dataset: lance.LanceDataset) -> lance.LanceDataset:
 
 
 def committed_ns(dataset: lance.LanceDataset) -> int:
-    """Tells apart two datasets that had the same path and version number."""
+    """Return the version's commit time, which tells apart datasets of one path and version."""
     # The public `versions()` reads every manifest, and rounds to local time.
     return int(dataset._ds.current_version()["timestamp"])
 
@@ -76,7 +79,7 @@ def writer_version(dataset: lance.LanceDataset) -> tuple[int, ...] | None:
 def take_by_row_id(
     dataset: lance.LanceDataset, row_ids: NDArray[np.uint64], columns: list[str]
 ) -> pa.Table:
-    """Dead rows are left out."""
+    """Fetch rows by id, leaving out those that no longer exist."""
     return dataset._take_rows(row_ids.tolist(), columns)
 
 
@@ -87,13 +90,13 @@ def precomputed_codes(data_folder: Path) -> dict[str, Any]:
 
 
 def is_failure(error: BaseException) -> bool:
-    """Lance reports I/O as any of these. The class of a Rust panic cannot be imported."""
+    """Whether Lance may report I/O by this error. A Rust panic's class cannot be imported."""
     kinds = OSError | ValueError | RuntimeError | pa.ArrowException
     return isinstance(error, kinds) or type(error).__name__ == "PanicException"
 
 
 def is_interruption(error: BaseException) -> bool:
-    """A scan looks for signals, and reports what their handler raised as an error of its own."""
+    """Whether the error is a Ctrl-C that a scan caught and reported as an error of its own."""
     return bool(re.search(r"External error: KeyboardInterrupt:\s*$", str(error)))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def cpu_quota(root: Path = Path("/")) -> float:
-    """In cores."""
+    """Return the tightest CPU quota of our control groups, in cores; infinity if there is none."""
     quotas = [math.inf]
     for folder in _folders(root, "cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
@@ -20,7 +20,7 @@ def cpu_quota(root: Path = Path("/")) -> float:
 
 
 def free_memory(least_used: int, root: Path = Path("/")) -> float:
-    """What the limits leave beside all their processes, which hold at least `least_used`."""
+    """Return the bytes left under the tightest memory limit, with at least `least_used` in use."""
     free = [math.inf]
     for folder in _folders(root, "memory"):
         used = 0
@@ -35,7 +35,7 @@ def free_memory(least_used: int, root: Path = Path("/")) -> float:
 
 
 def _folders(root: Path, controller: str) -> list[Path]:
-    """Our own groups, and all those above them."""
+    """Return the folders of our own control groups, and of all their ancestors."""
     folders = []
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():

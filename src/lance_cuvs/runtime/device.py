@@ -16,7 +16,7 @@ from lance_cuvs.runtime.control_groups import cpu_quota
 @dataclass(frozen=True)
 class Device:
     id: str
-    """Stable across processes and restarts: a GPU's UUID, or `"cpu"`."""
+    """A GPU's UUID, or `"cpu"`. It is stable across processes and restarts."""
     index: int | None
     """The CUDA ordinal, within `CUDA_VISIBLE_DEVICES`."""
     name: str
@@ -35,7 +35,7 @@ _cpu_quota = cache(cpu_quota)
 
 
 def usable_cores() -> int:
-    """Threads beyond a container's quota would only have it throttled."""
+    """Count our cores, within a container's quota: more threads would only be throttled."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return math.ceil(min(cores or 1, _cpu_quota()))
 

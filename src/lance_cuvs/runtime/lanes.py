@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 class Lanes(Generic[Resource]):
-    """Tasks start in the order given. The first failure is also that of all that have not."""
+    """A pool of lanes. Tasks start in order, and the first failure also fails all that wait."""
 
     def __init__(
         self, count: int, open_resource: Callable[[], AbstractContextManager[Resource]]
@@ -64,7 +64,7 @@ class Lanes(Generic[Resource]):
         return outcome
 
     def run_all(self, tasks: Iterable[Callable[[Resource], Result]]) -> list[Result]:
-        """Results in order. None of the tasks is still running afterwards, even on a failure."""
+        """Run the tasks and return their results in order. Even on failure none is left running."""
         outcomes = []
         try:
             for task in tasks:
@@ -76,7 +76,7 @@ class Lanes(Generic[Resource]):
     def map(
         self, task: Callable[[Item, Resource], Result], items: Iterable[Item]
     ) -> Iterator[Result]:
-        """Results in order, with only a few tasks ahead of the reader."""
+        """Yield each item's result in order, running only a few tasks ahead of the reader."""
         ahead: deque[Future[Result]] = deque()
         for item in items:
             ahead.append(self.submit(partial(task, item)))

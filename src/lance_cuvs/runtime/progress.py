@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 Progress = Callable[[str, int, int], object]
-"""Called with `(stage, done, total)`."""
+"""A progress callback, called with `(stage, done, total)`."""
 
 _SECONDS_BETWEEN_LINES = 5.0
 _ITERATED = ("train_ivf", "train_pq", "train_search")
-"""Their total is a ceiling, to which `done` jumps when k-means converges."""
+"""The stages whose total is a ceiling, to which `done` jumps when they converge."""
 
 
 def silent(stage: str, done: int, total: int) -> None:
@@ -64,7 +64,7 @@ class _Stage:
 
 
 class _Display:
-    """A bar on a terminal. In a log or a notebook, a line now and then."""
+    """The built-in progress display: a bar on a terminal, or occasional lines anywhere else."""
 
     def __init__(self) -> None:
         self._stage: _Stage | None = None

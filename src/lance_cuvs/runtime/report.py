@@ -1,4 +1,4 @@
-"""What ran, where, for how long, and why not elsewhere."""
+"""The report of a call: what ran, where, for how long, and why other backends did not."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 REPORT_KEY = b"lance_cuvs.report"
-"""Names the report in the metadata of a table that a call returns."""
+"""The key of the report in the metadata of a table that a call returns."""
 _MOST_LISTED = 1 << 16
 
 
@@ -55,11 +55,11 @@ class Report:
 
     @property
     def has_many_partitions(self) -> bool:
-        """Then files keep the sizes as an array, and not in their JSON."""
+        """Whether files keep the partition sizes as an array, being too many for their JSON."""
         return len(self.partition_sizes) > _MOST_LISTED
 
     def with_text(self, change: Callable[[str], str]) -> Report:
-        """With `change` applied to the free text, which may quote a worker's error."""
+        """Return a copy with `change` applied to the free text, which may quote worker errors."""
         devices = [
             replace(each, failure=each.failure and change(each.failure)) for each in self.devices
         ]

@@ -24,11 +24,11 @@ _SECRET_NAME = re.compile(r"key|secret|token|password|credential|signature|sas|a
 _SWITCH_NAME = re.compile(r"(^|[_ ])(disable|enable|skip|use)_")
 _SWITCH_VALUES = ("", "0", "1", "true", "false", "yes", "no", "on", "off")
 _SHORTEST_INSIDE_WORDS = 8
-"""A shorter secret, such as "test", is hidden only where it is a word of its own."""
+"""The shortest secret that is hidden even inside a word. "test" is hidden only as a whole word."""
 
 
 def checked_options(options: object, name: str = "storage_options") -> dict[str, str]:
-    """A copy. No value is repeated in an error, as any may be a secret."""
+    """Validate and copy storage options. Errors quote no value, as any may be a secret."""
     if options is None:
         return {}
     if not isinstance(options, Mapping):
@@ -60,7 +60,7 @@ def redacted(text: str, options: Options) -> str:
 
 
 def public_options(options: Options) -> dict[str, str]:
-    """Those that say where a store is and how it is written. Any other may be a secret."""
+    """Return the options that say where a store is and how it is written. Others may be secret."""
     return {
         key: without_credentials(value)
         for key, value in (options or {}).items()

@@ -15,12 +15,12 @@ def text(name: str) -> str:
 
 
 def choice(name: str, choices: Sequence[str]) -> str:
-    """The first of `choices` unless the variable names another."""
+    """Return the choice that an environment variable names, by default the first."""
     return one_of(name, text(name) or choices[0], choices)
 
 
 def is_on(name: str) -> bool:
-    """For a switch that is on by default."""
+    """Whether an environment switch is on, as it is by default."""
     return choice(name, _ON + _OFF) in _ON
 
 

@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MAX_THREADS = 16
-"""For any one stage. More only queue for the GIL, the disk or the GPU."""
+"""The most threads for any one stage. More only queue for the GIL, the disk or the GPU."""
 
 
 def stage_threads() -> int:
@@ -34,7 +34,8 @@ def _block_pool(process_id: int) -> ThreadPoolExecutor:
 
 @contextmanager
 def each_block(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Iterator[Result]]:
-    """Results in order, as they become ready. No `work` is still running after the block."""
+    """Run `work` on each item in the shared pool, and give the results in order as they are ready.
+    No `work` is still running after the `with` block."""
     items = list(items)
     if len(items) == 1:  # no quicker on another thread, whose allocator would keep what it frees
         yield map(work, items)
@@ -49,7 +50,7 @@ def each_block(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterato
 def each_file(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int = MAX_THREADS
 ) -> list[Result]:
-    """Results in order. `work` may use `each_block`, whose threads are not these."""
+    """Map `work` over the items, in order, on a pool of its own, so it may use `each_block`."""
     pool = ThreadPoolExecutor(threads, "lance-cuvs-file")
     try:
         return list(pool.map(work, items))
@@ -80,13 +81,13 @@ def open_threads(count: int) -> Iterator[Threads]:
 
 @cache
 def _blas() -> ThreadpoolController:
-    """Finding the libraries takes milliseconds, and NumPy's is loaded by now."""
+    """Return the BLAS controller, cached as it takes milliseconds. NumPy's is loaded by now."""
     return ThreadpoolController()
 
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """The setting is process-wide, so only the last of overlapping jobs restores it."""
+    """Limit BLAS to one thread, process-wide. The last of overlapping jobs lifts the limit."""
     global _users
     with _lock:
         if not _users:

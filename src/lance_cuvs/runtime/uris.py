@@ -62,7 +62,7 @@ def canonical(uri: Uri) -> str:
 
 
 def is_recorded_as(uri: Uri, recorded: str) -> bool:
-    """Whether a file that has `recorded` means `uri`. Format 1 may lack a query or a container."""
+    """Whether a location `recorded` in a file is `uri`. Format 1 may omit query or container."""
     whole = canonical(uri)
     if local_path(uri) is not None:
         return recorded == whole
@@ -71,7 +71,7 @@ def is_recorded_as(uri: Uri, recorded: str) -> bool:
 
 
 def without_credentials(text: str) -> str:
-    """As `shown`, for every URL in a message."""
+    """Remove the credentials from every URL in a message."""
     text = _USER_INFO.sub(_without_user, text)
     return _QUERY.sub(lambda found: found[1] + _public_part(found[2]), text)
 

@@ -11,7 +11,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def listed(ids: Iterable[int], most: int = 10) -> str:
-    """Fragment ids for a message."""
+    """Format fragment ids for a message: the lowest `most`, and a count of the rest."""
     ids = sorted(ids)
     return str(ids) if len(ids) <= most else f"{ids[:most]} and {len(ids) - most:,} more"
 

@@ -31,32 +31,33 @@ from lance_cuvs.training.kmeans import (
 
 _GROUP_ITERATIONS, _MOST_FLAT_ITERATIONS = 10, 10
 _TOLERANCE = 3e-3
-"""Of the flat iterations. Real embeddings then take about five, and clean clusters two."""
+"""The tolerance of the flat iterations. Real embeddings take about five, clean clusters two."""
 _FEWEST_GROUPS, _MOST_GROUPS, _FEWEST_CENTROIDS = 8, 64, 16
-"""With more groups, unless memory needs them, the seams would cost more than the groups save."""
+"""Limits on grouping. More groups, unless memory needs them, cost more in seams than they save."""
 _HEADROOM = 2.5
-"""Times the mean. A larger group is thinned, and only the flat iterations see all of its rows."""
+"""A group's most rows, as a multiple of the mean. A larger group is thinned, and only the flat
+iterations see all of its rows."""
 _ROWS_PER_CELL, _FEWEST_CELLS, _CELL_ITERATIONS = 256, 64, 8
 _CENTROIDS_PER_CELL = 16
 _FEWEST_SEEDS = 128
 _FIRST_SEEDS = 256
 
 Opener = Callable[[NDArray[np.int32], int], AbstractContextManager[Partitions]]
-"""Clusters of these points of the sample, with room for that many centroids."""
+"""A function that opens clusters of some points of the sample, with room for so many centroids."""
 
 
 @dataclass(frozen=True)
 class Grouping:
     count: int
     most_rows: int
-    """In a group."""
+    """The most rows in a group."""
 
     @classmethod
     def of(
         cls, num_partitions: int, rows: int, group_size: int, room: int | None = None
     ) -> Grouping | None:
-        """None where one level is as good. A backend is quickest with `group_size` centroids in a
-        group, and has `room` for that many rows."""
+        """Choose the groups, or return None where one level is as good. A backend is quickest with
+        `group_size` centroids in a group, and has `room` for that many rows."""
         count = min(num_partitions // group_size, _MOST_GROUPS)
         if count < _FEWEST_GROUPS:
             count = 0
@@ -77,14 +78,15 @@ class Groups:
 
 
 def most_centroids(num_partitions: int, group_size: int) -> int:
-    """That a lane is likely to hold at once: the cells, or a large group's."""
+    """Return the most centroids that a lane is likely to hold: the cells, or a large group's."""
     return min(max(num_partitions // _CENTROIDS_PER_CELL, 4 * group_size), num_partitions)
 
 
 def start_from(
     partitions: Partitions, centroids: NDArray[np.float64], most: int, rng: np.random.Generator
 ) -> None:
-    """`partitions` has room for `most` centroids. Seeding shows it where the points lie."""
+    """Set the centroids of `partitions`, which has room for `most`. It is seeded first, to show it
+    where the points lie."""
     partitions.seed(evenly_drawn(partitions.num_points, min(most, _FIRST_SEEDS), rng)[None])
     partitions.adopt(centroids)
 
@@ -97,7 +99,7 @@ def run_two_levels(
     rng: np.random.Generator,
     on_iteration: Callable[[int], object],
 ) -> tuple[Step, int]:
-    """As `run_kmeans`."""
+    """Fit the centroids by groups, then flat. Return their assignment and the iterations run."""
     inside = min(_GROUP_ITERATIONS, -(-max_iters // 4))
     shares = _divide(partitions, groups, size, max_iters, rng)
     fitted = _fit_each(
@@ -121,14 +123,14 @@ class _Share(NamedTuple):
     points: NDArray[np.int32]
     size: int
     rng: np.random.Generator
-    """Its own, so that the order in which the lanes run changes nothing."""
+    """The group's own generator, so that the order in which the lanes run changes nothing."""
 
 
 def _divide(
     partitions: Partitions, groups: Groups, size: int, max_iters: int, rng: np.random.Generator
 ) -> list[_Share]:
-    """A group is made of small cells, which follow the data. Its own k-means cell would cut
-    through clusters, and cost real embeddings 0.02 of recall."""
+    """Divide the sample and the centroids among groups made of small cells, which follow the data.
+    One k-means cell a group would cut through clusters, and cost real embeddings 0.02 of recall."""
     count, most_rows = groups.grouping.count, groups.grouping.most_rows
     coarse = []
     for wanted in (count, groups.grouping.cells(size)):

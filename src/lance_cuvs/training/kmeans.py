@@ -18,19 +18,22 @@ _GROWTH = 4
 _STEPS_PER_LEVEL = 3
 _TOLERANCE = 5e-4
 _OVERSHOOT = 0.8
-"""Going this much past the mean reaches a given error in half the iterations; 1 oscillates."""
+"""How far a centroid goes past its mean, as a share of its move. This reaches a given error in half
+the iterations; 1 oscillates."""
 _DRIFTING = 0.05
-"""A cluster that gains less than this share of its spread is drifting, not jumping into place."""
+"""The share of its spread below which a cluster's gain is a drift, not a jump into place."""
 _SPLIT_WEIGHT = 0.125
-"""In many dimensions, a centroid right on a member would win no other."""
+"""How far a new centroid lies from its donor's mean towards a member. In many dimensions, a
+centroid right on a member would win no other."""
 _OVERSIZED = 5.5
-"""Times the mean, in the sample; this leaves the whole dataset room to stay under six."""
+"""The size above which a cluster of the sample is oversized, as a multiple of the mean. This leaves
+the whole dataset room to stay under six."""
 _PIECE = 3.0
-"""Times the mean: what an oversized cluster is split into."""
+"""The size of the pieces that an oversized cluster is split into, as a multiple of the mean."""
 _MAX_BREAK_UPS = 24
 _MAX_REPAIRS = 64
 _SCORES_FOR_REPAIR = 5e12
-"""Some seconds of a GPU. Each repair assigns every point again, so a large job gets few."""
+"""The scores that repairs may compute: seconds of a GPU. Each repair assigns every point again."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Placement:
-    """Each next centroid is `mean + weight * (member - mean)` of its donor cluster.
+    """The next centroids: each is `mean + weight * (member - mean)` of its donor cluster.
 
     With a negative weight, a cluster is its own donor and its present centroid is the member.
     """
@@ -62,7 +65,7 @@ class Placement:
     """Which member of the donor, counted in the order of the points."""
     weights: NDArray[np.float32]
     frozen: bool = False
-    """Take the present centroids for the means. Weights are then 0 or 1."""
+    """Whether the present centroids stand in for the means. Weights are then 0 or 1."""
 
     def onto_members(self) -> Placement:
         """Move only the centroids that split a cluster, and those all the way."""
@@ -70,7 +73,7 @@ class Placement:
 
 
 class Clusters(Protocol):
-    """The replaceable step. Centroids are always rounded as the model will store them."""
+    """A backend's half of k-means. Centroids are always rounded as the model will store them."""
 
     num_subspaces: int
     num_points: int
@@ -85,7 +88,7 @@ class Clusters(Protocol):
         """Replace the centroids, perhaps by more. An empty cluster's mean is its centroid."""
 
     def centroids(self) -> NDArray[np.float64]:
-        """`(subspaces, clusters, width)`."""
+        """Return the centroids, `(subspaces, clusters, width)`."""
 
 
 class Partitions(Clusters, Protocol):
@@ -95,7 +98,7 @@ class Partitions(Clusters, Protocol):
         """The centroids, `(clusters, width)`, as the model will have them."""
 
     def adopt(self, centroids: NDArray[np.float64]) -> None:
-        """The inverse of `stored`, for any number of centroids. Only after `seed`."""
+        """Set any number of centroids, in the form that `stored` returns. Only after `seed`."""
 
     def assignment(self) -> NDArray[np.integer]:
         """Each point's cluster in the last step."""
@@ -131,7 +134,7 @@ def iterate(
     on_iteration: Callable[[int], object],
     tolerance: float = _TOLERANCE,
 ) -> tuple[Step, int]:
-    """The rest of `run_kmeans`, from the assignment to a full set of centroids."""
+    """Iterate k-means from a full set of centroids. Return the last step and the iterations run."""
     num_clusters = step.counts.shape[1]
     iterations, settled, converged, last = 0, False, False, max_iters == 0
     while not last:
@@ -152,7 +155,7 @@ def iterate(
 
 
 def repair(clusters: Clusters, step: Step, rng: np.random.Generator) -> Step:
-    """The last word on partitions: leave none oversized or empty, where the points allow."""
+    """Finish the partitions, leaving none oversized or empty where the points allow."""
     steps = max(int(_SCORES_FOR_REPAIR / (clusters.num_points * step.counts.size)), 2)
     step = _break_up(clusters, step, rng, min(steps, _MAX_BREAK_UPS))
     return _fill_empty(clusters, step, rng, min(steps, _MAX_REPAIRS))
@@ -176,7 +179,7 @@ def claims_to_grow(step: Step) -> NDArray[np.float64]:
 def share_centroids(
     loads: NDArray[np.floating[Any]], most: NDArray[np.int64], total: int
 ) -> NDArray[np.int64]:
-    """In proportion to the loads, but from 1 to `most`. What none can take is left over."""
+    """Share `total` centroids in proportion to the loads, 1 to `most` each. Some may be left."""
     sizes = np.minimum(most, 1)
     while (more := _share_out(loads * (sizes < most), most - sizes + 1, total - sizes.sum())).size:
         sizes += np.bincount(more, minlength=len(sizes))

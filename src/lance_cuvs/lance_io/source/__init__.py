@@ -1,4 +1,4 @@
-"""Lance in: one vector column of one pinned version, read into the caller's buffers."""
+"""Reading one vector column of one pinned dataset version into the caller's buffers."""
 
 from lance_cuvs.lance_io.source.batches import Batch
 from lance_cuvs.lance_io.source.bundles import Bundle

@@ -17,7 +17,7 @@ from lance_cuvs.lance_io.internals import Namespace
 class Access:
     storage_options: dict[str, str]
     base_options: dict[str, dict[str, str]] = field(default_factory=dict)
-    """Of the dataset's other bases, by path."""
+    """The storage options of the dataset's other bases, by path."""
     namespace: Namespace | None = None
 
     @classmethod
@@ -29,7 +29,7 @@ class Access:
         )
 
     def open(self, uri: str, version: int | None) -> lance.LanceDataset | None:
-        """None if there is no such dataset or version."""
+        """Open a version of a dataset, or return None if either does not exist."""
         if os.path.isfile(uri):  # Lance would retry for seconds
             return None
         with storage.guarded(f"open {storage.shown(uri)}", self.secrets):
@@ -55,7 +55,7 @@ class Access:
         return Access(self.base_options[path]) if self.base_options.get(path) else self
 
     def renewed(self, dataset: lance.LanceDataset | None) -> Access:
-        """With the credentials that the namespace gives now, if there is one and it answers."""
+        """Return this access with its namespace's current credentials, if a namespace answers."""
         if self.namespace and dataset is not None:
             with suppress(OSError):
                 latest = dataset.latest_storage_options() or {}

@@ -17,7 +17,7 @@ NO_ROW_IDS = np.empty(0, np.uint64)
 
 @dataclass(frozen=True)
 class Batch:
-    """Describes the vectors now in `buffer[:len(row_ids)]`."""
+    """One read's result, whose vectors are now in `buffer[:len(row_ids)]`."""
 
     row_ids: NDArray[np.uint64]  # Lance's `_rowid` of each vector; repeats for a multivector.
     null_row_ids: NDArray[np.uint64]  # Null rows and empty multivectors, which are not stored.

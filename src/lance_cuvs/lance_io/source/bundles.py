@@ -17,7 +17,7 @@ from lance_cuvs.lance_io.source.spans import Picks, Span
 
 Part = TypeVar("Part", Span, Picks)
 
-# Opening a fragment takes us 0.8 ms, and a scan 0.1 ms more for each. Pages repay that from 1 MiB.
+# Opening a fragment takes 0.8 ms; adding one to a scan, 0.1 ms. Direct reads repay that from 1 MiB.
 _FEWEST_FRAGMENTS = 8
 
 
@@ -25,9 +25,9 @@ _FEWEST_FRAGMENTS = 8
 class Bundle:
     fragment_ids: tuple[int, ...]
     scanned_rows: int
-    """All their live rows."""
+    """The number of live rows in all the fragments."""
     positions: NDArray[np.int64] | None = None
-    """Of those that are wanted among them, rising. By default all are."""
+    """The rising positions of the wanted rows among the scanned ones. None means all."""
 
     @property
     def rows(self) -> int:
@@ -37,7 +37,10 @@ class Bundle:
 def bundled(
     parts: Iterable[Part], fragment_rows: Mapping[int, int], max_rows: int, max_scanned: int
 ) -> Iterator[Part | Bundle]:
-    """The same rows in the same order. A bundle has up to `max_rows`, among `max_scanned`."""
+    """Join runs of small fragments into bundles, keeping the rows and their order.
+
+    A bundle returns at most `max_rows` rows, and scans at most `max_scanned`.
+    """
     pending: list[Part] = []
     rows = scanned = 0
     for part in parts:

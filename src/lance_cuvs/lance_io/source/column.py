@@ -46,7 +46,7 @@ class Field:
 
     @property
     def quoted_path(self) -> str:
-        """The spelling for projections, in which no name can be read as anything but a name."""
+        """The path with every name quoted, so that a projection cannot read it as an expression."""
         return ".".join(map(_quoted, self.names))
 
 
@@ -79,7 +79,7 @@ def find_field(lance_schema: Any, column: str | None) -> Field:
 
 
 def path_of(lance_schema: Any, field_id: int) -> str | None:
-    """What a field is called now, if it is still there."""
+    """Return the current path of the field with this id, or None if it was dropped."""
     fields = _walk(lance_schema.fields())
     return next((field.path for field in fields if field.id == field_id), None)
 
@@ -115,7 +115,7 @@ def _walk(
 
 
 def _named(lance_schema: Any, fields: list[Field], column: str) -> list[Field]:
-    """Match as Lance does, then the bare names, then in any letter case."""
+    """Find the fields that `column` names: as Lance does, else unquoted, else in any case."""
     exact = lance_schema.field(column)
     return (
         [field for field in fields if exact is not None and field.id == exact.id()]
@@ -129,7 +129,7 @@ def _spellings(field: Field) -> tuple[str, ...]:
 
 
 def list_depth(column_type: pa.DataType) -> int:
-    """1 for lists of floats whose length may vary, 2 for lists of those, and otherwise 0."""
+    """Return 1 for variable-length lists of floats, 2 for lists of those, and otherwise 0."""
     for depth in (1, 2):
         if not (pa.types.is_list(column_type) or pa.types.is_large_list(column_type)):
             break

@@ -16,7 +16,7 @@ from lance_cuvs.numerics.screening import RowStatus, screen
 from lance_cuvs.runtime.threads import each_file
 
 Rows = tuple[NDArray[np.uint64], Floats]
-"""Ids, and copies of their vectors."""
+"""Row ids, and copies of those rows' vectors."""
 
 _ROWS_PER_TAKE = 1024
 
@@ -24,7 +24,7 @@ _ROWS_PER_TAKE = 1024
 def draw_positions(
     rng: np.random.Generator, num_rows: int, count: int, taken: NDArray[np.int64]
 ) -> NDArray[np.int64]:
-    """At most `count` rising positions, and nearly always that many, that are not yet `taken`."""
+    """Draw `count` random positions, rarely fewer, that are not yet `taken`, in rising order."""
     left = num_rows - len(taken)
     if count >= left:
         ranks = np.arange(left)
@@ -46,7 +46,8 @@ def draw_positions(
 def draw_rows(
     source: Source, metric: Metric, count: int, seed: int, *, most_reads: int
 ) -> tuple[Floats, NDArray[np.uint64]]:
-    """`count` valid rows, evenly drawn, and their ids; fewer if `most_reads` rows hold fewer."""
+    """Draw `count` valid rows uniformly, and return their vectors and ids. There are fewer if
+    about `most_reads` rows hold fewer."""
     rng = np.random.default_rng([seed, 2])
     buffer = np.empty((min(count, _ROWS_PER_TAKE), source.column.dimension), source.column.dtype)
     vectors, row_ids = [buffer[:0]], [np.empty(0, np.uint64)]
@@ -69,7 +70,7 @@ def draw_rows(
 def valid_rows_at(
     source: Source, metric: Metric, positions: NDArray[np.int64], buffer: Floats
 ) -> Iterator[Rows]:
-    """A `buffer` at a time."""
+    """Yield the ids and vectors of the valid rows at `positions`, one `buffer` at a time."""
     for picks in source.pick(positions, len(buffer)):
         yield from _valid_rows(source, metric, picks, buffer)
 

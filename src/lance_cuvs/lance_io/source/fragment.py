@@ -18,7 +18,7 @@ from lance_cuvs.runtime.errors import InvalidArgumentError
 
 
 class FragmentReader:
-    """Does a fragment's metadata work once. Holds no file open, and is safe to share."""
+    """A thread-safe reader of one fragment. It reads metadata once, and holds no file open."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class FragmentReader:
             metadata = fragment.metadata
             if use_pages and (directory := snapshot.directory):
                 self._pages = find_plain_pages(directory, metadata, field, column)
-        # Then a position is an offset in the file, and a row's id is its address.
+        # In an untouched fragment a position is a file offset, and a row's id is its address.
         self._untouched = metadata.deletion_file is None and not dataset.has_stable_row_ids
 
     def read(self, span: Span, buffer: NDArray[Any], range_rows: int) -> Iterator[Batch]:

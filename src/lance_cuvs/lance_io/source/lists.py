@@ -15,7 +15,7 @@ _ROWS_EXAMINED = 1024
 
 
 def vector_field(snapshot: Snapshot, column: str | None) -> Field:
-    """As `find_field`, but a column of plain lists is refused with the line that casts it."""
+    """Find the column's field. Refuse a column of plain lists, giving the code that casts it."""
     field = find_field(snapshot.dataset.lance_schema, column)
     depth = list_depth(field.type)
     if not depth or "`" in field.names[0]:

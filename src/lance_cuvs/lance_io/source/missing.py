@@ -49,7 +49,7 @@ def no_dataset(uri: str, access: Access) -> InvalidArgumentError:
 
 
 def _conversion(uri: str) -> str | None:
-    """Python that converts a local file, or a folder of them, to a dataset beside it."""
+    """Return Python code that converts a local file or folder to a dataset beside it, if any."""
     path = Path(uri)
     if not (path.is_absolute() and os.path.exists(path)):
         return None

@@ -26,9 +26,9 @@ class FragmentState(NamedTuple):
     vectors: str
     """A digest of where the column is stored. Data files have random names and never change."""
     deletion_file: str | None
-    """Its name."""
+    """The name of the fragment's deletion file."""
     deleted: str = ""
-    """A bit for each row that it deletes, compressed, in Base64."""
+    """The bitmap of the deleted rows, compressed, in Base64."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Provenance:
     field_id: int
     fragments: tuple[FragmentState, ...]
     other_fragment_ids: tuple[int, ...]
-    """The rest of that version's fragments."""
+    """The ids of the version's fragments that are not in `fragments`."""
     source_rows: int
     """The live rows of `fragments`."""
     dataset_rows: int
@@ -72,7 +72,7 @@ class Provenance:
 
 
 def current_in(snapshot: Snapshot, provenances: Sequence[Provenance]) -> list[set[int]]:
-    """`Provenance.current_in` for several of one column, with one pass over the fragments."""
+    """Return each provenance's current fragments, in one pass. All must be of one column."""
     with snapshot.reading():
         dataset = snapshot.dataset
         now = _states(dataset, provenances[0].field_id, dataset.get_fragments())
@@ -125,7 +125,7 @@ def _with_deleted_rows(dataset: lance.LanceDataset, state: FragmentState) -> Fra
 
 
 def _has_revived_rows(dataset: lance.LanceDataset, state: FragmentState) -> bool:
-    """Restoring an older version can bring back rows that were deleted, and so not encoded."""
+    """Whether rows that were deleted, and so not encoded, are back, as a restore can cause."""
     then = np.frombuffer(zlib.decompress(base64.b64decode(state.deleted)), np.uint8)
     return bool((then & ~_deleted_bits(dataset, state.id)).any())
 

@@ -30,7 +30,7 @@ class Table(Protocol):
 
 
 class Snapshot:
-    """Pickles as an address with its credentials, for workers, and opens it on first use."""
+    """A dataset version. It pickles as an address with credentials, and reopens on first use."""
 
     def __init__(self, uri: str, access: Access, dataset: lance.LanceDataset) -> None:
         self.uri = uri
@@ -105,7 +105,7 @@ class Snapshot:
             return Snapshot(self.uri, self._access, dataset.checkout_version(version))
 
     def reopened(self, version: int | None = None) -> Snapshot | None:
-        """What is stored here now as that version, by default the latest. No cache answers."""
+        """Open a version afresh, past any cache; by default the latest. None if it is gone."""
         if self.uri.lower().startswith("memory:"):  # only its own handle reaches such a dataset
             with self.reading("the versions of "):
                 versions = [each["version"] for each in self.dataset.version_refs()]
@@ -115,7 +115,7 @@ class Snapshot:
         return None if dataset is None else Snapshot(self.uri, self._access, dataset)
 
     def without_secrets(self) -> Snapshot:
-        """For what users pickle. It reaches a store by the environment's credentials."""
+        """Return a copy for users to pickle, which takes its credentials from the environment."""
         access = self._access.renewed(self._dataset).without_secrets()
         return self._reached_by(shown(self.uri), access)
 
@@ -131,7 +131,7 @@ class Snapshot:
         return other
 
     def operations_after(self, version: int) -> Iterator[Any]:
-        """What made each later version up to this one; None where Lance no longer knows."""
+        """Yield the operation of each later version up to this one; None if Lance has lost it."""
         for later in range(version + 1, self.version + 1):
             try:
                 with self.reading():
@@ -202,7 +202,7 @@ def _refuse_asynchronous(table: Table) -> None:
 
 
 def _main_and_branches(uri: str, branches: list[str]) -> list[str]:
-    """`uri`, which may itself be a branch's, and then the others."""
+    """Return `uri`, which may be a branch's, then the URIs of main and the other branches."""
     address, mark, query = uri.partition("?") if "://" in uri else (uri, "", "")
     stems = (address.rstrip("/").removesuffix(f"/tree/{branch}") for branch in branches)
     main = min(stems, key=len, default=address) + mark + query

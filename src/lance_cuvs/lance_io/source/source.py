@@ -35,7 +35,7 @@ from lance_cuvs.runtime.wording import listed
 
 
 class Source:
-    """Safe to share among threads. It pickles small, and reopens its version on first use."""
+    """A thread-safe reader of one column. It pickles small, and reopens its version lazily."""
 
     def __init__(
         self, snapshot: Snapshot, column: str | None, fragment_ids: tuple[int, ...] | None
@@ -61,7 +61,7 @@ class Source:
         storage_options: Mapping[str, str] | None = None,
         fragment_ids: Iterable[int] | None = None,
     ) -> Source:
-        """Pin the latest version, or an open dataset's own. Reads only metadata."""
+        """Open a column at the latest version, or an open dataset's own. Reads only metadata."""
         chosen = None if fragment_ids is None else _parse_fragment_ids(fragment_ids)
         return cls(Snapshot.open(dataset_uri, storage_options), column, chosen)
 
@@ -70,11 +70,11 @@ class Source:
         return Source(snapshot, self.column.path, self.fragment_ids)
 
     def whole(self) -> Source:
-        """The same column, in every fragment."""
+        """Return a source of the same column over every fragment."""
         return self if self.fragment_ids is None else Source(self.snapshot, self.column.path, None)
 
     def only(self, fragment_ids: Iterable[int]) -> Source:
-        """The same column, in just these fragments. There may be none."""
+        """Return a source of the same column over just these fragments, which may be none."""
         return Source(self.snapshot, self.column.path, tuple(sorted(fragment_ids)))
 
     @cached_property
@@ -94,7 +94,8 @@ class Source:
 
     @cached_property
     def num_vectors(self) -> int:
-        """`num_rows`; for multivectors an estimate from 16 evenly spaced runs of rows."""
+        """The number of vectors: `num_rows`, or for multivectors an estimate from 16 evenly spaced
+        runs of rows."""
         if not (self.column.multivector and self.num_rows):
             return self.num_rows
         starts = np.linspace(0, max(self.num_rows - 32, 0), 16).astype(np.int64)
@@ -132,14 +133,14 @@ class Source:
         return list(bundled(picks, self.fragment_rows, max_rows, self._range_rows))
 
     def take(self, picks: Picks | Bundle, buffer: NDArray[Any]) -> Iterator[Batch]:
-        """Like `read`, with the rows in position order."""
+        """Read the picked rows, in position order, into `buffer`; each batch overwrites it."""
         self._check(buffer)
         if isinstance(picks, Bundle):
             return fill(buffer, scan(self.snapshot, self._field, picks))
         return self._reader(picks.fragment_id).take(picks, buffer, self._range_rows)
 
     def vectors_of(self, row_ids: NDArray[np.uint64]) -> tuple[NDArray[np.uint64], NDArray[Any]]:
-        """Those of a few rows that are live and not null, and their vectors."""
+        """Fetch a few rows by id. Return the ids and vectors of those live and not null."""
         columns = [self._field.quoted_path, "_rowid"]
         with self.snapshot.reading():
             table = take_by_row_id(self.snapshot.dataset, row_ids, columns)
@@ -148,7 +149,7 @@ class Source:
         return table["_rowid"].to_numpy()[present], vectors[present]
 
     def addresses_of(self, row_ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
-        """A stable id that no live row has gets an address in no fragment."""
+        """Return the rows' addresses. A dead row's stable id gets an address in no fragment."""
         dataset = self.snapshot.dataset
         if not dataset.has_stable_row_ids:
             return row_ids
@@ -157,7 +158,7 @@ class Source:
         return _with_nulls_nowhere(addresses)
 
     def remapped(self, row_ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
-        """An index's ids as a search takes them, after a compaction that deferred remapping."""
+        """Remap an index's row ids as a search does after a compaction that deferred remapping."""
         dataset = self.snapshot.dataset
         if dataset.has_stable_row_ids:
             return row_ids
@@ -231,5 +232,5 @@ def _parse_fragment_ids(fragment_ids: object) -> tuple[int, ...]:
 
 
 def _with_nulls_nowhere(addresses: pa.Array) -> NDArray[np.uint64]:
-    """A null becomes an address in no fragment."""
+    """Convert addresses to NumPy, turning each null into an address in no fragment."""
     return np.asarray(addresses.fill_null(pa.scalar(2**64 - 1, pa.uint64())).to_numpy())

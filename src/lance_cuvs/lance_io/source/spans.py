@@ -53,7 +53,7 @@ class Picks:
 
 
 def split(spans: Iterable[Span], max_rows: int) -> Iterator[Span]:
-    """Cut each span evenly into the fewest that have at most `max_rows` rows; none is empty."""
+    """Cut each span into the fewest even, non-empty parts of at most `max_rows` rows."""
     for span in spans:
         parts = -(-span.rows // max_rows)
         for part in range(parts):
@@ -67,7 +67,7 @@ def split(spans: Iterable[Span], max_rows: int) -> Iterator[Span]:
 def pack(spans: Iterable[Span], max_rows: int) -> list[tuple[Span, ...]]:
     """Group the rows of `spans`, in order, into shards of at most `max_rows` rows.
 
-    Frozen: an artifact that records no spans is resumed and verified by this rule.
+    Never change this rule: an artifact that records no spans is resumed and verified by it.
     """
     shards: list[list[Span]] = []
     room = 0
@@ -83,7 +83,8 @@ def pack(spans: Iterable[Span], max_rows: int) -> list[tuple[Span, ...]]:
 def group(
     positions: NDArray[np.int64], fragment_rows: Mapping[int, int], max_rows: int, window: int
 ) -> Iterator[Picks]:
-    """Group positions in the concatenated fragments; dense groups stretch over `window` rows."""
+    """Group positions in the concatenated fragments into picks of at most `max_rows`. Dense picks
+    stretch over about `window` rows."""
     starts = np.cumsum([0, *fragment_rows.values()])
     bounds = pairwise(np.searchsorted(positions, starts).tolist())
     for fragment_id, start, (first, last) in zip(fragment_rows, starts, bounds, strict=False):

@@ -14,7 +14,7 @@ from lance_cuvs.runtime.secrets import Options, redacted
 def guarded(doing: str, options: Options | Callable[[], Options]) -> Iterator[None]:
     """Turn a failure of Lance or the OS into "Could not {doing}: ...", a `StorageError`.
 
-    Options that can change meanwhile are given as a function.
+    The secrets in `options` are hidden. Pass a function if they can change meanwhile.
     """
     try:
         yield

@@ -1,4 +1,4 @@
-"""Files under a directory or a prefix, by the same methods."""
+"""Local directories and object store prefixes, behind one interface."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from lance_cuvs.runtime.secrets import Options, checked_options
 from lance_cuvs.runtime.uris import Uri, local_path, shown
 
 _LAST_WRITE_SECONDS = 0.1
-"""Lance returns from an interrupted call while its threads may still be making a file."""
+"""The wait after an interrupted call of Lance, whose threads may still be making a file."""
 
 
 def options_for(uri: Uri, options: Options) -> dict[str, str]:
-    """Checked, or none for a local path, to which they do not apply."""
+    """Return the checked storage options, or none for a local path, where they do not apply."""
     return checked_options(options) if local_path(uri) is None else {}
 
 
@@ -51,7 +51,7 @@ def write_file(uri: Uri, data: bytes, options: Options) -> None:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A folder in `TMPDIR` that goes afterwards, even if a signal comes while it is going."""
+    """Lend a folder in `TMPDIR` and remove it afterwards, even if a signal interrupts that."""
     folder = tempfile.mkdtemp(prefix="lance-cuvs-")
     try:
         try:
@@ -81,7 +81,7 @@ class LocalFolder:
         self._staging = root / staging
 
     def names(self, under: str = "") -> Iterator[str]:
-        """Every file, lazily. A link counts as a file and is never followed."""
+        """Yield every file's relative name. A link counts as a file and is never followed."""
         try:
             entries = list(os.scandir(self.root / under))
         except FileNotFoundError:
@@ -134,7 +134,7 @@ class LocalFolder:
 
 
 class RemoteFolder:
-    """The same under a prefix of an object store, reached through Lance's own client."""
+    """Files under a prefix of an object store, reached through Lance's own client."""
 
     def __init__(self, uri: str, options: Options, namespace: Namespace | None = None) -> None:
         if uri.lower().startswith("memory:") or "#" in uri:

@@ -50,7 +50,7 @@ class FlatQuantizer(Quantizer):
 
 @dataclass(frozen=True)
 class NoCodes(FlatQuantizer):
-    """For encoders that are asked only for partitions."""
+    """A quantizer with empty codes, for encoders that are asked only for partitions."""
 
     @property
     def coding(self) -> str:

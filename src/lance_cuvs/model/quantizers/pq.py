@@ -25,7 +25,7 @@ from lance_cuvs.runtime.wording import counted
 
 @dataclass(frozen=True)
 class ProductQuantizer(Quantizer):
-    """The codebook is `(sub-vectors, codes, sub-dimension)`, of the centroids' element type.
+    """IVF_PQ. The codebook is `(sub-vectors, codes, sub-dimension)`, of the centroids' dtype.
 
     At 4 bits the even sub-vector is the low nibble of a byte.
     """
@@ -120,18 +120,18 @@ def sub_vector_choices(dimension: int, num_bits: int) -> list[int]:
 
 
 def _one_bit_each(dimension: int, num_bits: int) -> int:
-    """The valid count nearest to one bit of code per component."""
+    """Return the valid `num_sub_vectors` that is nearest to one bit of code per component."""
     choices = sub_vector_choices(dimension, num_bits) or [1]
     return min(reversed(choices), key=lambda count: abs(math.log(count * num_bits / dimension)))
 
 
 def packed(words: NDArray[np.integer], spaces: SubSpaces) -> Codes:
-    """The inverse of `unpacked`."""
+    """Pack `(rows, sub-vectors)` codeword numbers into codes, two to a byte at 4 bits."""
     return (words if spaces.bits == 8 else words[:, 0::2] | words[:, 1::2] << 4).astype(np.uint8)
 
 
 def unpacked(codes: Codes, spaces: SubSpaces) -> NDArray[np.uint8]:
-    """`(rows, sub-vectors)`."""
+    """Unpack codes into `(rows, sub-vectors)` codeword numbers."""
     if spaces.bits == 8:
         return codes
     return np.stack([codes & 15, codes >> 4], axis=2).reshape(len(codes), spaces.count)
@@ -171,7 +171,7 @@ class _CodeChecker:
 
 
 class _Decoder:
-    """Lance ranks the reconstructions, at 4 bits as at 8."""
+    """Decodes PQ codes to their reconstructions, which Lance ranks at 4 bits as at 8."""
 
     def __init__(self, model: Model) -> None:
         self.by_dot = model.metric.by_dot

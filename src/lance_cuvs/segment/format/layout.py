@@ -36,7 +36,7 @@ TENSOR_TYPES = {"float16": 1, "float32": 2, "float64": 3}
 
 
 def index_file(model: Model, auxiliary_extents: Sequence[tuple[int, int, int]]) -> bytes:
-    """It has the centroids, any search loss and the checksums of both files, and no rows."""
+    """Return `index.idx`: the centroids, any search loss and both files' checksums, but no rows."""
     zeros = bytes(len(model.centroids))  # each partition's offset and length, as packed integers
     ivf = b"".join(
         [nested(2, zeros), nested(3, zeros), nested(4, _tensor(model.centroids)), double(5, 0.0)]

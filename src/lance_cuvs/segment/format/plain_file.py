@@ -23,12 +23,12 @@ _NO_PARENT = 2**64 - 1
 
 
 def _padding(size: int) -> bytes:
-    """What follows a buffer, so that the next is aligned."""
+    """Return the zeros that follow a buffer of this size, so that the next is aligned."""
     return bytes(-size % _ALIGNMENT)
 
 
 class PlainFile:
-    """A page holds one padded buffer for each column. The tail follows the last page.
+    """The layout of a file: pages of one padded buffer for each column, and then the tail.
 
     Columns are numbers, or fixed-size lists of them, and have no nulls.
     """
@@ -57,7 +57,7 @@ class PlainFile:
         return whole, views
 
     def tail(self, metadata: Mapping[str, str], buffers: Sequence[bytes]) -> bytes:
-        """`buffers` become the global buffers from number 1 on."""
+        """Return the bytes after the last page, with `buffers` as global buffers from 1 on."""
         parts: list[bytes] = []
         end = self.tail_offset
 

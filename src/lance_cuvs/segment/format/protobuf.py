@@ -12,7 +12,7 @@ _FIXED_BYTES = {1: 8, 5: 4}
 
 
 def integer(number: int, value: int) -> bytes:
-    """Zero is the default, which is not written."""
+    """Encode an integer field. Zero is the default, which is not written."""
     return _varint(number << 3) + _varint(value) if value else b""
 
 
@@ -21,7 +21,7 @@ def double(number: int, value: float) -> bytes:
 
 
 def nested(number: int, *parts: bytes | memoryview) -> bytes:
-    """A message, a string or bytes."""
+    """Encode a length-delimited field: a message, a string or bytes."""
     length = sum(memoryview(part).nbytes for part in parts)
     return b"".join([_varint(number << 3 | 2), _varint(length), *parts])
 
@@ -38,7 +38,7 @@ def text_map(number: int, entries: Mapping[str, str]) -> bytes:
 
 
 def parsed(message: bytes | memoryview) -> dict[int, memoryview]:
-    """The bytes of each field's value, by number."""
+    """Parse a message into the bytes of each field's value, by field number."""
     rest, values = memoryview(message), {}
     while rest:
         tag, rest = _first_varint(rest)

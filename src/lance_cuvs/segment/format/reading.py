@@ -25,7 +25,7 @@ from lance_cuvs.segment.format.layout import (
 from lance_cuvs.segment.format.protobuf import parsed, unpacked
 
 Buffers = Callable[[int], bytes]
-"""Reads one of a file's global buffers."""
+"""A function that reads one of a file's global buffers, by number."""
 
 
 def type_and_metric(index_schema: pa.Schema) -> tuple[str, Metric]:
@@ -38,13 +38,16 @@ def centroids(index_schema: pa.Schema, buffers: Buffers) -> Floats:
 
 
 def loss_buffer(index_schema: pa.Schema) -> int | None:
-    """Only a segment of ours, with search codes, has one."""
+    """Return the number of the search loss's buffer. Only our search-coded segments have one."""
     number = index_schema.metadata.get(LOSS_KEY.encode())
     return None if number is None else int(number)
 
 
 def auxiliary_extents(index_schema: pa.Schema, buffers: Buffers) -> NDArray[np.uint64] | None:
-    """Rows of offset, length and CRC-32, where we wrote them. Raises if `index.idx` is damaged."""
+    """Return `auxiliary.idx`'s extents as rows of offset, length and CRC-32, if we recorded them.
+
+    Raises `ValueError` if `index.idx` is damaged.
+    """
     if (last := index_schema.metadata.get(EXTENTS_KEY.encode())) is None:
         return None
     found = checksum_of(map(buffers, range(1, int(last) + 1)))

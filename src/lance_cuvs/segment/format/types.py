@@ -17,7 +17,7 @@ from lance_cuvs.model.quantizers.sq import ScalarQuantizer
 from lance_cuvs.numerics.arrays import Floats
 
 _RQ_VARIANT = {"rotation_type": "fast", "query_estimator": "raw_query"}
-"""Without the second, Lance silently misreads the factors."""
+"""The IVF_RQ variant that we code. Without `query_estimator`, Lance silently misreads factors."""
 
 
 class Details(NamedTuple):
@@ -25,7 +25,7 @@ class Details(NamedTuple):
 
     index_version: int
     field: int
-    """Its number in Lance's `VectorIndexDetails`."""
+    """The type's field number in Lance's `VectorIndexDetails`."""
     values: list[int]
 
 
@@ -43,7 +43,7 @@ def details_of(quantizer: Quantizer) -> Details:
 
 
 def storage_metadata(model: Model, *, interleaved: bool) -> tuple[dict[str, Any], list[Floats]]:
-    """Also returns the tensors that go in the global buffers, from number 2 on."""
+    """Return a model's `storage_metadata`, and the tensors for the global buffers from 2 on."""
     quantizer, dimension = model.quantizer, model.shape.dimension
     described: dict[str, Any]
     match quantizer:
@@ -76,7 +76,7 @@ def storage_metadata(model: Model, *, interleaved: bool) -> tuple[dict[str, Any]
 
 
 def is_interleaved(described: Mapping[str, Any]) -> bool:
-    """Lance calls it transposed for PQ, and packed for RQ."""
+    """Whether the stored codes are interleaved: "transposed" for PQ, "packed" for RQ."""
     return bool(described.get("transposed") or described.get("packed"))
 
 
@@ -86,9 +86,9 @@ def quantizer_of(
     described: Mapping[str, Any],
     tensor: Callable[[int | bytes], Floats],
 ) -> tuple[Quantizer, NDArray[Any]]:
-    """The inverse of `storage_metadata`, with the codebook. `tensor` reads a global buffer by
-    its number, or a message.
+    """Return the quantizer and the codebook that a segment's `storage_metadata` describes.
 
+    `tensor` reads a tensor from a global buffer's number, or from a message.
     Raises `ValueError` for a type, or a variant of one, that we cannot code.
     """
     quantizer: Quantizer

@@ -18,21 +18,21 @@ from lance_cuvs.training.choice.neighbours import Neighbours
 from lance_cuvs.training.choice.prediction import Prediction
 
 Misreading = Callable[[str, Metric], str | None]
-"""Says why the table's readers would search a type wrongly, if they would."""
+"""A function that says why the table's readers would search a type wrongly, or returns None."""
 Scan = Callable[[Callable[[Floats], object]], None]
-"""Shows every row of the column to a function."""
+"""A function that passes every row of the column, in batches, to a callback."""
 
 REASON = "Chose "
-"""Begins the note that says why."""
+"""The prefix of the report's note on why a type was chosen."""
 FEWEST_ROWS = 256
-"""The fewest rows to choose from. The index keeps its type, and fewer say too little."""
+"""The fewest rows to choose a type from. Fewer say too little, and an index keeps its type."""
 _ENOUGH = 0.92
-"""The share of IVF_FLAT's recall to predict: the promised 0.9, and room for error."""
+"""The share of IVF_FLAT's recall that a type must predict: the promised 0.9, and room for error."""
 
 
 @dataclass(frozen=True)
 class Undecided(NoCodes):
-    """Stands in for the type while the centroids are trained, and observes what IVF_SQ needs."""
+    """A placeholder quantizer while the centroids are trained. It observes what IVF_SQ needs."""
 
     observed_rows = 1 << 14  # fewer than IVF_SQ, as most data never needs them
 
@@ -44,7 +44,7 @@ class Undecided(NoCodes):
 class TypeChoice:
     quantizer: Quantizer
     observed: Floats
-    """What that quantizer is trained from."""
+    """The observations that the chosen quantizer is trained from."""
     reason: str
 
 
@@ -74,7 +74,7 @@ def choose_type(
 
 
 def _fault_of_rq(points: Floats, metric: Metric) -> str | None:
-    """Why no number of bits would serve such rows."""
+    """Say why IVF_RQ would fail these rows at any number of bits, or return None."""
     if metric.by_dot and placement.length_if_short(points):
         return "IVF_RQ does not keep its recall under dot with such short vectors"
     if placement.are_too_long(points):
@@ -85,7 +85,7 @@ def _fault_of_rq(points: Floats, metric: Metric) -> str | None:
 def _recall_of_sq(
     prediction: Prediction, neighbours: Neighbours, bounds: tuple[float, float], scan: Scan
 ) -> float:
-    """The recall with those bounds. The whole column is read only if the sample's is enough."""
+    """Predict IVF_SQ's recall. The whole column is read only if the sample's recall is enough."""
     if (recall := prediction.of_sq(*bounds)) < _ENOUGH:
         return recall
     clipping = Clipping(neighbours.queries, prediction.result_costs(), neighbours.metric, bounds)
@@ -94,7 +94,7 @@ def _recall_of_sq(
 
 
 def _by_bits(shape: ModelShape) -> list[Quantizer]:
-    """Lance's default for IVF_RQ, and then the finer codes that are smaller than the vectors."""
+    """List the candidates: Lance's default IVF_RQ, then finer codes smaller than the vectors."""
 
     def is_smaller(quantizer: Quantizer) -> bool:
         return ModelShape(shape.metric, 1, quantizer, shape.dtype).code_bytes < shape.row_bytes

@@ -17,7 +17,7 @@ from lance_cuvs.numerics.ties import float32_tie
 from lance_cuvs.training.choice.neighbours import BLOCK_ROWS
 
 _THINNING = 8
-"""Blocks are this much smaller than those of `Neighbours`, to fit their memory in float64."""
+"""The factor by which blocks are smaller than those of `Neighbours`, to fit in float64."""
 
 
 class Clipping:
@@ -30,7 +30,7 @@ class Clipping:
     def __init__(
         self, queries: Floats, others: Floats, metric: Metric, bounds: tuple[float, float]
     ) -> None:
-        """`queries` are points, and `others` the costs of their results, without ties."""
+        """Start from `queries`, as points, and `others`, their results' costs, without ties."""
         self._metric, self._bounds, self._lock = metric, bounds, threading.Lock()
         self._middle = 0 if metric.by_dot else sum(bounds) / 2
         self._queries = queries - self._middle
@@ -47,7 +47,7 @@ class Clipping:
         return float((are_right | self._are_excused).mean())
 
     def compare(self, rows: Floats) -> None:
-        """Rank those of the rows that are valid and would be clipped."""
+        """Rank the valid rows that the bounds would clip among each query's results."""
         low, high = self._bounds
         with np.errstate(all="ignore"):
             scales = inverse_norms(rows) if self._metric.normalises else np.ones(len(rows))

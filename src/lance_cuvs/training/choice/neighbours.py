@@ -13,13 +13,15 @@ from lance_cuvs.numerics.scaler import typical_length
 from lance_cuvs.numerics.screening import as_points
 
 FEWEST_COMPARED, _LEAST_SHARE = 1 << 16, 1 / 16
-"""With that share of a table, a query's nearest is about as far as its tenth in the whole."""
+"""The least count and share of a table's rows to compare. In that share, a query's nearest is
+about as far as its tenth in the whole."""
 _MOST_KEPT, _FEWEST_KEPT = 25, 11
-"""For each query: its own row, the first ten or the first, and those that may displace them."""
+"""The rows kept for a query: its own, the first ten or the first, and their close rivals."""
 _MOST_QUERIES, _FEWEST_QUERIES, _KEPT_VALUES = 256, 48, 1 << 23
 _THIN_QUERIES = 128
 BLOCK_ROWS = 4096
-"""Merging a block holds a lock while it waits for the GIL, so smaller ones queue the lanes."""
+"""The rows in a block. Merging one holds a lock while it waits for the GIL, so smaller blocks make
+the lanes queue."""
 _SAFE_SCALE = 1e6
 
 
@@ -28,14 +30,15 @@ def num_queries(shape: ModelShape) -> int:
 
 
 def host_bytes(shape: ModelShape, lanes: int, batch_rows: int) -> int:
-    """The rows that are kept, and each lane's block with its copies and its scores."""
+    """Estimate the host memory of the kept rows, and of each lane's block, copies and scores."""
     block = (4 * shape.row_bytes + 16 * num_queries(shape)) * min(batch_rows, BLOCK_ROWS)
     kept = _MOST_KEPT * shape.row_bytes + 40 * shape.dimension
     return num_queries(shape) * kept + lanes * block
 
 
 class Neighbours:
-    """Lanes call `compare` side by side. The order of the calls changes only ties."""
+    """Each query's nearest rows so far. Lanes call `compare` side by side, and the order of the
+    calls changes only ties."""
 
     def __init__(
         self, queries: Floats, shape: ModelShape, sample_rows: int, table_rows: int, batch_rows: int
@@ -50,7 +53,7 @@ class Neighbours:
         self.metric, self.queries = shape.metric, as_points(queries, shape.metric)
         places = len(queries), _FEWEST_KEPT if is_thin else _MOST_KEPT
         self.rows = np.zeros((*places, shape.dimension), shape.dtype)
-        """In no order. Those whose score is minus infinity were never filled."""
+        """Each query's neighbours, unordered. A slot that scores minus infinity is unfilled."""
         self.scores = np.full(places, -np.inf, np.float32)
         # Scores are float32, so they are of offsets from the middle, in a typical row's lengths.
         self._wide = np.promote_types(shape.dtype, np.float32)
@@ -62,11 +65,11 @@ class Neighbours:
 
     @property
     def share(self) -> float:
-        """Of the table's valid rows, those that were compared."""
+        """The share of the table's valid rows that were compared."""
         return min(self._compared / self._table_rows, 1)
 
     def compare(self, rows: Floats, offset: int) -> None:
-        """For valid rows that have this offset in the sample. They may wait to fill a block."""
+        """Compare valid rows, at `offset` in the sample, with the queries once a block fills."""
         rows, parts = rows[-offset % self._stride :: self._stride].copy(), []
         with self._waiting_lock:
             self._waiting.append(rows)
@@ -75,7 +78,7 @@ class Neighbours:
         self._compare(parts)
 
     def finish(self, valid_share: float) -> None:
-        """After the last `compare`. Only that share of the table's rows has proved valid."""
+        """Compare the rows still waiting, and record the table's share of valid rows."""
         self._compare(self._waiting)
         self._waiting, self._table_rows = [], max(int(self._table_rows * valid_share), 1)
 

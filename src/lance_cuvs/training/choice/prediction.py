@@ -22,17 +22,20 @@ from lance_cuvs.numerics.ties import float32_tie
 from lance_cuvs.training.choice.neighbours import Neighbours
 
 Errors = Callable[[float], Floats]
-"""The costs' errors, `(draws, queries, neighbours)`, with the squared gaps times a factor."""
+"""A function from a factor on the squared gaps to cost errors, `(draws, queries, neighbours)`."""
 
 _K = 10
 _GROWTHS = (1, 1.5)
-"""The table as it is, and after Lance's upkeep has added like rows."""
+"""The table sizes to predict for: as it is, and after Lance's upkeep has added similar rows."""
 _RQ_DRAWS, _SQ_DRAWS = 8, 4
 _BLOCK_VALUES = 1 << 17
 
 
 class Prediction:
-    """Arrays are `(queries, neighbours)`, and costs are squared distances or minus products."""
+    """Predicts a code's recall from the sample's neighbours.
+
+    Arrays are `(queries, neighbours)`, and costs are squared distances or minus products.
+    """
 
     def __init__(self, neighbours: Neighbours, centroids: Floats) -> None:
         self._neighbours, queries = neighbours, neighbours.queries
@@ -63,8 +66,9 @@ class Prediction:
     def of_rq(self, bits: int) -> float:
         """IVF_RQ's recall, by a model of its errors that is fitted to the distances of Lance 15.
 
-        A code's error lies across its residual, and meets only the query's own residual across
-        that: its arm. Lance's default search also rounds the whole query, which no bits mend.
+        A code's error is orthogonal to the row's residual, so it meets only the part of the query's
+        residual that is orthogonal too: the arm. Lance's default search also rounds the whole
+        query, which no bits mend.
         """
         queries = self._neighbours.queries
         root = math.sqrt(queries.shape[1])
@@ -97,13 +101,13 @@ class Prediction:
         return self._recall(lambda nearer: ranked * math.sqrt(nearer))
 
     def result_costs(self) -> Floats:
-        """About what each query's ten results in the whole table cost. No two of them tie."""
+        """Estimate the costs of each query's ten results in the whole table, without ties."""
         costs = self._costs[:, (np.arange(_K) * self._neighbours.share).astype(int)]
         costs = np.nan_to_num(costs, posinf=np.finfo(float).max / 2)
         return np.asarray(costs + 2 * np.arange(_K) * float32_tie(costs, self._neighbours.metric))
 
     def _blocks(self) -> Iterator[tuple[slice, NDArray[np.float64]]]:
-        """Copies of a few queries' neighbours at a time, as points."""
+        """Yield copies of the neighbours, as points, for a few queries at a time."""
         rows = self._neighbours.rows
         for block in slices(len(rows), max(_BLOCK_VALUES // rows[0].size, 1)):
             yield block, as_points(rows[block], self._neighbours.metric)
@@ -133,7 +137,7 @@ def _exponent_of(costs: Floats) -> float:
     """The power of its rank by which a neighbour's cost grows: 2 over the data's dimension.
 
     It follows from how much farther the tenth is from the third than that is from the first
-    (Pickands's decoder). The ratio of those medians is 1.14 at the power 0, and 4.16 at 1.
+    (Pickands's estimator). The ratio of those medians is 1.14 at the power 0, and 4.16 at 1.
     """
     with np.errstate(invalid="ignore"):
         near, far = np.diff(np.median(costs[:, [0, 2, 9]] - costs[:, :1], axis=0))

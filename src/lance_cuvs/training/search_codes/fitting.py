@@ -16,14 +16,14 @@ from lance_cuvs.numerics.arrays import Floats, slices
 Singles = NDArray[np.float32]
 
 _FAR = 2.0
-"""Times the median squared distance. A pair farther apart counts as if it were not."""
+"""The multiple of the median squared distance beyond which a pair counts as no farther."""
 _LEAST_SHRINKAGE = 0.1
 _VALUES_FOR_SLOPES, _VALUES_PER_TASK, _COLUMNS_PER_TASK = 1 << 21, 1 << 18, 64
 
 
 @dataclass(frozen=True)
 class _Pairs:
-    """Queries and centroids are centred and scaled, but for dot."""
+    """Queries paired with neighbours. Except for dot, queries and centroids are centred, scaled."""
 
     rows: Singles
     labels: NDArray[np.uint32]
@@ -32,7 +32,7 @@ class _Pairs:
     by_dot: bool
 
     def offsets(self, some: slice) -> Singles:
-        """What the query mean predicts. Also clamps these rows."""
+        """Return the pairs' offsets, which the query mean predicts. Clamps their rows in place."""
         rows, queries = self.rows[some], self.queries[some, None]
         rows.clip(-FARTHEST, FARTHEST, out=rows)
         if self.by_dot:
@@ -58,9 +58,9 @@ def fit_loss(
     labels: NDArray[np.uint32],
     pool: Executor,
 ) -> SearchLoss | None:
-    """With no weight or target yet. None if every query only finds copies of itself.
+    """Fit a search loss, without weight or target. None if queries find only their own copies.
 
-    `rows` is `(queries, neighbours, dimension)`: what is quantized, scaled. It is overwritten.
+    `rows` is the scaled vectors to quantize, `(queries, neighbours, dimension)`. It is overwritten.
     """
     by_dot, dimension = model.metric.by_dot, rows.shape[2]
     centre, factor = (0.0, 1.0) if by_dot else (np.median(queries[:33], axis=0), scale)
@@ -107,7 +107,7 @@ def fit_loss(
 def _slopes(
     pairs: _Pairs, weights_of: Callable[[Singles], Singles], pool: Executor
 ) -> NDArray[np.float64]:
-    """By least squares, on the first pairs."""
+    """Fit the query mean's three slopes by least squares, on the first pairs."""
 
     def moments(some: slice) -> tuple[float, NDArray[np.float64], NDArray[np.float64]]:
         offsets, rows = pairs.offsets(some), pairs.rows[some]
@@ -130,7 +130,7 @@ def _slopes(
 
 
 def _products(columns: Singles, pool: Executor) -> Singles:
-    """`columns.T @ columns`, whatever the number of threads."""
+    """Compute `columns.T @ columns`, with the same result for any number of threads."""
     products = np.zeros((columns.shape[1],) * 2, np.float32)
 
     def fill(part: slice) -> None:
@@ -141,8 +141,8 @@ def _products(columns: Singles, pool: Executor) -> Singles:
 
 
 def _shrunk(covariance: Singles, queries: int) -> Singles:
-    """Towards its diagonal, as far as chance explains the rest. Else no error seems to matter in
-    a direction that few queries happened to take."""
+    """Shrink a covariance towards its diagonal, as far as chance explains the rest. Otherwise
+    errors would seem harmless in a direction that few queries happened to take."""
     variances = np.maximum(covariance.diagonal(), 0)
     variances += 1e-4 * variances.mean() + 1e-20
     dimension, spreads = len(variances), np.sqrt(variances)

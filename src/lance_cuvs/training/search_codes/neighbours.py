@@ -23,7 +23,7 @@ def neighbours(
     own: NDArray[np.int32] | None,
     rng: np.random.Generator,
 ) -> NDArray[np.int32]:
-    """`(queries, GROUPS)`: the best row of each group of the sample, nearest first.
+    """Find each query's best row in each group of the sample: `(queries, GROUPS)`, nearest first.
 
     The first few are the true neighbours, but for one that shares a group with another. Place `i`
     stands for `GROUPS / (GROUPS - i)` rows. A query's `own` row comes last.

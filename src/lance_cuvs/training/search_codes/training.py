@@ -1,4 +1,4 @@
-"""From a trained IVF_PQ model to one whose codes are chosen for search, where that gains recall.
+"""Turning a trained IVF_PQ model into one with search codes, where that gains recall.
 
 Four fifths of the queries fit the loss, and the rest measure recall for several weights of it and
 for wider codebooks. A gain within chance, or one that refining loses again, does not count.
@@ -43,13 +43,13 @@ _TYPICAL_ROWS = 512
 class _Choice(NamedTuple):
     weight: float
     stretch: float
-    """Of the codebook, for each unit of relative error.
+    """How much the codebook is widened, for each unit of relative error.
 
     K-means draws codewords inwards. Descent does better from wider ones, which it can offset
     against each other.
     """
     power: int
-    """Of a row's length, to which its target is proportional."""
+    """The power of a row's length to which its target is proportional."""
 
 
 _LADDERS: dict[str, list[float]] = {
@@ -85,7 +85,7 @@ def train_for_search(
     threads: int,
     progress: Progress,
 ) -> Outcome:
-    """`model` has the nearest codes. `given` are the caller's queries, as parsed."""
+    """Give a nearest-code model search codes, if they gain. `given` are the caller's queries."""
     outcome = Outcome(
         model, _declined(f"a sample of under {FEWEST_ROWS:,} rows cannot show a gain")
     )
@@ -146,7 +146,8 @@ def _queries(
     scale: float,
     rng: np.random.Generator,
 ) -> tuple[NDArray[np.float64], NDArray[np.int32] | None]:
-    """In random order, and the rows that they are. Under dot their lengths change no ranking."""
+    """Return the queries in random order, and their rows in the sample if they come from it.
+    Under dot they are normalised, as their lengths change no ranking."""
     by_dot = model.metric.by_dot
     if given is not None:
         count = min(MOST_QUERIES, sample.num_points)
@@ -160,7 +161,7 @@ def _queries(
 
 
 def _climb(best: _Choice, merit: Callable[[_Choice], float]) -> _Choice:
-    """Along each ladder in turn, for as long as a step gains."""
+    """Find the best choice by stepping along each ladder in turn, for as long as a step gains."""
     for name, ladder in _LADDERS.items():
         at, start = ladder.index(getattr(best, name)), best
         for steps in (ladder[:at][::-1], ladder[at + 1 :]):
@@ -175,8 +176,8 @@ def _climb(best: _Choice, merit: Callable[[_Choice], float]) -> _Choice:
 
 
 class _Maker:
-    """A choice's model. Its target is the mean error of the nearest codes, so that rows which
-    Lance adds later rank fairly beside ours."""
+    """Makes each choice's model. The loss's target is the mean error of the nearest codes, so
+    that rows which Lance adds later rank fairly beside ours."""
 
     def __init__(
         self,
@@ -186,7 +187,7 @@ class _Maker:
         labels: NDArray[np.uint32],
         pool: Executor,
     ) -> None:
-        """`rows` are typical neighbours, as they are quantized, and scaled."""
+        """Measure the nearest codes' error on `rows`: typical neighbours to quantize, scaled."""
         self._model, self._loss, rows = model, loss, clamped(rows).astype(np.float32)
         codebook, count = model.codebook.astype(np.float64), len(model.codebook)
         self._centre = np.sort(codebook, axis=1)[:, codebook.shape[1] // 2, None]

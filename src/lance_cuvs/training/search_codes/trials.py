@@ -13,25 +13,25 @@ from lance_cuvs.training.search_codes.neighbours import GROUPS
 
 _K, _REFINED, _CLOSE = 10, 50, 24
 PLACES = np.r_[:_CLOSE, np.geomspace(_CLOSE, 0.8 * GROUPS, 24).round().astype(int)]
-"""In a query's list of neighbours: all the first, and then fewer and fewer."""
+"""The places tried in a query's list of neighbours: all the first, then fewer and fewer."""
 _STANDS_FOR = (np.gradient(PLACES) * GROUPS / (GROUPS - PLACES)).astype(np.float32)
 _STANDS_FOR[:_CLOSE] = 1
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """`(queries, 10)`: how many rows the codes put before each true neighbour."""
+    """How many rows the codes put before each true neighbour, as `(queries, 10)`."""
 
     before: Floats
 
     @property
     def merit(self) -> float:
-        """Smoother than recall, so that chance decides less."""
+        """A score of the ranking that is smoother than recall, so that chance decides less."""
         near = np.clip((1.6 * _K - self.before) / (1.2 * _K), 0, 1)
         return float(near.mean() + (self.before < _REFINED).mean() / 2)
 
     def gain_over(self, other: Ranks) -> float:
-        """In recall@10; zero unless it is beyond chance, and refining does not undo it."""
+        """Return the recall@10 gained, or 0 if it is within chance or refining undoes it."""
         gain, doubt = self._difference(other, _K)
         refined, refined_doubt = self._difference(other, _REFINED)
         return gain if gain > 2 * doubt + 0.002 and refined > -refined_doubt - 0.002 else 0.0
@@ -42,7 +42,7 @@ class Ranks:
 
 
 class Trials:
-    """`price` is for each query's `PLACES`."""
+    """Ranks held-out queries' neighbours by a model's codes. `price` covers their `PLACES`."""
 
     def __init__(self, price: Pricer) -> None:
         self._price = price

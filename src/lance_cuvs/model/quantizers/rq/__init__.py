@@ -22,12 +22,12 @@ from lance_cuvs.runtime.errors import InvalidArgumentError
 from lance_cuvs.runtime.wording import counted
 
 MAX_DIMENSION = 12_288
-"""A row of float32 then fills the shared memory that every GPU gives a block."""
+"""The largest dimension, at which a float32 row fills the shared memory every GPU gives a block."""
 
 
 @dataclass(frozen=True)
 class RabitQuantizer(Quantizer):
-    """The codebook is the rotation's random bits, `(ROUNDS, dimension / 8)`."""
+    """IVF_RQ. The codebook is the rotation's random bits, `(ROUNDS, dimension / 8)`."""
 
     index_type = "IVF_RQ"
     defaults: ClassVar = {"num_bits": 5}

@@ -20,12 +20,12 @@ from lance_cuvs.model.quantizers.rq import packing
 from lance_cuvs.model.quantizers.rq.rotation import Rotation
 
 CONFIDENCE = 1.9
-"""Standard deviations in the error factor, by which a search prunes."""
+"""The number of standard deviations in the error factor, by which a search prunes."""
 LARGEST_FACTOR = float(np.finfo(np.float32).max)
 
 
 def stretch_range(extra_bits: int, dimension: int) -> tuple[float, float]:
-    """For a direction whose largest component is 1.
+    """Return the range of stretches to try, for a direction whose largest component is 1.
 
     A rotated direction is about Gaussian, and nine in ten of those have their best stretch in here.
     Lance's fixed range is wider, and at 4 bits begins too high for short vectors.
@@ -36,7 +36,7 @@ def stretch_range(extra_bits: int, dimension: int) -> tuple[float, float]:
 
 
 def _num_stretches(extra_bits: int, dimension: int) -> int:
-    """Enough for an error within 1% of that from trying them all.
+    """Return how many stretches to try, for an error within 1% of that from trying them all.
 
     The finer the levels and the fewer the components, the more one differs from the next.
     """
@@ -117,7 +117,7 @@ class RabitCoder:
         ]
 
     def _levels(self, magnitudes: Any) -> Any:
-        """The grid point at the least angle to each row, of a few."""
+        """Return each row's grid point: the one at the least angle among a few stretches."""
         xp, dots = self._xp, self._dots
         magnitudes /= xp.maximum(magnitudes.max(axis=1, keepdims=True), np.float32(1e-9))
         first, last = stretch_range(self._extra_bits, magnitudes.shape[1])
@@ -139,7 +139,7 @@ class RabitCoder:
         return _levels_of(magnitudes, top, xp)
 
     def _stored(self, *factors: Any) -> Any:
-        """The bytes of `add` and the rest. A row that overflows float32 gets to be farthest."""
+        """Return the factors as float32 bytes, `add` first. A row that overflows ranks last."""
         xp = self._xp
         rows = xp.stack(factors, axis=1)
         fits = (xp.abs(rows) <= LARGEST_FACTOR).all(axis=1, keepdims=True)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lance_cuvs.numerics.arrays import pooled, transpose_groups, untranspose_groups
 
 BLOCK = 64
-"""Extra codes are packed this many values at a time, and the last block is filled with zeros."""
+"""The number of values in a packed block of extra codes. The last is padded with zeros."""
 
 GROUP = 32
 _ORDER_IN_GROUP = np.arange(16).reshape(2, 8).T.ravel()
@@ -24,9 +24,9 @@ def extra_bytes(dimension: int, extra_bits: int) -> int:
 
 
 def _words(extra_bits: int) -> list[list[tuple[int, int, int]]]:
-    """A block as 8 words of 8 values becomes these words. No bit leaves its byte of a word.
+    """Describe how a block, 8 words of 8 values, is packed. No bit leaves its byte of a word.
 
-    Each lists its fields from the lowest: the word that one is from, its first bit, and its width.
+    Each packed word lists its fields from the lowest, as `(source word, first bit, width)`.
     """
     even = extra_bits // 2 * 2
     if even == 2:
@@ -46,12 +46,12 @@ def _words(extra_bits: int) -> list[list[tuple[int, int, int]]]:
 
 
 def packed_bits(bits: Any, xp: ModuleType) -> Any:
-    """`(rows, a multiple of 8)`, lowest bit first."""
+    """Pack `(rows, a multiple of 8)` bits into bytes, lowest bit first."""
     return xp.packbits(bits.ravel(), bitorder="little").reshape(len(bits), -1)
 
 
 def packed_extras(values: Any, extra_bits: int, xp: ModuleType) -> Any:
-    """From `(rows, dimension)` bytes."""
+    """Pack extra codes, given as `(rows, dimension)` bytes, into Lance's blocks."""
     count, dimension = values.shape
     padded = xp.zeros((count, dimension + -dimension % BLOCK), np.uint8)
     padded[:, :dimension] = values
@@ -70,7 +70,7 @@ def packed_extras(values: Any, extra_bits: int, xp: ModuleType) -> Any:
 
 @cache
 def bit_sources(extra_bits: int) -> NDArray[np.int32]:
-    """For each bit of a packed block, lowest first: `8 * value + bit` of where it comes from."""
+    """Return the source of each bit of a packed block, lowest first, as `8 * value + bit`."""
     values, bits = np.divmod(np.arange(BLOCK * extra_bits), extra_bits)
     single = np.zeros((len(values), BLOCK), np.uint8)
     single[np.arange(len(values)), values] = 1 << bits
@@ -79,7 +79,7 @@ def bit_sources(extra_bits: int) -> NDArray[np.int32]:
 
 
 def unpacked_extras(packed: NDArray[np.uint8], extra_bits: int) -> NDArray[np.uint8]:
-    """`(rows, whole blocks of values)`."""
+    """Unpack extra codes to a byte a value: `(rows, dimension padded to whole blocks)`."""
     bits = np.unpackbits(packed, axis=1, bitorder="little").reshape(-1, BLOCK * extra_bits)
     spread = np.zeros((len(bits), 8 * BLOCK), np.uint8)
     spread[:, bit_sources(extra_bits)] = bits
@@ -87,7 +87,7 @@ def unpacked_extras(packed: NDArray[np.uint8], extra_bits: int) -> NDArray[np.ui
 
 
 def interleave_signs(signs: NDArray[np.uint8], sizes: NDArray[np.int64]) -> None:
-    """Make each partition groups of 32 rows and a shorter rest, and transpose each.
+    """Cut each partition's sign codes into groups of 32 rows and a rest, and transpose each.
 
     In a whole group, rows 16 apart first swap nibbles, so that a byte has the low ones or the high.
     """
@@ -115,7 +115,7 @@ def _swap_nibbles(
     taken: NDArray[np.intp],
     put: NDArray[np.intp],
 ) -> None:
-    """In each half of a whole group, the rows `taken` end up as the rows `put`."""
+    """Swap nibbles between the halves of each whole group, and move rows `taken` to `put`."""
     starts = (lengths.cumsum() - lengths)[lengths == GROUP, None]
     early, late, swapped = pooled((3, len(starts), 16, signs.shape[1]), np.uint8)
     signs.take(starts + taken, axis=0, out=early, mode="clip")

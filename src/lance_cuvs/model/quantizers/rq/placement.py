@@ -12,11 +12,12 @@ from lance_cuvs.numerics.screening import as_points
 
 OBSERVED_ROWS = 128
 _SHORT = 0.25
-"""Beside unit centroids, rows of this length lose about two bits."""
+"""The length below which rows are short: beside unit centroids they lose about two bits."""
 _LONG = 1e11
-"""Lance's encoder overflows float32 from a length of about 1e13."""
+"""The length above which rows are too long: Lance's encoder overflows float32 from about 1e13."""
 _OFF_CENTRE = 6
-"""At 5 bits, Lance's default search then finds about 0.04 less than its accurate one."""
+"""The ratio of a row's length to its residual's above which we warn. At 5 bits, Lance's default
+search then has about 0.04 less recall than its accurate one."""
 _STRAY_SHARE = 0.01
 _SCORES_AT_ONCE = 1 << 19
 
@@ -79,7 +80,7 @@ def _median_length(points: NDArray[np.float64]) -> float:
 
 
 def nearest(points: NDArray[np.float64], centroids: Floats) -> NDArray[np.intp]:
-    """Each point's centroid. Among unit centroids, that is also the one for dot."""
+    """Return each point's nearest centroid. Among unit centroids, it is also the best by dot."""
     targets = centroids.astype(np.float64, copy=False)
     halves = np.vecdot(targets, targets) / 2
     parts = slices(len(points), max(_SCORES_AT_ONCE // len(targets), 1))

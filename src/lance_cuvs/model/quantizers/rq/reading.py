@@ -16,10 +16,10 @@ UNCODED_SQUARES = 4 * 1.19e-7
 """A squared residual too small to code: four times Lance's limit, as splits shrink residuals."""
 _NEGLIGIBLE = 1e-3
 _BLUR = 2.0**-8
-"""Of a typical component. It covers TF32, to which a setting can switch CuPy's products."""
+"""The rounding allowed, as a share of a typical component. It covers TF32, which CuPy may use."""
 _FLOAT32_ERROR = 2.0**-18
 _SHORTEST_UNIT_RESIDUAL = 1e-10
-"""Below this, a residual's direction depends on how the row was made of unit length."""
+"""The length below which a residual's direction depends on how its row was normalised."""
 _SMALLEST_FACTOR = float(np.finfo(np.float32).tiny)
 
 
@@ -29,7 +29,8 @@ class _Reader:
         self._rotation = Rotation(model.codebook, np, np.float64)
 
     def _read(self, codes: Codes) -> list[tuple[Floats, Floats]]:
-        """The grid points and their `(rows, factors)`: of the signs, then with any extra bits."""
+        """Decode `(grid points, factors)`: for the signs alone, then with any extra bits.
+        The factors are `(rows, factors)`."""
         signs, *fields = self._model.shape.split(codes)
         positive = np.unpackbits(signs, axis=1, bitorder="little")
         readings = [(positive - 0.5, _factors(fields[:3]))]
@@ -47,7 +48,7 @@ def _factors(fields: list[NDArray[np.uint8]]) -> Floats:
 
 class RabitCodeChecker(_Reader):
     def __init__(self, model: Model, extra_bits: int, *, is_lenient: bool = False) -> None:
-        """A lenient judge also passes the codes of Lance's own encoder."""
+        """A lenient checker also passes the codes of Lance's own encoder."""
         super().__init__(model, extra_bits)
         self._is_lenient = is_lenient
 
@@ -129,7 +130,7 @@ def _lengths(vectors: Floats) -> Floats:
 
 
 class RabitDecoder(_Reader):
-    """The estimate is linear in a row's `(scale * y, add, 1)`, so it ranks as a dot product."""
+    """Decodes a row to `(scale * y, add, 1)`, of which Lance's estimate is a dot product."""
 
     by_dot = True
 

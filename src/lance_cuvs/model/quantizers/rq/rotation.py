@@ -11,11 +11,11 @@ from numpy.typing import DTypeLike, NDArray
 
 ROUNDS = 4
 _WIDEST_MATRIX = 1024
-"""Up to here, one product with the whole rotation is quicker than its many small steps."""
+"""The largest dimension at which one matrix product is quicker than the rotation's many steps."""
 
 
 def signs_of(codebook: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """`(ROUNDS, dimension)`, each 1 or -1."""
+    """Unpack the rotation's signs: `(ROUNDS, dimension)`, each 1 or -1."""
     return 1 - 2 * np.unpackbits(codebook, axis=1, bitorder="little").astype(np.float32)
 
 
@@ -25,12 +25,12 @@ def window_of(dimension: int) -> int:
 
 
 def matrix_values(dimension: int) -> int:
-    """Of the whole rotation, where it is held."""
+    """Return the number of values in the rotation's matrix, or 0 if it is too wide to hold."""
     return dimension * dimension if dimension <= _WIDEST_MATRIX else 0
 
 
 class Rotation:
-    """Call it on `(rows, dimension)` of `dtype`. It is orthogonal."""
+    """Lance's orthogonal rotation, to be called on `(rows, dimension)` arrays of `dtype`."""
 
     def __init__(self, codebook: NDArray[np.uint8], xp: ModuleType, dtype: DTypeLike) -> None:
         self._xp, self._signs = xp, xp.asarray(signs_of(codebook), dtype)
@@ -64,6 +64,6 @@ class Rotation:
 
 
 def _hadamard(size: int) -> NDArray[np.float64]:
-    """Sylvester's, made orthonormal."""
+    """Return Sylvester's Hadamard matrix, made orthonormal."""
     indices = np.arange(size)
     return (-1.0) ** np.bitwise_count(indices[:, None] & indices) / math.sqrt(size)

@@ -19,7 +19,7 @@ MAX_DIMENSION, MAX_WIDTH = 4096, 32
 
 @dataclass(frozen=True)
 class SearchQuantizer(ProductQuantizer):
-    """Its model has a `loss`."""
+    """IVF_PQ with codes that minimise the model's search `loss`."""
 
     codes = "search"
     format_version = 3
@@ -58,7 +58,7 @@ class SearchQuantizer(ProductQuantizer):
 
 
 def with_loss(model: Model, loss: SearchLoss | None) -> Model:
-    """An IVF_PQ model with search codes; or with None, any model as Lance sees it."""
+    """Give an IVF_PQ model a search loss. With None, return any model as Lance sees it."""
     if loss is model.loss:
         return model
     kind = ProductQuantizer if loss is None else SearchQuantizer

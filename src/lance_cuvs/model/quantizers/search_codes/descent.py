@@ -2,8 +2,8 @@
 
 The first sweep chooses each codeword as if the later sub-vectors had no error, which ends lower
 than starting from the nearest codes. The next chooses each again, given all the others. `jit`
-chooses in float32, so a judge repeats the choice however near ties may fall, and allows some
-more loss.
+chooses in float32, so the checker repeats the choice with near ties broken at random, and allows
+slightly more loss.
 """
 
 from __future__ import annotations
@@ -26,14 +26,14 @@ _RETRIES, _LEEWAY = 48, 1.02
 
 
 class Codewords(NamedTuple):
-    """Centred and scaled, with what each adds to the loss by itself."""
+    """The codewords, centred and scaled, with what each adds to the loss by itself."""
 
     centre: NDArray[np.float64]
-    """`(dimension,)`, unscaled."""
+    """The median of the codewords, `(dimension,)`, unscaled."""
     values: Floats
     variances: NDArray[np.float64]
     squares: NDArray[np.float64]
-    """Zero for dot."""
+    """Each codeword's squared length, or zero for dot."""
 
     @classmethod
     def of(cls, model: Model, loss: SearchLoss) -> Codewords:
@@ -49,7 +49,7 @@ class Codewords(NamedTuple):
 
 class _Rows(NamedTuple):
     values: Floats
-    """Centred and scaled as the codewords are."""
+    """The vectors to quantize, centred and scaled as the codewords are."""
     query_mean: Floats
     target: Floats
 
@@ -58,7 +58,7 @@ class _Rows(NamedTuple):
 
 
 class Descent:
-    """A `Coder` and a `CodeChecker`. In float64, no near tie depends on how the rows are batched."""
+    """The coder and checker of search codes. In float64, batching decides no near tie."""
 
     def __init__(self, model: Model, dtype: DTypeLike = np.float64) -> None:
         assert model.loss is not None
@@ -79,7 +79,7 @@ class Descent:
     def faults(
         self, points: NDArray[np.float64], partition_ids: NDArray[np.uint32], codes: Codes
     ) -> NDArray[np.bool_]:
-        """A code is wrong if its loss is above that of every descent, however near ties fall."""
+        """Flag the codes whose loss exceeds that of every descent, however near ties fall."""
         rows, rng = self._rows(points, partition_ids), np.random.default_rng(0)
         stored, suspects = self._losses(rows, unpacked(codes, self._spaces)), np.arange(len(codes))
         for attempt in range(_RETRIES):
@@ -111,7 +111,7 @@ class Descent:
         return np.asarray(variances + self._loss.weight * means**2)
 
     def _descend(self, rows: _Rows, jitter: np.random.Generator | None = None) -> NDArray[np.uint8]:
-        """`(rows, sub-vectors)`."""
+        """Choose the rows' codewords by descent; return their numbers, `(rows, sub-vectors)`."""
         blocks = slices(len(rows.values), _SCORES_PER_BLOCK // self._spaces.size)
         return np.concatenate([self._descend_block(rows.at(each), jitter) for each in blocks])
 

@@ -28,7 +28,7 @@ from lance_cuvs.numerics.arrays import Floats
 
 SWEEPS = 2
 FARTHEST = 1e4
-"""Scaled components are clamped here, so that a loss stays within float32."""
+"""The limit at which scaled components are clamped, so that a loss stays within float32."""
 SHORTEST = 1e-6
 _SCALARS = 9
 _SUMMARY_BYTES = 32 << 10
@@ -37,7 +37,9 @@ _FEWEST_FACTORS, _POWER_STEPS = 4, 3
 
 @dataclass(frozen=True, eq=False)
 class SearchLoss:
-    """For `r`, what is quantized times `scale`, of length `n`, in a partition with centroid `c`:
+    """The parameters of the loss that search codes minimise.
+
+    With `r` the vector to quantize times `scale`, `n` its length, and `c` its centroid:
 
     query_mean = (slopes[0] + slopes[1] / n) * r + slopes[2] * c + intercept
     target = targets[0] + targets[1] * n + targets[2] * n^2
@@ -50,11 +52,11 @@ class SearchLoss:
     weight: float
     targets: NDArray[np.float64]
     gain: float = 0.0
-    """In recall@10 over the nearest codes, on held-out rows."""
+    """The recall@10 gained over the nearest codes, on held-out rows."""
 
     @classmethod
     def of_nearest(cls, dimension: int, scale: float) -> SearchLoss:
-        """The one whose best codes are the nearest."""
+        """Return the loss under which the best codes are the nearest ones."""
         identity = np.eye(dimension, dtype=np.float32)
         return cls(scale, np.zeros(3), np.zeros(dimension), identity, 0.0, np.zeros(3))
 
@@ -72,12 +74,12 @@ class SearchLoss:
 
     @classmethod
     def from_bytes(cls, stored: bytes, dimension: int) -> SearchLoss:
-        """Like `from_summary`, raises `ValueError` for anything damaged."""
+        """Parse a whole stored loss. Like `from_summary`, raises `ValueError` if it is damaged."""
         terms, rest = _parsed(stored, dimension)
         return replace(terms, covariance=np.frombuffer(rest, "<f4").reshape(dimension, dimension))
 
     def summary(self) -> bytes:
-        """Within about 32 KiB: the covariance as its leading factors, in bytes, and a diagonal."""
+        """Serialise the loss in about 32 KiB, the covariance as 8-bit factors and a diagonal."""
         dimension = len(self.covariance)
         count = min(max(_SUMMARY_BYTES // dimension, _FEWEST_FACTORS), dimension)
         spreads = np.sqrt(self.covariance.diagonal())
@@ -116,7 +118,7 @@ def clamped(values: Floats) -> Floats:
 
 
 def _parsed(stored: bytes, dimension: int) -> tuple[SearchLoss, bytes]:
-    """All but the covariance, and the bytes that hold it."""
+    """Parse a stored loss. Return it without its covariance, and the bytes that hold that."""
     try:
         plain = zlib.decompress(stored)
     except zlib.error as error:

@@ -20,7 +20,7 @@ from lance_cuvs.numerics.metric import Metric
 
 @dataclass(frozen=True)
 class ScalarQuantizer(Quantizer):
-    """The codebook is `[[low, high]]`."""
+    """IVF_SQ. The codebook is the bounds, `[[low, high]]`."""
 
     index_type = "IVF_SQ"
     defaults: ClassVar = {"num_bits": 8}
@@ -84,7 +84,7 @@ class _Levels:
         return codes.astype(np.float32)
 
     def queries(self, queries: NDArray[np.float64], partition: int) -> NDArray[np.float64]:
-        """Lance codes the query too, except for dot, where the bounds change no row's rank."""
+        """Code the queries as Lance does. Under dot it does not, and the bounds change no rank."""
         return queries if self.by_dot else self._coded(queries).astype(np.float64)
 
     def _coded(self, points: Any) -> Any:
@@ -92,7 +92,7 @@ class _Levels:
 
 
 def levels_of(points: Any, low: float, high: float) -> Any:
-    """The codes of points. Lance truncates, and does so to queries as well."""
+    """Return the points' SQ codes. Lance truncates rather than rounds, for queries as well."""
     levels = points - low
     levels *= TOP
     with np.errstate(over="ignore"):

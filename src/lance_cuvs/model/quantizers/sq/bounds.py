@@ -15,15 +15,16 @@ TOP = 255
 
 _MOST_OUTLIERS = 4
 _FAR = 2.0
-"""Times as far from the middle as the rows that it is compared with."""
+"""A row is far if it lies this many times as far from the middle as the usual rows."""
 _SHORT_ROWS = 0.05
 _CLIPPING_WEIGHT = 16
-"""A clipped component is about four times the typical size, and counts that much in a distance."""
+"""The weight of a clipping error. A clipped component is about four times the typical size, and
+counts that much in a distance."""
 _DIGITS = 12  # Lance's JSON reader can move a longer number by a rounding error
 
 
 def summaries(rows: Floats, metric: Metric) -> Floats:
-    """Of each row's components: the least, the greatest, the mean and the root mean square."""
+    """Return the minimum, maximum, mean and root mean square of each row's components."""
     dimension = rows.shape[1]
     lengths = np.sqrt(np.einsum("rw,rw->r", rows, rows, dtype=np.float64))
     means = np.einsum("rw->r", rows, dtype=np.float64) / dimension
@@ -32,7 +33,7 @@ def summaries(rows: Floats, metric: Metric) -> Floats:
 
 
 def chosen_bounds(observed: Floats, dimension: int, metric: Metric) -> tuple[float, float]:
-    """From `summaries`."""
+    """Choose IVF_SQ's low and high bound from the `summaries` of sampled rows."""
     lows, highs, means, sizes = observed.T
     middle = np.median(means)
     reaches = np.maximum(highs - middle, middle - lows)
@@ -54,7 +55,7 @@ def chosen_bounds(observed: Floats, dimension: int, metric: Metric) -> tuple[flo
 
 
 def _exact_bounds(observed: Floats, dimension: int) -> tuple[float, float] | None:
-    """For whole numbers that a byte can hold, such as SIFT's: bounds that put each on a level."""
+    """Return bounds that code byte-sized whole numbers, such as SIFT's, exactly; else None."""
     lows, highs, means, _ = observed.T
     low, width = float(lows.min()), float(highs.max() - lows.min())
     values = np.r_[lows, highs, means * dimension]
@@ -67,7 +68,7 @@ def _exact_bounds(observed: Floats, dimension: int) -> tuple[float, float] | Non
 def _least_error(
     lows: Floats, highs: Floats, room: Floats, middle: float, dimension: int, ruinous: float
 ) -> tuple[float, float]:
-    """Clip as many of the farthest-reaching rows as gives the least mean length of a row's error.
+    """Return the bounds that minimise a row's mean error length, by clipping the farthest rows.
 
     By the squared error, or without the ceiling `ruinous`, a few far rows would decide. No row may
     lose more than its `room` of squared length around `middle`.
