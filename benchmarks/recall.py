@@ -47,9 +47,9 @@ class Case:
     """A set under a metric, written to `uri`."""
 
     def __init__(self, vectors: VectorSet, metric: str, folder: Path, uri: str) -> None:
-        self._set, self._metric, self._uri = vectors, metric, uri
-        self._queries, rows = vectors.split(folder)
-        self._truth = true_neighbours(self._queries, rows, metric)
+        self._set, self.metric, self.uri = vectors, metric, uri
+        self.queries, rows = vectors.split(folder)
+        self._truth = true_neighbours(self.queries, rows, metric)
         self._sizes = {
             "num_partitions": vectors.num_partitions,
             "num_sub_vectors": vectors.num_sub_vectors,
@@ -59,24 +59,28 @@ class Case:
     def by_lance(self) -> list[float]:
         recalls = []
         for _ in range(_LANCE_BUILDS):
-            lance.dataset(self._uri).create_index(
-                "vector", "IVF_PQ", metric=self._metric, replace=True, **self._sizes
+            lance.dataset(self.uri).create_index(
+                "vector", "IVF_PQ", metric=self.metric, replace=True, **self._sizes
             )
-            recalls.append(self._recalls())
+            recalls.append(self.recalls())
         return np.mean(recalls, axis=0).tolist()
 
     def by_us(self, backend: str, **options: object) -> list[float]:
-        dataset = lance.dataset(self._uri)
+        self.build(backend, **options)
+        return self.recalls()
+
+    def build(self, backend: str, **options: object) -> lance_cuvs.Segment:
+        dataset = lance.dataset(self.uri)
         segment = lance_cuvs.build_segment(
-            dataset, "vector", metric_type=self._metric, backend=backend, **self._sizes, **options
+            dataset, "vector", metric_type=self.metric, backend=backend, **self._sizes, **options
         )
         dataset.commit_existing_index_segments(**segment.commit_options(dataset))
-        return self._recalls()
+        return segment
 
-    def _recalls(self) -> list[float]:
-        dataset, recalls = lance.dataset(self._uri), []
-        nprobes = self._set.nprobes_for(self._metric)
-        nearest = {"column": "vector", "q": self._queries, "k": 10, "nprobes": nprobes}
+    def recalls(self, nprobes: int | None = None) -> list[float]:
+        dataset, recalls = lance.dataset(self.uri), []
+        nprobes = nprobes or self._set.nprobes_for(self.metric)
+        nearest = {"column": "vector", "q": self.queries, "k": 10, "nprobes": nprobes}
         for factor in (None, _REFINE_FACTOR):
             found = dataset.to_table(
                 columns=["_distance"], with_row_id=True, nearest=nearest | {"refine_factor": factor}

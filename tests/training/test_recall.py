@@ -9,7 +9,7 @@ import lance_cuvs
 from lance_cuvs.model import ModelShape
 from lance_cuvs.model.quantizers.pq import ProductQuantizer
 from lance_cuvs.numerics.metric import Metric
-from lance_cuvs.training.emphasis import codebook_points
+from lance_cuvs.training.weighting import codebook_points
 from samples import encoded, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::lance_cuvs.QualityWarning")
@@ -46,8 +46,9 @@ def test_short_residuals_are_repeated_unless_on_a_line(dimension, spread, is_rep
     residuals = rng.standard_normal((8000, dimension)) * rng.lognormal(0, spread, (8000, 1))
     squares = np.sort(np.vecdot(residuals, residuals))
     shape = ModelShape(Metric.L2, 1, ProductQuantizer(dimension), np.dtype("f4"))
-    copies = np.bincount(codebook_points(shape, 8000, 10**6, squares.take, rng))
+    copies = np.bincount(codebook_points(shape, 8000, 10**6, squares.take, rng, notes := []))
     assert (copies[0] > copies[4000]) == is_repeated
+    assert not is_repeated or "rows near their centroids" in notes[0]
 
 
 def test_a_shortfall_is_against_lance_or_the_same_backends_nearest_codes():
@@ -74,4 +75,5 @@ def test_short_rows_that_everything_finds_are_probed(tmp_path, exact_backend, se
     probed = np.argsort(np.vecdot(centroids, centroids) - 2 * queries @ centroids.T)[:, :4]
     wanted = homes[true_neighbours(queries, rows, "l2")]
     assert (wanted[:, :, None] == probed[:, None]).any(axis=2).mean() > 0.7  # k-means alone: 0.3
+    assert "The sample has hubs" in training.report.notes[0]
     assert np.bincount(homes).max() < 6 * len(rows) / 32

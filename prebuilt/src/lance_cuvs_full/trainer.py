@@ -22,9 +22,9 @@ from lance_cuvs.numerics.scaler import EXAMPLES, Scaler
 from lance_cuvs.numerics.screening import unit_rows
 from lance_cuvs.runtime.device import DeviceRows
 from lance_cuvs.training.contract import Trained, TrainingOptions
-from lance_cuvs.training.emphasis import codebook_points
 from lance_cuvs.training.kmeans import repair
 from lance_cuvs.training.stages import fit_codewords, fit_partitions, serve_hubs
+from lance_cuvs.training.weighting import codebook_points
 from lance_cuvs_full import kernels, native
 from lance_cuvs_full.arrays import (
     FARTHEST_CENTROID,
@@ -126,7 +126,7 @@ class _Training:
             return workspace.fetch(out.pointer, (len(chosen),), np.float64)
 
         most = self._options.codebook_rows
-        rows = codebook_points(shape, len(points), most, squares_of, self._rng)
+        rows = codebook_points(shape, len(points), most, squares_of, self._rng, self._options.notes)
         quantized = allocated(workspace, (len(rows), shape.dimension), np.float32)
         if not by_dot:
             return self._codebook(gather(workspace, points, rows, quantized, *less)) / scaler.scale

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -27,7 +27,9 @@ class TrainingOptions:
     threads: int = 1
     """The most that a backend which computes on the host may use."""
     centroids: Floats | None = None
-    """To use instead of training any."""
+    """Centroids to use instead of training any."""
+    notes: list[str] = field(default_factory=list)
+    """Takes a sentence for the report from each refinement that changed the model."""
 
 
 SHORTLIST = 8

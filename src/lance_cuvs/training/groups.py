@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 
 from lance_cuvs.numerics.nearest import Scores
 from lance_cuvs.runtime.lanes import Lanes
-from lance_cuvs.training.emphasis import evenly_drawn
 from lance_cuvs.training.kmeans import (
     Partitions,
     Step,
@@ -28,6 +27,7 @@ from lance_cuvs.training.kmeans import (
     run_kmeans,
     share_centroids,
 )
+from lance_cuvs.training.weighting import evenly_drawn
 
 _GROUP_ITERATIONS, _MOST_FLAT_ITERATIONS = 10, 10
 _TOLERANCE = 3e-3

@@ -1,8 +1,8 @@
-"""Training as runs of the k-means loop: partitions, then any codewords.
+"""Training as runs of the k-means loop: first the partitions, and then any codewords.
 
 Clusters grow fourfold at a time from random rows, which costs about one iteration and leaves the
-full-size ones little to do. Many partitions are trained in `groups`. Where a poll finds `hubs`,
-`probing` then moves a few centroids, and `emphasis` chooses the codebook's rows.
+full-size ones little to do. Many partitions are trained in `groups`. There are two refinements:
+`hubs` moves a few centroids, and `weighting` chooses the codebook's rows.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from lance_cuvs.model import ModelShape
 from lance_cuvs.training.contract import Trained, TrainingOptions
-from lance_cuvs.training.emphasis import codebook_points
 from lance_cuvs.training.groups import Groups, run_two_levels, start_from
+from lance_cuvs.training.hubs.ascent import favour_hubs, share_found
 from lance_cuvs.training.kmeans import Clusters, Partitions, Step, repair, run_kmeans
-from lance_cuvs.training.probing import favour_hubs, share_found
+from lance_cuvs.training.weighting import codebook_points
 
 _FEWEST_CODEWORD_SEEDS = 16
 _FEWEST_PARTITION_SEEDS = 128
@@ -80,7 +80,12 @@ def serve_hubs(
     partitions.adopt(moved)
     step = repair(partitions, partitions.step(), rng)
     is_filled = np.count_nonzero(step.counts) >= np.count_nonzero(sizes)
-    if is_filled and share_found(partitions.stored(), votes) > share_found(before, votes):
+    found_before, found = share_found(before, votes), share_found(partitions.stored(), votes)
+    if is_filled and found > found_before:
+        options.notes.append(
+            "The sample has hubs, rows that are near most queries, so their centroids were moved. "
+            f"Held-out rows now probe {found:.0%} of their neighbours, from {found_before:.0%}."
+        )
         return step
     partitions.adopt(before)
     return partitions.step()
@@ -125,7 +130,12 @@ def train_model(
     if codewords.size:
         rng = np.random.default_rng([options.seed, 5])  # the same if the centroids were given
         points = codebook_points(
-            shape, partitions.num_points, options.codebook_rows, partitions.quantized_squares, rng
+            shape,
+            partitions.num_points,
+            options.codebook_rows,
+            partitions.quantized_squares,
+            rng,
+            options.notes,
         )
         codes = partitions.codebook_clusters(points)
         finish("train_pq", fit_codewords(codes, shape, most, rng, reporting("train_pq")))

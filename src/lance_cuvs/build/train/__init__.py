@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.backends.selector import choose
+from lance_cuvs.backends.selector import Choice, choose
 from lance_cuvs.build.costs import cpu_seconds
 from lance_cuvs.build.resources import Resources
 from lance_cuvs.build.tally import Tally
@@ -93,59 +93,55 @@ def _train(
     job: TrainingJob, resources: Resources, progress: Progress
 ) -> tuple[Model, Report, list[str]]:
     source, spec, shape, tally = job.source, job.spec, job.shape, Tally()
-    wanted, codewords = wanted_rows(job), shape.sub_spaces.size
-    codebook_rows = max(spec.sample_rate * codewords, _FEWEST_CODEBOOK_ROWS) if codewords else 0
+    notes: list[str] = []
     with tally.timing("total"):
         with tally.timing("start"):
-            work = wanted * min(spec.max_iters, _TYPICAL_ITERATIONS)
-            seconds = cpu_seconds(shape, work, coding=False)
-            if shape.quantizer.codes == "search":
-                seconds += cpu_seconds(
-                    shape, search.TYPICAL_TRIALS * min(wanted, search.MOST_PAIRS)
-                )
-            choice = choose(resources.request, shape, seconds)
-            if resources.shard_strategy == "single":
-                choice = replace(choice, devices=choice.devices[:1])
-            place = SamplePlace(choice, shape, resources.limits, wanted, codebook_rows)
-            plan = place.plan
+            choice, place = _place(job, resources)
+        plan = place.plan
         with place.trainer() as trainer:
             with tally.timing("sample"), single_threaded_blas():
-                survey = None
+                polled, survey = hubs.PolledRows(shape, plan.sample_rows), None
+                onlookers = [polled.keep]
                 if spec.index_type is None:
                     survey = Survey(source, shape, plan, available_rows(job), spec.seed)
-                onlooker = survey.onlooker if survey else None
-                sampler = Sampler(source, plan, shape, job.filter_nan, onlooker)
+                    onlookers.append(survey.look_at)
+                sampler = Sampler(source, plan, shape, job.filter_nan, onlookers)
                 rows = sampler.fill(trainer.loader, spec.seed, tally, progress)
             _follow_valid_rows(job, rows, tally)
             _require_rows(job, rows, tally)
+
             with ThreadPoolExecutor(1, "lance-cuvs-poll") as pool:
-                polled = sampler.polled(rows if job.centroids is None else 0)
-                asked = polled, source.num_vectors, shape.metric, spec.seed
-                votes = pool.submit(hubs.poll, *asked).result
+                voters = polled.among_first(rows if job.centroids is None else 0)
+                votes = pool.submit(hubs.poll, voters, source.num_vectors, shape.metric, spec.seed)
                 options = TrainingOptions(
-                    plan.codebook_rows, spec.max_iters, spec.seed, progress, votes, plan.threads,
-                    job.centroids,
+                    plan.codebook_rows, spec.max_iters, spec.seed, progress, votes.result,
+                    plan.threads, job.centroids, notes,
                 )  # fmt: skip
                 trained = trainer.train(rows, options)
             learnt = Learnt(trained.centroids, trained.codewords, sampler.observed(), spec.seed)
+
             if survey:
                 misread = (job.readers or Readers(source.snapshot)).fault
                 with tally.timing("choose"), single_threaded_blas():
                     chosen = survey.choose(learnt, tally.valid_share(rows), misread, progress)
                 shape = replace(shape, quantizer=chosen.quantizer)
                 learnt = replace(learnt, observed=chosen.observed)
-            model, iterations, notes = _model(shape, learnt), dict(trained.iterations), []
-            if shape.quantizer.codes == "search":
+            model, iterations = _model(shape, learnt), dict(trained.iterations)
+            if spec.codes == "search":
                 assert trained.sample is not None
                 with tally.timing(search.STAGE):
                     found = search.train_for_search(
                         model, trained.sample, job.queries, spec.seed, plan.threads, progress
                     )
-                model, iterations[search.STAGE], notes = found.model, found.trials, [found.note]
+                model, iterations[search.STAGE] = found.model, found.trials
+                notes.insert(0, found.note)
 
     warnings = left_out_warnings("the sampled rows", rows, tally.left_out)
     if survey:
-        (warnings if shape.quantizer.index_type == "IVF_FLAT" else notes).append(chosen.reason)
+        if shape.quantizer.index_type == "IVF_FLAT":
+            warnings.append(chosen.reason)
+        else:
+            notes.insert(0, chosen.reason)
     else:
         warnings += shape.quantizer.warnings(model, learnt.observed)
     warnings += emptiness_warnings(trained.partition_sizes)
@@ -163,6 +159,20 @@ def _train(
         notes=[*choice.backend.caveats, *place.notes(), *notes, *warnings],
     )
     return model, report, warnings
+
+
+def _place(job: TrainingJob, resources: Resources) -> tuple[Choice, SamplePlace]:
+    """Choose the backend, by the time that the CPU would take, and the place for the sample."""
+    shape, spec, wanted = job.shape, job.spec, wanted_rows(job)
+    seconds = cpu_seconds(shape, wanted * min(spec.max_iters, _TYPICAL_ITERATIONS), coding=False)
+    if spec.codes == "search":
+        seconds += cpu_seconds(shape, search.TYPICAL_TRIALS * min(wanted, search.MOST_PAIRS))
+    choice = choose(resources.request, shape, seconds)
+    if resources.shard_strategy == "single":
+        choice = replace(choice, devices=choice.devices[:1])
+    codewords = shape.sub_spaces.size
+    codebook_rows = max(spec.sample_rate * codewords, _FEWEST_CODEBOOK_ROWS) if codewords else 0
+    return choice, SamplePlace(choice, shape, resources.limits, wanted, codebook_rows)
 
 
 def _model(shape: ModelShape, learnt: Learnt) -> Model:

@@ -14,11 +14,11 @@ from lance_cuvs.runtime.device import Device, usable_cores
 from lance_cuvs.runtime.errors import MemoryLimitError
 from lance_cuvs.runtime.threads import MAX_THREADS
 from lance_cuvs.training.choice import Undecided, neighbours
-from lance_cuvs.training.emphasis import MOST_REPEATS
 from lance_cuvs.training.groups import Grouping, most_centroids
 from lance_cuvs.training.hubs import poll_bytes, polled_rows
 from lance_cuvs.training.search_codes import training as search
 from lance_cuvs.training.search_codes.neighbours import MOST_SEARCHED
+from lance_cuvs.training.weighting import MOST_REPEATS
 
 MAX_SAMPLE_ROWS = (1 << 31) - 1024
 _SAMPLE_BATCH_BYTES = 16 << 20

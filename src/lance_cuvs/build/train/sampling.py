@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -23,8 +23,6 @@ from lance_cuvs.numerics.arrays import Floats
 from lance_cuvs.numerics.screening import screen
 from lance_cuvs.runtime.lanes import Lanes
 from lance_cuvs.runtime.progress import Progress
-from lance_cuvs.training.choice.neighbours import Neighbours
-from lance_cuvs.training.hubs import polled_rows
 
 
 @dataclass
@@ -33,19 +31,10 @@ class Sampler:
     plan: TrainingPlan
     shape: ModelShape
     filter_nan: bool
-    neighbours: Neighbours | None = None
+    onlookers: Sequence[Callable[[Floats, int], object]] = ()
+    """Functions that are shown each batch of the sample, with its offset."""
     _observed: dict[int, Floats] = field(default_factory=dict)
     """By offset in the sample."""
-
-    def __post_init__(self) -> None:
-        shape, wanted = self.shape, self.plan.sample_rows
-        count = polled_rows(shape, wanted)
-        self._polled_places = np.arange(count) * wanted // max(count, 1)
-        self._polled = np.empty((count, shape.dimension), shape.dtype)
-
-    def polled(self, stored: int) -> Floats:
-        """After `fill`: evenly spaced rows of the sample."""
-        return self._polled[: self._polled_places.searchsorted(stored)]
 
     def observed(self) -> Floats:
         """After `fill`: what the quantizer made of evenly spaced rows of the sample."""
@@ -123,10 +112,8 @@ class Sampler:
         return tally
 
     def _observe(self, rows: Floats, offset: int) -> None:
-        polled = slice(*self._polled_places.searchsorted([offset, offset + len(rows)]))
-        self._polled[polled] = rows[self._polled_places[polled] - offset]
-        if self.neighbours:
-            self.neighbours.compare(rows, offset)
+        for look_at in self.onlookers:
+            look_at(rows, offset)
         quantizer = self.shape.quantizer
         if quantizer.observed_rows:
             stride = max(self.plan.sample_rows // quantizer.observed_rows, 1)

@@ -30,10 +30,10 @@ from lance_cuvs.runtime.errors import StorageError
 from lance_cuvs.runtime.lanes import Lanes
 from lance_cuvs.runtime.threads import Threads, open_threads
 from lance_cuvs.training.contract import Trained, TrainingOptions
-from lance_cuvs.training.emphasis import evenly_drawn
 from lance_cuvs.training.groups import Groups, Opener
 from lance_cuvs.training.kmeans import Partitions
 from lance_cuvs.training.stages import fit_partitions
+from lance_cuvs.training.weighting import evenly_drawn
 
 
 class StreamedTrainer:

@@ -44,10 +44,10 @@ class Survey:
         if len(queries):  # or else no row is valid, which training reports
             self._neighbours = Neighbours(queries, shape, rows, source.num_vectors, plan.batch_rows)
 
-    @property
-    def onlooker(self) -> Neighbours | None:
-        """The neighbours for training's sampler to fill, unless the survey draws its own rows."""
-        return None if self._has_own_sample else self._neighbours
+    def look_at(self, rows: Floats, offset: int) -> None:
+        """Take a batch of training's sample, unless the survey draws its own rows."""
+        if self._neighbours and not self._has_own_sample:
+            self._neighbours.compare(rows, offset)
 
     def choose(
         self, learnt: Learnt, valid_share: float, misread: Misreading, progress: Progress
@@ -55,9 +55,9 @@ class Survey:
         """Choose the type. `valid_share` is the share of training's draws that were valid."""
         assert self._neighbours is not None
         if self._has_own_sample:
-            unpolled, tally = replace(self._shape, num_partitions=1), Tally()
+            tally, onlookers = Tally(), [self._neighbours.compare]
             sampler = Sampler(
-                self._source, self._plan, unpolled, filter_nan=True, neighbours=self._neighbours
+                self._source, self._plan, self._shape, filter_nan=True, onlookers=onlookers
             )
             rows = sampler.fill(self._reader, learnt.seed, tally, silent)
             learnt = replace(learnt, observed=sampler.observed())

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.training.contract import SHORTLIST, TrainedSample
-from lance_cuvs.training.emphasis import evenly_drawn
+from lance_cuvs.training.weighting import evenly_drawn
 
 _CHUNKS = 31
 GROUPS = _CHUNKS * SHORTLIST

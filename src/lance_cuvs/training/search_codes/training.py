@@ -27,10 +27,10 @@ from lance_cuvs.numerics.screening import unit_rows
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.threads import single_threaded_blas
 from lance_cuvs.training.contract import TrainedSample
-from lance_cuvs.training.emphasis import evenly_drawn
 from lance_cuvs.training.search_codes.fitting import fit_loss
 from lance_cuvs.training.search_codes.neighbours import GROUPS, neighbours
 from lance_cuvs.training.search_codes.trials import PLACES, Ranks, Trials
+from lance_cuvs.training.weighting import evenly_drawn
 
 STAGE = "train_search"
 FEWEST_ROWS, FEWEST_QUERIES = 2000, 200

@@ -1,7 +1,9 @@
-"""A poll of the sample for hubs: rows that are close neighbours of almost every query.
+"""Hubs: rows that are close neighbours of almost every query, and finding out if a sample has any.
 
-By distance they are those near the mean, and by dot product the long ones. Among GPT-2's 50,257
-tokens, fifty are half of all L2 neighbours.
+By distance they are the rows near the mean, and by dot product the long ones. Among GPT-2's 50,257
+tokens, fifty are half of all L2 neighbours. In a poll, some rows of the sample act as queries, or
+voters, and vote for their nearest neighbours. If a few rows get many votes, `ascent` moves their
+centroids after k-means. docs/performance.md has what that gains.
 """
 
 from __future__ import annotations
@@ -57,6 +59,22 @@ class Votes:
     """`(voters, votes)`: the neighbours of the first rows."""
     is_thin: bool
     """Most hubs were not polled, so the held-out voters chose among rows of their own."""
+
+
+class PolledRows:
+    """Keeps evenly spaced rows of a sample on the host, as the sample is read."""
+
+    def __init__(self, shape: ModelShape, sample_rows: int) -> None:
+        count = polled_rows(shape, sample_rows)
+        self._places = np.arange(count) * sample_rows // max(count, 1)
+        self._rows = np.empty((count, shape.dimension), shape.dtype)
+
+    def keep(self, rows: Floats, offset: int) -> None:
+        wanted = slice(*self._places.searchsorted([offset, offset + len(rows)]))
+        self._rows[wanted] = rows[self._places[wanted] - offset]
+
+    def among_first(self, count: int) -> Floats:
+        return self._rows[: self._places.searchsorted(count)]
 
 
 def poll(polled: Floats, table_rows: int, metric: Metric, seed: int) -> Votes | None:

@@ -19,6 +19,7 @@ MOST_REPEATS = 4
 _CANDIDATES_PER_POINT = 2
 _FEWEST_ROWS_PER_CODEWORD = 8
 _LIGHTEST, _HEAVIEST = 1 / 16, 4.0
+_NOTABLE = 0.1
 _ALIKE = 1.35
 _NEARLY_ONE = 0.7
 """From this weight on none is left out, so that ordinary data keeps each of its rows."""
@@ -30,13 +31,22 @@ def codebook_points(
     most: int,
     squares_of: Callable[[NDArray[np.int32]], NDArray[np.float64]],
     rng: np.random.Generator,
+    notes: list[str],
 ) -> NDArray[np.int32]:
-    """At most `most` rising places in the sample. `squares_of` measures what is quantized."""
+    """Draw at most `most` rising places in the sample, some of them several times.
+
+    `squares_of` gives the squared length of what is quantized. A large change adds to `notes`.
+    """
     candidates = evenly_drawn(sample_rows, _CANDIDATES_PER_POINT * most, rng)
     if len(candidates) >= _FEWEST_ROWS_PER_CODEWORD * shape.sub_spaces.size:
         squares = squares_of(candidates)
         copies = _by_length(squares) if shape.metric.by_dot else _by_density(squares, rng)
         candidates = candidates.repeat(copies)
+        if (moved := np.abs(copies / len(candidates) - 1 / len(copies)).sum() / 2) >= _NOTABLE:
+            favoured = "long vectors" if shape.metric.by_dot else "rows near their centroids"
+            notes.append(
+                f"The codebook's training gave {moved:.0%} more of its weight to {favoured}."
+            )
     return candidates[evenly_drawn(len(candidates), most, rng)]
 
 
