@@ -17,13 +17,16 @@ with tempfile.TemporaryDirectory() as folder:
     table = pa.table({"id": np.arange(len(vectors)), "vector": column})
     dataset = lance.write_dataset(table, f"{folder}/demo.lance")
 
-    segment = lance_cuvs.build_segment(dataset, "vector", metric_type="cosine", num_partitions=32)
-    dataset.commit_existing_index_segments(**segment.commit_options(dataset))
+    commit = lance.LanceDataset.commit_existing_index_segments
+    result = lance_cuvs.maintain_index(
+        dataset, metric_type="cosine", num_partitions=32, commit=commit
+    )
 
-    report = segment.report
+    report = result.report
     seconds = report.seconds["total"]
     print(f"Indexed {report.rows_indexed:,} rows on {report.backend} in {seconds:.1f} s")
     print(*report.notes, sep="\n")
-    nearest = {"column": "vector", "q": vectors[42], "k": 5, "nprobes": 4, "refine_factor": 10}
+    search = {"k": 5, "minimum_nprobes": 4, "refine_factor": 10}
+    nearest = {"column": "vector", "q": vectors[42], **search}
     found = dataset.to_table(columns=["id", "_distance"], nearest=nearest)
     print("Nearest to row 42:", found["id"].to_pylist())

@@ -159,7 +159,7 @@ def test_storage_options_that_are_not_text_are_refused_by_name(tmp_path, options
 STRANGE = [10**400, float("nan"), b"x", {1: 2}, np.zeros((2, 3)), [[]], object()]
 CALLS = [
     "train_ivf", "build_segment", "build_ivf_pq_artifact", "encode_vectors", "nearest_exact",
-    "update_segment", "describe_index", "evaluate_index", "read_model", "tune",
+    "update_segment", "describe_index", "evaluate_index", "read_model", "tune", "maintain_index",
 ]  # fmt: skip
 
 
@@ -175,6 +175,9 @@ def test_a_strange_value_for_any_argument_works_or_gives_our_error(tmp_path, nam
     }  # fmt: skip
     if name == "nearest_exact":
         usual["queries"] = VECTORS[:1]
+    if name == "maintain_index":
+        lances = lance.LanceDataset.commit_existing_index_segments
+        usual |= {"commit": lances, "rebuild": True, "min_recall": 0.01, "index_type": "IVF_FLAT"}
     parameters = inspect.signature(call).parameters
     usual = {key: value for key, value in usual.items() if key in parameters}
     faults = []

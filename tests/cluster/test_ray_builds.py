@@ -101,7 +101,7 @@ def test_the_shards_of_a_silent_worker_go_to_the_other(ray, job, tmp_path, monke
 
 
 def test_shards_that_run_twice_count_once(ray, job, tmp_path, monkeypatch):
-    from lance_cuvs.build.encode.ledger import Ledger
+    from lance_cuvs.build.encode.shard_log import ShardLog
     from lance_cuvs.build.ray.pool import ActorPool
 
     def call_twice(pool, member, method, *arguments):
@@ -109,16 +109,16 @@ def test_shards_that_run_twice_count_once(ray, job, tmp_path, monkeypatch):
             repeats[arguments[1].index] = member.actor.encode.remote(*arguments)
         call(pool, member, method, *arguments)
 
-    def record_both(ledger, written):
+    def record_both(shard_log, written):
         repeated = ray.get(repeats[written.receipt.index]).value
         surplus.append(tmp_path / repeated.receipt.file.name)
         assert surplus[-1].exists()
-        record(ledger, written)
-        record(ledger, repeated)
+        record(shard_log, written)
+        record(shard_log, repeated)
 
-    call, record, repeats, surplus = ActorPool.call, Ledger.record, {}, []
+    call, record, repeats, surplus = ActorPool.call, ShardLog.record, {}, []
     monkeypatch.setattr(ActorPool, "call", call_twice)
-    monkeypatch.setattr(Ledger, "record", record_both)
+    monkeypatch.setattr(ShardLog, "record", record_both)
     artifact = job.build(tmp_path, shard_strategy="single")
     assert rows_of(artifact).equals(job.expected)
     assert artifact.report.rows_indexed == sum(artifact.report.partition_sizes) == job.total - 1

@@ -1,5 +1,7 @@
 """`evaluate_index`, against recall worked out here from Lance's searches and float64."""
 
+import warnings
+
 import lance
 import numpy as np
 import pyarrow as pa
@@ -126,3 +128,38 @@ def test_rows_that_float32_cannot_rank_are_ties(tmp_path, metric):
     audits.commit(dataset, lance_cuvs.build_segment(dataset, "vector", **options))
     measured = lance_cuvs.evaluate_index(dataset, nprobes=1, num_queries=100, backend="cpu")
     assert measured["recall"][0].as_py() > 0.99
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine", "dot"])
+def test_near_copies_leave_every_measure_at_the_recall_of_fresh_queries(tmp_path, metric):
+    rng = np.random.default_rng(0)
+    distinct, fresh = np.split(rng.standard_normal((2700, 16), np.float32), [700])
+    noise = 1e-3 * rng.standard_normal((4200, 16), np.float32)
+    dataset = create(tmp_path / "table", distinct.repeat(6, 0) + noise)
+    model = {"metric_type": metric, "num_sub_vectors": 2, "num_partitions": 4, "max_iters": 5}
+    with warnings.catch_warnings(action="ignore"):
+        artifact = lance_cuvs.build_ivf_pq_artifact(
+            dataset, artifact_uri=tmp_path / "work", backend="cpu", **model
+        )
+    audits.commit(dataset, artifact.write_segment())
+
+    def predicted(**options):
+        return artifact.evaluate(backend="cpu", nprobes=2, **options)["recall"][0].as_py()
+
+    for factor in (None, 3):
+        drawn = predicted(refine_factor=factor, num_queries=2000)
+        assert drawn == pytest.approx(predicted(queries=fresh, refine_factor=factor), abs=0.05)
+        few = {"refine_factor": factor, "num_queries": 150}
+        assert recall(dataset, nprobes=2, **few) == pytest.approx(predicted(**few), abs=0.02)
+
+
+def test_a_target_finds_the_settings_that_reach_it(tmp_path):
+    dataset = create(tmp_path).create_index("v", "IVF_RQ", num_partitions=16, num_bits=1)
+    tried = evaluate_index(dataset, QUERIES, 5, target_recall=0.95, backend="cpu").to_pylist()
+    assert tried[0]["nprobes"] == 1 and max(row["recall"] for row in tried) >= 0.95
+    for row in tried:
+        setting = {"minimum_nprobes": row["nprobes"], "refine_factor": row["refine_factor"]}
+        by_hand = recall_by_hand(dataset, "l2", np.arange(len(VECTORS)), None, **setting)
+        assert row["recall"] == pytest.approx(by_hand)
+    with pytest.raises(InvalidArgumentError, match="leave out nprobes"):
+        evaluate_index(dataset, target_recall=0.9, nprobes=4)

@@ -13,7 +13,7 @@ import lance_cuvs
 from audits import NAME, append, assert_right, build, commit, create, segment_uuids, unindexed
 from histories import vector_array
 from lance_cuvs import InvalidArgumentError, InvalidModelError, InvalidSegmentError, read_model
-from lance_cuvs.index.merging import segments_to_merge
+from lance_cuvs.index.update import segments_to_merge
 from lance_oracle import read_index
 from reference import assert_encoded
 from samples import CODES, METRICS, blobs, digest_of, model_near, write

@@ -72,9 +72,12 @@ def test_choosing_search_codes_and_then_hnsw(follow):
 def test_keeping_it_healthy(follow):
     dataset = lance.dataset("example.lance")
     dataset.insert(dataset.head(50))
-    (block,) = python_in("docs/upkeep.md")
-    assert "milliseconds" in follow(block.replace("nprobes=", "num_queries=20, nprobes="))
-    assert_indexed("IVF_RQ", 10_050)
+    nightly, locking, measuring, by_steps = python_in("docs/upkeep.md")
+    assert follow(nightly) == "update 50 of the rows are unindexed\n"
+    for block in (locking, by_steps):
+        follow("dataset.insert(dataset.head(50))", block)
+    assert "milliseconds" in follow(measuring.replace("nprobes=", "num_queries=20, nprobes="))
+    assert_indexed("IVF_RQ", 10_150)
 
 
 def test_building_in_parts(follow):

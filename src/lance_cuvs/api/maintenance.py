@@ -28,7 +28,6 @@ from lance_cuvs.lance_io.source.queries import parse_queries
 from lance_cuvs.lance_io.source.snapshot import handle_of, move_to_latest
 from lance_cuvs.model.spec import IndexSpec
 from lance_cuvs.model.trained import IvfTrainingOutput
-from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.arguments import boolean, optional_number, share, whole_number
 from lance_cuvs.runtime.errors import InvalidArgumentError, UsageError
 from lance_cuvs.runtime.progress import Progress, reporting
@@ -190,7 +189,9 @@ def _parse_gate(min_recall: object, queries: Any, **arguments: Any) -> RecallGat
 
 def _indexed_column(snapshot: Snapshot, name: str | None) -> str | None:
     """Return the column that has the index, if only one does."""
-    columns = {path for each, path in vector_indexes(snapshot) if name in (None, each.name)}
+    columns = {
+        path for each, path in vector_indexes(snapshot) if name is None or each.name == str(name)
+    }
     return columns.pop() if len(columns) == 1 else None
 
 
@@ -199,9 +200,12 @@ def _with_training_queries(
 ) -> BuildRequest:
     """Let search codes learn from the queries, unless those are a few that are for the gate."""
     column = target.source.column
-    learns = not build.model and build.spec.resolve(target.defaults, column).codes == "search"
+    spec = build.spec.resolve(target.defaults, column)
+    learns = not build.model and spec.codes == "search"
     if not (learns or gate):
         raise UsageError('queries have no effect without min_recall, or codes="search" to train.')
-    if gate and len(parse_queries(queries, column, Metric.L2)) < FEWEST_QUERIES:
+    if not learns or (
+        gate and len(parse_queries(queries, column, spec.metric_type)) < FEWEST_QUERIES
+    ):
         return build
-    return replace(build, queries=queries) if learns else build
+    return replace(build, queries=queries)

@@ -19,8 +19,8 @@ from lance_cuvs.build.encode.executor import (
     encode_shards,
     start_encoding,
 )
-from lance_cuvs.build.encode.ledger import Ledger
 from lance_cuvs.build.encode.local import LocalExecutor
+from lance_cuvs.build.encode.shard_log import ShardLog
 from lance_cuvs.build.encode.shards import EncodingJob, Shard
 from lance_cuvs.build.planning import BuildRequest
 from lance_cuvs.build.resources import Resources
@@ -127,13 +127,13 @@ def _finish(
         _refuse_rows_left_out(job, shards, build.finished.manifest.shards)
         return build.finished
 
-    ledger = Ledger(build, source.num_rows, shape.num_partitions, progress)
-    ledger.tally.seconds["start"] = time.perf_counter() - started
+    shard_log = ShardLog(build, source.num_rows, shape.num_partitions, progress)
+    shard_log.tally.seconds["start"] = time.perf_counter() - started
     pending = [shard for shard in shards if shard.index not in build.receipts]
     encoding_job = EncodingJob(source, job.model, build.writer, job.request.filter_nan)
     try:
         _refuse_rows_left_out(job, shards, build.receipts.values())
-        report, warnings = encode_shards(encoding_job, encoding, pending, ledger)
+        report, warnings = encode_shards(encoding_job, encoding, pending, shard_log)
     except InvalidDataError:
         build.note_bad_row()
         raise

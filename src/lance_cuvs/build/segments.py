@@ -14,8 +14,8 @@ from lance_cuvs.artifact import StoredArtifact
 from lance_cuvs.backends.memory import Budget
 from lance_cuvs.build.encode.executor import encode_shards, start_encoding
 from lance_cuvs.build.encode.held import HeldShards
-from lance_cuvs.build.encode.ledger import Ledger
 from lance_cuvs.build.encode.local import LocalExecutor
+from lance_cuvs.build.encode.shard_log import ShardLog
 from lance_cuvs.build.encode.shards import EncodingJob, Shard
 from lance_cuvs.build.resources import Resources
 from lance_cuvs.build.writing_plan import bytes_beside_writing, plan_writing, writing_budget
@@ -69,15 +69,15 @@ def from_source(
     executor = LocalExecutor(replace(job.resources, held_bytes=encoded_bytes))
     encoding = start_encoding(source, shape, executor)
     shards = [Shard(*each) for each in enumerate(source.shards(encoding.shard_rows))]
-    ledger = Ledger(None, source.num_rows, shape.num_partitions, progress)
-    ledger.tally.seconds["start"] = time.perf_counter() - started
+    shard_log = ShardLog(None, source.num_rows, shape.num_partitions, progress)
+    shard_log.tally.seconds["start"] = time.perf_counter() - started
     vectors = source.num_vectors + sum(run.rows for run in kept)
     room = min(encoding.spare_host_bytes, bytes_beside_writing(shape, vectors, budget))
     if 2 * room < encoded_bytes:
         room = 0  # holding the lesser part would save little, and shrink the merge's windows
     with HeldShards(shape, room) as held:
         encoding_job = EncodingJob(source, job.model, held, filter_nan, min(room, encoded_bytes))
-        report, warnings = encode_shards(encoding_job, encoding, shards, ledger)
+        report, warnings = encode_shards(encoding_job, encoding, shards, shard_log)
         if warns:  # before any file exists, as a warning may be an error
             warn(QualityWarning, *warnings)
         if held.spilled_rows:

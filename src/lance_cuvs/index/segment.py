@@ -51,7 +51,7 @@ class Segment:
         self._name, self._written = name, written
         self._training, self._report = training, report
         self._snapshot, self._resources, self._filter_nan = snapshot, resources, filter_nan
-        self._supplements: list[WrittenSegment] = []
+        self._catch_ups: list[WrittenSegment] = []
         self._attempts: list[Attempt] = []
 
     @property
@@ -96,7 +96,7 @@ class Segment:
         plan = plan_commit(handle, self.name, written, catch_up=boolean("catch_up", catch_up))
         warn(ExistingIndexWarning, *plan.index_warnings)
         warn(StaleSourceWarning, *plan.staleness)
-        claims = [*zip(written, plan.coverage, strict=True), *self._supplement_claims(handle, plan)]
+        claims = [*zip(written, plan.coverage, strict=True), *self._catch_up_claims(handle, plan)]
         claims = [(each, ids) for each, ids in claims if ids]
         uuids = {each.files.uuid for each, _ in claims}
         fragment_ids = set().union(*(ids for _, ids in claims))
@@ -105,7 +105,7 @@ class Segment:
             segment._snapshot = handle  # which has credentials, as a pickle does not
             segment._attempts.append(attempt)
         # Options that were given out earlier can still be committed, until Lance would refuse them.
-        if unused := [each for each in self._supplements if each.files.uuid not in uuids]:
+        if unused := [each for each in self._catch_ups if each.files.uuid not in uuids]:
             self._remove(unused, self._attempts, handle)
         arguments = {"index_name": self.name, "column": plan.column}
         return CommitOptions(arguments | {"segments": entries(self.name, handle, claims)}, attempt)
@@ -128,7 +128,7 @@ class Segment:
         """
         force, snapshot = boolean("force", force), self._snapshot.with_options(storage_options)
         begun = [each for each in self._attempts if each.has_begun and not force]
-        if refusal := self._remove([self._written, *self._supplements], begun, snapshot):
+        if refusal := self._remove([self._written, *self._catch_ups], begun, snapshot):
             raise InvalidSegmentError(refusal)
 
     def _remove(
@@ -152,7 +152,7 @@ class Segment:
                 )
             else:
                 segment.files.remove(snapshot)
-                self._supplements = [each for each in self._supplements if each is not segment]
+                self._catch_ups = [each for each in self._catch_ups if each is not segment]
         return next(iter(refusals), None)
 
     def _siblings(self, others: tuple[object, ...]) -> list[Segment]:
@@ -171,22 +171,22 @@ class Segment:
             siblings.append(other)
         return siblings
 
-    def _supplement_claims(
+    def _catch_up_claims(
         self, handle: Snapshot, plan: CommitPlan
     ) -> list[tuple[WrittenSegment, set[int]]]:
         """Segments for `plan.to_encode`, newest first. It reuses those of earlier calls."""
         claims, wanted = [], set(plan.to_encode)
-        for each in reversed(self._supplements):
+        for each in reversed(self._catch_ups):
             if current := wanted and each.usable_in(handle) & wanted:
                 claims.append((each, current))
                 wanted = wanted - current
         if wanted:
             source = Source(handle, plan.column, tuple(sorted(wanted)))
-            supplement = self._supplement(source, stands_alone=not any(plan.coverage))
-            claims.insert(0, (supplement, wanted))
+            catch_up = self._write_catch_up(source, stands_alone=not any(plan.coverage))
+            claims.insert(0, (catch_up, wanted))
         return claims
 
-    def _supplement(self, source: Source, *, stands_alone: bool) -> WrittenSegment:
+    def _write_catch_up(self, source: Source, *, stands_alone: bool) -> WrittenSegment:
         own, handle = self._written, source.snapshot
         hints = own.hints
         if stands_alone and not own.is_update and (age := Age.from_hints(hints)):
@@ -208,7 +208,7 @@ class Segment:
             hints=hints,
         )
         written, _ = from_source(job, source, silent, filter_nan=self._filter_nan, warns=False)
-        self._supplements.append(written)
+        self._catch_ups.append(written)
         return written
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,8 +1,14 @@
-"""An update: the rows that an index lacks, and its small segments, as one new segment."""
+"""An update: the rows that an index lacks, and its small segments, as one new segment.
+
+Each segment adds to the cost of every search, and each rewrite to the cost of one update. So an
+index usually has a large segment and a small one, and a third only while updates are tiny.
+"""
 
 from __future__ import annotations
 
+import math
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 
 from lance_cuvs.build.planning import BuildRequest
@@ -10,7 +16,6 @@ from lance_cuvs.build.segments import SegmentJob, from_source
 from lance_cuvs.index import health
 from lance_cuvs.index.drift import measure_drift
 from lance_cuvs.index.making import IndexTarget, make_segment
-from lance_cuvs.index.merging import segments_to_merge, with_the_newer
 from lance_cuvs.index.opened import OpenIndex
 from lance_cuvs.index.segment import Segment, reusable_codes
 from lance_cuvs.index.soundness import is_sound
@@ -21,10 +26,14 @@ from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.report import Report
 from lance_cuvs.segment.files import require_room
 from lance_cuvs.segment.kept import KeptRun, can_be_proven, keep_proven
+from lance_cuvs.segment.live import LiveSegment
 from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.segment.written import WrittenSegment
 
 _MOST_DEAD = 0.2
+_SECOND_RATIO = 32
+"""The second segment is rewritten by an update at least a 32nd of its size."""
+_LARGEST_RATIO = 8
 
 
 def plan_update(target: IndexTarget) -> IvfTrainingOutput:
@@ -93,3 +102,29 @@ def _must_go(index: OpenIndex) -> set[str]:
 
     faulty = index.damaged.keys() | index.miscoded
     return faulty | {uuid for uuid, stored in index.stored.items() if must_go(uuid, stored)}
+
+
+def segments_to_merge(
+    rows: Mapping[str, int], must_go: set[str], new_rows: int, most: int
+) -> set[str]:
+    """Leaves `most`, with the new one. `rows` are each one's live rows. `must_go` never stay."""
+    kept = sorted(rows.keys() - must_go, key=lambda uuid: (-rows[uuid], uuid))
+    carried = new_rows + sum(rows[uuid] for uuid in must_go)
+    while kept and (len(kept) >= most or _pays(len(kept), rows[kept[-1]], carried, new_rows)):
+        carried += rows[kept.pop()]
+    return rows.keys() - set(kept)
+
+
+def with_the_newer(merged: set[str], segments: Mapping[str, LiveSegment]) -> set[str]:
+    """The order of the segments tells the age of the rows, so none may overtake another."""
+    oldest = min((segments[uuid].version for uuid in merged), default=math.inf)
+    return {uuid for uuid, each in segments.items() if each.version >= oldest}
+
+
+def _pays(place: int, rows: int, carried: int, new_rows: int) -> bool:
+    """Whether the smallest segment left, the `place`-th by size, joins the rows `carried`."""
+    if place > 1:
+        return rows <= _SECOND_RATIO * carried
+    # By then, rewriting the small segment at each update has cost as much as this will.
+    has_paid = carried**2 >= 2 * new_rows * rows
+    return has_paid and rows <= _LARGEST_RATIO * carried

@@ -83,7 +83,9 @@ class IndexSpec:
     def contradicted_by(self, facts: Mapping[str, Any]) -> list[str]:
         """Say in words each of an index's or a model's `facts` that differs from a given field."""
         return [
-            f"no {name}" if facts[name] is None else f"{name}={facts[name]} (not {asked})"
+            f"no {name}, so {name}={asked} does not apply"
+            if facts[name] is None
+            else f"{name}={facts[name]} (not {asked})"
             for name, asked in self.given().items()
             if facts.get(name, asked) != asked
         ]

@@ -55,6 +55,6 @@ def optional_number(
 
 def share(name: str, value: Any) -> float:
     """Return a recall or another share, which is above 0 and at most 1."""
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= 1:
+    if isinstance(value, bool) or not isinstance(value, Real) or value <= 0 or not value <= 1:
         raise InvalidArgumentError(f"{name}={value!r} must be above 0 and at most 1, such as 0.9.")
     return float(value)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from lance_cuvs.build.encode.ledger import Ledger
 from lance_cuvs.build.encode.plan import shard_rows_for
+from lance_cuvs.build.encode.shard_log import ShardLog
 from lance_cuvs.build.encode.shards import EncodingJob, Shard
 from lance_cuvs.build.tally import Tally
 from lance_cuvs.build.warnings import balance_warnings, left_out_aside, left_out_warnings
@@ -21,8 +21,8 @@ from lance_cuvs.runtime.report import Report
 class StartedEncoding:
     shard_rows: int
     """The most in a shard: as many as were asked for, or fewer to fit in memory."""
-    run: Callable[[EncodingJob, Sequence[Shard], Ledger], Report]
-    """Records every shard in the ledger, and reports where they ran."""
+    run: Callable[[EncodingJob, Sequence[Shard], ShardLog], Report]
+    """Records every shard in the log, and reports where they ran."""
     spare_host_bytes: int = 0
     """What this host's encoders leave of its budget."""
 
@@ -38,17 +38,17 @@ def start_encoding(source: Source, shape: ModelShape, executor: Executor) -> Sta
 
 
 def encode_shards(
-    job: EncodingJob, encoding: StartedEncoding, shards: Sequence[Shard], ledger: Ledger
+    job: EncodingJob, encoding: StartedEncoding, shards: Sequence[Shard], shard_log: ShardLog
 ) -> tuple[Report, list[str]]:
-    """Record `shards` in the ledger. Also returns what the caller should be warned of."""
-    with ledger.tally.timing("encode"):
-        report = encoding.run(job, shards, ledger)
-    _require_rows(job.source, ledger.rows_indexed, ledger.tally)
-    warnings = left_out_warnings("the rows", ledger.rows_indexed, ledger.tally.left_out)
+    """Record `shards` in the log. Also returns what the caller should be warned of."""
+    with shard_log.tally.timing("encode"):
+        report = encoding.run(job, shards, shard_log)
+    _require_rows(job.source, shard_log.rows_indexed, shard_log.tally)
+    warnings = left_out_warnings("the rows", shard_log.rows_indexed, shard_log.tally.left_out)
     if job.source.fragment_ids is None:  # a few fragments may well lie in a few partitions
         remedy = "look for duplicates, or train on this data"
-        warnings += balance_warnings(ledger.partition_sizes, remedy)
-    return replace(ledger.completed(report), notes=[*report.notes, *warnings]), warnings
+        warnings += balance_warnings(shard_log.partition_sizes, remedy)
+    return replace(shard_log.completed(report), notes=[*report.notes, *warnings]), warnings
 
 
 def _require_rows(source: Source, rows: int, tally: Tally) -> None:

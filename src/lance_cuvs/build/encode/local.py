@@ -13,7 +13,7 @@ from functools import partial
 from lance_cuvs.backends.selector import Choice, choose
 from lance_cuvs.build.costs import cpu_seconds, worthwhile_devices
 from lance_cuvs.build.encode.executor import StartedEncoding
-from lance_cuvs.build.encode.ledger import Ledger
+from lance_cuvs.build.encode.shard_log import ShardLog
 from lance_cuvs.build.encode.shards import (
     DEVICE_FAULTS,
     EncodingJob,
@@ -46,9 +46,9 @@ class LocalExecutor:
         return StartedEncoding(worker.plan.shard_rows, partial(self._run, choice), spare_host_bytes)
 
     def _run(
-        self, choice: Choice, job: EncodingJob, shards: Sequence[Shard], ledger: Ledger
+        self, choice: Choice, job: EncodingJob, shards: Sequence[Shard], shard_log: ShardLog
     ) -> Report:
-        return choice.report(DevicePool(choice, self._resources, job, shards, ledger).run())
+        return choice.report(DevicePool(choice, self._resources, job, shards, shard_log).run())
 
 
 class DevicePool:
@@ -60,9 +60,14 @@ class DevicePool:
         resources: Resources,
         job: EncodingJob,
         shards: Sequence[Shard],
-        ledger: Ledger,
+        shard_log: ShardLog,
     ) -> None:
-        self._choice, self._resources, self._job, self._ledger = choice, resources, job, ledger
+        self._choice, self._resources, self._job, self._shard_log = (
+            choice,
+            resources,
+            job,
+            shard_log,
+        )
         self._reports = [DeviceReport(device.id, device.name) for device in choice.devices]
         self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._encoders: list[ShardEncoder] = []
@@ -135,12 +140,12 @@ class DevicePool:
             except IndexError:
                 return
             try:
-                on_rows = partial(self._post, self._ledger.advance, shard.index)
+                on_rows = partial(self._post, self._shard_log.advance, shard.index)
                 written = encoder.encode(shard, on_rows)
-                self._ledger.record(written)
+                self._shard_log.record(written)
             except BaseException as error:
                 encoder.stop()
-                self._post(self._ledger.restart, shard.index)
+                self._post(self._shard_log.restart, shard.index)
                 self._waiting.appendleft(shard)
                 if isinstance(error, CancelledError):  # the cause surfaces from elsewhere
                     return

@@ -16,8 +16,8 @@ from functools import partial
 
 from lance_cuvs.backends.request import Request
 from lance_cuvs.build.encode.executor import StartedEncoding
-from lance_cuvs.build.encode.ledger import Ledger
 from lance_cuvs.build.encode.plan import SHARDS_IN_FLIGHT
+from lance_cuvs.build.encode.shard_log import ShardLog
 from lance_cuvs.build.encode.shards import EncodingJob, Shard
 from lance_cuvs.build.resources import Resources
 from lance_cuvs.lance_io.source import Source
@@ -98,13 +98,13 @@ class RayExecutor:
         return StartedEncoding(shard_rows, partial(self._run, member.where))
 
     def _run(
-        self, planned: Report, job: EncodingJob, shards: Sequence[Shard], ledger: Ledger
+        self, planned: Report, job: EncodingJob, shards: Sequence[Shard], shard_log: ShardLog
     ) -> Report:
         with ActorPool(self._resources, self._slots[: len(shards)], self._placed) as pool:
             if shards:
                 # As bytes, or the model's arrays would arrive as read-only views of Ray's store.
                 handle = JobHandle(ray.put(pickle.dumps(job)), max(each.rows for each in shards))
-                _encode(pool, handle, shards, ledger)
+                _encode(pool, handle, shards, shard_log)
         return self._report(pool.members, planned)
 
     def _placed(self, where: Report) -> None:
@@ -133,7 +133,7 @@ class RayExecutor:
         )
 
 
-def _encode(pool: ActorPool, job: JobHandle, shards: Sequence[Shard], ledger: Ledger) -> None:
+def _encode(pool: ActorPool, job: JobHandle, shards: Sequence[Shard], shard_log: ShardLog) -> None:
     waiting, unwritten, begin_at = deque(shards), len(shards), math.inf
     opened: set[Member] = set()
     for member in pool.members:
@@ -146,11 +146,11 @@ def _encode(pool: ActorPool, job: JobHandle, shards: Sequence[Shard], ledger: Le
                 begin_at = min(begin_at, time.monotonic() + _GATHER_SECONDS)
             else:
                 shard = member.shards.pop(written.receipt.index)
-                ledger.record(written)
+                shard_log.record(written)
                 member.rows += written.receipt.rows
                 member.bytes_uploaded += written.tally.bytes_uploaded
                 unwritten -= 1
-                ledger.advance(shard.index, shard.rows)
+                shard_log.advance(shard.index, shard.rows)
         for member in pool.members:
             while member.failure and member.shards:
                 waiting.appendleft(member.shards.popitem()[1])

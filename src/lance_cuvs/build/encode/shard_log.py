@@ -14,7 +14,7 @@ from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.report import Report
 
 
-class Ledger:
+class ShardLog:
     """`record` may be called from any thread; the rest only from the caller's."""
 
     def __init__(
