@@ -21,9 +21,9 @@ from lance_cuvs_jit.kernels.ptx import (
     cuda,
     device,
 )
-from lance_cuvs_jit.tiling import BLOCK_THREADS, BLOCK_WARPS
+from lance_cuvs_jit.tiling import BLOCK_THREADS, BLOCK_WARPS, LARGEST_HALF
 
-_LARGEST_HALF, _LARGEST_FLOAT = (float(np.finfo(kind).max) for kind in (np.float16, np.float32))
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 def rank_members(
@@ -204,6 +204,6 @@ def place_centroids(
         if spherical:
             value = value / length if length >= MIN_LENGTH else 0.0
         if itemsize < 8:  # as the model will be stored, whose range an overshoot could pass
-            largest = _LARGEST_HALF if itemsize == 2 else _LARGEST_FLOAT
+            largest = LARGEST_HALF if itemsize == 2 else _LARGEST_FLOAT
             value = ptx.rounded(max(min(value, largest), -largest), itemsize)
         centroids[index * width + j] = value

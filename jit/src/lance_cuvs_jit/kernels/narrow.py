@@ -19,11 +19,11 @@ from lance_cuvs_jit.kernels.ptx import (
     device,
     f32,
 )
-from lance_cuvs_jit.tiling import BLOCK_WARPS, PADDING_BIAS, PANEL_WIDTH
+from lance_cuvs_jit.tiling import BLOCK_WARPS, LARGEST_HALF, PADDING_BIAS, PANEL_WIDTH
 
 _NON_FINITE, _ZERO_NORM = int(RowStatus.NON_FINITE), int(RowStatus.ZERO_NORM)
 _TOO_LARGE = int(RowStatus.TOO_LARGE)
-_LARGEST_HALF = f32(65504)
+_LARGEST_HALF = f32(LARGEST_HALF)
 _LARGEST_BIAS = 1e37
 
 

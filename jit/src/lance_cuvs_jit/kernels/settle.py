@@ -18,7 +18,7 @@ from lance_cuvs_jit.kernels.ptx import (
     f32,
     i32,
 )
-from lance_cuvs_jit.tiling import BLOCK_THREADS, GROUPS
+from lance_cuvs_jit.tiling import BLOCK_THREADS, GROUPS, LARGEST_HALF
 
 _COMPONENTS_PER_CHECK = 64
 
@@ -29,7 +29,7 @@ def score_error(
 ) -> float:
     """The most that a row's score can be out by, for any centroid no longer than `longest`."""
     centroid_loss = maxima[1]
-    if longest < f32(65504):  # nothing was clamped, so only rounding and underflow lost anything
+    if longest < f32(LARGEST_HALF):  # unclamped, so only rounding and underflow lost anything
         rounding = longest * f32(2.0**-11) + math.sqrt(f32(dimension)) * f32(2.0**-25)
         centroid_loss = min(centroid_loss, rounding)
     # Tensor cores truncate each float32 addition; the 64 covers the tag and float32 inputs.
