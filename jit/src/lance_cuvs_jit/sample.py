@@ -15,13 +15,15 @@ from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
 from lance_cuvs.numerics.scaler import EXAMPLES, Scaler
 from lance_cuvs.runtime.device import DeviceRows
-from lance_cuvs.training.contract import Pricer
+from lance_cuvs.training.contract import SHORTLIST, Pricer
 from lance_cuvs.training.search_codes.neighbours import chunk_rows
 from lance_cuvs.training.search_codes.training import MOST_PAIRS, MOST_QUERIES, most_coded
 from lance_cuvs_jit.assigner import Assigner, CentroidTable
 from lance_cuvs_jit.descent import DescentTables, scratch_values
 from lance_cuvs_jit.launcher import Kernels
-from lance_cuvs_jit.tiling import BLOCK_WARPS, blocks_of
+from lance_cuvs_jit.tiling import BLOCK_WARPS, GROUPS, blocks_of
+
+assert GROUPS == SHORTLIST, "`shortlists` hands training the kernel's groups as they are"
 
 
 def sample_memory(shape: ModelShape, rows: int) -> int:
