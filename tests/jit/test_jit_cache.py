@@ -76,7 +76,7 @@ def compiled(monkeypatch):
 
     def compile_all(wanted, capability):
         specs.extend(wanted)
-        return [Binary({"count": "integer"}, bytes(1000)) for _ in wanted]
+        return {spec: Binary({"count": "integer"}, bytes(1000)) for spec in wanted}
 
     monkeypatch.setattr(cache, "compile_all", compile_all)
     return specs
@@ -100,7 +100,7 @@ def test_processes_share_a_cache_and_import_no_file_of_the_users(tmp_path, monke
     assert [child.wait() for child in children] == [0, 0]
     assert len(cache.entries()) == 1
     monkeypatch.setenv("LANCE_CUVS_CACHE_MODE", "load-only")
-    assert cache.binaries(SMALL, (8, 0))[0].cubin[:4] == b"\x7fELF"
+    assert cache.binaries(SMALL, (8, 0))[SMALL[0]].cubin[:4] == b"\x7fELF"
 
 
 def test_damage_is_rebuilt_unless_compiling_is_forbidden(monkeypatch, compiled):

@@ -58,7 +58,7 @@ class DiskCache:
         with guarded(f"write the kernel cache in {directory()}", None):
             directory().mkdir(parents=True, exist_ok=True)
             if missing := [spec for spec in specs if not _read(path_of(spec, capability))]:
-                _keep(dict(zip(missing, compile_all(missing, capability), strict=True)), capability)
+                _keep(compile_all(missing, capability), capability)
 
     def info(self) -> CacheInfo:
         with guarded(f"read the kernel cache in {directory()}", None):
@@ -74,7 +74,7 @@ class DiskCache:
                 path.unlink(missing_ok=True)
 
 
-def binaries(specs: list[KernelSpec], capability: Capability) -> list[Binary]:
+def binaries(specs: list[KernelSpec], capability: Capability) -> dict[KernelSpec, Binary]:
     """Load the kernels, compiling and keeping those that are absent or damaged."""
     load_only = settings.choice("LANCE_CUVS_CACHE_MODE", ["compile", "load-only"]) == "load-only"
     found = {spec: binary for spec in specs if (binary := _read(path_of(spec, capability)))}
@@ -86,11 +86,11 @@ def binaries(specs: list[KernelSpec], capability: Capability) -> list[Binary]:
                 f"sm_{capability[0]}{capability[1]}; run `lance-cuvs cache warm` for this "
                 "architecture and dimension.",
             )
-        compiled = dict(zip(missing, compile_all(missing, capability), strict=True))
+        compiled = compile_all(missing, capability)
         found |= compiled
         with suppress(OSError):  # a cache that cannot be written costs only time
             _keep(compiled, capability)
-    return [found[spec] for spec in specs]
+    return found
 
 
 def path_of(spec: KernelSpec, capability: Capability) -> Path:

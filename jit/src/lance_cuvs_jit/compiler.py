@@ -126,7 +126,7 @@ def assemble(ptx: str, architecture: str) -> bytes:
         nvjitlink.destroy(linker)
 
 
-def compile_all(specs: list[KernelSpec], capability: Capability) -> list[Binary]:
+def compile_all(specs: list[KernelSpec], capability: Capability) -> dict[KernelSpec, Binary]:
     """Compile kernels in child processes.
 
     numba compiles one kernel at a time, and importing and adapting it would change the caller's
@@ -154,7 +154,7 @@ def compile_all(specs: list[KernelSpec], capability: Capability) -> list[Binary]
                     "so new kernels would not fit their launches; start a new process.",
                 )
             binaries.update(zip(specs[worker::workers], compiled, strict=True))
-    return [binaries[spec] for spec in specs]
+    return binaries
 
 
 def serve() -> None:

@@ -59,9 +59,7 @@ def kernels_for(device: Device, quantizer: Quantizer) -> Kernels:
     specs = kernel_specs(tiling, quantizer.coding)
     with _lock, using(device) as context:
         missing = [spec for spec in specs if (context, spec) not in _loaded]
-        for spec, binary in zip(
-            missing, cache.binaries(missing, capability_of(device)), strict=True
-        ):
+        for spec, binary in cache.binaries(missing, capability_of(device)).items():
             _loaded[context, spec] = _load(spec, binary)
         return Kernels(tiling, {spec.name: _loaded[context, spec] for spec in specs})
 
