@@ -119,14 +119,11 @@ class JitSample:
             # A query that float16 cannot hold may have any place.
             yield scores, places.clip(0, len(chunk) - 1).astype(np.intp)
 
-    def _choose(self, points: NDArray[np.int32]) -> DeviceArray:
-        self._workspace.upload(self._chosen.pointer, np.asarray(points, np.int32))
-        return self._chosen
-
     def _gather(
         self, points: NDArray[np.int32], out: DeviceArray, scale: float = 1.0, **changes: Any
     ) -> None:
+        self._workspace.upload(self._chosen.pointer, np.asarray(points, np.int32))
         self._kernels.launch(
             self._workspace, "gather_quantized", len(points), **(self._rows | changes),
-            chosen=self._choose(points), scale=scale, out=out, out_itemsize=out.dtype.itemsize,
+            chosen=self._chosen, scale=scale, out=out, out_itemsize=out.dtype.itemsize,
         )  # fmt: skip
