@@ -8,6 +8,7 @@ import numpy as np
 from cuvs.cluster import kmeans
 from numpy.typing import NDArray
 
+from lance_cuvs.backends.cpu.clusters import split_members
 from lance_cuvs.backends.cuda.launching import DeviceArray
 from lance_cuvs.backends.cuda.workspace import Workspace
 from lance_cuvs.model import ModelShape
@@ -55,7 +56,6 @@ class CuvsPartitions:
     _centroids: NDArray[np.float64]
     # What the last `step` found, for `place`.
     _host_labels: NDArray[np.int32]
-    _counts: NDArray[np.int64]
     _means: NDArray[np.float64]
 
     def __init__(
@@ -127,11 +127,11 @@ class CuvsPartitions:
             self._workspace, self._points, self.labels, 32, self.on_device,
             self._sums[None, : len(self._centroids)],
         )  # fmt: skip
-        self._counts = sums[:, -2].astype(np.int64)
-        shifts = sums[:, :-2] / np.maximum(self._counts, 1)[:, None]
+        counts = sums[:, -2].astype(np.int64)
+        shifts = sums[:, :-2] / np.maximum(counts, 1)[:, None]
         self._means = self._centroids.astype(np.float32) + shifts
-        improvements = self._counts * np.vecdot(shifts, shifts)
-        return Step(self._counts[None], sums[None, :, -1], improvements[None])
+        improvements = counts * np.vecdot(shifts, shifts)
+        return Step(counts[None], sums[None, :, -1], improvements[None])
 
     def place(self, placement: Placement) -> None:
         donors, weights = placement.donors[0], placement.weights[0]
@@ -139,9 +139,7 @@ class CuvsPartitions:
         if (past := weights < 0).any():
             centroids[past] += weights[past, None] * (self._centroids - self._means)[past]
         if (slots := np.flatnonzero(weights > 0)).size:
-            firsts = (np.cumsum(self._counts) - self._counts)[donors[slots]]
-            order = np.argsort(self._host_labels, kind="stable")
-            members = self._rows(order[firsts + placement.ranks[0, slots]])
+            members = self._rows(split_members(placement, 0, self._host_labels, len(self._means)))
             centroids[slots] = members + (1 - weights[slots, None]) * (centroids[slots] - members)
         self.adopt_scaled(centroids)
 

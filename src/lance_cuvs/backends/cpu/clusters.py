@@ -22,6 +22,20 @@ VALUES_PER_TASK = 1 << 19
 _FEWEST_PRODUCTS_PER_TASK, _MOST_PRODUCTS_PER_TASK = 1 << 25, 1 << 32
 
 
+def split_members(
+    placement: Placement, subspace: int, labels: NDArray[np.integer], size: int
+) -> NDArray[np.intp]:
+    """Return the member that each split of a subspace names, from labels of `size` clusters."""
+    splits = subspace, placement.weights[subspace] > 0
+    donors, is_donor = placement.donors[splits], np.zeros(size, bool)
+    is_donor[donors] = True
+    rows = np.flatnonzero(is_donor[labels])
+    labels = labels[rows].astype(np.min_scalar_type(size - 1))  # radix-sorted
+    order = np.argsort(labels, kind="stable")
+    firsts = labels[order].searchsorted(donors.astype(labels.dtype))
+    return rows[order[firsts + placement.ranks[splits]]]
+
+
 class _HostClusters:
     """K-means clusters of `(subspaces, points, width)` points on the host."""
 
@@ -124,8 +138,12 @@ class _HostClusters:
         means = self._centroids if placement.frozen else self._means
         centroids = np.empty((*placement.donors.shape, self._width))
         members = np.zeros(placement.donors.shape, np.intp)
-        splitting = np.flatnonzero((placement.weights > 0).any(axis=1)).tolist()
-        self._threads.map(partial(self._find_members, placement, members), splitting)
+
+        def find(subspace: int) -> None:
+            found = split_members(placement, subspace, self._labels[subspace], means.shape[1])
+            members[subspace, placement.weights[subspace] > 0] = found
+
+        self._threads.map(find, np.flatnonzero((placement.weights > 0).any(axis=1)).tolist())
 
         def place(part: slice) -> None:
             weights = placement.weights[:, part].astype(np.float64)
@@ -139,16 +157,6 @@ class _HostClusters:
 
         self._in_parts(place, centroids.shape[1])
         self._centroids = centroids
-
-    def _find_members(self, placement: Placement, members: NDArray[np.intp], subspace: int) -> None:
-        slots, size = np.flatnonzero(placement.weights[subspace] > 0), self._centroids.shape[1]
-        donors, is_donor = placement.donors[subspace, slots], np.zeros(size, bool)
-        is_donor[donors] = True
-        rows = np.flatnonzero(is_donor[self._labels[subspace]])
-        labels = self._labels[subspace, rows].astype(np.min_scalar_type(size - 1))  # radix-sorted
-        order = np.argsort(labels, kind="stable")
-        firsts = labels[order].searchsorted(donors.astype(labels.dtype))
-        members[subspace, slots] = rows[order[firsts + placement.ranks[subspace, slots]]]
 
     def _in_parts(self, work: Callable[[slice], None], size: int) -> None:
         self._threads.map(work, slices(size, max(self._task_rows // self.num_subspaces, 1)))
