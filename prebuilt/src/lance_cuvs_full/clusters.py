@@ -23,12 +23,13 @@ from lance_cuvs_full.memory import transform_rows
 from lance_cuvs_full.native import Resources
 
 
-def member_sums(
-    workspace: Workspace, points: Any, labels: Any, bits: int, centroids: Any, sums: Any
-) -> NDArray[np.float64]:
-    """Fill and fetch `(parts, clusters, width + 2)`: the members' sum, count and squares.
+def find_means(
+    workspace: Workspace, points: Any, labels: Any, bits: int, centroids: Any, sums: Any, used: int
+) -> tuple[Step, NDArray[np.float64]]:
+    """Return the step of the first `used` clusters, and their means' offsets from `centroids`.
 
-    Members are measured as offsets from `centroids`, which are `(parts, clusters, width)`.
+    `centroids` are `(parts, clusters, width)`. `sums` is `(parts, clusters, width + 2)`, and takes
+    the members' summed offsets, count and squares.
     """
     parts, size, width = sums.shape
     workspace.zero(sums.data.ptr, sums.nbytes)
@@ -37,7 +38,10 @@ def member_sums(
         "add_members", count=len(points), points=points, parts=parts, width=width - 2,
         labels=labels, label_bits=bits, size=size, centroids=centroids, sums=sums,
     )  # fmt: skip
-    return workspace.fetch(sums.data.ptr, sums.shape, np.float64)
+    found = workspace.fetch(sums.data.ptr, sums.shape, np.float64)[:, :used]
+    counts = found[..., -2].astype(np.int64)
+    shifts = found[..., :-2] / np.maximum(counts, 1)[..., None]
+    return Step(counts, found[..., -1], counts * np.vecdot(shifts, shifts)), shifts
 
 
 def gather(workspace: Workspace, points: Any, rows: NDArray[Any], out: Any, *less: Any) -> Any:
@@ -122,16 +126,13 @@ class CuvsPartitions:
         self._resources.sync()
 
     def step(self) -> Step:
-        self._host_labels = self.assign()
-        (sums,) = member_sums(
-            self._workspace, self._points, self.labels, 32, self.on_device,
-            self._sums[None, : len(self._centroids)],
-        )  # fmt: skip
-        counts = sums[:, -2].astype(np.int64)
-        shifts = sums[:, :-2] / np.maximum(counts, 1)[:, None]
+        self._host_labels, size = self.assign(), len(self._centroids)
+        sums = self._sums[None, :size]
+        step, (shifts,) = find_means(
+            self._workspace, self._points, self.labels, 32, self.on_device, sums, size
+        )
         self._means = self._centroids.astype(np.float32) + shifts
-        improvements = counts * np.vecdot(shifts, shifts)
-        return Step(counts[None], sums[None, :, -1], improvements[None])
+        return step
 
     def place(self, placement: Placement) -> None:
         donors, weights = placement.donors[0], placement.weights[0]

@@ -19,7 +19,7 @@ from lance_cuvs.model.quantizers.pq import unpacked
 from lance_cuvs.training.kmeans import Placement, Step
 from lance_cuvs_full import native
 from lance_cuvs_full.arrays import FARTHEST_CENTROID, allocated, device_copy, refill
-from lance_cuvs_full.clusters import gather, member_sums
+from lance_cuvs_full.clusters import find_means, gather
 
 _UNUSED = 1000 * FARTHEST_CENTROID
 """The position of a growing codebook's unused codewords, as cuVS takes only whole codebooks."""
@@ -71,14 +71,12 @@ class CuvsCodebook:
 
     def step(self) -> Step:
         native.transform(self._resources, self._index, self._points, self._labels, self._codes)
-        sums = member_sums(
+        step, shifts = find_means(
             self._workspace, self._points, self._codes, self._spaces.bits, self._on_device,
-            self._sums,
-        )[:, : self._codewords.shape[1]]  # fmt: skip
-        self._counts = sums[..., -2].astype(np.int64)
-        shifts = sums[..., :-2] / np.maximum(self._counts, 1)[..., None]
-        self._means = self._codewords + shifts
-        return Step(self._counts, sums[..., -1], self._counts * np.vecdot(shifts, shifts))
+            self._sums, used=self._codewords.shape[1],
+        )  # fmt: skip
+        self._counts, self._means = step.counts, self._codewords + shifts
+        return step
 
     def place(self, placement: Placement) -> None:
         donors = np.arange(self.num_subspaces)[:, None], placement.donors

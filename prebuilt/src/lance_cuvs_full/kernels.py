@@ -120,7 +120,7 @@ extern "C" __global__ void gather_rows(
             - (centroids ? centroids[labels[from] * dimension + j] : 0);
 }}
 
-// Adds each part of a row to `sums[part][label]`; see `member_sums`.
+// Adds each part of a row to `sums[part][label]`; see `find_means`.
 extern "C" __global__ void add_members(
         long long count, const float* points, long long parts, long long width,
         const char* labels, long long label_bits, long long size,
