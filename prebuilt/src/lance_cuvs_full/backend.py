@@ -40,7 +40,7 @@ class PrebuiltBackend:
     def devices(self) -> list[Device]:
         cuda_major = installed().cuda_major
         try:
-            for module in ("encoder", "trainer", "shortlister"):
+            for module in ("native", "encoder", "trainer", "shortlister"):  # cuVS before CuPy
                 import_module(f"lance_cuvs_full.{module}")
         except Exception as error:
             raise import_failure(self.name, error) from error

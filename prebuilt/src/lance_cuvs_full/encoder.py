@@ -11,13 +11,16 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import Any
 
+import cupy
 import numpy as np
 from cuvs.cluster import kmeans
 from numpy.typing import NDArray
 
 from lance_cuvs.backends.contract import Encoded
+from lance_cuvs.backends.cuda.arrays import extent
 from lance_cuvs.backends.cuda.launching import DeviceArray, Transfer
 from lance_cuvs.backends.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.model import Model
@@ -27,7 +30,7 @@ from lance_cuvs.numerics.scaler import Scaler
 from lance_cuvs.runtime.device import Device, DeviceRows
 from lance_cuvs.runtime.errors import InvalidModelError
 from lance_cuvs_full import native
-from lance_cuvs_full.array_thread import open_array_thread
+from lance_cuvs_full.array_thread import ArrayThread, open_array_thread
 from lance_cuvs_full.arrays import (
     FARTHEST_CENTROID,
     DeviceScaler,
@@ -35,9 +38,8 @@ from lance_cuvs_full.arrays import (
     reporting_failures,
     view,
 )
-from lance_cuvs_full.coder import ArrayCoder
 from lance_cuvs_full.crowding import ExactAssigner, is_crowded
-from lance_cuvs_full.memory import CALLS_AT_ONCE, result_bytes, transform_rows
+from lance_cuvs_full.memory import CALLS_AT_ONCE, coding_rows, result_bytes, transform_rows
 
 # With a scale this far below the scaler's own, ordinary distances would underflow float32.
 _MOST_SHRINKAGE = 1e-13
@@ -89,6 +91,35 @@ class _Prediction:
         )
 
 
+class _ArrayCoder:
+    """A quantizer's array code, run by CuPy."""
+
+    def __init__(self, model: Model, thread: ArrayThread) -> None:
+        self._shape, self._thread = model.shape, thread
+        self._coder = thread.run(partial(model.quantizer.coder, model, cupy))
+
+    def encode(self, rows: DeviceRows, labels: Any, codes: Any) -> None:
+        """Write the rows' codes. Bad rows are coded too, as whatever their NaNs make of them."""
+        lowest, size = extent(rows)
+        memory = cupy.cuda.MemoryPointer(
+            cupy.cuda.UnownedMemory(lowest, size, None), rows.pointer - lowest
+        )
+        strides = (rows.row_stride, rows.column_stride)
+        vectors = cupy.ndarray((rows.count, rows.dimension), rows.dtype, memory, strides)
+        self._thread.run(partial(self._encode, vectors, labels, codes))
+
+    def close(self) -> None:
+        """Give the model's arrays back to the thread's pool, before that is emptied."""
+        del self._coder
+
+    def _encode(self, vectors: Any, labels: Any, codes: Any) -> None:
+        for part in slices(len(vectors), coding_rows(self._shape)):
+            points = vectors[part].astype(np.float64, order="C")
+            if self._shape.metric.normalises:
+                points /= cupy.sqrt((points * points).sum(axis=1, keepdims=True))
+            codes[part] = self._coder.encode(points, labels[part])[0]
+
+
 class CuvsModel:
     def __init__(
         self, stack: ExitStack, workspaces: list[Workspace], model: Model, device: Device
@@ -109,7 +140,7 @@ class CuvsModel:
         self._array_coder = None
         if not has_codewords:
             thread = stack.enter_context(open_array_thread(device))
-            self._array_coder = stack.enter_context(closing(ArrayCoder(model, thread)))
+            self._array_coder = stack.enter_context(closing(_ArrayCoder(model, thread)))
             return
         codebook = model.codebook.astype(np.float64)
         if by_dot or self._exact:
