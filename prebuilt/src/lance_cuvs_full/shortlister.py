@@ -36,11 +36,11 @@ class CuvsQueries:
             workspace, scaler.centre, scaler.scale, normalize=cosine, refuse_zero=cosine
         )
         # The last column takes each batch's biases.
-        self._targets = np.zeros((self.count, self.dimension + 1), np.float32)
+        targets = np.zeros((self.count, self.dimension + 1), np.float32)
         with np.errstate(over="ignore"):
-            self._targets[:, :-1] = self.scaler.moved
+            targets[:, :-1] = self.scaler.moved
             self._longest = float(np.linalg.norm(self.scaler.moved, axis=1).max())
-        self._pointer = workspace.to_device(self._targets, np.float32)
+        self._pointer = workspace.to_device(targets, np.float32)
         self._thread = thread
 
     def shortlisted(self, rows: cupy.ndarray, thresholds: NDArray[np.float64]) -> NDArray[np.bool_]:
@@ -54,7 +54,7 @@ class CuvsQueries:
 
     def _scores(self, rows: cupy.ndarray, biases: NDArray[np.float32]) -> tuple[Any, Any]:
         """Each row's best score, and its squared length."""
-        targets = view(self._pointer, self._targets.shape, np.float32)
+        targets = view(self._pointer, (self.count, self.dimension + 1), np.float32)
         targets[:, -1] = cupy.asarray(biases)
         parts = [rows[part] for part in slices(len(rows), max(_SCORES_AT_ONCE // self.count, 1))]
         top = cupy.concatenate([(part @ targets.T).max(axis=1) for part in parts]).get()
