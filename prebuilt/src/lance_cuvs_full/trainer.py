@@ -43,6 +43,8 @@ _OPERATIONS_FOR_THE_LOOP = 2.5e11
 
 
 class CuvsTrainer(DeviceSample):
+    """A training sample on the GPU, from which cuVS trains a model."""
+
     @contextmanager
     def partitions(self, rows: int, size: int, threads: int) -> Iterator[CuvsPartitions]:
         sample, shape = self.rows.slice(0, rows), replace(self.shape, num_partitions=size)
@@ -68,6 +70,7 @@ class CuvsTrainer(DeviceSample):
 def _scaled_rows(
     workspace: Workspace, sample: DeviceRows, room: int, unit: bool
 ) -> tuple[Scaler, Any]:
+    """Scale the sample into `room`, as unit rows if `unit`; return the scaler and the points."""
     picks = np.linspace(0, sample.count - 1, EXAMPLES).astype(int).tolist()
     starts = [sample.slice(row, row + 1).pointer for row in picks]
     rows = np.stack([workspace.fetch(at, (sample.dimension,), sample.dtype) for at in starts])
@@ -79,7 +82,7 @@ def _scaled_rows(
 
 
 class _Training:
-    """Points, centroids and codewords stay scaled until the model is made."""
+    """One run of training. Points, centroids and codewords stay scaled until the model is made."""
 
     def __init__(
         self, workspace: Workspace, sample: DeviceRows, shape: ModelShape, options: TrainingOptions
@@ -110,6 +113,7 @@ class _Training:
     def _codewords(
         self, partitions: CuvsPartitions, scaler: Scaler, points: Any
     ) -> NDArray[np.float64]:
+        """Choose the codebook's rows, train it on them, and return its codewords unscaled."""
         shape, workspace = self._shape, self._workspace
         less: tuple[Any, Any] = partitions.labels, partitions.on_device
         if by_dot := shape.metric.by_dot:  # codes are of the vectors, not of residuals
@@ -134,7 +138,7 @@ class _Training:
         return codebook + scaler.centre.reshape(shape.sub_spaces.count, 1, -1)
 
     def _fit(self, partitions: CuvsPartitions, points: Any) -> NDArray[np.int64]:
-        """Return the sizes of the partitions."""
+        """Fit the partitions' centroids, and return the partitions' sizes."""
         shape, options, size = self._shape, self._options, self._shape.num_partitions
         if options.centroids is not None or 2 * points.size * size <= _OPERATIONS_FOR_THE_LOOP:
             step, self._iterations["train_ivf"] = fit_partitions(
@@ -151,6 +155,7 @@ class _Training:
         return served.counts[0] if served else sizes
 
     def _codebook(self, points: Any) -> NDArray[np.float64]:
+        """Return the scaled codewords that k-means finds for these points."""
         with open_codebook(self._workspace, self._resources, points, self._shape) as codes:
             self._iterations["train_pq"] = fit_codewords(
                 codes, self._shape, self._options.max_iters, self._rng
@@ -158,7 +163,7 @@ class _Training:
             return codes.centroids()
 
     def _balanced(self, points: Any, iterations: int) -> NDArray[np.float64]:
-        """The centroids of cuVS's own k-means."""
+        """Return the scaled centroids that cuVS's own balanced k-means finds."""
         # This build's codebook is thrown away, so it is one sub-vector, trained on few rows.
         parameters = ivf_pq.IndexParams(
             n_lists=self._shape.num_partitions,
