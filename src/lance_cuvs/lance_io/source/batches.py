@@ -26,7 +26,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Rows:
+class Decoded:
     """Rows that Lance decoded. Their vectors are `matrix[slots]`, or all of it without slots."""
 
     row_ids: NDArray[np.uint64]
@@ -35,30 +35,31 @@ class Rows:
     slots: NDArray[np.int64] | None
 
 
-def unpack(column: pa.Array, row_ids: NDArray[np.uint64], keep: NDArray[np.int64] | None) -> Rows:
-    """Describe the rows `keep` of a vector column, or all of them, without copying vectors."""
+def unpack(batch: pa.RecordBatch, keep: NDArray[np.int64] | None) -> Decoded:
+    """Describe the rows `keep` of a scanned batch, or all of them, without copying vectors."""
+    column, row_ids = leaf_of(batch.column(0)), batch["_rowid"].to_numpy()
     if keep is not None:
         row_ids = row_ids[keep]
     if pa.types.is_list(column.type):
         return _unpack_multivectors(column if keep is None else column.take(keep), row_ids)
     matrix, nulls = to_matrix("The column", column)
     if nulls is None:
-        return Rows(row_ids, None, matrix, keep)
+        return Decoded(row_ids, None, matrix, keep)
     if keep is None:
         keep = np.arange(len(column))
     valid = ~nulls[keep]
-    return Rows(row_ids, valid.astype(np.int64), matrix, keep[valid])
+    return Decoded(row_ids, valid.astype(np.int64), matrix, keep[valid])
 
 
-def _unpack_multivectors(column: pa.ListArray, row_ids: NDArray[np.uint64]) -> Rows:
+def _unpack_multivectors(column: pa.ListArray, row_ids: NDArray[np.uint64]) -> Decoded:
     counts = column.value_lengths().fill_null(0).to_numpy().astype(np.int64)
     matrix, nulls = to_matrix("The column", column.flatten())
     if nulls is not None:
         matrix = np.where(nulls[:, None], np.nan, matrix)
-    return Rows(row_ids, counts, matrix, None)
+    return Decoded(row_ids, counts, matrix, None)
 
 
-def fill(buffer: NDArray[Any], pieces: Iterable[Rows]) -> Iterator[Batch]:
+def fill(buffer: NDArray[Any], pieces: Iterable[Decoded]) -> Iterator[Batch]:
     """Copy the vectors of `pieces` into `buffer`, yielding only when it overflows or they end."""
     row_ids, null_row_ids, rows, used = [NO_ROW_IDS], [NO_ROW_IDS], 0, 0
     for piece in pieces:
@@ -83,9 +84,16 @@ def fill(buffer: NDArray[Any], pieces: Iterable[Rows]) -> Iterator[Batch]:
         yield Batch(np.concatenate(row_ids), np.concatenate(null_row_ids), rows, "scanner")
 
 
-def _copy(piece: Rows, start: int, stop: int, out: NDArray[Any]) -> None:
+def _copy(piece: Decoded, start: int, stop: int, out: NDArray[Any]) -> None:
     if piece.slots is None:
         np.copyto(out, piece.matrix[start:stop], casting="no")
     elif start < stop:
         # The default mode gathers into a temporary array first. No slot is out of range.
         np.take(piece.matrix, piece.slots[start:stop], axis=0, out=out, mode="clip")
+
+
+def leaf_of(column: pa.Array) -> pa.Array:
+    # `take` keeps the enclosing structs. Unlike `field`, `flatten` passes their nulls down.
+    while pa.types.is_struct(column.type):
+        (column,) = column.flatten()
+    return column

@@ -9,9 +9,9 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.lance_io.source.batches import Rows, unpack
+from lance_cuvs.lance_io.source.batches import Decoded, unpack
 from lance_cuvs.lance_io.source.column import Field
-from lance_cuvs.lance_io.source.scanner import leaf_of, require_rows
+from lance_cuvs.lance_io.source.scanner import require_rows
 from lance_cuvs.lance_io.source.snapshot import Snapshot
 from lance_cuvs.lance_io.source.spans import Picks, Span
 
@@ -74,7 +74,7 @@ def _joined(parts: list[Part], fragment_rows: Mapping[int, int]) -> Iterator[Par
     yield Bundle(ids, starts[-1], np.concatenate(picked) if picked else None)
 
 
-def scan(snapshot: Snapshot, field: Field, bundle: Bundle) -> Iterator[Rows]:
+def scan(snapshot: Snapshot, field: Field, bundle: Bundle) -> Iterator[Decoded]:
     which = f"fragments {bundle.fragment_ids[0]} to {bundle.fragment_ids[-1]} of "
     with snapshot.reading(which):
         dataset = snapshot.dataset
@@ -86,4 +86,4 @@ def scan(snapshot: Snapshot, field: Field, bundle: Bundle) -> Iterator[Rows]:
         ).to_table()
     require_rows(table, bundle.scanned_rows, f"{which}{snapshot}")
     (batch,) = table.combine_chunks().to_batches()
-    yield unpack(leaf_of(batch.column(0)), batch["_rowid"].to_numpy(), bundle.positions)
+    yield unpack(batch, bundle.positions)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lance_cuvs.lance_io.source.batches import leaf_of
 from lance_cuvs.lance_io.source.column import Field, find_field, list_depth
-from lance_cuvs.lance_io.source.scanner import leaf_of
 from lance_cuvs.lance_io.source.snapshot import Snapshot
 from lance_cuvs.numerics.arrays import unchunked
 from lance_cuvs.runtime.errors import InvalidColumnError

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lance_cuvs.lance_io.source.batches import Rows, unpack
+from lance_cuvs.lance_io.source.batches import Decoded, unpack
 from lance_cuvs.lance_io.source.column import Field
 from lance_cuvs.lance_io.source.snapshot import Snapshot
 from lance_cuvs.lance_io.source.spans import Picks, Span, split
@@ -28,12 +28,12 @@ class FragmentScanner:
     fragment: lance.LanceFragment
     field: Field
 
-    def read(self, span: Span, range_rows: int) -> Iterator[Rows]:
+    def read(self, span: Span, range_rows: int) -> Iterator[Decoded]:
         for part in split([span], range_rows):
             for batch in self._scan(part, [self.field.quoted_path]).to_batches():
-                yield self._unpack(batch, None)
+                yield unpack(batch, None)
 
-    def take(self, picks: Picks, range_rows: int) -> Iterator[Rows]:
+    def take(self, picks: Picks, range_rows: int) -> Iterator[Decoded]:
         return self._sift(picks, range_rows) if picks.dense else self._seek(picks, range_rows)
 
     def locate(self, rows: Span | Picks) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
@@ -48,17 +48,17 @@ class FragmentScanner:
     def reading(self) -> AbstractContextManager[None]:
         return self.snapshot.reading(f"fragment {self.fragment.fragment_id} of ")
 
-    def _seek(self, picks: Picks, range_rows: int) -> Iterator[Rows]:
+    def _seek(self, picks: Picks, range_rows: int) -> Iterator[Decoded]:
         for part in picks.cut(range_rows):
             for batch in self._take(part, [self.field.quoted_path, "_rowid"]).to_batches():
-                yield self._unpack(batch, None)
+                yield unpack(batch, None)
 
-    def _sift(self, picks: Picks, range_rows: int) -> Iterator[Rows]:
+    def _sift(self, picks: Picks, range_rows: int) -> Iterator[Decoded]:
         for part in split([picks.extent], range_rows):
             start = part.start
             for batch in self._scan(part, [self.field.quoted_path]).to_batches():
                 first, last = np.searchsorted(picks.positions, [start, start + len(batch)])
-                yield self._unpack(batch, picks.positions[first:last] - start)
+                yield unpack(batch, picks.positions[first:last] - start)
                 start += len(batch)
 
     def _scan(self, span: Span, columns: list[str], **options: Any) -> pa.Table:
@@ -82,9 +82,6 @@ class FragmentScanner:
         require_rows(table, rows, f"fragment {self.fragment.fragment_id} of {self.snapshot}")
         return table
 
-    def _unpack(self, batch: pa.RecordBatch, keep: NDArray[np.int64] | None) -> Rows:
-        return unpack(leaf_of(batch.column(0)), batch["_rowid"].to_numpy(), keep)
-
 
 def require_rows(table: pa.Table, rows: int, where: str) -> None:
     if len(table) != rows:
@@ -92,10 +89,3 @@ def require_rows(table: pa.Table, rows: int, where: str) -> None:
             f"Lance returned {len(table):,} of {rows:,} rows from {where}; check it with "
             "LanceDataset.validate()."
         )
-
-
-def leaf_of(column: pa.Array) -> pa.Array:
-    # `take` keeps the enclosing structs. Unlike `field`, `flatten` passes their nulls down.
-    while pa.types.is_struct(column.type):
-        (column,) = column.flatten()
-    return column
