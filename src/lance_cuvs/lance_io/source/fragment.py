@@ -43,21 +43,14 @@ class FragmentReader:
         # In an untouched fragment a position is a file offset, and a row's id is its address.
         self._untouched = metadata.deletion_file is None and not dataset.has_stable_row_ids
 
-    def read(self, span: Span, buffer: NDArray[Any], range_rows: int) -> Iterator[Batch]:
-        self._check(span)
+    def read(self, rows: Span | Picks, buffer: NDArray[Any], range_rows: int) -> Iterator[Batch]:
+        span = rows.extent if isinstance(rows, Picks) else rows
+        if not 0 <= span.start <= span.stop <= self._rows:
+            raise InvalidArgumentError(f"{span} is outside the fragment's {self._rows:,} rows.")
         if self._pages is None:
-            yield from fill(buffer, self._scanner.read(span, range_rows))
+            yield from fill(buffer, self._scanner.read(rows, range_rows))
             return
-        for start in range(span.start, span.stop, len(buffer)):
-            part = Span(span.fragment_id, start, min(start + len(buffer), span.stop))
-            yield self._read_pages(self._pages, part, buffer)
-
-    def take(self, picks: Picks, buffer: NDArray[Any], range_rows: int) -> Iterator[Batch]:
-        self._check(picks.extent)
-        if self._pages is None:
-            yield from fill(buffer, self._scanner.take(picks, range_rows))
-            return
-        for part in picks.cut(len(buffer)):
+        for part in rows.cut(len(buffer)):
             yield self._read_pages(self._pages, part, buffer)
 
     def _read_pages(self, pages: PlainPages, rows: Span | Picks, buffer: NDArray[Any]) -> Batch:
@@ -73,7 +66,3 @@ class FragmentReader:
                 row_ids = np.arange(first + rows.start, first + rows.stop, dtype=np.uint64)
                 pages.read(rows.start, out)
         return Batch(row_ids, NO_ROW_IDS, rows.rows, "pages")
-
-    def _check(self, span: Span) -> None:
-        if not 0 <= span.start <= span.stop <= self._rows:
-            raise InvalidArgumentError(f"{span} is outside the fragment's {self._rows:,} rows.")

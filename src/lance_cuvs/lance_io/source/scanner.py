@@ -28,13 +28,13 @@ class FragmentScanner:
     fragment: lance.LanceFragment
     field: Field
 
-    def read(self, span: Span, range_rows: int) -> Iterator[Decoded]:
-        for part in split([span], range_rows):
+    def read(self, rows: Span | Picks, range_rows: int) -> Iterator[Decoded]:
+        if isinstance(rows, Picks):
+            yield from self._sift(rows, range_rows) if rows.dense else self._seek(rows, range_rows)
+            return
+        for part in split([rows], range_rows):
             for batch in self._scan(part, [self.field.quoted_path]).to_batches():
                 yield unpack(batch, None)
-
-    def take(self, picks: Picks, range_rows: int) -> Iterator[Decoded]:
-        return self._sift(picks, range_rows) if picks.dense else self._seek(picks, range_rows)
 
     def locate(self, rows: Span | Picks) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
         """Return the rows' ids and their offsets in the fragment's files. Reads no vectors."""

@@ -104,7 +104,7 @@ class Source:
         for picks in group(positions, self.fragment_rows, 32, 32):
             fragment = dataset.get_fragment(picks.fragment_id)
             scanner = FragmentScanner(self.snapshot, fragment, self._field)
-            vectors += sum(len(rows.matrix) for rows in scanner.take(picks, 32))
+            vectors += sum(len(rows.matrix) for rows in scanner.read(picks, 32))
         return math.ceil(vectors * self.num_rows / len(positions))
 
     def shards(self, max_rows: int) -> list[tuple[Span, ...]]:
@@ -115,12 +115,18 @@ class Source:
         """Cut and join these rows, in order, into units of work of at most `max_rows`."""
         return list(bundled(split(spans, max_rows), self.fragment_rows, max_rows, self._range_rows))
 
-    def read(self, span: Span | Bundle, buffer: NDArray[Any]) -> Iterator[Batch]:
-        """Read into a C-contiguous `(capacity, dimension)` array; each batch overwrites it."""
+    def read(self, rows: Span | Picks | Bundle, buffer: NDArray[Any]) -> Iterator[Batch]:
+        """Read rows, in order, into a C-contiguous `(capacity, dimension)` array.
+
+        Each batch overwrites it.
+        """
         self._check(buffer)
-        if isinstance(span, Bundle):
-            return fill(buffer, scan(self.snapshot, self._field, span))
-        return self._reader(span.fragment_id).read(span, buffer, self._range_rows)
+        if isinstance(rows, Bundle):
+            return fill(buffer, scan(self.snapshot, self._field, rows))
+        return self._reader(rows.fragment_id).read(rows, buffer, self._range_rows)
+
+    take = read
+    """The name of `read` where the rows come from `pick`."""
 
     def pick(self, positions: NDArray[np.int64], max_rows: int) -> list[Picks | Bundle]:
         """Group rising positions in `range(num_rows)`, in order, into units of work."""
@@ -131,13 +137,6 @@ class Source:
         window = min(max(self.num_rows // 64, self._range_rows), 8 * self._range_rows)
         picks = group(positions, self.fragment_rows, max_rows, window)
         return list(bundled(picks, self.fragment_rows, max_rows, self._range_rows))
-
-    def take(self, picks: Picks | Bundle, buffer: NDArray[Any]) -> Iterator[Batch]:
-        """Read the picked rows, in position order, into `buffer`; each batch overwrites it."""
-        self._check(buffer)
-        if isinstance(picks, Bundle):
-            return fill(buffer, scan(self.snapshot, self._field, picks))
-        return self._reader(picks.fragment_id).take(picks, buffer, self._range_rows)
 
     def vectors_of(self, row_ids: NDArray[np.uint64]) -> tuple[NDArray[np.uint64], NDArray[Any]]:
         """Fetch a few rows by id. Return the ids and vectors of those live and not null."""

@@ -27,6 +27,10 @@ class Span:
     def rows(self) -> int:
         return self.stop - self.start
 
+    def cut(self, max_rows: int) -> Iterator[Span | Picks]:
+        for start in range(self.start, self.stop, max_rows):
+            yield Span(self.fragment_id, start, min(start + max_rows, self.stop))
+
 
 @dataclass(frozen=True, eq=False)
 class Picks:
