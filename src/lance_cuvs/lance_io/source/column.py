@@ -8,12 +8,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from lance_cuvs.lance_io.source.batches import leaf_of
+from lance_cuvs.lance_io.source.snapshot import Snapshot
+from lance_cuvs.numerics.arrays import unchunked
 from lance_cuvs.runtime.arguments import MAX_DIMENSION
 from lance_cuvs.runtime.errors import InvalidColumnError
 
 _PACKED_KEYS = ("packed", "lance-encoding:packed")
 _TRUE = ("true", "1", "yes", "on", "y")
+_ROWS_EXAMINED = 1024
 
 
 @dataclass(frozen=True)
@@ -50,13 +55,45 @@ class Field:
         return ".".join(map(_quoted, self.names))
 
 
+def vector_field(snapshot: Snapshot, column: str | None) -> Field:
+    """Find the column's field. Refuse a column of plain lists, giving the code that casts it.
+
+    Pandas writes such lists, and Lance indexes them only once they are cast.
+    """
+    field = find_field(snapshot.dataset.lance_schema, column)
+    depth = _list_depth(field.type)
+    if not depth or "`" in field.names[0]:
+        return field
+    with snapshot.reading():
+        table = snapshot.dataset.to_table([field.quoted_path], limit=_ROWS_EXAMINED)
+    vectors = leaf_of(unchunked(table.column(0)))
+    if depth == 2:
+        vectors = vectors.flatten()
+    lengths = sorted(pc.unique(vectors.value_lengths().drop_null()).to_pylist())
+    problem = f"Column {field.path!r} has type {field.type}, which Lance cannot index"
+    if len(lengths) > 1:
+        raise InvalidColumnError(
+            f"{problem}, and its lists have from {lengths[0]:,} to {lengths[-1]:,} values; make "
+            "them equally long, or null where a row has no vector, and write it again."
+        )
+    # Python's floats become float64, though embeddings have no more than float32's precision.
+    element = "float16" if pa.types.is_float16(vectors.type.value_type) else "float32"
+    kind = f"pa.list_(pa.{element}(), {lengths[0] if lengths else 'dimension'})"
+    if depth == 2:
+        kind = f"pa.list_({kind})"
+    raise InvalidColumnError(
+        f"{problem}; cast it in place, with pyarrow imported as pa: "
+        f"dataset.alter_columns({{'path': {field.path!r}, 'data_type': {kind}}})"
+    )
+
+
 def find_field(lance_schema: Any, column: str | None) -> Field:
     """Return the field that `column` names, or the only vector field if it is None."""
     fields = list(_walk(lance_schema.fields()))
     vectors = [field for field in fields if _fault(field.type) is None]
     if column is None:
         # A column of plain lists is chosen too, to be told how it can be cast.
-        if len(only := vectors or [each for each in fields if list_depth(each.type)]) == 1:
+        if len(only := vectors or [each for each in fields if _list_depth(each.type)]) == 1:
             return only[0]
         problem = "No column was named"
     elif not isinstance(column, str):
@@ -128,7 +165,7 @@ def _spellings(field: Field) -> tuple[str, ...]:
     return field.path, field.quoted_path, ".".join(field.names)
 
 
-def list_depth(column_type: pa.DataType) -> int:
+def _list_depth(column_type: pa.DataType) -> int:
     """Return 1 for variable-length lists of floats, 2 for lists of those, and otherwise 0."""
     for depth in (1, 2):
         if not (pa.types.is_list(column_type) or pa.types.is_large_list(column_type)):

@@ -19,9 +19,8 @@ from numpy.typing import NDArray
 from lance_cuvs.lance_io.internals import take_by_row_id
 from lance_cuvs.lance_io.source.batches import Batch, fill, leaf_of
 from lance_cuvs.lance_io.source.bundles import Bundle, bundled, scan
-from lance_cuvs.lance_io.source.column import describe
+from lance_cuvs.lance_io.source.column import describe, vector_field
 from lance_cuvs.lance_io.source.fragment import FragmentReader
-from lance_cuvs.lance_io.source.lists import vector_field
 from lance_cuvs.lance_io.source.provenance import Provenance
 from lance_cuvs.lance_io.source.scanner import RANGE_BYTES, FragmentScanner
 from lance_cuvs.lance_io.source.snapshot import Dataset, Snapshot
