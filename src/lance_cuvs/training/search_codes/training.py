@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.model.quantizers.search_codes import with_loss
+from lance_cuvs.model.quantizers.search_codes.descent import Codewords
 from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss, clamped
 from lance_cuvs.numerics.arrays import slices, sub_vectors
 from lance_cuvs.numerics.nearest import Nearest
@@ -190,10 +191,10 @@ class _Maker:
         """Measure the nearest codes' error on `rows`: typical neighbours to quantize, scaled."""
         self._model, self._loss, rows = model, loss, clamped(rows).astype(np.float32)
         codebook, count = model.codebook.astype(np.float64), len(model.codebook)
-        self._centre = np.sort(codebook, axis=1)[:, codebook.shape[1] // 2, None]
+        centre, words, *_ = Codewords.of(model, loss)
+        self._centre = centre.reshape(count, 1, -1)
         self._offsets = codebook - self._centre
-        centred = clamped(rows - self._centre.ravel() * loss.scale)
-        words = clamped(self._offsets * loss.scale)
+        centred = clamped(rows - centre * loss.scale)
         nearest, parts = Nearest(words), sub_vectors(centred, count)
         found = pool.map(lambda some: nearest.find(parts[:, some])[0], slices(len(rows), 64))
         decoded = words[np.arange(count), np.hstack([*found]).T].reshape(rows.shape)
