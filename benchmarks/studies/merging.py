@@ -17,7 +17,7 @@ import pyarrow as pa
 import lance_cuvs
 from lance_cuvs.artifact import ShardWriter
 from lance_cuvs.artifact.root import Root
-from lance_cuvs.artifact.shard_reader import StoredShard
+from lance_cuvs.artifact.shard_file import StoredShard
 from lance_cuvs.backends.memory import DEFAULTS, Budget
 from lance_cuvs.build.encode.plan import MAX_SHARD_ROWS
 from lance_cuvs.build.writing_plan import plan_writing

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from lance_cuvs.artifact import checksums
 from lance_cuvs.artifact.records import Receipt, from_json, to_json
 from lance_cuvs.artifact.root import RECEIPTS, Root
-from lance_cuvs.artifact.shard_reader import read_shard
-from lance_cuvs.artifact.shard_schema import PARTITION_IDS
+from lance_cuvs.artifact.shard_file import PARTITION_IDS, read_shard
 from lance_cuvs.runtime.errors import InvalidArtifactError
 from lance_cuvs.runtime.threads import each_file
 

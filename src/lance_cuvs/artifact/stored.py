@@ -15,8 +15,7 @@ from lance_cuvs.artifact.locks import locked
 from lance_cuvs.artifact.overlap import refuse_overlap
 from lance_cuvs.artifact.records import Inventory, Manifest, StoredFile, to_json
 from lance_cuvs.artifact.root import DATA, MANIFEST, MODEL, OWN, PLAN, VERSION_FILE, VERSIONS, Root
-from lance_cuvs.artifact.shard_reader import StoredShard, read_shard
-from lance_cuvs.artifact.shard_schema import schema
+from lance_cuvs.artifact.shard_file import StoredShard, read_shard, schema
 from lance_cuvs.lance_io import storage
 from lance_cuvs.lance_io.internals import precomputed_codes
 from lance_cuvs.model.trained import IvfPqTrainingOutput, IvfTrainingOutput

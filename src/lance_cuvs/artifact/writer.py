@@ -35,8 +35,7 @@ from lance_cuvs.artifact.root import (
     VERSION_FILE,
     Root,
 )
-from lance_cuvs.artifact.shard_schema import lance_version
-from lance_cuvs.artifact.shard_writer import ShardWriter
+from lance_cuvs.artifact.shard_file import ShardWriter, lance_version
 from lance_cuvs.artifact.stored import StoredArtifact
 from lance_cuvs.lance_io import storage
 from lance_cuvs.model.trained import IvfTrainingOutput

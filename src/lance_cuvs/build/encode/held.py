@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from lance_cuvs.artifact import Receipt, ShardWriter
 from lance_cuvs.artifact.root import Root
-from lance_cuvs.artifact.shard_reader import StoredShard
+from lance_cuvs.artifact.shard_file import StoredShard
 from lance_cuvs.model import ModelShape
 from lance_cuvs.segment.merge import HeldRun, SortedRun
 from lance_cuvs.segment.sorting import EncodedRows, PartitionSort, Sizes
