@@ -22,7 +22,7 @@ from lance_cuvs.numerics.arrays import Floats, to_bytes, unchunked
 from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.errors import InvalidModelError
 from lance_cuvs.runtime.threads import each_block
-from lance_cuvs.segment.format import reading
+from lance_cuvs.segment.format import layout
 from lance_cuvs.segment.format.layout import AUXILIARY_FILE, INDEX_FILE, INDICES
 from lance_cuvs.segment.format.types import is_interleaved, quantizer_of
 from lance_cuvs.segment.merge import PartitionSlices, cut_into_groups
@@ -41,24 +41,24 @@ class SegmentReader:
     @property
     def metric(self) -> Metric:
         with self._reading():
-            return reading.type_and_metric(self._index_schema)[1]
+            return layout.type_and_metric(self._index_schema)[1]
 
     @cached_property
     def centroids(self) -> Floats:
         with self._reading():
-            return reading.centroids(self._index_schema, partial(self._buffer, INDEX_FILE))
+            return layout.centroids(self._index_schema, partial(self._buffer, INDEX_FILE))
 
     @cached_property
     def partition_sizes(self) -> NDArray[np.int64]:
         """Entries of dead rows count too."""
         with self._reading():
             buffers, rows = partial(self._buffer, AUXILIARY_FILE), self._auxiliary_file.num_rows()
-            return reading.partition_sizes(self._schema, buffers, rows)
+            return layout.partition_sizes(self._schema, buffers, rows)
 
     @cached_property
     def _parsed_model(self) -> Model:
         with self._reading():
-            index_type, metric = reading.type_and_metric(self._index_schema)
+            index_type, metric = layout.type_and_metric(self._index_schema)
         dimension = self.centroids.shape[1]
         try:
             quantizer, codebook = quantizer_of(index_type, dimension, self._coding, self._tensor)
@@ -75,11 +75,11 @@ class SegmentReader:
     @property
     def has_loss(self) -> bool:
         """Whether we wrote it, with search codes."""
-        return reading.loss_buffer(self._index_schema) is not None
+        return layout.loss_buffer(self._index_schema) is not None
 
     @cached_property
     def loss(self) -> SearchLoss | None:
-        if (number := reading.loss_buffer(self._index_schema)) is None:
+        if (number := layout.loss_buffer(self._index_schema)) is None:
             return None
         with self._reading():
             return SearchLoss.from_bytes(self._buffer(INDEX_FILE, number), self.centroids.shape[1])
@@ -135,7 +135,7 @@ class SegmentReader:
 
     def _tensor(self, place: int | bytes) -> Floats:
         with self._reading():
-            return reading.tensor(
+            return layout.parsed_tensor(
                 place if isinstance(place, bytes) else self._buffer(AUXILIARY_FILE, place)
             )
 
@@ -151,7 +151,7 @@ class SegmentReader:
 
     @cached_property
     def _coding(self) -> dict[str, Any]:
-        return reading.storage_metadata(self._schema)
+        return layout.coding(self._schema)
 
     @cached_property
     def _schema(self) -> pa.Schema:

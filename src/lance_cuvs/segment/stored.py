@@ -17,7 +17,7 @@ from lance_cuvs.numerics.arrays import slices, to_bytes
 from lance_cuvs.runtime.errors import InvalidModelError, StorageError
 from lance_cuvs.runtime.threads import each_block
 from lance_cuvs.segment.files import Extent, are_intact
-from lance_cuvs.segment.format import reading
+from lance_cuvs.segment.format import layout
 from lance_cuvs.segment.format.layout import AUXILIARY_FILE, INDEX_FILE
 from lance_cuvs.segment.reader import SegmentReader
 
@@ -90,7 +90,7 @@ class StoredSegment(SegmentReader):
     def checksums(self) -> list[Extent] | None:
         """The checksums of the codes' file. Lance writes none, and drops ours in a rewrite."""
         with self._reading():
-            found = reading.auxiliary_extents(self._index_schema, partial(self._buffer, INDEX_FILE))
+            found = layout.auxiliary_extents(self._index_schema, partial(self._buffer, INDEX_FILE))
         return None if found is None else [Extent(*each) for each in found.tolist()]
 
     def matches(self, checksums: Sequence[Extent], turn: int | None = None) -> bool:

@@ -1,26 +1,30 @@
-"""What Lance expects of an IVF segment: its two files, and its entry in a manifest."""
+"""The two files of an IVF segment, written and parsed, and its entry in a manifest."""
 
 from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate
+from typing import Any
 
 import lance
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.numerics.arrays import Floats
-from lance_cuvs.numerics.metric import Metric
+from lance_cuvs.numerics.metric import Metric, parse_metric
 from lance_cuvs.segment.format.plain_file import PlainFile
 from lance_cuvs.segment.format.protobuf import (
     double,
     integer,
     nested,
     packed,
+    parsed,
     text_map,
+    unpacked,
 )
 from lance_cuvs.segment.format.types import details_of, storage_metadata
 
@@ -33,13 +37,21 @@ CHECKSUM_KEY = "lance_cuvs:checksum"
 
 _METRIC_NUMBERS = {Metric.L2: 0, Metric.COSINE: 1, Metric.DOT: 2}
 TENSOR_TYPES = {"float16": 1, "float32": 2, "float64": 3}
+# Field numbers in Lance's messages `IVF`, `Tensor` and `VectorIndexDetails`.
+_IVF_OFFSETS, _IVF_LENGTHS, _IVF_CENTROIDS, _IVF_LOSS = 2, 3, 4, 5
+_TENSOR_TYPE, _TENSOR_SHAPE, _TENSOR_DATA = 1, 2, 3
+_DETAILS_METRIC, _DETAILS_PARTITION_SIZE, _DETAILS_HINTS = 1, 2, 9
+
+Buffers = Callable[[int], bytes]
+"""A function that reads one of a file's global buffers, by number."""
 
 
 def index_file(model: Model, auxiliary_extents: Sequence[tuple[int, int, int]]) -> bytes:
     """Return `index.idx`: the centroids, any search loss and both files' checksums, but no rows."""
     zeros = bytes(len(model.centroids))  # each partition's offset and length, as packed integers
+    partitions = nested(_IVF_OFFSETS, zeros) + nested(_IVF_LENGTHS, zeros)
     ivf = b"".join(
-        [nested(2, zeros), nested(3, zeros), nested(4, _tensor(model.centroids)), double(5, 0.0)]
+        [partitions, nested(_IVF_CENTROIDS, _tensor(model.centroids)), double(_IVF_LOSS, 0.0)]
     )
     described = {"type": model.quantizer.index_type, "distance_type": model.metric.lower()}
     metadata = {
@@ -53,11 +65,11 @@ def index_file(model: Model, auxiliary_extents: Sequence[tuple[int, int, int]]) 
         buffers.append(model.loss.to_bytes())
         metadata[LOSS_KEY] = str(len(buffers))
     buffers.append(np.array(auxiliary_extents, "<u8").tobytes())
-    metadata |= {EXTENTS_KEY: str(len(buffers)), CHECKSUM_KEY: checksum_of(buffers)}
+    metadata |= {EXTENTS_KEY: str(len(buffers)), CHECKSUM_KEY: _checksum_of(buffers)}
     return PlainFile([marker], []).tail(metadata, buffers)
 
 
-def checksum_of(buffers: Iterable[bytes]) -> str:
+def _checksum_of(buffers: Iterable[bytes]) -> str:
     return " ".join(str(zlib.crc32(each)) for each in buffers)
 
 
@@ -66,7 +78,8 @@ def auxiliary_file(shape: ModelShape, page_rows: Sequence[int]) -> PlainFile:
 
 
 def auxiliary_tail(file: PlainFile, model: Model, sizes: list[int], interleaved: bool) -> bytes:
-    partitions = packed(2, accumulate(sizes[:-1], initial=0)) + packed(3, sizes)
+    partitions = packed(_IVF_OFFSETS, accumulate(sizes[:-1], initial=0))
+    partitions += packed(_IVF_LENGTHS, sizes)
     quantizer, tensors = storage_metadata(model, interleaved=interleaved)
     metadata = {
         IVF_KEY: "1",
@@ -89,10 +102,10 @@ def manifest_entry(
 ) -> lance.Index:
     index_version, field, values = details_of(shape.quantizer)
     details = (
-        integer(1, _METRIC_NUMBERS[shape.metric])
-        + integer(2, target_partition_size)
+        integer(_DETAILS_METRIC, _METRIC_NUMBERS[shape.metric])
+        + integer(_DETAILS_PARTITION_SIZE, target_partition_size)
         + nested(field, *(integer(*each) for each in enumerate(values, 1)))
-        + text_map(9, hints)
+        + text_map(_DETAILS_HINTS, hints)
     )
     return lance.Index(
         uuid=uuid,
@@ -105,9 +118,62 @@ def manifest_entry(
     )
 
 
+def type_and_metric(index_schema: pa.Schema) -> tuple[str, Metric]:
+    described = json.loads(index_schema.metadata[INDEX_KEY.encode()])
+    return described["type"], parse_metric(described["distance_type"])
+
+
+def centroids(index_schema: pa.Schema, buffers: Buffers) -> Floats:
+    return parsed_tensor(_ivf(index_schema, buffers)[_IVF_CENTROIDS])
+
+
+def loss_buffer(index_schema: pa.Schema) -> int | None:
+    """Return the number of the search loss's buffer. Only our search-coded segments have one."""
+    number = index_schema.metadata.get(LOSS_KEY.encode())
+    return None if number is None else int(number)
+
+
+def auxiliary_extents(index_schema: pa.Schema, buffers: Buffers) -> NDArray[np.uint64] | None:
+    """Return `auxiliary.idx`'s extents as rows of offset, length and CRC-32, if we recorded them.
+
+    Raises `ValueError` if `index.idx` is damaged.
+    """
+    if (last := index_schema.metadata.get(EXTENTS_KEY.encode())) is None:
+        return None
+    found = _checksum_of(map(buffers, range(1, int(last) + 1)))
+    if found.encode() != index_schema.metadata[CHECKSUM_KEY.encode()]:
+        raise ValueError("its centroids or checksums have changed")
+    return np.frombuffer(buffers(int(last)), "<u8").reshape(-1, 3)
+
+
+def partition_sizes(auxiliary_schema: pa.Schema, buffers: Buffers, rows: int) -> NDArray[np.int64]:
+    ivf = _ivf(auxiliary_schema, buffers)
+    offsets, sizes = unpacked(ivf[_IVF_OFFSETS]), unpacked(ivf[_IVF_LENGTHS])
+    in_order = np.array_equal(offsets[sizes > 0], (sizes.cumsum() - sizes)[sizes > 0])
+    if not in_order or sizes.sum() != rows:
+        raise ValueError("its partitions do not add up to its rows")
+    return sizes
+
+
+def coding(auxiliary_schema: pa.Schema) -> dict[str, Any]:
+    """Return the `storage_metadata` that says how the rows are coded."""
+    return dict(json.loads(json.loads(auxiliary_schema.metadata[STORAGE_KEY.encode()])[0]))
+
+
+def parsed_tensor(message: bytes | memoryview) -> Floats:
+    fields = parsed(message)
+    names = {number: name for name, number in TENSOR_TYPES.items()}
+    values = np.frombuffer(fields[_TENSOR_DATA], names[int(unpacked(fields[_TENSOR_TYPE])[0])])
+    return values.reshape(unpacked(fields[_TENSOR_SHAPE])).copy()  # a message does not align them
+
+
+def _ivf(schema: pa.Schema, buffers: Buffers) -> dict[int, memoryview]:
+    return parsed(buffers(int(schema.metadata[IVF_KEY.encode()])))
+
+
 def _tensor(values: Floats) -> bytes:
-    kind = integer(1, TENSOR_TYPES[values.dtype.name])
-    return b"".join([kind, packed(2, values.shape), nested(3, values.data)])
+    kind = integer(_TENSOR_TYPE, TENSOR_TYPES[values.dtype.name])
+    return b"".join([kind, packed(_TENSOR_SHAPE, values.shape), nested(_TENSOR_DATA, values.data)])
 
 
 def _json(value: object) -> str:
