@@ -27,7 +27,7 @@ def of_path(name: str, path: Path) -> StoredFile:
 
 
 def fault(folder: Folder, file: StoredFile, *, threaded: bool = True) -> str | None:
-    """What is wrong with a stored file, if anything. Each thread takes memory for a block."""
+    """Say what is wrong with a stored file, if anything. Each thread takes memory for a block."""
     size = folder.size(file.name)
     if size is None:
         return f"{file.name} is missing"

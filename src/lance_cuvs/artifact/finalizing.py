@@ -50,14 +50,14 @@ class IndexOptions(dict[str, Any]):
 
 
 class Check:
-    """Of an artifact's files, and of its source where `open_latest` finds that."""
+    """A repeatable check of an artifact's files, and of its source if `open_latest` finds it."""
 
     def __init__(self, stored: StoredArtifact, open_latest: Callable[[], Snapshot | None]) -> None:
         self._stored, self._open_latest = stored, open_latest
         self._warned_at: int | None = None
 
     def run(self) -> Source | None:
-        """Returns the encoded version."""
+        """Run the checks. Return the source at its encoded version, or None if out of reach."""
         self._stored.check_files()
         latest = self._open_latest()
         if latest is None:
@@ -75,7 +75,7 @@ class Check:
 
 
 def _require_finalizable(stored: StoredArtifact, latest: Snapshot) -> Source:
-    """The encoded version, unless `create_index` could succeed only with a wrong index."""
+    """Return the encoded version, or raise if `create_index` could only give a wrong index."""
     source = source_version.encoded_source(stored.origin, latest)
     if latest.version != source.version and _is_superseded(stored, source, latest):
         raise InvalidArtifactError(
@@ -89,7 +89,10 @@ def _require_finalizable(stored: StoredArtifact, latest: Snapshot) -> Source:
 
 
 def warn_if_overtaken(stored: StoredArtifact, snapshot: Snapshot) -> None:
-    """As a build ends. The artifact is whole, so a source that is out of reach is no failure."""
+    """Warn, as a build ends, if the source has changed so that `create_index` cannot finalize it.
+
+    The artifact is whole, so a source that is out of reach is no failure.
+    """
     try:
         _require_finalizable(stored, source_version.open_latest(stored.origin, snapshot, None))
     except InvalidArtifactError as error:
@@ -116,9 +119,9 @@ def _warn_before_finalizing(stored: StoredArtifact, source: Source, latest: Snap
 
 
 def partition_size_option(stored: StoredArtifact, source: Source | None) -> dict[str, int]:
-    """For the cases in which Lance records no size, or one that ignores most vectors.
+    """Give `target_partition_size` where Lance would record none, or ignore most vectors.
 
-    `optimize_indices` would then silently join the partitions.
+    Without it, `optimize_indices` would silently join the partitions.
     """
     report, num_partitions = stored.report, stored.training.num_partitions
     source_rows = sum(shard.source_rows for shard in stored.manifest.shards)
@@ -154,7 +157,7 @@ def _is_superseded(stored: StoredArtifact, source: Source, latest: Snapshot) -> 
 
 
 def _is_remapped_later(latest: Snapshot, fragment_id: int) -> bool:
-    """Lance can carry an index past a compaction with `defer_index_remap`."""
+    """Whether a fragment was compacted with `defer_index_remap`, which an index can outlive."""
     address = pa.array([fragment_id << 32], pa.uint64())
     with latest.reading():
         remapped = latest.dataset.remap_row_addrs(address)

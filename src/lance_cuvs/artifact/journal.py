@@ -37,7 +37,7 @@ def note(root: Root, receipt: Receipt) -> str:
 def replay(
     root: Root, names: Iterable[str], build_id: str, num_partitions: int
 ) -> tuple[dict[int, Receipt], NDArray[np.int64]]:
-    """The shards whose files are intact, by index, and the partition sizes that they sum to."""
+    """Return the receipts of the intact shards, by index, and their summed partition sizes."""
     intact: dict[int, Receipt] = {}
     partition_sizes, adding = np.zeros(num_partitions, np.int64), threading.Lock()
 

@@ -23,10 +23,10 @@ from lance_cuvs.runtime.errors import ArtifactConflictError, StorageError
 
 BEAT_SECONDS = 1.0
 SILENCE_SECONDS = 6.0
-"""A lease that has not beaten for this long is taken to belong to a killed build."""
+"""The time without a beat after which a lease is taken to belong to a killed build."""
 
 Confirm = Callable[[], None]
-"""Raises unless the lock is still ours."""
+"""A function that raises unless the lock is still ours."""
 
 
 def locked(root: Root) -> AbstractContextManager[Confirm]:
@@ -35,7 +35,7 @@ def locked(root: Root) -> AbstractContextManager[Confirm]:
 
 @contextmanager
 def _flocked(root: Root, path: Path) -> Iterator[Confirm]:
-    """The kernel drops the lock with its process, and it excludes other threads too."""
+    """Hold an `flock`, which excludes other threads too, and ends with its process."""
 
     def held() -> bool:
         try:
@@ -66,7 +66,7 @@ def _flocked(root: Root, path: Path) -> Iterator[Confirm]:
 
 @contextmanager
 def _leased(root: Root) -> Iterator[Confirm]:
-    """Announce, then look: of two builds, at least one sees the other."""
+    """Hold a lease. Each build writes its own before it looks, so one of two sees the other."""
     lease, stop = f"{LEASES}/{secrets.token_hex(8)}", threading.Event()
 
     def beat() -> None:

@@ -36,7 +36,7 @@ def refuse_overlap(artifact_uri: storage.Uri, source_uri: str) -> None:
 
 
 def _within(inner: Path, outer: Path) -> bool:
-    """As written or as resolved. Comparing inodes also sees through mounts and letter case."""
+    """Whether `inner` is in `outer`, as written or resolved. Inodes see through mounts and case."""
     for path in (Path(os.path.abspath(inner)), Path(os.path.realpath(inner))):
         for ancestor in (path, *path.parents):
             with suppress(OSError):
@@ -46,7 +46,7 @@ def _within(inner: Path, outer: Path) -> bool:
 
 
 def _links_in(source: Path) -> list[Path]:
-    """A dataset's `data` is sometimes a link to a larger disk."""
+    """List the links in a dataset's directory: its `data` is sometimes one, to a larger disk."""
     return [entry for entry in source.glob("*") if entry.is_symlink()]
 
 

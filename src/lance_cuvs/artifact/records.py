@@ -13,17 +13,20 @@ from lance_cuvs.runtime.errors import InvalidArtifactError
 from lance_cuvs.runtime.report import Report
 
 FORMAT_VERSION = 4
-"""The newest that we read. An artifact is written in the lowest that holds it."""
+"""The newest artifact format that we read. Each is written in the lowest format that holds it."""
 _WITH_SIZES_FILE = 4
 
 
 class NewerFormatError(InvalidArtifactError):
-    """Unlike damage, this is never written over: we cannot know which files are its own."""
+    """An artifact has a newer format.
+
+    Unlike a damaged one it is never written over: we cannot know which files are its own.
+    """
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What was encoded."""
+    """The dataset version, column and fragments that an artifact encodes."""
 
     uri: str
     version: int
@@ -33,7 +36,7 @@ class Origin:
     fragment_ids: tuple[int, ...] | None = None
 
     def other_than(self, uri: str, column: str) -> str | None:
-        """In words, how this stored origin differs from that column of that dataset."""
+        """Say how this stored origin differs from that column of that dataset, if it does."""
         if not storage.is_recorded_as(uri, self.uri):
             return f"for another source, {self.uri}"
         if self.column != column:
@@ -49,14 +52,14 @@ class Origin:
 @dataclass(frozen=True)
 class StoredFile:
     name: str
-    """Relative to the artifact's root."""
+    """The file's path, relative to the artifact's root."""
     size: int
     checksum: str
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """All that the driver learns of a shard."""
+    """The record of a written shard, which is all that the driver learns of it."""
 
     index: int
     source_rows: int
@@ -74,12 +77,12 @@ class Receipt:
 
 @dataclass(frozen=True)
 class Inventory:
-    """What was read of the source. An artifact may lack it."""
+    """The record of what a build read of its source. An artifact may lack one."""
 
     provenance: Provenance
     shards: list[tuple[Span, ...]]
     met_bad_row: bool = False
-    """A row stopped the work, which any other call may therefore replace."""
+    """Whether a bad row stopped the work, which any other call may then replace."""
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Inventory:
@@ -116,7 +119,7 @@ class Manifest:
     report: Report
     inventory: Inventory | None = None
     sizes_file: StoredFile | None = None
-    """Has the report's partition sizes, if they are too many to list."""
+    """The file with the report's partition sizes, if they are too many to list."""
 
     @property
     def has_data(self) -> bool:

@@ -44,12 +44,12 @@ _LOCKS = re.compile(rf"{LOCK}|{LEASES}/[0-9a-f]{{16}}(\.beat)?")
 
 
 def fresh_data_name(build_id: str, index: int) -> str:
-    """No two writes share a name, so a late or repeated one cannot touch a recorded file."""
+    """Name a shard's file uniquely, so that no late or repeated write touches a recorded one."""
     return f"{DATA}/cuvs-{build_id}-{index:06}-{secrets.token_hex(8)}.lance"
 
 
 class Root:
-    """Pickles, and stays valid when the working directory changes."""
+    """An artifact's directory. It pickles, and stays valid when the working directory changes."""
 
     def __init__(self, uri: storage.Uri, options: storage.Options) -> None:
         path = storage.local_path(uri)
@@ -96,7 +96,7 @@ class Root:
         self.sync(VERSIONS, ".")
 
     def survey(self) -> set[str]:
-        """Our files, locks aside. Refuses a place that holds anything else."""
+        """List our files, locks aside, and refuse a place that holds anything else."""
         if self.path is not None and self.path.exists() and not self.path.is_dir():
             raise ArtifactConflictError(f"{self.shown} is a file; choose a new or empty directory.")
         ours = set()
@@ -111,7 +111,7 @@ class Root:
         return ours
 
     def own_files(self) -> set[str]:
-        """Like `survey`, where a file that someone put beside ours is no reason to fail."""
+        """List our files but for locks and the version file, ignoring any that are not ours."""
         return {name for name in self.folder.names() if _WORK.fullmatch(name)}
 
     def refuse_newer_format(self) -> None:
@@ -119,7 +119,7 @@ class Root:
         self.readable(Plan, PLAN)
 
     def readable(self, kind: type[Document], name: str) -> Document | None:
-        """A document, or None where it is missing or damaged."""
+        """Read a document, or return None if it is missing or damaged."""
         try:
             return self.read(kind, name)
         except NewerFormatError:
@@ -156,7 +156,7 @@ class Root:
         )
 
     def _is_empty_folder(self, name: str) -> bool:
-        """A console makes one as a key that ends in a slash, which Lance lists without."""
+        """Whether a name is a console's empty folder: a key whose final slash Lance leaves off."""
         return self.path is None and (not name or self.folder.size(name) is None)
 
     def _foreign(self, name: str) -> ArtifactConflictError:

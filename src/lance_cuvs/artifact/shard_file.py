@@ -37,7 +37,7 @@ def schema(shape: ModelShape) -> pa.Schema:
 
 
 class ShardWriter:
-    """Writes the shards of one build, from any thread or process. Pickles."""
+    """A writer of one build's shards, from any thread or process. It can be pickled."""
 
     def __init__(self, root: Root, build_id: str, shape: ModelShape) -> None:
         self._root, self._build_id, self._shape = root, build_id, shape
@@ -62,7 +62,7 @@ class ShardWriter:
         left_out: Mapping[str, int],
         rechecked: int,
     ) -> tuple[Receipt, Sizes]:
-        """Store `(rows,)`, `(rows,)` and `(rows, code bytes)`, stably sorted by partition.
+        """Store a shard's rows, stably sorted by partition. `codes` is `(rows, code bytes)`.
 
         The arrays are only read, and not after the return. The shard counts once it is recorded.
         """
@@ -103,7 +103,7 @@ def _write_sorted(path: Path, order: PartitionSort, layout: pa.Schema) -> None:
 
 
 def read_shard(root: Root, shard: Receipt, layout: pa.Schema) -> list[NDArray[Any]]:
-    """The columns of `layout`; codes come as `(rows, code bytes)`."""
+    """Read a whole shard's columns of `layout`. Codes come as `(rows, code bytes)`."""
     if shard.file is None:
         return _arrays(layout.empty_table())
     reader = root.folder.open_reader(shard.file.name, layout.names)
@@ -148,7 +148,7 @@ def _arrays(table: pa.Table) -> list[NDArray[Any]]:
 
 
 def lance_version(shards: Sequence[Receipt], shape: ModelShape) -> bytes:
-    """Lance's own file for a first version made of `shards`.
+    """Return Lance's own version file for a new dataset made of `shards`.
 
     Lance commits it to a scratch directory, so that we can checksum it before it takes effect.
     """

@@ -18,7 +18,7 @@ USE_A_SEGMENT = "artifact.write_segment() gives a segment that is checked when i
 def open_latest(
     origin: Origin, dataset_uri: object, storage_options: dict[str, str] | None
 ) -> Snapshot:
-    """What is stored now where the source was, or at `dataset_uri`."""
+    """Open the latest version of the dataset at `dataset_uri`, or else where the source was."""
     if dataset_uri is not None:
         # An open dataset has its own credentials, which may not be those of the artifact's store.
         is_open = not isinstance(dataset_uri, str | os.PathLike)
@@ -55,7 +55,7 @@ def encoded_source(origin: Origin, latest: Snapshot) -> Source:
 
 
 def provenance_of(stored: StoredArtifact, latest: Snapshot) -> Provenance:
-    """Raises unless some of the artifact's rows are still in that version."""
+    """Return the artifact's provenance, or raise if none of its rows are still in `latest`."""
     if stored.inventory:
         provenance = stored.inventory.provenance
     else:
@@ -70,7 +70,7 @@ def provenance_of(stored: StoredArtifact, latest: Snapshot) -> Provenance:
 
 
 def staleness(pinned: Snapshot, latest: Snapshot) -> list[str]:
-    """A warning, if the source's rows have changed since."""
+    """Return a warning if the source's rows have changed since the pinned version."""
     with latest.reading():
         if latest.version == pinned.version or _contents(latest.dataset) == _contents(
             pinned.dataset
@@ -91,5 +91,5 @@ def _recreated(pinned: Snapshot) -> InvalidArtifactError:
 
 
 def _contents(dataset: lance.LanceDataset) -> object:
-    """What a version holds, less its indexes and settings."""
+    """Return what a version holds, less its indexes and settings."""
     return dataset.lance_schema, [fragment.metadata for fragment in dataset.get_fragments()]

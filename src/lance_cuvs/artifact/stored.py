@@ -75,7 +75,7 @@ class StoredArtifact:
         return StoredArtifact(Root(uri, options), self.manifest, self.training)
 
     def index_options(self) -> dict[str, Any]:
-        """The arguments of Lance's `create_index`."""
+        """Return the arguments with which Lance's `create_index` finalizes this artifact."""
         if not isinstance(self.training, IvfPqTrainingOutput):
             raise InvalidArtifactError(
                 f"{self._root.shown} holds {self.training.index_type}, and create_index is handed "
@@ -131,7 +131,7 @@ class StoredArtifact:
             _check_version(self._root, self.manifest)
 
     def shard_rows(self) -> Iterator[ShardRows]:
-        """Each shard's index, row ids, partition ids and codes, empty shards included."""
+        """Yield each shard's index, row ids, partition ids and codes, empty shards included."""
         layout = schema(self.training.to_model().shape)
         for shard in self.manifest.shards:
             with self._root.guarded("read"):
@@ -139,7 +139,7 @@ class StoredArtifact:
             yield shard.index, row_ids, partition_ids, codes
 
     def runs(self) -> list[StoredShard]:
-        """The shards that have rows, for a merge."""
+        """Return the shards that have rows, as the runs of a merge."""
         self.check_version()
         shape = self.training.to_model().shape
         filled = [shard for shard in self.manifest.shards if shard.file]
@@ -193,7 +193,7 @@ def _read_checked(root: Root, file: StoredFile) -> bytes:
 
 
 def _check_version(root: Root, manifest: Manifest) -> None:
-    """Lance finalizes from the newest version there is, so ours has to be the only one."""
+    """Raise unless our version file is intact and the only one: Lance finalizes from the newest."""
     for name in root.folder.names(VERSIONS):
         if name.endswith(".manifest") and name != VERSION_FILE:
             raise InvalidArtifactError(

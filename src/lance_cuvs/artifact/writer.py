@@ -46,7 +46,7 @@ OriginAt = Callable[[int], Origin | None]
 
 
 class ArtifactWriter:
-    """Holds the directory's lock until the end of its `with` block."""
+    """The driver's side of an artifact's build. It holds the lock until its `with` block ends."""
 
     def __init__(
         self,
@@ -70,13 +70,13 @@ class ArtifactWriter:
         """The artifact that was asked for, if it is already there. Nothing is left to do."""
         self.origin = origin
         self.inventory = inventory
-        """Of the work that was begun or resumed."""
+        """The inventory of the work that was begun or resumed."""
         self.met_bad_row = False
         """Whether a row stopped the work that was resumed."""
         self.receipts: dict[int, Receipt] = {}
-        """The resumed shards."""
+        """The receipts of the resumed shards, by index."""
         self.partition_sizes = np.zeros(training.num_partitions, np.int64)
-        """Of the resumed shards."""
+        """The rows that the resumed shards have in each partition."""
         self._root, self._training = Root(artifact_uri, storage_options), training
         self._shape, self._fingerprint = model.shape, model.fingerprint()
         self._format = model.quantizer.format_version
@@ -85,7 +85,7 @@ class ArtifactWriter:
         self._syncer = ThreadPoolExecutor(4, "lance-cuvs-sync")
         self._syncs: list[Future[None]] = []
         self._confirm_lock: Callable[[], object] | None = None
-        """Only while the directory may be written."""
+        """The check that we hold the lock. It is None unless the directory may be written."""
         with ExitStack() as on_failure:
             on_failure.push(self)
             with self._root.guarded("write"):
@@ -160,7 +160,10 @@ class ArtifactWriter:
             self._root.delete(self._root.own_files())
 
     def note_bad_row(self) -> None:
-        """Keep the shards for a call that leaves the row out, but stand in no other's way."""
+        """Record that a bad row stopped the work.
+
+        A call that leaves the row out can resume the shards, and any other may replace them.
+        """
         assert self.inventory is not None
         plan = replace(self._plan, inventory=replace(self.inventory, met_bad_row=True))
         with self._root.guarded("write"):
@@ -288,7 +291,7 @@ def obstacle_to(
 def saved_training(
     artifact_uri: storage.Uri, storage_options: storage.Options = None
 ) -> IvfTrainingOutput | None:
-    """The model of a finished or unfinished artifact; None where there is neither."""
+    """Load the model of a finished or unfinished artifact, or return None if there is neither."""
     root = Root(artifact_uri, storage_options)
     with root.guarded("read"):
         if root.folder.size(PLAN) is None and root.folder.size(VERSION_FILE) is None:

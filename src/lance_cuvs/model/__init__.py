@@ -64,11 +64,11 @@ class ModelShape:
 
     @property
     def encoded_bytes(self) -> int:
-        """A row in a shard: its id, its partition and its code."""
+        """The bytes of a row in a shard: its id, its partition and its code."""
         return 8 + 4 + self.code_bytes
 
     def split(self, codes: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
-        """A view of each field's bytes in `(rows, code bytes)`."""
+        """Split `(rows, code bytes)` codes into a view of each field's bytes."""
         ends = np.cumsum([value_bytes(field.type) for field in self.fields])
         return np.split(codes, ends[:-1], axis=1)
 
@@ -77,12 +77,12 @@ class ModelShape:
 class Model:
     metric: Metric
     centroids: Floats
-    """`(partitions, dimension)`, C-contiguous."""
+    """The partitions' centroids, `(partitions, dimension)`, C-contiguous."""
     quantizer: Quantizer
     codebook: NDArray[Any]
     """What the quantizer has learnt or drawn, C-contiguous."""
     loss: SearchLoss | None = None
-    """What search codes lessen. Only encoding needs it, and Lance knows nothing of it."""
+    """The loss that search codes minimise. Only encoding needs it; Lance knows nothing of it."""
 
     @cached_property
     def shape(self) -> ModelShape:

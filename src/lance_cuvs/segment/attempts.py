@@ -12,7 +12,7 @@ from lance_cuvs.segment import history
 
 @dataclass
 class Attempt:
-    """What one call of `commit_options` gave out."""
+    """The commit that one call of `commit_options` prepared."""
 
     name: str
     version: int
@@ -22,12 +22,12 @@ class Attempt:
     has_begun: bool = False
 
     def is_refused(self, latest: Snapshot) -> bool:
-        """Whether a version since stands in its way, so that it cannot land from now on."""
+        """Whether a later version conflicts with this commit, so that it can no longer land."""
         return history.has_conflict(latest, self.version, self.name, self.fragment_ids)
 
 
 class CommitOptions(dict[str, Any]):
-    """The commit is the caller's, so it is taken to have begun once its segments are read."""
+    """A commit's arguments. The caller commits, so reading `segments` counts as beginning it."""
 
     def __init__(self, options: dict[str, Any], attempt: Attempt) -> None:
         super().__init__(options)

@@ -25,7 +25,7 @@ _UPDATE_AGAIN = "call update_segment again, on the latest version"
 @dataclass(frozen=True)
 class CommitPlan:
     column: str
-    """Its name in the handle's version."""
+    """The column's name in the handle's version."""
     coverage: list[set[int]]
     """The fragments that each segment may claim. Empty for one that has nothing left to cover."""
     to_encode: set[int]
@@ -40,11 +40,11 @@ class _Fragments:
 
     encoded: set[int]
     covered: set[int]
-    """Those of the encoded that still hold the same vectors."""
+    """The encoded fragments that still hold the same vectors."""
     skipped: set[int]
-    """Left out by the caller's `fragment_ids`, or by an update."""
+    """The fragments left out by the caller's `fragment_ids`, or by an update."""
     present: set[int]
-    """All of the handle's version."""
+    """All the fragments of the handle's version."""
 
 
 def plan_commit(
@@ -89,7 +89,10 @@ def plan_commit(
 
 
 def _model_still_serves(segment: WrittenSegment, handle: Snapshot) -> bool:
-    """An update's is compared with the live index's later on, which a new column would lack."""
+    """Whether the segment's model is still for the handle's column.
+
+    An update passes: its model is later compared with the live index's, which a new column lacks.
+    """
     return segment.is_update or history.has_the_same_column(segment.provenance, handle)
 
 
@@ -136,7 +139,10 @@ def _kind(model: Model) -> str:
 
 
 def _latest_of(handle: Snapshot) -> Snapshot:
-    """An open handle keeps its manifest, and would commit to whatever is at its path by now."""
+    """Open the latest version, and raise unless the handle's own is still stored.
+
+    An open handle keeps its manifest, and would commit to whatever is at its path by now.
+    """
     latest = handle.reopened()
     if latest is None:
         raise InvalidSegmentError(
@@ -178,7 +184,7 @@ def _require_rebase(
     *,
     catch_up: bool,
 ) -> None:
-    """Lance commits on top of the latest version, if what happened since allows."""
+    """Raise unless the changes since the handle's version let Lance commit on the latest."""
     lasting = covered & set().union(*current_in(latest, [each.provenance for each in segments]))
     if not (lasting or catch_up):
         raise _covers_nothing(segments[0], latest)
@@ -189,7 +195,7 @@ def _require_rebase(
 def _replaced(
     handle: Snapshot, live: LiveIndex | None, first: WrittenSegment, ids: _Fragments
 ) -> set[int]:
-    """The fragments of the live segments that the commit removes."""
+    """Return the fragments of the live segments that the commit removes."""
     if first.is_update:
         return _replaced_by_update(handle, live, first.model, ids)
     if live is None:
@@ -225,7 +231,10 @@ def _replaced_by_part(
 def _replaced_by_update(
     handle: Snapshot, live: LiveIndex | None, model: Model, ids: _Fragments
 ) -> set[int]:
-    """An update must not bring back a model that a rebuild has replaced."""
+    """Return the fragments of the live segments that an update removes.
+
+    Raises if the index has changed since: an update must not bring back a replaced model.
+    """
     if live and _has_model(handle, live, model):
         touched = _touched(live, ids.covered)
         if not touched & ids.skipped:

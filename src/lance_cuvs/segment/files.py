@@ -20,7 +20,7 @@ _READ_BYTES = 4 << 20
 
 
 class Extent(NamedTuple):
-    """Bytes of a file, as they were handed to the system. Lance's format has no checksum."""
+    """A range of a file, with its checksum as it was written. Lance's format has none."""
 
     offset: int
     length: int
@@ -31,10 +31,10 @@ class Extent(NamedTuple):
 class SegmentFiles:
     uuid: str = field(default_factory=lambda: str(uuid.uuid4()))
     extents: dict[str, list[Extent]] = field(default_factory=dict)
-    """By file name. They cover the file, in order."""
+    """Each file's extents, by file name. They cover the file, in order."""
 
     def fault(self, snapshot: Snapshot) -> str | None:
-        """What is wrong with the files in that dataset, if anything. Reads them all."""
+        """Read the segment's files in that dataset in full, and say what is wrong, if anything."""
         with snapshot.guarded(f"check {self._shown(snapshot)}"):
             folder = self.folder(snapshot)
             for name, extents in self.extents.items():
@@ -76,7 +76,7 @@ def new_files() -> SegmentFiles:
 
 @contextmanager
 def recorded() -> Iterator[list[SegmentFiles]]:
-    """Every folder that this thread begins, also where a signal keeps it from being returned."""
+    """Collect every segment folder that this thread begins, even if a signal stops its writer."""
     written: list[SegmentFiles] = []
     token = _recorded.set(written)
     try:

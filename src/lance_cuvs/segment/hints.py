@@ -29,7 +29,7 @@ class Age(NamedTuple):
     trained_rows: int
     """The table's live rows when the index was built."""
     trained_partitions: int
-    """Lance's upkeep may since have split or joined some."""
+    """The number of partitions that were trained. Lance's upkeep may since have changed it."""
     added_rows: int = 0
     """The rows that updates have indexed since, whether or not they still live."""
 
@@ -84,11 +84,11 @@ class PastDrift(NamedTuple):
     rows: int
     """How many of the rows that came after training were measured."""
     excess: Floats
-    """Of the logarithms of their errors over those of the oldest rows, by each comparison."""
+    """The excess of those rows' log errors over the oldest rows', by each comparison."""
     clipped_rows: int = 0
 
     def with_rows(self, rows: int, excess: Floats, older_rows: int) -> PastDrift:
-        """`excess` is that of the further rows over all older ones, which include these."""
+        """Add further rows' drift: their `excess` over all older rows, measured ones included."""
         over_the_oldest = excess + self.excess * min(self.rows / older_rows, 1)
         total = self.rows + rows
         mean = self.excess + (over_the_oldest - self.excess) * (rows / total)

@@ -18,7 +18,7 @@ _DEFERRED = "__lance_frag_reuse"
 
 
 def first_obstacle(handle: Snapshot, latest: Snapshot, name: str, changed: set[int]) -> int | None:
-    """The first version after the handle's past which Lance cannot carry the index `name`.
+    """Find the first version after the handle's that stops Lance committing the index `name`.
 
     `changed` are the fragments of the commit whose vectors are no longer the same.
     """
@@ -52,7 +52,7 @@ def has_conflict(latest: Snapshot, version: int, name: str, fragment_ids: set[in
 
 
 def has_the_same_column(built: Provenance, handle: Snapshot) -> bool:
-    """Whether the encoded rows went in a way that leaves the model of use, such as a compaction."""
+    """Whether later versions, such as a compaction, kept the column that the model is for."""
     for operation in handle.operations_after(built.version):
         if operation is None or isinstance(operation, _REPLACEMENTS):  # None was cleaned up
             return False
@@ -64,7 +64,7 @@ def has_the_same_column(built: Provenance, handle: Snapshot) -> bool:
 
 
 def rows_written(built: Provenance, handle: Snapshot) -> int:
-    """About how many rows were added, or given another vector, after the build."""
+    """Estimate how many rows were added, or given another vector, after the build."""
     fragments = []
     for operation in handle.operations_after(built.version):
         if isinstance(operation, LanceOperation.Append):

@@ -92,7 +92,7 @@ class KeptRun:
 
 
 def keep_current(segment: StoredSegment, source: Source, fragment_ids: set[int]) -> KeptRun:
-    """For fragments whose vectors are known to be those that the segment was made from."""
+    """Keep a segment's entries for fragments that are known to hold the vectors it encoded."""
     return KeptRun(segment, _Rows(source, _fragments(source, fragment_ids)))
 
 
@@ -102,7 +102,7 @@ def can_be_proven(source: Source, model: Model) -> bool:
 
 
 def keep_proven(segment: StoredSegment, source: Source, fragment_ids: set[int]) -> KeptRun:
-    """For those of a live segment's fragments in which each valid row has its one current entry.
+    """Keep a live segment's entries for the fragments where each valid row has one, up to date.
 
     Lance takes a fragment from a segment when it rewrites the column there. It does not when it
     defers remapping, lays an overlay on the fragment, or moves a row that keeps its id.
@@ -154,7 +154,7 @@ class _Rows:
             each_file(lambda at: self._mark_live(at, fragments[at]), range(len(fragments)))
 
     def find(self, row_ids: NDArray[np.uint64]) -> NDArray[np.bool_]:
-        """Which of these are live rows of the fragments. They count as found from now on."""
+        """Flag the ids that are live rows of the fragments, and mark those rows as found."""
         addresses = self._source.addresses_of(row_ids).view(np.int64)
         fragment_ids, offsets = addresses >> 32, addresses & 0xFFFF_FFFF
         known = np.array(self.fragment_ids)
@@ -169,7 +169,7 @@ class _Rows:
         return sum(int((self._of(at) == _FOUND).sum()) for at in range(len(self._sizes)))
 
     def missing(self) -> Iterator[Picks]:
-        """The live rows that were not found."""
+        """Yield the live rows that were not found."""
         for at, fragment_id in enumerate(self.fragment_ids):
             states = self._of(at)
             if (states == _LIVE).any():

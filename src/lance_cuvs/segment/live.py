@@ -18,29 +18,29 @@ _METRICS = {metric.upper(): metric for metric in Metric}
 class LiveSegment:
     uuid: str
     fragment_ids: set[int]
-    """Those of this version that it covers."""
+    """The fragments of this dataset version that the segment covers."""
     version: int
-    """Of the dataset, when it was built."""
+    """The dataset's version when the segment was built."""
     base_id: int | None
     is_trained: bool
-    """False for a segment made with `train=False`, which has never had any files."""
+    """Whether the segment was trained. One made with `train=False` has never had any files."""
 
 
 @dataclass(frozen=True)
 class LiveIndex:
     name: str
     vector_field_id: int | None
-    """None for any other kind of index."""
+    """The id of the indexed vector field, or None if this is not a vector index."""
     index_type: str
     metric: Metric | None
     code_size: dict[str, int]
-    """`num_bits` and `num_sub_vectors`, where the type has them."""
+    """The index's `num_bits` and `num_sub_vectors`, where its type has them."""
     segments: dict[str, LiveSegment]
-    """By UUID, in the manifest's order."""
+    """The index's segments by UUID, in the manifest's order."""
     target_partition_size: int | None
     is_hamming: bool
     hints: dict[str, str]
-    """Like the details above, those of the first segment."""
+    """The runtime hints. Like the details above, they come from the first segment."""
 
     @property
     def fragment_ids(self) -> set[int]:
@@ -75,7 +75,7 @@ def segment_uuids(snapshot: Snapshot) -> set[str]:
 
 
 def version_with(latest: Snapshot, uuids: set[str], *, after: int) -> int | None:
-    """The newest version that has any of these segments in an index."""
+    """Find the newest version, later than `after`, that has any of these segments in an index."""
     with latest.reading("the versions up to "):
         versions = sorted(each["version"] for each in latest.dataset.version_refs())
     later = (version for version in reversed(versions) if version > after)
@@ -132,19 +132,19 @@ class ColumnIndexes:
         return name
 
     def default_name(self) -> str:
-        """As Lance's `create_index` chooses it."""
+        """Return the name that Lance's `create_index` would give an index of this column."""
         first = f"{self._column}_idx"
         names = (first if number == 1 else f"{first}_{number}" for number in count(1))
         return next(name for name in names if name not in self._all or name in self.by_name)
 
     def metric_for(self, name: str | None) -> Metric | None:
-        """That of the index of this name, or else the one that the column's indexes share."""
+        """Return the named index's metric, or else the one that all the column's indexes share."""
         indexes = [self.by_name[name]] if name in self.by_name else self.by_name.values()
         metrics = {index.metric for index in indexes}
         return metrics.pop() if len(metrics) == 1 else None
 
     def shadowing(self, name: str) -> list[str]:
-        """A warning, if other indexes would stay beside the one of this name."""
+        """Return a warning if other indexes would stay beside the one of this name."""
         if not self.by_name.keys() - {name}:
             return []
         return [
@@ -154,7 +154,7 @@ class ColumnIndexes:
         ]
 
     def change_of_metric(self, name: str | None, metric: Metric) -> list[str]:
-        """A warning, if searches that the live index serves would not use the new one."""
+        """Return a warning if searches that the live index serves would not use the new one."""
         live = self.metric_for(name)
         if live in (None, metric):
             return []

@@ -20,7 +20,7 @@ class SortedRun(Protocol):
     """Rows sorted by partition, wherever they lie."""
 
     def locate(self, partitions: NDArray[np.uint32]) -> NDArray[np.intp]:
-        """The first row of each of these partitions. Raises if the run is damaged."""
+        """Return the first row of each of these partitions. Raises if the run is damaged."""
 
     def read(self, start: int, stop: int) -> EncodedRows: ...
 
@@ -40,20 +40,20 @@ class Page(NamedTuple):
     number: int
     first_part: int
     sizes: NDArray[np.int64]
-    """The rows of each part from there on."""
+    """The number of rows in each of the page's parts, from `first_part` on."""
 
 
 class PartitionSlices(NamedTuple):
-    """Partitions, and the pieces of those that are divided."""
+    """The parts that rows are handled in: whole partitions, and pieces of the large ones."""
 
     partitions: NDArray[np.intp]
     starts: NDArray[np.int64]
-    """Within the partition."""
+    """Each part's first row, counted within its partition."""
     sizes: NDArray[np.int64]
 
     @classmethod
     def of(cls, sizes: NDArray[np.int64], rows: int, group_rows: int | None) -> PartitionSlices:
-        """Those of over `rows` are divided at multiples of `group_rows`, unless that is None."""
+        """Divide partitions of over `rows` at multiples of `group_rows`; none if that is None."""
         most_rows = max(rows // group_rows, 1) * group_rows if group_rows else int(sizes.max()) + 1
         counts = np.maximum(-(-sizes // most_rows), 1)
         partitions = np.repeat(np.arange(len(sizes)), counts)
@@ -71,13 +71,13 @@ class Window:
         codes: NDArray[np.uint8],
         counts: NDArray[np.int64],
     ) -> None:
-        """`counts` is `(runs, parts)`."""
+        """Hold the pages' rows. `counts` gives each run's rows in each part, as `(runs, parts)`."""
         self.pages, self._code_bytes = pages, codes.shape[1]
         self._row_ids = ByteTable(row_ids, 8 * counts)
         self._codes = ByteTable(codes, self._code_bytes * counts)
 
     def merged(self, page: Page) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-        """A page's row ids and codes, as bytes by row. A partition keeps the order of the runs."""
+        """Return a page's row ids and codes, as bytes by row. A partition keeps the runs' order."""
         start = page.first_part - self.pages[0].first_part
         parts = slice(start, start + len(page.sizes))
         row_ids, codes = (each.by_column(parts) for each in (self._row_ids, self._codes))
@@ -85,7 +85,7 @@ class Window:
 
 
 class Merge:
-    """Reads a window of pages at a time, so that memory does not grow with the rows."""
+    """A merge of runs. It reads a window of pages at a time, so memory does not grow with rows."""
 
     def __init__(
         self,
@@ -163,13 +163,16 @@ class Merge:
 
 
 def _shares(counts: NDArray[np.int64], start: ArrayLike, stop: ArrayLike) -> NDArray[np.int64]:
-    """Each column's rows lie run after run. How many from `start` to `stop` are each run's?"""
+    """Count each run's rows from `start` to `stop` of each column, where they lie run after run."""
     ends = counts.cumsum(axis=0)
     return np.asarray(np.clip(ends, start, stop) - np.clip(ends - counts, start, stop))
 
 
 def cut_into_groups(sizes: NDArray[np.int64], most: int) -> list[int]:
-    """Group neighbours up to a total of `most`. None is empty; a larger one stands alone."""
+    """Return the bounds of groups of neighbouring sizes, each with a total of at most `most`.
+
+    No group is empty, and a size above `most` stands alone.
+    """
     ends, cuts, done = sizes.cumsum(), [0], 0
     while done < sizes.sum():
         smallest = ends[ends.searchsorted(done, "right")]

@@ -15,17 +15,17 @@ from lance_cuvs.runtime.threads import each_file
 
 _MOST_VERSIONS, _FEWEST_VERSIONS = 32, 8
 _MOST_FRAGMENTS = 1 << 16
-"""In all the manifests that are read, which bounds the time."""
+"""The most fragments in all the manifests that are read, which bounds the time."""
 
 
 class Readers:
-    """The releases of Lance that the newest manifests name are taken to be in use."""
+    """A table's readers, taken to be the releases of Lance that its newest manifests name."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
 
     def fault(self, index_type: str, metric: Metric) -> str | None:
-        """Why they would search that type wrongly, if they would."""
+        """Say why the table's readers would search that type wrongly, if they would."""
         needed = QUANTIZERS[index_type].oldest_reader(metric)
         if not (needed and self._oldest and self._oldest < (needed,)):
             return None

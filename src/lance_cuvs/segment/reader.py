@@ -32,7 +32,7 @@ _BLOCK_BYTES = 1 << 20
 
 
 class SegmentReader:
-    """Reads each part on first use. Safe to share between threads."""
+    """A thread-safe reader of one segment, which reads each part on first use."""
 
     def __init__(self, snapshot: Snapshot, uuid: str, base_id: int | None = None) -> None:
         self.uuid, self._snapshot, self._base_id = uuid, snapshot, base_id
@@ -50,7 +50,7 @@ class SegmentReader:
 
     @cached_property
     def partition_sizes(self) -> NDArray[np.int64]:
-        """Entries of dead rows count too."""
+        """The number of entries in each partition, including those of dead rows."""
         with self._reading():
             buffers, rows = partial(self._buffer, AUXILIARY_FILE), self._auxiliary_file.num_rows()
             return layout.partition_sizes(self._schema, buffers, rows)
@@ -74,7 +74,7 @@ class SegmentReader:
 
     @property
     def has_loss(self) -> bool:
-        """Whether we wrote it, with search codes."""
+        """Whether the segment stores a search loss, as only ours with search codes do."""
         return layout.loss_buffer(self._index_schema) is not None
 
     @cached_property
@@ -91,7 +91,7 @@ class SegmentReader:
     def rows(
         self, start: int, sizes: NDArray[np.int64]
     ) -> tuple[NDArray[np.uint64], NDArray[np.uint8]]:
-        """The ids and codes of parts of these sizes. No part may divide an interleaved group."""
+        """Read the ids and codes of consecutive parts. None may divide an interleaved group."""
         quantizer = self._parsed_model.quantizer
         row_ids, *fields = self._read(self._auxiliary_file, start, start + int(sizes.sum()))
         first, *others = map(to_bytes, fields)
@@ -103,7 +103,7 @@ class SegmentReader:
     def scan(
         self, look_at: Callable[[EncodedRows], object], only: NDArray[np.uint32] | None = None
     ) -> None:
-        """Show every entry, or those of some partitions, in small blocks and on several threads.
+        """Pass every entry, or those of some partitions, to `look_at`: in blocks, on threads.
 
         IVF_PQ's partitions are never divided.
         """
@@ -163,7 +163,7 @@ class SegmentReader:
         return self._open(AUXILIARY_FILE)
 
     def _open(self, name: str, *columns: str) -> LanceFileReader:
-        """Once for each thread: Lance's reader raises when two use it at a time."""
+        """Return this thread's reader of a file: Lance's raises when two use it at a time."""
         key = threading.get_ident(), name, columns
         if key not in self._readers:
             with self._reading():

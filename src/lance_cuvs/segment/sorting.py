@@ -22,7 +22,7 @@ class EncodedRows(NamedTuple):
     row_ids: NDArray[np.uint64]
     partition_ids: NDArray[np.uint32]
     codes: NDArray[np.uint8]
-    """`(rows, code bytes)`."""
+    """The rows' codes, `(rows, code bytes)`."""
 
     @classmethod
     def empty(cls, rows: int, code_bytes: int) -> EncodedRows:
@@ -46,7 +46,7 @@ class EncodedRows(NamedTuple):
 
 
 def sorting_row_bytes(shape: ModelShape) -> int:
-    """An encoded row, and its key in the sort."""
+    """Return the bytes that sorting takes for a row: the encoded row and its sort key."""
     return shape.encoded_bytes + 4
 
 
@@ -76,7 +76,7 @@ class PartitionSort:
         self.page_starts = range(0, count, self._page_rows)
 
     def page(self, start: int) -> EncodedRows:
-        """The sorted rows from one of `page_starts` to the next."""
+        """Return the sorted rows from one of `page_starts` to the next."""
         count = min(self._page_rows, len(self._keys) - start)
         page = EncodedRows(*(pooled((count, *each.shape[1:]), each.dtype) for each in self._rows))
         self._gather(start, page)

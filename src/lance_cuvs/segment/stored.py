@@ -27,7 +27,7 @@ _LEGACY_FOOTERS = [b"\0\0" + bytes([minor, 0]) + b"LANC" for minor in (1, 2)]
 _READ_BYTES = 4 << 20
 _MOST_REPEATS = 32
 _RUN_BYTES = 256
-"""A suspicious run of zeros. It is short, as Lance cuts a zeroed block up when it copies it."""
+"""The length of a suspicious run of zeros: short, as Lance cuts a zeroed block up in copying it."""
 _TURN_BYTES = 128 << 20
 _ROWS_FOR_CODEWORDS = 4096
 _MOST_ZERO_CODEWORDS = 4
@@ -45,25 +45,26 @@ class Signs(NamedTuple):
 
 
 class StoredSegment(SegmentReader):
-    """Checks of the codes take a `turn`: any number, which picks a part of bounded size.
+    """A segment in a dataset, with checks for damage.
 
-    Successive turns cover the file, and None is all of it.
+    Checks of the codes take a `turn`: any number, which picks a part of bounded size. Successive
+    turns cover the file, and None is all of it.
     """
 
     @property
     def is_readable(self) -> bool:
-        """Not so if it is damaged, in Lance's legacy format, or made with `train=False`."""
+        """Whether the segment is trained, undamaged, and not in Lance's legacy format."""
         return self.damage is None and self._footers[INDEX_FILE] not in _LEGACY_FOOTERS
 
     @property
     def model(self) -> Model:
-        """Raises `InvalidModelError`, with the cause, if we could not code rows as it has them."""
+        """The segment's model. Raises `InvalidModelError`, saying why, if we cannot code by it."""
         if not self.is_readable:
             raise InvalidModelError("it is untrained, damaged, or in Lance's legacy format")
         return self._parsed_model
 
     def has_model(self, model: Model) -> bool:
-        """As Lance sees it: codes chosen in any way can lie side by side."""
+        """Whether the segment has this model as Lance sees it, however the codes were chosen."""
         try:
             return self.model.fingerprint() == with_loss(model, None).fingerprint()
         except InvalidModelError:
@@ -71,7 +72,7 @@ class StoredSegment(SegmentReader):
 
     @cached_property
     def damage(self) -> str | None:
-        """What keeps Lance from searching it, judged by all but its codes.
+        """The damage that keeps Lance from searching the segment, judged by all but its codes.
 
         A store that does not answer raises, and is not taken for damage.
         """
@@ -130,7 +131,7 @@ class StoredSegment(SegmentReader):
     def _verdict(
         self, check: Callable[[], Verdict], *faults: type[Exception], failed: Verdict
     ) -> Verdict:
-        """The result of `check`, or `failed` if it raises twice while the store answers."""
+        """Return the result of `check`, or `failed` if it raises twice while the store answers."""
         for _ in range(2):
             with suppress(StorageError, *faults):
                 return check()
@@ -183,7 +184,7 @@ class StoredSegment(SegmentReader):
         return self._read_footers()
 
     def _read_footers(self) -> dict[str, bytes | None]:
-        """Each file's last bytes: its version, and the format's mark."""
+        """Read each file's last bytes: its version, and the format's mark."""
 
         def footer(name: str) -> bytes | None:
             size = self._folder.size(name)

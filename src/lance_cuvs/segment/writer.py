@@ -1,4 +1,4 @@
-"""From runs of sorted rows to the two files of a segment."""
+"""Writing runs of sorted rows as the two files of a segment."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ class Contents:
     runs: Sequence[SortedRun]
     partition_sizes: NDArray[np.int64]
     interleaved: bool
-    """As Lance searches codes. It loads them faster so, but cannot merge them before a commit."""
+    """Whether to store the codes in the order that Lance searches. It loads those faster, but
+    cannot merge them before a commit."""
 
 
 def write_files(

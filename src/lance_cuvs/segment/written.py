@@ -24,10 +24,10 @@ class WrittenSegment:
     target_partition_size: int
     hints: dict[str, str]
     is_update: bool
-    """Whether it goes on from a live index, and is of use only beside that index's model."""
+    """Whether the segment continues a live index, and so is of use only with that index's model."""
 
     def entry(self, name: str, version: int, fragment_ids: set[int]) -> lance.Index:
-        """`version` is one in which those fragments hold the encoded vectors."""
+        """Make the manifest entry. In `version`, those fragments must hold the encoded vectors."""
         return layout.manifest_entry(
             uuid=self.files.uuid,
             name=name,
@@ -40,7 +40,7 @@ class WrittenSegment:
         )
 
     def usable_in(self, snapshot: Snapshot) -> set[int]:
-        """The fragments of that version for which the files are there, intact and current."""
+        """Return that version's fragments for which the files are there, intact and current."""
         if self.provenance.version > snapshot.version or self.files.fault(snapshot):
             return set()
         return self.provenance.current_in(snapshot)
@@ -52,7 +52,7 @@ class WrittenSegment:
 def entries(
     name: str, handle: Snapshot, claims: Sequence[tuple[WrittenSegment, set[int]]]
 ) -> list[lance.Index]:
-    """For a commit on `handle`, in which each segment's fragments were shown to be current."""
+    """Make the manifest entries for a commit on `handle`, where each claim was shown current."""
     # Lance compares each fragment with the entry's version, and drops all if that is gone.
     versions = {}
     for encoded in {each.provenance.version for each, _ in claims}:
@@ -64,7 +64,7 @@ def entries(
 def default_partition_size(
     report: Report, source_rows: int, dataset_rows: int, num_partitions: int
 ) -> int:
-    """The dataset's live vectors for each partition, as Lance's `create_index` records it.
+    """Return the dataset's live vectors per partition, as Lance's `create_index` records them.
 
     `optimize_indices` joins partitions far below it, so where most rows have no vector it is
     held to twice the real mean. Both are scaled up from the `source_rows` that were encoded.

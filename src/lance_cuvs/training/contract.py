@@ -23,18 +23,19 @@ class TrainingOptions:
     seed: int
     progress: Progress
     votes: Callable[[], Votes | None]
-    """Waits for the poll for hubs, which the host holds meanwhile."""
+    """A function that waits for the poll for hubs, which runs on the host beside training."""
     threads: int = 1
-    """The most that a backend which computes on the host may use."""
+    """The most threads that a backend which computes on the host may use."""
     centroids: Floats | None = None
     """Centroids to use instead of training any."""
     notes: list[str] = field(default_factory=list)
-    """Takes a sentence for the report from each refinement that changed the model."""
+    """The report's notes, to which each refinement that changed the model adds a sentence."""
 
 
 SHORTLIST = 8
 Pricer = Callable[[Model | None], Floats]
-"""Each pair's cost, times any factor: as Lance would find it by a model's codes, or else truly."""
+"""A function that gives the cost of each pair of query and row, up to a common factor: as Lance
+would find it by a model's codes, or exactly for None."""
 
 
 class TrainedSample(Protocol):
@@ -45,17 +46,20 @@ class TrainedSample(Protocol):
     def labels(self, points: NDArray[np.int32]) -> NDArray[np.uint32]: ...
 
     def quantized(self, points: NDArray[np.int32], scale: float) -> NDArray[np.float32]:
-        """What PQ codes of these rows, times `scale`."""
+        """Return the vectors that PQ quantizes for these rows, times `scale`."""
 
     def pricer(
         self, queries: NDArray[np.float64], points: NDArray[np.int32], scale: float
     ) -> Pricer:
-        """For `(queries, neighbours)` points. `scale` brings what is quantized to about 1."""
+        """Make a pricer of `(queries, neighbours)` points.
+
+        `scale` brings the vectors that are quantized to a length of about 1.
+        """
 
     def shortlists(
         self, queries: NDArray[np.float64], chunks: list[NDArray[np.int32]]
     ) -> Iterator[tuple[NDArray[np.float32], NDArray[np.intp]]]:
-        """For each chunk of points, `(queries, SHORTLIST)` scores and places in the chunk.
+        """Yield each chunk's best scores and their places in it, both `(queries, SHORTLIST)`.
 
         Each is about the best among the places with one remainder by `SHORTLIST`. A higher score
         is a nearer row, whatever its chunk.
@@ -66,11 +70,11 @@ class TrainedSample(Protocol):
 class Trained:
     centroids: Floats
     codewords: Floats
-    """For the shape's `sub_spaces`, which may be none."""
+    """The codewords of the shape's `sub_spaces`, which may be none."""
     partition_sizes: NDArray[np.int64]
-    """Within the sample."""
+    """The number of the sample's rows in each partition."""
     iterations: dict[str, int]
     seconds: dict[str, float]
     rechecked: int = 0
     sample: TrainedSample | None = None
-    """Needed for search codes. It lasts as long as the trainer."""
+    """The sample, which search codes are learnt from. It lasts as long as the trainer."""

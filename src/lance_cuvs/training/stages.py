@@ -23,21 +23,22 @@ from lance_cuvs.training.weighting import codebook_points
 
 _FEWEST_CODEWORD_SEEDS = 16
 _FEWEST_PARTITION_SEEDS = 128
-"""Growing from fewer evens out the dense core around hubs, and so costs recall for an nprobes."""
+"""The fewest seeds to grow partitions from. Growing from fewer evens out the dense core around
+hubs, which costs recall at a given nprobes."""
 _FEW_PARTITIONS, _THEIR_FEWEST_SEEDS = 32, 4
-"""Searches probe most of so few, so their error counts, and with it the luck of random seeds.
-Without hubs they are grown too."""
+"""The count below which partitions without hubs are grown too, and their fewest seeds.
+Searches probe most of so few, so their error counts, and with it the luck of random seeds."""
 
 
 class PartitionClusters(Partitions, Protocol):
     def rechecked(self) -> int:
-        """How many rows the last step settled in float64."""
+        """Count the rows that the last step settled in float64."""
 
     def quantized_squares(self, points: NDArray[np.int32]) -> NDArray[np.float64]:
-        """The squared length of what is quantized for these rows after the last step."""
+        """Return the squared length of what is quantized for these rows after the last step."""
 
     def codebook_clusters(self, points: NDArray[np.int32]) -> Clusters:
-        """One subspace per sub-vector, over what is quantized for these rows."""
+        """Make clusters of what is quantized for these rows, with a subspace per sub-vector."""
 
 
 def fit_partitions(
@@ -48,7 +49,7 @@ def fit_partitions(
     groups: Groups | None = None,
     on_iteration: Callable[[int], object] = lambda done: None,
 ) -> tuple[Step, int]:
-    """Return the final centroids' own assignment, and the number of iterations run."""
+    """Fit the centroids. Return their own assignment, and the number of iterations run."""
     size, most = shape.num_partitions, options.max_iters
     if options.centroids is not None:
         start_from(partitions, options.centroids.astype(np.float64, copy=False), size, rng)
@@ -71,7 +72,10 @@ def serve_hubs(
     options: TrainingOptions,
     rng: np.random.Generator,
 ) -> Step | None:
-    """The new assignment, if there are hubs. It is undone if repairing it takes the gain away."""
+    """Move centroids to favour hubs. Return the new assignment, or None if none was moved.
+
+    The move is undone if repairing the partitions takes its gain away.
+    """
     if (votes := options.votes()) is None:
         return None
     before = partitions.stored().copy()
@@ -98,7 +102,7 @@ def fit_codewords(
     rng: np.random.Generator,
     on_iteration: Callable[[int], object] = lambda done: None,
 ) -> int:
-    """Return the number of iterations run."""
+    """Fit the codewords of every sub-space, and return the number of iterations run."""
     return run_kmeans(
         codes, shape.sub_spaces.size, balanced=False, max_iters=max_iters, rng=rng,
         fewest_seeds=_FEWEST_CODEWORD_SEEDS, on_iteration=on_iteration,

@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 from lance_cuvs.model import ModelShape
 
 MOST_REPEATS = 4
-"""A small sample may yield this many times its own rows."""
+"""The most points that a small sample may yield, as a multiple of its rows."""
 _CANDIDATES_PER_POINT = 2
 _FEWEST_ROWS_PER_CODEWORD = 8
 _LIGHTEST, _HEAVIEST = 1 / 16, 4.0
 _NOTABLE = 0.1
 _ALIKE = 1.35
 _NEARLY_ONE = 0.7
-"""From this weight on none is left out, so that ordinary data keeps each of its rows."""
+"""The weight from which a row is never left out, so that ordinary data keeps all its rows."""
 
 
 def codebook_points(
@@ -51,7 +51,7 @@ def codebook_points(
 
 
 def evenly_drawn(total: int, most: int, rng: np.random.Generator) -> NDArray[np.int32]:
-    """One place from each of `most` runs, or every place."""
+    """Draw one place from each of `most` even runs, or every place if `total` is no more."""
     if total <= most:
         return np.arange(total, dtype=np.int32)
     bounds = np.arange(most + 1) * total // most

@@ -17,7 +17,7 @@ from lance_cuvs.runtime.arguments import MAX_PARTITIONS
 from lance_cuvs.runtime.errors import InvalidArgumentError, InvalidColumnError, InvalidDataError
 
 MAX_QUERIES = MAX_PARTITIONS
-"""Backends treat queries as centroids."""
+"""The most queries in a call. Backends treat queries as centroids, so the limit is the same."""
 
 _FAULTS = {
     RowStatus.NON_FINITE: "holds NaN, infinity or a null component",
@@ -35,7 +35,7 @@ def refuse_multivectors(column: VectorColumn) -> None:
 
 
 def parse_queries(queries: Any, column: VectorColumn, metric: Metric) -> NDArray[np.float64]:
-    """`(queries, dimension)`, of unit length for cosine."""
+    """Check the caller's queries. Return `(queries, dimension)`, of unit length for cosine."""
     matrix, nulls = to_matrix("queries", queries, takes_integers=True)
     if matrix.ndim not in (1, 2) or matrix.shape[-1] != column.dimension or not matrix.size:
         raise InvalidArgumentError(
@@ -59,7 +59,7 @@ def parse_queries(queries: Any, column: VectorColumn, metric: Metric) -> NDArray
 def draw_queries(
     source: Source, metric: Metric, count: int, seed: int
 ) -> tuple[NDArray[np.float64], NDArray[np.uint64]]:
-    """Like `parse_queries`, with the id of the row that each came from."""
+    """Draw valid rows as queries, of unit length for cosine. Return them and their row ids."""
     rows, row_ids = draw_rows(source, metric, count, seed, most_reads=source.num_rows)
     if not len(rows):
         raise InvalidDataError(

@@ -1,4 +1,4 @@
-"""The index types: what each trains, and how it codes, judges and scores a row."""
+"""The index types: what each trains, and how it codes, checks and decodes a row."""
 
 from lance_cuvs.model.quantizers.base import Quantizer
 from lance_cuvs.model.quantizers.flat import FlatQuantizer
@@ -15,7 +15,7 @@ CODINGS = [*QUANTIZERS, "IVF_PQ:search"]
 
 
 def parse_index_type(index_type: object) -> str:
-    """Also takes LanceDB's spelling, such as `IvfRq`."""
+    """Return an index type's name, given in Lance's spelling or LanceDB's, such as `IvfRq`."""
     unbroken = {name.replace("_", ""): name for name in QUANTIZERS}
     if isinstance(index_type, str):
         index_type = unbroken.get(index_type.strip().upper(), index_type)

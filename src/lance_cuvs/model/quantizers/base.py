@@ -21,12 +21,12 @@ if TYPE_CHECKING:
     from lance_cuvs.numerics.arrays import Floats
 
 Codes = NDArray[np.uint8]
-"""`(rows, code bytes)`. A row has the values of its quantizer's `fields`, one after another."""
+"""Codes as `(rows, code bytes)`. A row has the values of its quantizer's `fields`, in order."""
 
 
 @dataclass(frozen=True)
 class SubSpaces:
-    """Those that k-means trains a codebook in: `count`, each of `size` codewords."""
+    """The sub-spaces that k-means trains a codebook in: `count`, each of `size` codewords."""
 
     count: int = 0
     size: int = 0
@@ -47,32 +47,32 @@ class Learnt:
 
     centroids: Floats
     codewords: Floats
-    """As `Quantizer.sub_spaces` asked."""
+    """The trained codewords, in the shape of `Quantizer.sub_spaces`."""
     observed: Floats
     """What `Quantizer.observe` made of rows from all over the sample."""
     seed: int
 
 
 NARROWEST_CODED = 64
-"""A row of fewer components can take a `Coder` as much scratch as one of this many."""
+"""The least dimension to plan a `Coder`'s scratch for: a narrower row can take as much."""
 
 
 class Coder(Protocol):
-    """A model's codes in array code. Points are valid float64 rows, of unit length for cosine."""
+    """An encoder in array code. Points are valid float64 rows, of unit length for cosine."""
 
     def encode(self, points: Any, partition_ids: Any) -> tuple[Any, NDArray[np.bool_] | None]:
-        """The codes, and which rows had to be settled in float64 if any can."""
+        """Return the codes, and which rows were settled in float64, or None if none can be."""
 
 
 class CodeChecker(Protocol):
     def faults(
         self, points: NDArray[np.float64], partition_ids: NDArray[np.uint32], codes: Codes
     ) -> NDArray[np.bool_]:
-        """Which codes are wrong for their points, given the partitions, by more than rounding."""
+        """Flag the codes that are wrong for their points and partitions by more than rounding."""
 
 
 class Decoder(Protocol):
-    """Lance ranks rows by the distance, or the dot product, between these two kinds of vector."""
+    """A map of codes and queries to the vectors whose distance or dot product Lance ranks by."""
 
     by_dot: bool
 
@@ -83,11 +83,11 @@ class Decoder(Protocol):
 
 @dataclass(frozen=True)
 class Quantizer(ABC):
-    """A type and its code size. What it learns or draws is the model's `codebook`."""
+    """An index type and its code size. What it learns or draws is the model's `codebook`."""
 
     index_type: ClassVar[str]
     defaults: ClassVar[Mapping[str, int | None]] = {}
-    """The arguments that apply to this type. None follows from the dimension."""
+    """The arguments that apply to this type, and their defaults. None means set by dimension."""
     bit_choices: ClassVar[Sequence[int]] = ()
     code_choices: ClassVar[Sequence[str]] = ("nearest",)
     codes: ClassVar[str] = "nearest"
@@ -96,7 +96,7 @@ class Quantizer(ABC):
     """The lowest of our formats, for models and for artifacts, that holds this type."""
     shard_column: ClassVar[str] = "code"
     group_rows: ClassVar[int | None] = 1
-    """The rows that `interleave` mixes, from a partition's first on. None is all of them."""
+    """How many rows `interleave` mixes at a time, from a partition's first on. None means all."""
     observed_rows: ClassVar[int] = 0
     """About how many rows of the sample `observe` is shown."""
 
@@ -131,26 +131,26 @@ class Quantizer(ABC):
 
     @classmethod
     def create(cls, dimension: int, options: Mapping[str, Any]) -> Self:
-        """`options` have a value, or None, for each of `defaults`."""
+        """Make a quantizer from `options`, which have a value or None for each of `defaults`."""
         return cls(dimension, **{name: options[name] for name in cls.defaults})
 
     @classmethod
     def restored(cls, dimension: int, num_bits: int | None, codebook: NDArray[Any]) -> Self:
-        """From a saved model, which has the codebook as a matrix."""
+        """Make the quantizer of a saved model, which has the codebook as a matrix."""
         return cls(dimension, num_bits)
 
     @abstractmethod
     def __str__(self) -> str:
-        """The code size, in words."""
+        """Describe the code size in words."""
 
     @property
     def coding(self) -> str:
-        """Names the coder that a flavour needs: one of `CODINGS`."""
+        """The name of the coder that a flavour needs: one of `CODINGS`."""
         return f"{self.index_type}:search" if self.codes == "search" else self.index_type
 
     @property
     def label(self) -> str:
-        """What a fingerprint covers beside the model's arrays."""
+        """The text that a fingerprint covers beside the model's arrays."""
         return f" {self.index_type} {self.dimension} {self.num_bits}"
 
     @property
@@ -159,12 +159,12 @@ class Quantizer(ABC):
 
     @property
     def coding_seconds(self) -> float:
-        """What a row costs one core, beside finding its centroid and any codewords."""
+        """The time that one core takes to code a row, beside finding its centroid and codewords."""
         return 0.0
 
     @property
     def coder_values(self) -> int:
-        """How many the array coder holds, beside the model's."""
+        """The number of values that the array coder holds, beside the model's own."""
         return 0
 
     @property
@@ -172,26 +172,26 @@ class Quantizer(ABC):
     def codebook_shape(self) -> tuple[int, ...]: ...
 
     def observe(self, rows: Floats, metric: Metric) -> Floats:
-        """What `trained` needs of each of these valid rows. Their memory is about to be reused."""
+        """Return what `trained` needs of each of these valid rows, whose memory will be reused."""
         return rows.copy()
 
     @abstractmethod
     def trained(self, shape: ModelShape, learnt: Learnt) -> tuple[Floats, NDArray[Any]]:
-        """The model's centroids and codebook."""
+        """Make the model's centroids and codebook from what training found."""
 
     def warnings(self, model: Model, observed: Floats) -> list[str]:
-        """Warnings, if Lance will search these rows poorly with this type."""
+        """Return warnings if Lance will serve these rows poorly with this type."""
         return []
 
     @abstractmethod
     def fields(self, element: pa.DataType) -> list[pa.Field]:
-        """The columns of Lance's index file after `_rowid`, for vectors of that element type."""
+        """List the columns of Lance's index file after `_rowid`, for that element type."""
 
     def interleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:  # noqa: B027
         """Put the bytes of partitions of these sizes in the order that Lance searches."""
 
     def deinterleave(self, first_field: Codes, sizes: NDArray[np.int64]) -> None:  # noqa: B027
-        """The inverse of `interleave`."""
+        """Undo `interleave`, in place."""
 
     @classmethod
     def lance_miscodes(cls, metric: Metric) -> bool:
@@ -200,18 +200,18 @@ class Quantizer(ABC):
 
     @classmethod
     def oldest_reader(cls, metric: Metric) -> int:
-        """The first major release of Lance that searches the type rightly."""
+        """Return the first major release of Lance that searches the type rightly."""
         return 0
 
     @abstractmethod
     def coder(self, model: Model, xp: ModuleType) -> Coder:
-        """`xp` is NumPy or CuPy. This and the next two are safe to share between threads."""
+        """Make a coder in `xp`, NumPy or CuPy. Coders and checkers are thread-safe."""
 
     @abstractmethod
     def checker(self, model: Model) -> CodeChecker: ...
 
     def lenient_checker(self, model: Model) -> CodeChecker:
-        """A judge that also passes the codes of Lance's own encoder."""
+        """Make a checker that also passes the codes of Lance's own encoder."""
         return self.checker(model)
 
     @abstractmethod

@@ -24,19 +24,21 @@ Singles = NDArray[np.float32]
 _FEWEST_POLLED, _MOST_POLLED, _MOST_VALUES = 1280, 8192, 1 << 22
 _FIRST_VOTERS, _VOTERS, _VOTES = 256, 2560, 4
 HELD_OUT = 5
-"""One voter in this many only judges the steps."""
+"""The stride of the held-out voters, which only score the ascent's steps and do not steer them."""
 _THIN = 16
 _HUBNESS = 5.0
-"""Times the chance that two voters choose the same row. Ordinary embeddings have 1 to 3."""
+"""The threshold for hubs: how many times more often than by chance two voters choose the same row.
+Ordinary embeddings have 1 to 3."""
 MOST_MOVED, MOST_PROBES = 64, 16
 FARTHEST = 1e8
 SCORES_PER_BLOCK = 1 << 19
 
 
 def polled_rows(shape: ModelShape, rows: int) -> int:
-    """How many of a sample's rows are looked at; none where too few would fit.
+    """Return how many of a sample's rows are polled for hubs.
 
-    Nor with more partitions than could be polled, for which the climb would outlast training.
+    None are if too few would fit, or if there is one partition or more than could be polled, for
+    which the climb would outlast training.
     """
     count = min(rows, _MOST_POLLED, _MOST_VALUES // shape.dimension)
     return count if count >= _FEWEST_POLLED and 1 < shape.num_partitions <= _MOST_POLLED else 0
@@ -51,18 +53,19 @@ def poll_bytes(shape: ModelShape, rows: int) -> int:
 @dataclass(frozen=True)
 class Votes:
     rows: Singles
-    """`(value - centre) * scale`; for dot of unit length, which changes no partition or probe."""
+    """The polled rows, as `(value - centre) * scale`. For dot they have unit length, which changes
+    no partition or probe."""
     centre: Floats | float
     scale: float
     by_dot: bool
     choices: NDArray[np.intp]
-    """`(voters, votes)`: the neighbours of the first rows."""
+    """The neighbours that each voter chose, `(voters, votes)`. The voters are the first rows."""
     is_thin: bool
-    """Most hubs were not polled, so the held-out voters chose among rows of their own."""
+    """Whether the poll missed most hubs, so the held-out voters chose among rows of their own."""
 
 
 class PolledRows:
-    """Keeps evenly spaced rows of a sample on the host, as the sample is read."""
+    """Evenly spaced rows of a sample, kept on the host as the sample is read."""
 
     def __init__(self, shape: ModelShape, sample_rows: int) -> None:
         count = polled_rows(shape, sample_rows)
@@ -78,7 +81,7 @@ class PolledRows:
 
 
 def poll(polled: Floats, table_rows: int, metric: Metric, seed: int) -> Votes | None:
-    """None unless there are hubs among these valid rows of the column."""
+    """Poll these valid rows of the column. Return the votes, or None if there are no hubs."""
     if len(polled) < _FEWEST_POLLED:
         return None
     by_dot, order = metric.by_dot, np.random.default_rng([seed, 3]).permutation(len(polled))

@@ -1,4 +1,4 @@
-"""Makes searches probe the partitions that hold hubs.
+"""Moving centroids so that searches probe the partitions that hold hubs.
 
 K-means does not see hubs, so whether their partitions are probed early is luck. Here the centroids
 climb the gradient of a smoothed
@@ -30,17 +30,20 @@ from lance_cuvs.training.hubs import (
 )
 
 _LEAST_THIN_GAIN = 0.1
-"""A thin poll's neighbours are not the table's: a gain of 0.02 for them has lost 0.04."""
+"""The least gain that counts in a thin poll. Its neighbours are not the table's: a gain of 0.02
+for them has lost 0.04."""
 _STEPS, _STRIDE, _MOMENTUM = 30, 0.8, 0.7
 _ASSIGNING, _PROBING = 0.15, 0.3
-"""How soft each choice is made. Like the stride, in standard deviations of a row's scores."""
+"""The softness of assigning and of probing: like the stride, in standard deviations of a row's
+scores."""
 _CROWDED, _OVERSIZED = 3.5, 4.5
-"""Times the mean size: short of where `repair` would break the partition up."""
+"""The sizes at which a partition is penalised and refused, as multiples of the mean. Both are
+short of where `repair` would break it up."""
 _GAUGING_POINTS = 256
 
 
 def favour_hubs(centroids: NDArray[np.float64], votes: Votes) -> NDArray[np.float64] | None:
-    """Better centroids, or None."""
+    """Return centroids with which searches find more hubs, or None if the ascent finds none."""
     narrow = narrowed(centroids, votes.centre, votes.scale)
     ascent = _Ascent(votes.rows, votes.choices, narrow, votes.by_dot)
     if (climbed := ascent.climb(_LEAST_THIN_GAIN * votes.is_thin)) is None:
@@ -51,7 +54,7 @@ def favour_hubs(centroids: NDArray[np.float64], votes: Votes) -> NDArray[np.floa
 
 
 def share_found(centroids: NDArray[np.float64], votes: Votes) -> float:
-    """Of the held-out voters' neighbours, in the partitions that those would probe."""
+    """Return the share of the held-out voters' neighbours that lie in partitions they probe."""
     narrow = narrowed(centroids, votes.centre, votes.scale)
     biases, found = biases_of(narrow, votes.by_dot), []
     judges, probes = np.arange(0, len(votes.choices), HELD_OUT), _probes_among(len(narrow))
@@ -74,11 +77,11 @@ class _Outcome:
     """The objective's two terms, unsmoothed, for the held-out voters."""
     is_oversized: bool
     slopes: Singles
-    """`(points, moved)`: the smoothed objective's gradient by each score."""
+    """The smoothed objective's gradient by each score, `(points, moved)`."""
 
 
 class _Ascent:
-    """The points are the voters, and then the rows that they chose.
+    """A gradient ascent of the centroids. Its points are the voters, then the rows they chose.
 
     Only the partitions with the most votes move. A point's best scores among the others are kept,
     so that a step costs the same however many partitions there are.
@@ -121,10 +124,10 @@ class _Ascent:
             ],
             axis=1,
         )
-        """Each voter's, for the fixed partition that each of its choices would fall to."""
+        """Each voter's score for the fixed partition that each of its choices would fall to."""
 
     def climb(self, least_gain: float) -> Singles | None:
-        """The best place for the moved centroids, unless that is where they were."""
+        """Return the best place for the moved centroids, or None if that is where they were."""
         centroids, best, velocity = self._start, None, np.zeros_like(self._start)
         outcome = self._outcome(centroids)
         found, record = outcome.found + least_gain, outcome.found - outcome.scanned
@@ -148,7 +151,7 @@ class _Ascent:
         return best
 
     def _effects(self, steps: Singles, centroids: Singles) -> Singles:
-        """How much each centroid's step would change its scores."""
+        """Measure how much each centroid's step would change its scores."""
         changes = self._points[:_GAUGING_POINTS] @ steps.T
         if not self._by_dot:
             changes -= np.vecdot(steps, centroids)
@@ -203,6 +206,6 @@ class _Ascent:
 
 
 def _soft_step(values: Singles) -> tuple[Singles, Singles]:
-    """From 0 to 1, and its slope. With long tails, a partition far behind is still drawn on."""
+    """Return a smooth step from 0 to 1, and its slope. Long tails still pull a far partition."""
     damping = 1 / (2 + np.abs(values).clip(max=FARTHEST))
     return (1 + values.clip(-FARTHEST, FARTHEST) * damping) / 2, damping * damping
