@@ -80,7 +80,7 @@ def test_help_imports_nothing_heavy():
         ("build d.lance -o a --fragment-ids 9", 1, "--fragment-ids holds [9]"),
         ("build d.lance -o a --fragment-ids ''", 2, "empty"),
         ("build d.lance -o a --ray-address 127.0.0.1:1", 2, "needs --executor ray"),
-        ("build d.lance -o a --executor ray --devices 0", 2, "Ray chooses"),
+        ("build d.lance -o a --executor ray --devices 0", 2, "Ray assigns"),
         ("index d.lance -o a --index-type IVF_XY", 1, "--index-type 'IVF_XY'"),
         ("index d.lance -o a --name ' '", 1, "--name ' ' cannot name"),
         ("index d.lance -o a --target-partition-size 0", 1, "--target-partition-size 0"),

@@ -13,7 +13,6 @@ import audits
 import lance_cuvs
 from histories import vector_array
 from lance_cuvs import QualityWarning, describe_index
-from lance_cuvs.lance_io.source import Source
 from lance_oracle import read_index
 from samples import METRICS, blobs, write
 from upkept import update
@@ -221,10 +220,9 @@ def test_describing_reads_a_sample_of_fixed_size(tmp_path, monkeypatch, folded, 
     if folded:
         update(dataset, max_segments=1)
     insert(dataset, OLD[1000:])
-    spans, taken, take = audits.spans_read(monkeypatch), [], Source.take
-    monkeypatch.setattr(Source, "take", lambda *each: taken.append(each[1].rows) or take(*each))
+    spans = audits.spans_read(monkeypatch, picks := [])
     describe_index(dataset)
-    assert not spans and 1000 < sum(taken) <= most
+    assert not spans and 1000 < sum(each.rows for each in picks) <= most
 
 
 @pytest.mark.parametrize(

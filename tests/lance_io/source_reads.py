@@ -48,7 +48,7 @@ def read_all(source, span_rows=100, capacity=64):
 
 
 def take_all(source, positions, max_rows=100, capacity=64):
-    return collect(source, source.take, source.pick(np.array(positions), max_rows), capacity)
+    return collect(source, source.read, source.pick(np.array(positions), max_rows), capacity)
 
 
 def assert_holds(read, row_ids, vectors, null_row_ids):

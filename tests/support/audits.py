@@ -56,12 +56,16 @@ def commit(dataset, segment, *others):
     return dataset.commit_existing_index_segments(**segment.commit_options(dataset, *others))
 
 
-def spans_read(monkeypatch):
-    """A list that gains each span of vectors that is read from now on."""
+def spans_read(monkeypatch, picks=None):
+    """A list that gains each span of vectors that is read from now on. `picks` gains the rest."""
     spans, read = [], Source.read
 
     def recorded(source, span, buffer):
-        spans.append(span)
+        is_picked = getattr(span, "positions", None) is not None
+        if not is_picked:
+            spans.append(span)
+        elif picks is not None:
+            picks.append(span)
         return read(source, span, buffer)
 
     monkeypatch.setattr(Source, "read", recorded)

@@ -53,6 +53,6 @@ class Resources:
         named = [origin for origin, ids in self.request.allowlists.items() if ids != [CPU.id]]
         if self.uses_ray and named:
             raise UsageError(
-                f'{" and ".join(named)} cannot be used with executor="ray", as Ray chooses the '
+                f'{" and ".join(named)} cannot be used with executor="ray", as Ray assigns the '
                 "GPUs; leave it unset, and start each node with CUDA_VISIBLE_DEVICES."
             )

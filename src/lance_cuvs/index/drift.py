@@ -154,7 +154,7 @@ def _take(source: Source, metric: Metric, picks: Picks) -> Floats:
     """Of a multivector, one vector."""
     buffer = np.empty((max(picks.rows, 256), source.column.dimension), source.column.dtype)
     parts = []
-    for batch in source.take(picks, buffer):
+    for batch in source.read(picks, buffer):
         _, firsts = np.unique(batch.row_ids, return_index=True)
         valid = screen(buffer[firsts], metric) == RowStatus.VALID
         parts.append(as_points(buffer[firsts[valid]], metric))

@@ -136,7 +136,7 @@ def _has_valid(segment: StoredSegment, source: Source, picks: Picks) -> bool:
     return any(
         (screen(buffer[: len(batch.row_ids)], segment.metric) == RowStatus.VALID).any()
         for part in picks.cut(_ROWS_PER_TAKE)
-        for batch in source.take(part, buffer)
+        for batch in source.read(part, buffer)
     )
 
 

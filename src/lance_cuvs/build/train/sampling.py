@@ -96,7 +96,7 @@ class Sampler:
         self, picks: Picks | Bundle, start: Future[int], end: Future[int], loader: Loader
     ) -> Tally:
         tally, offset = Tally(), None
-        for batch in self.source.take(picks, loader.buffer):
+        for batch in self.source.read(picks, loader.buffer):
             rows = loader.buffer[: len(batch.row_ids)]
             valid = rows[tally.admit(batch, screen(rows, self.shape.metric), self.filter_nan)]
             offset = start.result() if offset is None else offset

@@ -78,7 +78,7 @@ def valid_rows_at(
 def _valid_rows(
     source: Source, metric: Metric, picks: Picks | Bundle, buffer: Floats
 ) -> Iterator[Rows]:
-    for batch in source.take(picks, buffer):
+    for batch in source.read(picks, buffer):
         rows = buffer[: len(batch.row_ids)]
         valid = screen(rows, metric) == RowStatus.VALID
         yield batch.row_ids[valid], rows[valid]

@@ -124,9 +124,6 @@ class Source:
             return fill(buffer, scan(self.snapshot, self._field, rows))
         return self._reader(rows.fragment_id).read(rows, buffer, self._range_rows)
 
-    take = read
-    """The name of `read` where the rows come from `pick`."""
-
     def pick(self, positions: NDArray[np.int64], max_rows: int) -> list[Picks | Bundle]:
         """Group rising positions in `range(num_rows)`, in order, into units of work."""
         positions = np.asarray(positions, np.int64)

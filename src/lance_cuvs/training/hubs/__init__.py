@@ -121,8 +121,8 @@ def _best_others(
         places = np.arange(len(scores))
         scores[places, places + block.start] = -np.inf
         if apart:
-            judges = (places + block.start) % HELD_OUT == 0
-            scores[judges[:, None] != (np.arange(len(rows)) % 3 == 0)] = -np.inf
+            held_out = (places + block.start) % HELD_OUT == 0
+            scores[held_out[:, None] != (np.arange(len(rows)) % 3 == 0)] = -np.inf
         for vote in range(votes):
             choices[block, vote] = scores.argmax(axis=1)
             scores[places, choices[block, vote]] = -np.inf

@@ -57,10 +57,10 @@ def share_found(centroids: NDArray[np.float64], votes: Votes) -> float:
     """Return the share of the held-out voters' neighbours that lie in partitions they probe."""
     narrow = narrowed(centroids, votes.centre, votes.scale)
     biases, found = biases_of(narrow, votes.by_dot), []
-    judges, probes = np.arange(0, len(votes.choices), HELD_OUT), _probes_among(len(narrow))
-    for block in slices(len(judges), max(SCORES_PER_BLOCK // len(narrow), 16)):
-        scores = votes.rows[judges[block]] @ narrow.T + biases
-        for choices in votes.choices[judges[block]].T:
+    held_out, probes = np.arange(0, len(votes.choices), HELD_OUT), _probes_among(len(narrow))
+    for block in slices(len(held_out), max(SCORES_PER_BLOCK // len(narrow), 16)):
+        scores = votes.rows[held_out[block]] @ narrow.T + biases
+        for choices in votes.choices[held_out[block]].T:
             homes = (votes.rows[choices] @ narrow.T + biases).argmax(axis=1, keepdims=True)
             found.append((scores > np.take_along_axis(scores, homes, 1)).sum(axis=1) < probes)
     return float(np.concatenate(found).mean())
@@ -94,7 +94,7 @@ class _Ascent:
         self._probes = _probes_among(self._count)
         involved = np.union1d(np.arange(self._voters), choices)
         self._points, self._choices = rows[involved], involved.searchsorted(choices)
-        self._judges = np.arange(self._voters) % HELD_OUT == 0
+        self._held_out = np.arange(self._voters) % HELD_OUT == 0
 
         blocks = list(slices(len(self._points), max(SCORES_PER_BLOCK // self._count, 64)))
         biases = biases_of(centroids, by_dot)
@@ -173,7 +173,7 @@ class _Ascent:
         shares /= shares.sum(axis=1, keepdims=True)
         probed, steepness = _soft_step(leads / (_PROBING * spreads[:voters]))
         fixed_probed, _ = _soft_step(fixed_leads / (_PROBING * spreads[:voters]))
-        sizes, learners = shares[:voters, :-1].mean(axis=0), ~self._judges[:, None]
+        sizes, learners = shares[:voters, :-1].mean(axis=0), ~self._held_out[:, None]
 
         # What a probe of each partition is worth to a voter, beside the probe that it would oust.
         gains = shares[choices, :-1].mean(axis=1) - sizes
@@ -196,7 +196,7 @@ class _Ascent:
     ) -> tuple[float, float, bool]:
         moved, wanted = len(self.moved), homes[self._choices]
         found = np.take_along_axis(probed, wanted.clip(max=moved - 1), axis=1)
-        found = np.where(wanted < moved, found, fixed_probed)[self._judges]
+        found = np.where(wanted < moved, found, fixed_probed)[self._held_out]
         sizes = np.bincount(homes[: self._voters], minlength=moved)[:moved] / self._voters
         # Each of these probes takes the place of one of mean size.
         scanned = probed.mean(axis=0) @ (sizes - 1 / self._count)
