@@ -68,12 +68,12 @@ class IvfPqArtifactOutput:
 
     @property
     def artifact_uri(self) -> str:
-        """Written as it was given."""
+        """The artifact's path or URI, spelt as it was given."""
         return self._stored.uri
 
     @property
     def files(self) -> list[str]:
-        """Relative to `artifact_uri`."""
+        """The paths of the artifact's files, relative to `artifact_uri`."""
         return list(self._stored.files)
 
     @property
@@ -151,7 +151,7 @@ class IvfPqArtifactOutput:
         storage_options: dict[str, str] | None = None,
         artifact_storage_options: dict[str, str] | None = None,
     ) -> dict[str, Any]:
-        """Every argument of Lance's `create_index`, to be called on `dataset_version`.
+        """Return every argument of Lance's `create_index`, to be called on `dataset_version`.
 
         For `IVF_PQ` only, and `write_segment` is faster and safer. With `fragment_ids`, pass these
         options to `create_index_uncommitted`: `create_index` would return and commit nothing.
@@ -174,7 +174,7 @@ class IvfPqArtifactOutput:
         storage_options: dict[str, str] | None = None,
         artifact_storage_options: dict[str, str] | None = None,
     ) -> IvfPqArtifactOutput:
-        """Copy to a local directory, from where `create_index` can read it."""
+        """Copy the artifact to a local directory, where `create_index` can read it."""
         self._admit(storage_options, artifact_storage_options)
         return IvfPqArtifactOutput(
             self._stored.download(path), self._storage_options, self._snapshot
@@ -187,7 +187,7 @@ class IvfPqArtifactOutput:
         storage_options: dict[str, str] | None = None,
         artifact_storage_options: dict[str, str] | None = None,
     ) -> None:
-        """Raise `InvalidArtifactError` unless this is what its source's version encodes to.
+        """Raise `InvalidArtifactError` unless the artifact matches the version that it encoded.
 
         Every file and every row id is checked, and the partitions and codes of a sample, for which
         the column is read once. Warns if the source's rows have changed since.

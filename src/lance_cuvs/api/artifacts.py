@@ -1,4 +1,4 @@
-"""`build_ivf_pq_artifact` and `encode_vectors`."""
+"""`build_ivf_pq_artifact` and `encode_vectors`: encoding a column, or vectors in memory."""
 
 from __future__ import annotations
 

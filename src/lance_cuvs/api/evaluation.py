@@ -1,4 +1,4 @@
-"""`evaluate_index`: the recall and the time of Lance's searches, and the cheapest that suffice."""
+"""`evaluate_index`: the recall and time of Lance's searches, and the cheapest for a recall."""
 
 from __future__ import annotations
 

@@ -17,8 +17,9 @@ def describe_index(
 ) -> IndexDescription:
     """Say whether the live index needs an update or a rebuild. Arguments are as for `read_model`.
 
-    It reads the index's centroids, up to 128 MiB of each segment and about 2,000 rows. Where
-    rows were updated it also reads 64 partitions, and of IVF_PQ under dot all that Lance wrote.
+    It reads the index's centroids, up to 128 MiB of each segment and about 2,000 rows. Where rows
+    were updated it also reads 64 partitions. For IVF_PQ with the dot metric, it reads every segment
+    that Lance wrote.
     """
     return describe(OpenIndex.open(dataset, column, name, storage_options))
 

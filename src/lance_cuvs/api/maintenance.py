@@ -198,7 +198,7 @@ def _indexed_column(snapshot: Snapshot, name: str | None) -> str | None:
 def _with_training_queries(
     build: BuildRequest, queries: Any, target: IndexTarget, gate: RecallGate | None
 ) -> BuildRequest:
-    """Let search codes learn from the queries, unless those are a few that are for the gate."""
+    """Give the queries to search codes' training, unless they are too few and serve the gate."""
     column = target.source.column
     spec = build.spec.resolve(target.defaults, column)
     learns = not build.model and spec.codes == "search"

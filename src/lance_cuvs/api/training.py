@@ -1,4 +1,4 @@
-"""`train_ivf` and `train_ivf_pq`."""
+"""`train_ivf` and `train_ivf_pq`: training a model on a sample of a column."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def train_ivf(
     overwrite: bool = False,
     artifact_storage_options: dict[str, str] | None = None,
 ) -> IvfTrainingOutput:
-    """Train IVF centroids, and what the index type codes rows with, on a sample of a column.
+    """Train IVF centroids and the index type's quantizer on a sample of a column.
 
     Args:
         dataset: A path or URI; or an open dataset or LanceDB table, whose version is then used.

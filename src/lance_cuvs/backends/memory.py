@@ -23,9 +23,9 @@ DEFAULTS = Memory(host=4 << 30, device=8 << 30)
 _NONE = Memory()
 _SHARE_OF_FREE = 0.85
 _MOST_GPU_ROUNDING = 64 << 20
-"""Kept back from a caller's limit: the driver rounds each of a lane's allocations up to 2 MiB."""
+"""The most GPU memory kept back from a limit, as the driver rounds allocations up to 2 MiB."""
 _MOST_LEFT_BEHIND = 128 << 20
-"""Reserved in a caller's limit: allocators keep some of what each stage's threads have freed."""
+"""The most host memory reserved in a limit, as allocators keep some of what threads have freed."""
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgt])(i?b?)|b?)\s*", re.IGNORECASE)
 
 Size = int | float | str | None
@@ -33,7 +33,7 @@ Plan = TypeVar("Plan", bound=Any)
 
 
 def parse_size(name: str, size: object) -> int | None:
-    """Bytes, or text such as `2GiB`, `2G` (the same) or `2 GB` (two billion)."""
+    """Return a size in bytes, from a number or text: `2GiB`, `2G` (the same) or `2 GB` (2e9)."""
     if size is None:
         return None
     count = 0.0
@@ -52,7 +52,7 @@ def parse_size(name: str, size: object) -> int | None:
 
 @dataclass(frozen=True)
 class Limits:
-    """The caller's limits, each None if left to us."""
+    """The caller's memory limits in bytes. Each is None if the caller set none."""
 
     host: int | None = None
     device: int | None = None
@@ -65,8 +65,11 @@ class Limits:
     def budget(
         self, device: Device, *, model: Memory = _NONE, sharing: int = 1, may_grow: bool = False
     ) -> Budget:
-        """For one of `sharing` devices. The defaults are beside what the `model` takes, and with
-        `may_grow` only free memory bounds them."""
+        """Return the budget for one of `sharing` devices, which divide the host's memory.
+
+        An unset limit is the default plus what the `model` takes, or with `may_grow` unbounded.
+        Free memory always bounds the budget.
+        """
         free_on_device = 0
         if device.index is not None:
             from lance_cuvs.backends.cuda.workspace import free_memory
@@ -87,7 +90,7 @@ class Limits:
 class Budget:
     allowed: Memory
     reserved: int = 0
-    """Of the host's memory. Plans shrink to leave it, but no job is refused for it."""
+    """The host bytes that plans shrink to leave free, although no job is refused for them."""
 
     @property
     def unreserved(self) -> int:
@@ -102,7 +105,7 @@ class Budget:
     def fit(
         self, plan: Plan, need: Callable[[Plan], Memory], field: str, sizes: Sequence[int]
     ) -> Plan:
-        """Return the plan with the first of these falling `sizes` for `field` with which it fits.
+        """Return the plan with `field` set to the first of the falling `sizes` that fits.
 
         If none does, it gets the last. `need` is the memory formula of the plan's stage.
         """
@@ -130,7 +133,7 @@ class Budget:
 
 
 def free_host_memory(root: Path = Path("/")) -> float:
-    """What Linux could give us, within the limits of our control groups."""
+    """Return the bytes that Linux could give this process, within its control groups' limits."""
     available = _kibibytes(root / "proc/meminfo", "MemAvailable")
     ours = _kibibytes(root / "proc/self/status", "RssAnon") or 0
     allowed = control_groups.free_memory(ours, root)

@@ -1,1 +1,1 @@
-"""From a column's rows to a model, an artifact or a segment's files."""
+"""Turning a column's rows into a model, an artifact or a segment's files."""

@@ -1,4 +1,4 @@
-"""From a source and a model to a committed artifact, on any executor."""
+"""Encoding a source with a model into a finished artifact, on any executor."""
 
 from __future__ import annotations
 
@@ -145,7 +145,7 @@ def _finish(
 
 
 def worth_of(older: Source, source: Source) -> tuple[bool, str]:
-    """Whether work on an older version can still be committed, and what to tell the caller."""
+    """Return whether work on an older version can still be committed, and the warning to give."""
     provenance = older.provenance
     current = provenance.current_in(source.snapshot)
     if not current:
@@ -172,7 +172,7 @@ def _inventory(source: Source, shard_rows: int) -> Inventory:
 
 
 def _refuse_rows_left_out(job: ArtifactJob, shards: list[Shard], done: Iterable[Receipt]) -> None:
-    """Earlier work may have left out rows that this call refuses; find one to name."""
+    """Without `filter_nan`, raise for a row that earlier work left out, and name that row."""
     if job.request.filter_nan:
         return
     source, metric = job.source, job.model.metric

@@ -1,4 +1,4 @@
-"""Rough times, by which a job gets its batches, its backend and its number of GPUs."""
+"""Rough time estimates, which decide a job's batch size, backend and number of GPUs."""
 
 from __future__ import annotations
 
@@ -9,19 +9,22 @@ _GPU_START_SECONDS = 0.35
 
 
 def core_seconds(shape: ModelShape, *, coding: bool = True) -> float:
-    """About the most that one row costs one core of `cpu`, in encoding or else in an iteration."""
+    """Estimate the most seconds that a row takes one core of the `cpu` backend.
+
+    With `coding` that is to encode the row, and without it to assign it in a k-means iteration.
+    """
     scores = shape.num_partitions + shape.sub_spaces.count * shape.sub_spaces.size
     finding = 1e-9 * (shape.dimension * (shape.num_partitions / 40 + 10) + scores)
     return finding + shape.quantizer.coding_seconds if coding else finding
 
 
 def cpu_seconds(shape: ModelShape, rows: int, *, coding: bool = True) -> float:
-    """For jobs of a few seconds, which gain little from more than four cores."""
+    """Estimate the CPU's seconds for a short job, which gains little from more than four cores."""
     return rows * core_seconds(shape, coding=coding) / min(usable_cores(), 4) ** 0.7
 
 
 def worthwhile_devices(shape: ModelShape, rows: int, most: int) -> int:
-    """Add GPUs while the time that one more saves exceeds its start-up."""
+    """Return how many GPUs to use, up to `most`. Each must save more time than its start-up."""
     per_row = max(shape.row_bytes / 25e9, 2 * shape.dimension * shape.num_partitions / 400e12)
     count = 1
     while count < most and rows * per_row / (count * (count + 1)) > _GPU_START_SECONDS:

@@ -48,7 +48,7 @@ class BuildRequest:
 class ModelPlan:
     spec: ResolvedSpec
     origin: IvfTrainingOutput | TrainingJob
-    """The model that is there already, in the column's element type, or the job that trains one."""
+    """An existing model, rounded to the column's element type, or the job that trains one."""
 
     def model(self, resources: Resources, progress: Progress) -> IvfTrainingOutput:
         if isinstance(self.origin, IvfTrainingOutput):
@@ -62,7 +62,10 @@ class ModelPlan:
 def plan_model(
     source: Source, request: BuildRequest, live: IndexSpec, readers: Readers | None = None
 ) -> ModelPlan:
-    """Choose the model, and raise all that can be known against it. `live` gives defaults."""
+    """Choose the caller's model, a saved one or a new one, and refuse what metadata rules out.
+
+    `live` gives the defaults for what the request leaves unset.
+    """
     request.resources.check_for_ray()
     asked, model, column = request.spec, request.model, source.column
     if model is not None:

@@ -1,4 +1,4 @@
-"""From a source or an artifact to a segment's files."""
+"""Writing a segment's files, from a source's rows or from an artifact's shards."""
 
 from __future__ import annotations
 
@@ -34,11 +34,11 @@ from lance_cuvs.segment.written import WrittenSegment, default_partition_size
 @dataclass(frozen=True, kw_only=True)
 class SegmentJob:
     snapshot: Snapshot
-    """Any version of the dataset to write in."""
+    """The dataset to write the files in, at any version."""
     model: Model
     resources: Resources
     interleaved: bool = True
-    """Whether codes are laid out for search. Lance can merge only segments whose codes are not."""
+    """Whether codes are laid out for search. Lance cannot merge such segments before a commit."""
     target_partition_size: int | None = None
     hints: dict[str, str] = field(default_factory=dict)
     """The manifest's hints. Unless they give an age, the model is as new as the source."""
@@ -54,9 +54,10 @@ def from_source(
     warns: bool = True,
     kept: Sequence[KeptRun] = (),
 ) -> tuple[WrittenSegment, Report]:
-    """With no artifact. The codes may take the memory that encoding and writing leave.
+    """Encode a source and write a segment's files, with no artifact in between.
 
-    Those of the source's fragments that `kept` has are not read.
+    The codes stay in the memory that encoding and writing leave, or else go through a temporary
+    folder. Fragments that `kept` covers are not read: their codes are copied from it.
     """
     shape, started, provenance = job.model.shape, time.perf_counter(), source.provenance
     budget = writing_budget(shape, job.resources.limits)
@@ -83,7 +84,7 @@ def from_source(
         if held.spilled_rows:
             note = f"The codes of {held.spilled_rows:,} rows went through a temporary folder."
             report = replace(report, notes=[*report.notes, note])
-            ctypes.CDLL(None).malloc_trim(0)  # memory is short, and writing cannot reuse the lanes'
+            ctypes.CDLL(None).malloc_trim(0)  # writing cannot reuse what the lanes freed
         pa.default_memory_pool().release_unused()  # what sorting left, as the plan counts on
         budget = budget.with_host(budget.allowed.host - held.held_bytes)
         runs = [*kept, *held.runs]
@@ -116,7 +117,7 @@ def _write(
     budget: Budget,
     progress: Progress,
 ) -> tuple[WrittenSegment, Report]:
-    """Merge the runs that `report` counted."""
+    """Merge the runs into a segment's files. `report` must have their partition sizes."""
     shape, started = job.model.shape, time.perf_counter()
     sizes = np.array(report.partition_sizes, np.int64)
     plan, contents = (

@@ -35,7 +35,7 @@ class Tally:
 
     @property
     def unusable(self) -> int:
-        """The rows left out that have a vector. A null one may only be waiting for its own."""
+        """The number of rows left out that are not null. A null row may yet be given a vector."""
         return self.left_out.total() - self.left_out["null"]
 
     def valid_share(self, valid_rows: int) -> float:
@@ -72,7 +72,7 @@ class Tally:
         return status == RowStatus.VALID
 
     def added_to(self, report: Report, **counts: Any) -> Report:
-        """A report of where a job ran, with these counts too. `counts` are further fields."""
+        """Return `report` with this tally's counts. `counts` set further fields, or override."""
         own: dict[str, Any] = {
             "rows_left_out": self.left_out.total(),
             "left_out_reasons": dict(self.left_out),

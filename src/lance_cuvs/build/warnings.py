@@ -24,7 +24,7 @@ def left_out_warnings(what: str, kept: int, left_out: Mapping[str, int]) -> list
 
 
 def left_out_aside(left_out: Mapping[str, int]) -> str:
-    """For an error about too few rows, after their number."""
+    """Return the " (left out: ...)" that follows the count in an error about too few rows."""
     return f" (left out: {by_reason(left_out)})" if left_out else ""
 
 

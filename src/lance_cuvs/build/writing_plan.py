@@ -1,4 +1,4 @@
-"""How much of a segment is merged at once, within a budget. Nothing here allocates or reads."""
+"""Planning how much of a segment is merged at once. Nothing here allocates or reads."""
 
 from __future__ import annotations
 
@@ -24,7 +24,9 @@ def writing_budget(shape: ModelShape, limits: Limits) -> Budget:
 
 
 def plan_writing(shape: ModelShape, sizes: NDArray[np.int64], budget: Budget) -> WritingPlan:
-    """A sixth of the budget is for two windows of rows, and one for the pages being merged.
+    """Size the pages, windows and threads with which a segment is written within the budget.
+
+    A sixth of the budget is for two windows of rows, and another for the pages being merged.
 
     Allocators keep about as much again of what these threads free, and of what encoding freed.
     """
@@ -43,7 +45,10 @@ def plan_writing(shape: ModelShape, sizes: NDArray[np.int64], budget: Budget) ->
 
 
 def bytes_beside_writing(shape: ModelShape, num_vectors: int, budget: Budget) -> int:
-    """What may stay in memory while a segment is written. Raises if that cannot fit at all."""
+    """Return the bytes of codes that may stay in memory while a segment is written.
+
+    Raises if the budget is too small for the writing alone.
+    """
     mean = num_vectors // shape.num_partitions
     _require_room(shape, mean, budget)
     needed = _fewest_bytes(shape, min(_LIKELY_SKEW * mean, num_vectors))
@@ -58,16 +63,16 @@ def _require_room(shape: ModelShape, partition_rows: int, budget: Budget) -> Non
 
 
 def _fewest_bytes(shape: ModelShape, partition_rows: int) -> int:
-    """Rows that are interleaved are never divided."""
+    """Return the least memory that writing needs. Rows interleaved together cannot be divided."""
     rows = shape.quantizer.group_rows or partition_rows
     return _model_bytes(shape) + 2 * rows * _merged_row_bytes(shape)
 
 
 def _model_bytes(shape: ModelShape) -> int:
-    """A tensor is copied into each message that holds it."""
+    """Return the memory that writing the model takes. Each protobuf message copies its tensors."""
     return 3 * shape.row_bytes * (shape.num_partitions + shape.sub_spaces.size)
 
 
 def _merged_row_bytes(shape: ModelShape) -> int:
-    """A row is gathered, laid out in its page, and transposed in two steps."""
+    """Return a row's bytes in a merge: one copy gathered, one in its page, two to transpose."""
     return 4 * (8 + shape.code_bytes)

@@ -1,4 +1,4 @@
-"""Models, artifacts and indexes, in words and as JSON."""
+"""Describing models, artifacts and indexes, in words and as JSON."""
 
 from __future__ import annotations
 
@@ -147,7 +147,10 @@ def _finalizing_code(
 
 
 def _assignment(name: str, options: dict[str, str], prefix: str) -> list[str]:
-    """Secrets are read from environment variables, whose names begin with `prefix`."""
+    """Return the lines of Python that assign the options to `name`.
+
+    Secrets are read from environment variables, whose names begin with `prefix`.
+    """
     entries = [f"    {key!r}: {_expression(key, options, prefix)}," for key in options]
     return [f"{name} = {{", *entries, "}"]
 

@@ -19,7 +19,7 @@ K = Annotated[int | None, option("N", "Neighbours per query. [default: 10]", "--
 
 @dataclass
 class QueryOptions(Group):
-    """What is asked of a committed index."""
+    """The options that choose the queries with which an index's recall is measured."""
 
     queries: Queries = None
     k: K = None
@@ -56,7 +56,7 @@ def read_queries(path: Path | None) -> Any:
 
 
 def advised_settings(row: Mapping[str, Any]) -> dict[str, int]:
-    """Return Lance's arguments for a measured row.
+    """Return Lance's search arguments for a measured row, with `nprobes` as `minimum_nprobes`.
 
     Lance's own `nprobes` would also cap the probes, so that a search with a filter can miss rows.
     """

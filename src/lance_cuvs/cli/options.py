@@ -23,7 +23,7 @@ def option(metavar: str, description: str, *names: str, **settings: Any) -> Any:
 
 
 def words(values: list[str] | None) -> list[str] | None:
-    """The entries of `1,2,4`, `"[1, 2 4]"` or a repeated option."""
+    """Split a list option into its entries: `1,2,4`, `"[1, 2 4]"` or a repeated option."""
     entries = re.findall(r"[^\s,\[\]]+", " ".join(values or []))
     if values and not entries:
         raise typer.BadParameter("the list is empty; leave the option out for the default")
@@ -179,7 +179,7 @@ class Store(Group):
 
 @dataclass
 class Stores(Store):
-    """For a command that also has an artifact or a saved model."""
+    """The storage options of a command that also has an artifact or a saved model."""
 
     artifact_storage_options: Annotated[
         list[str] | None,

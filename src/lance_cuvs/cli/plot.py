@@ -8,7 +8,7 @@ from lance_cuvs.runtime.uris import require_writable
 
 
 class Plot:
-    """Made before the search, so that what would stop the drawing is met at once."""
+    """A plot to be saved in a file. Make it before the search, so a bad path fails at once."""
 
     def __init__(self, path: Path) -> None:
         try:

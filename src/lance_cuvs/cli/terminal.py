@@ -44,12 +44,12 @@ _STRAY_WORDS = re.compile(
 @dataclass(frozen=True)
 class Result:
     document: dict[str, Any]
-    """For `--json`."""
+    """The result as `--json` prints it."""
     lines: Sequence[str]
 
 
 class Interrupted(LanceCuvsError):
-    """Ctrl-C or SIGTERM, with what to do next."""
+    """The command was stopped by Ctrl-C or SIGTERM. The message says what to do next."""
 
 
 class Terminal:
@@ -104,7 +104,7 @@ class Terminal:
 
     @contextmanager
     def _terminable(self) -> Iterator[None]:
-        """SIGTERM, which schedulers send, is taken as Ctrl-C."""
+        """Treat SIGTERM, which schedulers send, as Ctrl-C within the block."""
         last = -math.inf
 
         def interrupt(*_: object) -> None:
@@ -155,7 +155,7 @@ def notice(text: str) -> None:
 
 
 def facts(rows: Mapping[str, object]) -> list[str]:
-    """Aligned lines of a label and a value. Empty values are left out."""
+    """Return aligned lines of a label and a value, leaving out empty values."""
     return [f"{label:<11} {value}" for label, value in rows.items() if value not in (None, "")]
 
 
@@ -180,7 +180,7 @@ def notes_of(error: BaseException) -> list[str]:
 
 
 def _write(lines: Sequence[str], stream: TextIO) -> None:
-    """A control character in a name is spelt out, so that no terminal acts on it."""
+    """Print lines, with control characters spelt out so that no terminal acts on them."""
     for line in lines:
         text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
         print(text, file=stream, flush=True)

@@ -32,7 +32,7 @@ class LanceSearcher:
         filter: object = None,
         probes: str = "nprobes",
     ) -> None:
-        """`snapshot` has the index, and the truth's rows. `probes` is Lance's name for nprobes."""
+        """`snapshot` has the index and the truth's rows. Lance gets `nprobes` as `probes`."""
         self._truth, self._snapshot, self._probes = truth, snapshot, probes
         self._options: dict[str, Any] = (
             {} if filter is None else {"filter": filter, "prefilter": True}
@@ -85,7 +85,7 @@ class LanceSearcher:
 
 
 def median_milliseconds(search: Callable[[Any], object], queries: Iterable[Any]) -> float:
-    """Time the searches one by one. Their partitions should be in memory already."""
+    """Time the searches one by one, and return the median. Load their partitions beforehand."""
     seconds = []
     for query in queries:
         started = time.perf_counter()

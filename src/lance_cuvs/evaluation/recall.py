@@ -33,7 +33,7 @@ from lance_cuvs.search.exact import ExactSearch, search_exactly
 from lance_cuvs.search.ranking import Entries
 
 _CLOSE_ROWS, _COPY = 50, 0.01
-"""A row is a query's copy if its cost is within this share of that of the 50th neighbour."""
+"""A row is a query's copy if it is 100 times nearer, by cost, than the query's 50th neighbour."""
 _VALUES_PER_READ = 1 << 21
 
 
@@ -52,7 +52,7 @@ class Trial:
 
     @property
     def spare_places(self) -> int:
-        """The places beside `k` that a query's own row and its copies may take."""
+        """The places in a result, beyond `k`, that a query's own row and its copies may take."""
         return 0 if self.own_ids is None else _CLOSE_ROWS + 1
 
 
@@ -144,7 +144,7 @@ class GroundTruth:
         return found.at(~found.is_among(self._copies))
 
     def are_neighbours(self, found: Entries) -> NDArray[np.bool_]:
-        """Return which of these rows, from which the copies are gone, are true neighbours."""
+        """Return which of these rows are true neighbours. The queries' copies must be removed."""
         are_true = found.is_among(self._neighbours)
         unsure = np.flatnonzero(~are_true & np.isin(found.queries, self._have_unlisted_ties))
         costs = self._costs(found.at(unsure), by_dot=self.search.metric.by_dot)

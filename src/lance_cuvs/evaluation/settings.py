@@ -70,7 +70,9 @@ class SettingSearch:
         factors: Sequence[int | None],
         reaches: Callable[[Recall], bool],
     ) -> Score | None:
-        """Return about the quickest of these rising probes and factors whose recall is enough.
+        """Return about the quickest setting whose recall `reaches` accepts, or None if none does.
+
+        `steps` are the values of `nprobes`, and `factors` the refine factors, both rising.
 
         Recall and time both rise with either. So the fewest probes are those that suffice with
         the most refining, and each further step in probes is tried only with less refining.

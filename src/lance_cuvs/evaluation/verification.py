@@ -1,4 +1,4 @@
-"""An artifact against its source: every row id, and a sample of partitions and codes."""
+"""Checking an artifact against its source: every row id, and a sample of partitions and codes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _VALUES_PER_JUDGEMENT = 1 << 18
 
 
 class _Shard(NamedTuple):
-    """Stored rows, by row id."""
+    """A shard's stored rows, sorted by row id."""
 
     row_ids: NDArray[np.uint64]
     partition_ids: NDArray[np.uint32]
@@ -36,7 +36,7 @@ class _Shard(NamedTuple):
 
 
 class _Findings(NamedTuple):
-    """Row ids in the source."""
+    """The ids of the source's valid rows, and of sampled rows with a wrong partition or code."""
 
     valid: NDArray[np.uint64] = NO_ROW_IDS
     misplaced: NDArray[np.uint64] = NO_ROW_IDS
@@ -105,7 +105,10 @@ class _Verifier:
     def _judged(
         self, shard: _Shard, vectors: Floats, row_ids: NDArray[np.uint64]
     ) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
-        """A multivector's entries are in no order, so any one with the same id may be the match."""
+        """Return the ids of these rows that are in the wrong partition, and that have a wrong code.
+
+        A multivector's entries are in no order, so any one with the same id may be the match.
+        """
         first, last = (shard.row_ids.searchsorted(row_ids, side) for side in ("left", "right"))
         placed, matched = np.zeros((2, len(row_ids)), bool)
         stride = max(_VALUES_PER_JUDGEMENT // vectors.shape[1], 1)
@@ -134,7 +137,10 @@ def _unknown_partitions(shard: _Shard, num_partitions: int) -> dict[str, NDArray
 def _wrong_ids(
     stored: NDArray[np.uint64], valid: NDArray[np.uint64]
 ) -> dict[str, NDArray[np.uint64]]:
-    """Both are sorted, and hold an id once for each of its vectors."""
+    """Return the ids that are missing, repeated or foreign, under a description of each fault.
+
+    Both arrays must be sorted, and hold an id once for each of its vectors.
+    """
     if np.array_equal(stored, valid):
         return {}
     ids = np.union1d(stored, valid)

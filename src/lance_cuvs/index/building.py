@@ -1,4 +1,4 @@
-"""Building a whole segment: a plan that writes nothing, as a dry run needs, and then the build."""
+"""Building a whole segment: first a plan, which writes nothing, and then the build itself."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class BuildPlan:
 
 
 def plan_build(target: IndexTarget, source: Source, request: BuildRequest) -> BuildPlan:
-    """Plan the build of `source`, and raise all that can be known against it from metadata."""
+    """Plan the build of `source`, raising every error that metadata alone can reveal."""
     if request.resources.uses_ray and request.artifact is None:
         raise InvalidArgumentError(
             "Ray's workers need a place for their shards; pass artifact_uri, on storage that "

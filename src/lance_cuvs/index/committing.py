@@ -21,7 +21,7 @@ from lance_cuvs.runtime.errors import InvalidArgumentError, StaleDatasetError, S
 from lance_cuvs.segment.live import version_with
 
 Commit = Callable[..., object]
-"""Called as `commit(dataset, index_name=..., column=..., segments=...)`."""
+"""The caller's function, called as `commit(dataset, index_name=..., column=..., segments=...)`."""
 
 _NOT_COMMITTED = "Nothing was committed, so the dataset is as it was. Repeat the call."
 _COMMITTED = "The index was already committed."
@@ -46,7 +46,7 @@ class Committer:
     """Makes the commits of one call of `maintain_index`."""
 
     def __init__(self, commit: Commit, handle: lance.LanceDataset | None) -> None:
-        """`handle` is the caller's own, which knows its catalogue and its lock."""
+        """`handle` is the caller's open dataset, if any, which knows its catalogue and its lock."""
         self._commit, self._handle = commit, handle
         self.needed: set[str] = set()
         """The UUIDs of the segments that a version has, or may yet get."""
@@ -108,7 +108,7 @@ class Committer:
         return handle
 
     def _find_landed(self, snapshot: Snapshot, uuids: set[str]) -> Snapshot | None:
-        """Ask the store, and not the function, for a later version that has the segments."""
+        """Return a later version that has the segments, or None. Only the store is believed."""
         latest = snapshot.reopened()
         version = latest and version_with(latest, uuids, after=snapshot.version)
         if not (latest and version):
@@ -118,7 +118,7 @@ class Committer:
 
 
 class _Segments(UserList[lance.Index]):
-    """A commit's entries. A function that never reads them cannot have sent them anywhere."""
+    """A commit's entries, which note if they were read. Unread, they cannot have been sent."""
 
     were_read = False
 

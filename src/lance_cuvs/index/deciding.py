@@ -73,7 +73,10 @@ def decide(request: MaintenanceRequest, source: Source) -> Step:
 
 
 def build_request(request: MaintenanceRequest, step: Step) -> BuildRequest:
-    """Return what to build for a step. Only a build that the caller asked for is left as it is."""
+    """Return the build request for a step. With `rebuild=True` it is the caller's, unchanged.
+
+    Otherwise it may overwrite an outdated artifact, and scale the partitions to the table's growth.
+    """
     build, live = request.build, step.target.live
     if request.rebuild:
         return build
@@ -87,7 +90,10 @@ def build_request(request: MaintenanceRequest, step: Step) -> BuildRequest:
 
 
 def _scaled_partitions(index: OpenIndex) -> int | None:
-    """Return a number of partitions that keeps to the scale which the user once chose."""
+    """Return a rebuild's number of partitions: the default, kept near the index's own scale.
+
+    It lies between the present number times the table's growth, and times the square root of that.
+    """
     if index.largest.is_readable:
         count, growth = index.num_partitions, health.growth(index)
     elif age := Age.from_hints(index.live.hints):

@@ -1,4 +1,4 @@
-"""How much worse a model fits the rows that came after its training than those before.
+"""Drift: how much worse a model fits the rows that came after its training than the older ones.
 
 A row's error is its squared distance from its centroid. The typical errors of new and old rows are
 compared both as they are and over the distance to nearby rows, and the worse counts.
@@ -28,19 +28,19 @@ _TABLE_ROWS, _NEW_ROWS = 1024, 512
 _FEWEST_ROWS = 16
 _BLOCK_ROWS = 256
 _FLOOR = 0.05
-"""Of the typical error. It keeps duplicates, whose distances are zero, from deciding."""
+"""The share of the typical error added to each distance, so duplicates' zeros cannot decide."""
 _SPOILT = 0.1
-"""The share of its length that clipping must take from a row."""
+"""The share of a row's length that clipping must take for the row to count as spoilt."""
 _OPTIMISM = 4
-"""A model fits the rows that it was trained on better, by about this over the rows a centroid."""
+"""A model fits its training rows better by about this number, divided by the rows per centroid."""
 
 
 @dataclass(frozen=True)
 class Drift:
     value: float
-    """0.2 is 20% worse."""
+    """How much worse the model fits the new rows than the old: 0.2 is 20% worse."""
     least: float
-    """Two standard errors lower."""
+    """A lower bound on the drift: two standard errors below `value`."""
     clipped_rows: int = 0
     """About how many new rows IVF_SQ's bounds spoil, beyond the old rows' share."""
 
@@ -51,14 +51,16 @@ _UNKNOWN = Drift(0.0, 0.0)
 @dataclass(frozen=True)
 class Drifts:
     added: Drift
-    """Of all the rows that came after training."""
+    """The drift of all the rows that came after training."""
     latest: Drift
     hints: dict[str, str]
-    """For a segment that goes on with this model."""
+    """The hints that record the model's age and drift, for a new segment with the same model."""
 
 
 def measure_drift(index: OpenIndex, latest_rows: int = 0) -> Drifts:
-    """Zero where there are too few rows to tell.
+    """Measure the drift of all rows since training, and of the newest `latest_rows`.
+
+    A drift is zero where there are too few rows to tell.
 
     Rows that lie closer together need a smaller error for the same recall, which is why errors are
     also taken as shares of the distance to the nearest of a sample of the table.
@@ -94,7 +96,7 @@ def measure_drift(index: OpenIndex, latest_rows: int = 0) -> Drifts:
     if added in newest:
         excess, error = _compared(oldest, newest[added])
         overall = _drift(np.maximum(excess, past.excess) if past.rows else excess, error)
-        # Less its uncertainty, or the record would keep the worst luck of any night.
+        # Record the excess less its error, or the hints would keep the unluckiest measurement.
         past = past._replace(excess=np.maximum(excess - error, past.excess))
     for count, sample in zip(counts, groups, strict=True):
         clipped = round(count * _excess_clipped(index, old, sample))
@@ -106,7 +108,10 @@ def measure_drift(index: OpenIndex, latest_rows: int = 0) -> Drifts:
 
 
 def _excess_clipped(index: OpenIndex, old: Floats, new: Floats) -> float:
-    """The share of new rows that IVF_SQ's bounds spoil, less that of the old, if not by chance."""
+    """Return the share of new rows that IVF_SQ's bounds spoil, less that of the old rows.
+
+    It is 0 where chance could explain the difference.
+    """
     if index.live.index_type != "IVF_SQ" or not len(new):
         return 0.0
     try:
@@ -124,7 +129,7 @@ def _excess_clipped(index: OpenIndex, old: Floats, new: Floats) -> float:
 
 
 def _logs(samples: list[Floats], references: Floats, index: OpenIndex) -> list[Floats]:
-    """For each sample, the logarithms of its errors, as `(comparisons, rows)`."""
+    """Return the logarithms of each sample's errors, plain and relative, as `(2, rows)`."""
     errors, gaps = _distances(np.concatenate(samples), references, index)
     floor = _FLOOR * float(np.median(errors) or errors.mean() or 1)
     logs = np.log([errors + floor, (errors + floor) / (gaps + floor)])
@@ -132,7 +137,7 @@ def _logs(samples: list[Floats], references: Floats, index: OpenIndex) -> list[F
 
 
 def _compared(old: Floats, new: Floats) -> tuple[Floats, Floats]:
-    """For each comparison, the excess of the new logarithms and two standard errors of it."""
+    """Return, for each comparison, the mean of `new` less that of `old`, and 2 standard errors."""
     variance = old.var(axis=1) / old.shape[1] + new.var(axis=1) / new.shape[1]
     return new.mean(axis=1) - old.mean(axis=1), 2 * np.sqrt(variance)
 
@@ -142,7 +147,7 @@ def _drift(excess: Floats, error: Floats) -> Drift:
 
 
 def _read(index: OpenIndex, positions: NDArray[np.int64]) -> Floats:
-    """The valid rows at these positions, which count the table's rows from the oldest."""
+    """Read the valid rows at these positions, which count the table's rows from the oldest."""
     source, rows = index.source, index.source.num_rows
     by_age = {each: source.fragment_rows[each] for each in index.turnover.fragments_by_age}
     picks = spans.group(positions, by_age, max_rows=rows, window=rows)
@@ -151,7 +156,7 @@ def _read(index: OpenIndex, positions: NDArray[np.int64]) -> Floats:
 
 
 def _take(source: Source, metric: Metric, picks: Picks) -> Floats:
-    """Of a multivector, one vector."""
+    """Read the picked rows that are valid, as points. A multivector gives only its first vector."""
     buffer = np.empty((max(picks.rows, 256), source.column.dimension), source.column.dtype)
     parts = []
     for batch in source.read(picks, buffer):
@@ -162,7 +167,10 @@ def _take(source: Source, metric: Metric, picks: Picks) -> Floats:
 
 
 def _distances(measured: Floats, references: Floats, index: OpenIndex) -> Floats:
-    """Two for each point, squared: to its centroid, and to the nearest reference but its copies."""
+    """Return each point's squared distances to its centroid and to the nearest reference.
+
+    The result is `(2, points)`. A reference that is a copy of the point is passed over.
+    """
     centroids, by_dot = index.largest.centroids, index.metric.by_dot
     to_centroids, to_references = Scores(centroids, by_dot), Scores(references)
     keys, reference_keys = (

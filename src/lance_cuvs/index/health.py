@@ -17,7 +17,7 @@ Advice = Literal["none", "update", "rebuild"]
 
 # docs/performance.md has the measurements behind these.
 _MOST_TABLE_DRIFT = 0.025
-"""The drift, up to 1, times the share of the rows that have it."""
+"""The limit, past which a rebuild is advised, on drift (at most 1) times the share of new rows."""
 _MOST_QUIET_DRIFT = 0.25
 _MOST_CLIPPED = 0.01
 _MOST_GROWTH = 4
@@ -38,21 +38,21 @@ class IndexDescription:
     metric_type: str
     advice: Advice
     reason: str
-    """For the advice, in words."""
+    """The reason for the advice, in words."""
     indexed_rows: int
     unindexed_rows: int
-    """Lance searches these by brute force."""
+    """The number of rows that no segment covers. Lance searches them by brute force."""
     segments: int
-    """A search probes each."""
+    """The number of segments. A search probes each of them."""
     num_partitions: int | None = None
     skew: float | None = None
     """Faiss's imbalance factor: the size of a row's partition, on average, over the mean size."""
     growth: float | None = None
-    """The mean size of a partition, over the size that they were made for."""
+    """The mean size of a partition, divided by the size that the partitions were trained for."""
     new_rows: int | None = None
     """About how many rows came after the model was trained."""
     drift: float | None = None
-    """How much worse the model fits those rows than the older ones: 0.2 is 20% worse.
+    """How much worse the model fits the new rows than the older ones: 0.2 is 20% worse.
 
     None where no older row is left.
     """
@@ -100,7 +100,7 @@ def describe(index: OpenIndex) -> IndexDescription:
 
 
 def warnings(index: OpenIndex, drifts: Drifts) -> list[str]:
-    """A warning for an update, if the model no longer serves the table or its new rows."""
+    """Return a warning for an update, if the model no longer suits the table or its new rows."""
     latest = drifts.latest
     if grounds := _grounds_to_rebuild(index, drifts.added):
         return [f"The index {index.name!r} needs a rebuild: {grounds}."]
@@ -152,7 +152,7 @@ def _unusable_model(index: OpenIndex) -> str | None:
 
 
 def _skew(index: OpenIndex) -> float:
-    """Over the segments that are partitioned as the largest is."""
+    """Return the imbalance factor of the segments that have as many partitions as the largest."""
     every = (each.partition_sizes for each in index.stored.values() if each.is_readable)
     sizes = np.sum([each for each in every if len(each) == index.num_partitions], 0, np.float64)
     return float(len(sizes) * (sizes @ sizes) / sizes.sum() ** 2) if sizes.any() else 1.0

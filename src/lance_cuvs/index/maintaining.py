@@ -43,7 +43,7 @@ class MaintenanceResult:
     dry_run: bool
     dataset_uri: str
     dataset_version: int
-    """The version that has the new index; without a commit, the one that was looked at."""
+    """The version that has the new index; or without a commit, the version that was examined."""
     column: str
     name: str
     index_type: str | None
@@ -52,7 +52,7 @@ class MaintenanceResult:
     unindexed_rows: int
     segments: int
     uuid: str | None = None
-    """The UUID of the committed segment. This and the rest are None if nothing was committed."""
+    """The committed segment's UUID. It and the later fields are None if nothing was committed."""
     recall: float | None = None
     """The recall that was measured for `min_recall`."""
     model: IvfTrainingOutput | None = None
@@ -113,7 +113,7 @@ class Maintenance:
 
     def _make_and_commit(self, step: Step) -> MaintenanceResult:
         segment: Segment | None = None
-        recalls: dict[str, float] = {}  # by model, as catching up changes little else
+        recalls: dict[str, float] = {}  # by model: catching up hardly changes the recall
         for _ in range(_ATTEMPTS):
             try:
                 segment = segment or self._make(step, None)
@@ -160,7 +160,8 @@ class Maintenance:
     def _catch_up(self, step: Step, segment: Segment) -> tuple[Step, Segment | None]:
         """Return the step and the segment for the latest version.
 
-        An update is made again, from its own codes. A build is kept, and catches up as it commits.
+        An update is made again, reusing its own codes. A build is kept, and `commit_options`
+        encodes the rows that it lacks.
         """
         source = _at_latest_version(step.target.source)
         if source is not step.target.source and not self.request.rebuild:

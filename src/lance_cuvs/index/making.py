@@ -1,4 +1,4 @@
-"""The one way to a `Segment`, which derives its name, its hints and its warnings."""
+"""Making a `Segment`: the one place that derives its name, its hints and its warnings."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from lance_cuvs.segment.written import WrittenSegment
 from lance_cuvs.training.choice import REASON
 
 Writer = Callable[[SegmentJob], tuple[WrittenSegment, Report]]
-"""Writes a job's files, from a source or from an artifact."""
+"""A function that writes a job's files, from a source or from an artifact."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class IndexTarget:
 
     @property
     def defaults(self) -> IndexSpec:
-        """What a new model takes from the live index, or else from the column's other indexes."""
+        """The defaults for a new model: the live index's spec, or else the column's metric."""
         return self.live.spec if self.live else IndexSpec(metric_type=self.indexes.metric_for(None))
 
     @cached_property
@@ -57,7 +57,7 @@ class IndexTarget:
         return Readers(self.source.snapshot)
 
     def check(self) -> None:
-        """Refuse a dataset that cannot be written, and warn of an index that would hide this."""
+        """Refuse a dataset that cannot be written, and warn of indexes that hide the new one."""
         require_room(self.source.snapshot)
         warn(ExistingIndexWarning, *self.indexes.shadowing(self.name))
 
@@ -73,7 +73,7 @@ def make_segment(
     is_new_model: bool = False,
     update: Drifts | None = None,
 ) -> Segment:
-    """Have `write` write a segment with this model, and give it all that its commit needs.
+    """Write a segment with this model by calling `write`, and add all that its commit needs.
 
     `started` is the `perf_counter` from which the report's total counts. `update` is the measured
     drift of a segment that extends the live index.

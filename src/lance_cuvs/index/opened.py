@@ -33,7 +33,7 @@ MAX_SEGMENTS = 3
 
 
 def vector_indexes(snapshot: Snapshot) -> list[tuple[LiveIndex, str]]:
-    """Each with its column."""
+    """Return each vector index of this version, with the path of its column."""
     found = []
     for each in live_indexes(snapshot).values():
         if each.vector_field_id is None:
@@ -48,7 +48,7 @@ def vector_indexes(snapshot: Snapshot) -> list[tuple[LiveIndex, str]]:
 
 
 class OpenIndex:
-    """Opening it reads only the manifest."""
+    """A committed vector index with all its segments. Opening it reads only the manifest."""
 
     def __init__(self, source: Source, live: LiveIndex, max_segments: int = MAX_SEGMENTS) -> None:
         self.source, self.live, self.name = source, live, live.name
@@ -112,7 +112,7 @@ class OpenIndex:
 
     @cached_property
     def damaged(self) -> dict[str, str]:
-        """What is wrong with each segment that is damaged, by UUID.
+        """The fault of each damaged segment, by UUID.
 
         A large segment's codes are checked in parts, another each day.
         """
@@ -149,7 +149,7 @@ class OpenIndex:
             uuid
             for uuid, stored in self.stored.items()
             if stored.is_readable
-            and not (stored.checksums or stored.has_loss)  # those are as we wrote them
+            and not (stored.checksums or stored.has_loss)  # either shows that we wrote it
             and is_miscoded(stored, self.source, self.live.segments[uuid].fragment_ids, loss)
         }
 
@@ -174,7 +174,7 @@ class OpenIndex:
         return with_loss(model.for_column(self.source.column), self._loss(model))
 
     def _loss(self, model: Model) -> SearchLoss | None:
-        """From the largest segment that still has one, or else from the hints."""
+        """Return the search codes' loss, from the largest segment that has it or from the hints."""
         if codes_asked(self.live.hints) != "search" or not model.shape.sub_spaces.count:
             return None
         for uuid in sorted(self.stored, key=lambda uuid: -self.segment_rows[uuid]):
@@ -191,7 +191,7 @@ class OpenIndex:
 
     @property
     def spec(self) -> IndexSpec:
-        """What a rebuild keeps of this index, unless its caller says otherwise."""
+        """The settings of this index that a rebuild keeps, unless its caller says otherwise."""
         live = self.live
         return IndexSpec(
             index_type=live.index_type,

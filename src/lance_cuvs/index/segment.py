@@ -60,7 +60,7 @@ class Segment:
 
     @property
     def name(self) -> str:
-        """Of the index that the commit makes, replaces or extends."""
+        """The name of the index that the commit makes, replaces or extends."""
         return self._name
 
     @property
@@ -75,7 +75,7 @@ class Segment:
     def commit_options(
         self, dataset: Dataset, *others: Segment, catch_up: bool = False
     ) -> dict[str, Any]:
-        """Every argument of `dataset.commit_existing_index_segments`, checked for that handle.
+        """Return the arguments of `dataset.commit_existing_index_segments`, checked for `dataset`.
 
         The files are read against their checksums, and only fragments that still hold the encoded
         vectors are claimed. If the index to be replaced has meanwhile gained fragments, by a
@@ -134,7 +134,10 @@ class Segment:
     def _remove(
         self, segments: list[WrittenSegment], attempts: list[Attempt], snapshot: Snapshot
     ) -> str | None:
-        """Remove those that no version has and no attempt can commit. Say why another stays."""
+        """Remove the segments that no version has and no attempt can commit.
+
+        Return the reason why the first of the others has to stay, or None if all were removed.
+        """
         latest, place, refusals = snapshot.reopened(), storage.shown(snapshot.uri), []
         pending = [each for each in attempts if latest and not each.is_refused(latest)]
         for segment in segments:
@@ -174,7 +177,10 @@ class Segment:
     def _catch_up_claims(
         self, handle: Snapshot, plan: CommitPlan
     ) -> list[tuple[WrittenSegment, set[int]]]:
-        """Segments for `plan.to_encode`, newest first. It reuses those of earlier calls."""
+        """Return segments that cover `plan.to_encode`, newest first, each with its fragments.
+
+        Segments that earlier calls wrote are reused, and only the other fragments are encoded.
+        """
         claims, wanted = [], set(plan.to_encode)
         for each in reversed(self._catch_ups):
             if current := wanted and each.usable_in(handle) & wanted:
@@ -222,7 +228,7 @@ class Segment:
 
 
 def reusable_codes(segment: Segment, source: Source, model: Model) -> list[KeptRun]:
-    """What another segment, of that source and model, can copy from this one."""
+    """Return the codes that a new segment of this source and model can copy from `segment`."""
     own, snapshot = segment._written, source.snapshot
     is_of_the_column = own.provenance.field_id == source.field_id
     if not (is_of_the_column and own.model.fingerprint() == model.fingerprint()):

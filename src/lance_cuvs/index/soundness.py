@@ -22,7 +22,7 @@ from lance_cuvs.segment.sorting import EncodedRows
 from lance_cuvs.segment.stored import StoredSegment
 
 Key = Callable[[EncodedRows], NDArray[Any]]
-"""Ranks entries. Those with the highest values are compared with their rows."""
+"""A function that ranks a segment's entries. The highest are checked against their rows."""
 
 _ROWS_PER_KEY = 256
 _NEAR_TIE, _MOST_EXCESS = 1.05, 1.5
@@ -32,7 +32,7 @@ _NEAR_TIE, _MOST_EXCESS = 1.05, 1.5
 def is_sound(
     segment: StoredSegment, source: Source, fragment_ids: set[int], loss: SearchLoss | None
 ) -> bool:
-    """Whether its codes may be copied. A false alarm costs only encoding them again."""
+    """Whether a segment's codes are fit to copy. A false alarm costs only encoding them again."""
     try:
         if segment.checksums is not None:
             return segment.matches(segment.checksums)
@@ -44,7 +44,11 @@ def is_sound(
 def has_damaged_codes(
     segment: StoredSegment, source: Source, fragment_ids: set[int], turn: int
 ) -> bool:
-    """Whether that turn's part of the codes is damaged. Zeros can be right, so are sampled."""
+    """Whether the part of a segment's codes that `turn` selects is damaged.
+
+    Without checksums, zeros are a sign of damage. They can also be right, so those codes are
+    sampled and compared with their rows.
+    """
     if segment.checksums is not None:
         return not segment.matches(segment.checksums, turn)
     signs = segment.signs(turn)
@@ -64,9 +68,10 @@ def has_damaged_codes(
 def is_miscoded(
     segment: StoredSegment, source: Source, fragment_ids: set[int], loss: SearchLoss | None
 ) -> bool:
-    """Whether Lance's upkeep has chosen IVF_PQ codewords by dot product, for any of its rows.
+    """Whether Lance's upkeep has wrongly chosen any row's IVF_PQ codewords by dot product.
 
-    Those are the newest rows, unless a compaction has hidden that, and they get long codewords.
+    Such rows are the newest, unless a compaction has hidden that, and they get long codewords. So
+    the sample has the highest row ids and the longest codewords.
     """
     model, spaces = segment.model, segment.model.shape.sub_spaces
     squares = np.square(model.codebook, dtype=np.float64).sum(axis=2)
@@ -121,9 +126,9 @@ def _sample(
     keys: list[Key],
     only: NDArray[np.uint32] | None = None,
 ) -> tuple[NDArray[np.float64], EncodedRows]:
-    """The points and the entries of the valid rows that rank highest by any key.
+    """Return the points and the entries of the valid rows that rank highest by any key.
 
-    With `only`, they are of those partitions.
+    `only` limits the sample to those partitions.
     """
     homes, lock = np.array([*fragment_ids], np.uint64), threading.Lock()
     best = EncodedRows.empty(0, segment.model.shape.code_bytes)
@@ -156,7 +161,7 @@ def _sample(
 def _far_off(
     points: Floats, entries: EncodedRows, model: Model, loss: SearchLoss | None, excess: float
 ) -> NDArray[np.bool_]:
-    """Which IVF_PQ codes have over `excess` times the error of any that we might give them."""
+    """Return which IVF_PQ codes have over `excess` times the error of any that we might choose."""
     labels, decoder = entries.partition_ids, model.quantizer.decoder(model)
     models = [model] if loss is None else [model, with_loss(model, loss)]
     ours = (each.quantizer.coder(each, np).encode(points, labels)[0] for each in models)

@@ -30,21 +30,21 @@ if TYPE_CHECKING:
     from lance_cuvs.index.opened import OpenIndex
 
 _FEWEST_DEAD = 1 / 32
-"""Dead entries for each later row. With fewer, too few rows can have moved to look for them."""
+"""The fewest dead entries for each later row at which it is worth looking for moved rows."""
 _ROWS = 64
 _MOST_DIFFERING = 0.25
-"""Of a code's bytes. Another encoder may round each float32, or a few codewords, otherwise."""
+"""The share of bytes in which one row's two codes may differ, as encoders round differently."""
 _MOST_CHANCE = 0.8
 
 
 class Moved(NamedTuple):
     share: float
     fragment_ids: set[int]
-    """Those in which every row that was looked at had moved."""
+    """The fragments in which every sampled row had moved."""
 
 
 def moved_rows(later: Source, segments: Sequence[StoredSegment], model: Model) -> Moved:
-    """The later rows whose vectors the segments already have, judged by a sample."""
+    """Estimate, from a sample, which later rows have only moved: the segments have their codes."""
     rows, row_ids = draw_rows(later, model.metric, _ROWS, 0, most_reads=16 * _ROWS)
     if not len(rows):
         return Moved(0.0, set())
@@ -100,7 +100,10 @@ class Turnover:
 
     @cached_property
     def fragments_by_age(self) -> list[int]:
-        """Oldest first. A compaction gives old rows new fragments, but in their old segment."""
+        """The fragments' ids, oldest rows first.
+
+        They are ordered by segment, as a compaction gives old rows new fragments in their old one.
+        """
         segments = sorted(self._index.live.segments.values(), key=lambda each: each.version)
         groups = [*(each.fragment_ids for each in segments), self._index.unindexed]
         ordered = [fragment_id for group in groups for fragment_id in sorted(group)]
@@ -122,7 +125,10 @@ class Turnover:
         return Moved(0.0, set())
 
     def _rows_at_build(self, version: int, oldest_rows: int) -> int:
-        """A segment keeps its version when Lance merges newer rows into it."""
+        """Return the table's rows at the index's build, or an estimate if that version is gone.
+
+        The oldest segment's rows may be more: it keeps its version when Lance merges rows into it.
+        """
         index = self._index
         if built := index.source.snapshot.reopened(version):
             with built.reading():

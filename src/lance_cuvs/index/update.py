@@ -1,4 +1,4 @@
-"""An update: the rows that an index lacks, and its small segments, as one new segment.
+"""Updating an index: its unindexed rows and its small segments become one new segment.
 
 Each segment adds to the cost of every search, and each rewrite to the cost of one update. So an
 index usually has a large segment and a small one, and a third only while updates are tiny.
@@ -32,12 +32,12 @@ from lance_cuvs.segment.written import WrittenSegment
 
 _MOST_DEAD = 0.2
 _SECOND_RATIO = 32
-"""The second segment is rewritten by an update at least a 32nd of its size."""
+"""A segment other than the largest is rewritten by an update at least a 32nd of its size."""
 _LARGEST_RATIO = 8
 
 
 def plan_update(target: IndexTarget) -> IvfTrainingOutput:
-    """Return the live index's model, and raise all that can be known against an update."""
+    """Return the live index's model for an update, or raise if no update can be written."""
     assert target.live is not None
     training = target.live.training
     require_room(target.source.snapshot)
@@ -72,7 +72,7 @@ def run_update(
 
 
 def _contents(index: OpenIndex, earlier: Segment | None) -> tuple[Source, list[KeptRun]]:
-    """The fragments that the new segment covers, and the entries that it need not encode."""
+    """Return the fragments that the new segment covers, and the codes that it can copy."""
     merged = segments_to_merge(
         index.segment_rows, _must_go(index), index.unindexed_rows, index.max_segments
     )
@@ -91,7 +91,7 @@ def _contents(index: OpenIndex, earlier: Segment | None) -> tuple[Source, list[K
 
 
 def _must_go(index: OpenIndex) -> set[str]:
-    """The segments that are damaged, or have wrong codes, another model or many dead entries."""
+    """Return the segments that are damaged or miscoded, or have another model or many dead rows."""
 
     def must_go(uuid: str, stored: StoredSegment) -> bool:
         if stored is not index.largest and not stored.has_model(index.model):
@@ -107,7 +107,10 @@ def _must_go(index: OpenIndex) -> set[str]:
 def segments_to_merge(
     rows: Mapping[str, int], must_go: set[str], new_rows: int, most: int
 ) -> set[str]:
-    """Leaves `most`, with the new one. `rows` are each one's live rows. `must_go` never stay."""
+    """Choose the segments that an update rewrites, so that at most `most` remain with the new one.
+
+    `rows` has each segment's live rows. The segments in `must_go` are always chosen.
+    """
     kept = sorted(rows.keys() - must_go, key=lambda uuid: (-rows[uuid], uuid))
     carried = new_rows + sum(rows[uuid] for uuid in must_go)
     while kept and (len(kept) >= most or _pays(len(kept), rows[kept[-1]], carried, new_rows)):
@@ -116,13 +119,16 @@ def segments_to_merge(
 
 
 def with_the_newer(merged: set[str], segments: Mapping[str, LiveSegment]) -> set[str]:
-    """The order of the segments tells the age of the rows, so none may overtake another."""
+    """Add every newer segment to `merged`, as the segments' order must tell the rows' age."""
     oldest = min((segments[uuid].version for uuid in merged), default=math.inf)
     return {uuid for uuid, each in segments.items() if each.version >= oldest}
 
 
 def _pays(place: int, rows: int, carried: int, new_rows: int) -> bool:
-    """Whether the smallest segment left, the `place`-th by size, joins the rows `carried`."""
+    """Whether it pays to merge the smallest kept segment, `place`-th by size, into the new one.
+
+    That segment has `rows` rows, and the new one has `carried` so far.
+    """
     if place > 1:
         return rows <= _SECOND_RATIO * carried
     # By then, rewriting the small segment at each update has cost as much as this will.

@@ -25,7 +25,7 @@ def one_of(name: str, value: object, choices: Sequence[str]) -> str:
 
 
 def boolean(name: str, value: object) -> bool:
-    """Return a true boolean. Text such as "false" is refused, as it would count as true."""
+    """Return `value` as a bool. Text such as "false" is refused, as it would count as true."""
     if not isinstance(value, bool | np.bool_ | Integral) or value not in (0, 1):
         raise InvalidArgumentError(f"{name}={value!r} must be True or False.")
     return bool(value)
@@ -54,7 +54,7 @@ def optional_number(
 
 
 def share(name: str, value: Any) -> float:
-    """Return a recall or another share, which is above 0 and at most 1."""
+    """Return `value` as a recall or another share, or raise unless it is above 0 and at most 1."""
     if isinstance(value, bool) or not isinstance(value, Real) or value <= 0 or not value <= 1:
         raise InvalidArgumentError(f"{name}={value!r} must be above 0 and at most 1, such as 0.9.")
     return float(value)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 log = logging.getLogger("lance_cuvs")
-"""Takes the decisions that a caller may want to follow, at level INFO."""
+"""The library's logger. It gets the decisions that a caller may want to follow, at level INFO."""
 
 
 class LanceCuvsError(Exception):
@@ -51,7 +51,7 @@ class InvalidArtifactError(InvalidInputError):
 
 
 class ArtifactConflictError(InvalidInputError):
-    """`artifact_uri` holds, overlaps or is being used for something else."""
+    """`artifact_uri` holds something else, overlaps a dataset, or is in use by another build."""
 
 
 class InvalidSegmentError(InvalidInputError):
@@ -59,7 +59,7 @@ class InvalidSegmentError(InvalidInputError):
 
 
 class StaleDatasetError(InvalidSegmentError):
-    """The segment cannot be committed on this handle; `checkout_latest()`, and ask again."""
+    """The handle is too stale to commit the segment; call `checkout_latest()`, and try again."""
 
 
 class MemoryLimitError(InvalidInputError):
@@ -118,7 +118,7 @@ class StaleSourceWarning(LanceCuvsWarning):
 
 
 def warn(category: type[LanceCuvsWarning], *messages: str) -> None:
-    """Warn from the line that called the library, however deep inside it this is."""
+    """Issue warnings that point at the line which called the library, from any depth inside it."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("lance_cuvs."):
         frame, level = frame.f_back, level + 1

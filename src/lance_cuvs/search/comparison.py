@@ -1,4 +1,4 @@
-"""Rows against queries: float32 BLAS rules pairs out, and float64 prices the rest.
+"""Comparing rows with queries: float32 BLAS rules pairs out, and float64 gives the rest's costs.
 
 With `x' = (x - centre) * scale`, a pair's score is `|x'|^2 - 2 x' . q'` by distance, and
 `-x' . q'` by dot product, where `q'` is of unit length. Either is `cost * factor - offset`. Two
@@ -19,7 +19,7 @@ from lance_cuvs.search.ranking import Entries
 
 QUERIES_AT_ONCE = 1024
 SCRATCH_BYTES = 40 << 20
-"""One thread's peak, when no pair of a block can be ruled out."""
+"""One thread's peak memory, which it reaches when no pair of a block can be ruled out."""
 
 _SCORES_PER_BLOCK = 1 << 19  # 2 MiB, which stays in the cache
 _VALUES_PER_PRICING = 1 << 16
@@ -28,9 +28,10 @@ _SHORTEST = 1e-15  # covers lengths whose squares underflow float32
 
 
 class Comparison:
-    """Up to `QUERIES_AT_ONCE` queries. The cost is the squared distance, or minus the dot product.
+    """Compares rows with up to `QUERIES_AT_ONCE` queries. Safe to share between threads.
 
-    A poor `centre` or `scale` costs time, never correctness. Safe to share between threads.
+    A pair's cost is its squared distance, or minus its dot product. A poor `centre` or `scale`
+    costs time, never correctness.
     """
 
     def __init__(
@@ -63,9 +64,10 @@ class Comparison:
     def contenders(
         self, rows: Floats, row_ids: NDArray[np.uint64], thresholds: NDArray[np.float64], k: int
     ) -> tuple[NDArray[np.intp], Entries]:
-        """Price every pair within its query's threshold and among the `k` best of these valid rows.
+        """Return the pairs that may rank: their rows' positions, and entries with float64 costs.
 
-        A few more may be priced too. Also returns the position of each entry's row.
+        They include every pair that is within its query's threshold and among the query's `k` best
+        of these rows, and perhaps a few more. The rows must be valid.
         """
         with np.errstate(all="ignore"):
             narrow = self._narrowed(rows)
@@ -83,7 +85,7 @@ class Comparison:
         return positions, Entries(queries, costs, row_ids[positions])
 
     def blocks(self, count: int) -> Iterator[slice]:
-        """How to cut that many rows for `contenders`."""
+        """Cut `count` rows into blocks of the size that `contenders` takes."""
         return slices(count, self.block_rows)
 
     def _narrowed(self, rows: Floats) -> NDArray[np.float32]:
@@ -101,7 +103,7 @@ class Comparison:
     def _kth_highest_possible(
         self, narrow: NDArray[np.float32], scores: NDArray[np.float32], k: int
     ) -> Floats:
-        """For each query, a score that `k` of these rows certainly do not exceed."""
+        """Return, for each query, a score that `k` of these rows certainly do not exceed."""
         margins = np.stack([self._table[:, -2] * self._error, -self._table[:, -1]], axis=1)
         highest = (2.5 * margins) @ narrow[:, -2:].T
         highest += scores.T
@@ -133,7 +135,7 @@ def _tamed(squares: Floats) -> Floats:
 
 
 def _surplus_copies(rows: Floats, row_ids: NDArray[np.uint64], k: int) -> NDArray[np.intp]:
-    """The rows that have `k` identical ones with lower ids, and so lose every tie."""
+    """Return the positions of rows that have `k` copies with lower ids, and so lose every tie."""
     keys = rows[:, :64] @ np.sqrt(np.arange(2, 2 + min(64, rows.shape[1])))
     order = np.lexsort((row_ids, keys))
     ordered = rows[order]

@@ -1,4 +1,4 @@
-"""An exact search of a source: a backend's shortlisters shortlist rows, and the host ranks them."""
+"""Exact search of a source: the backend shortlists rows, and the host ranks them."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class ExactSearch:
     source: Source
     metric: Metric
     queries: NDArray[np.float64]
-    """`(queries, dimension)`, valid; of unit length for cosine."""
+    """The valid query vectors, as `(queries, dimension)`; of unit length for cosine."""
     k: int
     among: NDArray[np.uint64] | None = None
     """The ids, rising, of the only rows that may be neighbours."""
@@ -61,7 +61,10 @@ class ExactSearch:
 def search_exactly(
     search: ExactSearch, resources: Resources, progress: Progress
 ) -> tuple[Entries, Report]:
-    """Costs are squared distances (between unit vectors, for cosine), or minus dot products."""
+    """Find each query's `k` nearest rows, and return them with the search's report.
+
+    Costs are squared distances (between unit vectors, for cosine), or minus dot products.
+    """
     source, metric, tally = search.source, search.metric, Tally()
     with tally.timing("total"):
         count, dimension = search.queries.shape
@@ -88,7 +91,7 @@ def search_exactly(
 
 
 def require_room(search: ExactSearch, places: int, budget: Budget, remedy: str) -> int:
-    """Return the host memory that is left beside rankings of `places` for each query."""
+    """Return the host memory left after ranking `places` rows a query. Raise if they do not fit."""
     count = len(search.queries)
     need = count * places * ENTRY_BYTES + 3 * search.queries.nbytes
     if need > budget.allowed.host:
@@ -123,7 +126,9 @@ def _plan(search: ExactSearch, choice: Choice, shape: ModelShape, budget: Budget
 
 
 def _growing_spans(source: Source, plan: EncodingPlan) -> Iterator[Span | Bundle]:
-    """Every row once. The lanes never hold many more rows than their thresholds were drawn from.
+    """Yield every row once, in spans that start small and grow.
+
+    The lanes then never hold many more rows than their thresholds were drawn from.
 
     The order is shuffled, because in sorted data each batch could beat all before it.
     """

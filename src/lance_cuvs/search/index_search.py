@@ -29,7 +29,7 @@ _GROUP_BYTES = 256 << 20
 
 
 class _Shard(NamedTuple):
-    """Rows by partition, as they are stored."""
+    """A shard's rows, sorted by partition as they are stored."""
 
     row_ids: NDArray[np.uint64]
     codes: NDArray[np.uint8]
@@ -41,7 +41,10 @@ class _Shard(NamedTuple):
 
 
 class IndexSearch:
-    """Every setting in one pass: a query has a ranking for the partitions that each one adds."""
+    """Searches an artifact with several values of `nprobes` in one pass.
+
+    For each value, a query has a ranking of the partitions that it adds to the value before.
+    """
 
     def __init__(
         self, model: Model, queries: NDArray[np.float64], nprobes: list[int], k: int
@@ -68,7 +71,7 @@ class IndexSearch:
                     progress("evaluate", done, total)
 
     def results(self) -> Iterator[Entries]:
-        """What each setting returns."""
+        """Yield the rows that a search returns, for each value of `nprobes` in turn."""
         best, merged = self._ranking.best(), Ranking(len(self._queries), self._k)
         queries, settings = np.divmod(best.queries, len(self._nprobes))
         for setting in range(len(self._nprobes)):
@@ -103,13 +106,13 @@ class IndexSearch:
     def _thresholds(
         self, queries: NDArray[np.intp], settings: NDArray[np.intp]
     ) -> NDArray[np.float64]:
-        """A row also has to beat what the smaller settings have found."""
+        """Return each query's cost to beat, which counts what smaller settings have found."""
         thresholds = self._ranking.thresholds.reshape(len(self._queries), -1)[queries]
         return np.minimum.accumulate(thresholds, axis=1)[np.arange(len(queries)), settings]
 
 
 def _nearest_partitions(model: Model, queries: NDArray[np.float64], count: int) -> NDArray[np.intp]:
-    """`(queries, count)`, nearest first."""
+    """Return each query's nearest partitions, nearest first, as `(queries, count)`."""
     centroids = model.centroids
     nearest = NearestRows(queries, centroids, count, model.metric.by_dot)
     ids = np.arange(len(centroids), dtype=np.uint64)
@@ -119,7 +122,7 @@ def _nearest_partitions(model: Model, queries: NDArray[np.float64], count: int) 
 
 
 def _shard_groups(stored: StoredArtifact, num_partitions: int) -> Iterator[list[_Shard]]:
-    """One shard alone has too few rows of a partition to repay setting up its queries."""
+    """Yield shards in groups: one has too few rows of a partition to repay preparing queries."""
     group: list[_Shard] = []
     for index, row_ids, partition_ids, codes in stored.shard_rows():
         bounds = partition_ids.searchsorted(np.arange(num_partitions + 1, dtype=np.uint32))

@@ -12,7 +12,10 @@ from lance_cuvs.search.ranking import Entries, Ranking
 
 
 class NearestRows:
-    """`examples` are a few rows like those to come. Safe to share between threads."""
+    """Keeps each query's `k` nearest of the rows offered. Safe to share between threads.
+
+    `examples` are a few rows like those to come, which set the centre and the scale.
+    """
 
     def __init__(
         self, queries: NDArray[np.float64], examples: Floats, k: int, by_dot: bool
@@ -25,11 +28,11 @@ class NearestRows:
         self.blocks = self._comparisons[0].blocks
 
     def thresholds(self) -> NDArray[np.float64]:
-        """For each query, a cost above which no row matters any more."""
+        """Return, for each query, a cost above which no row matters any more."""
         return np.concatenate([ranking.thresholds for ranking in self._rankings])
 
     def offer(self, rows: Floats, row_ids: NDArray[np.uint64]) -> int:
-        """Take one of `blocks` of valid rows; return how many of them needed float64."""
+        """Rank a block of valid rows, as cut by `blocks`. Return how many needed float64."""
         priced = np.zeros(len(rows), bool)
         for comparison, ranking in zip(self._comparisons, self._rankings, strict=True):
             positions, entries = comparison.contenders(rows, row_ids, ranking.thresholds, self._k)
@@ -39,7 +42,7 @@ class NearestRows:
         return int(np.count_nonzero(priced))
 
     def best(self) -> Entries:
-        """Query by query, cheapest first, ties by row id."""
+        """Return the nearest rows so far: query by query, cheapest first, ties by row id."""
         tiles = enumerate(ranking.best() for ranking in self._rankings)
         return Entries.joined(
             [best._replace(queries=best.queries + at * QUERIES_AT_ONCE) for at, best in tiles]

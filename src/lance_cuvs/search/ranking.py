@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 ENTRY_BYTES = 128
-"""The peak for each place of a ranking, which is reached while merging."""
+"""The peak memory for each place of a ranking, which is reached while merging."""
 
 
 class Entries(NamedTuple):
@@ -31,17 +31,20 @@ class Entries(NamedTuple):
         return np.isin(keys[: len(self.queries)], keys[len(self.queries) :])
 
     def places(self) -> NDArray[np.intp]:
-        """Each entry's place, from 0, among those of its query. They must be in order."""
+        """Return each entry's place, from 0, among its query's. Entries must be sorted by query."""
         counts = np.bincount(self.queries)
         return np.arange(len(self.queries)) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
 class Ranking:
-    """Ties go to the lowest row id, so the order of offers is of no account. Thread-safe."""
+    """Keeps each query's `k` cheapest rows. Safe to share between threads.
+
+    Ties go to the lowest row id, so the order of offers does not matter.
+    """
 
     def __init__(self, num_queries: int, k: int) -> None:
         self.thresholds = np.full(num_queries, np.inf)
-        """At least each query's k-th cost. They only fall, so they may be read at any time."""
+        """An upper bound on each query's k-th cost. They only fall, so reading needs no lock."""
         self._k = k
         self._last_ids = np.zeros(num_queries, np.uint64)
         self._kept = Entries(np.empty(0, np.intp), np.empty(0), np.empty(0, np.uint64))
@@ -63,7 +66,7 @@ class Ranking:
                 self._merge()
 
     def best(self) -> Entries:
-        """Query by query, cheapest first."""
+        """Return the rows that are kept: query by query, cheapest first."""
         with self._lock:
             self._merge()
             return self._kept

@@ -1,4 +1,4 @@
-"""Encoding a source's shards on any executor, wherever they then go."""
+"""Encoding a source's shards on any executor, for an artifact or straight for a segment."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ from lance_cuvs.runtime.report import Report
 @dataclass(frozen=True)
 class StartedEncoding:
     shard_rows: int
-    """The most in a shard: as many as were asked for, or fewer to fit in memory."""
+    """The most rows in a shard: as many as were asked for, or fewer to fit in memory."""
     run: Callable[[EncodingJob, Sequence[Shard], ShardLog], Report]
-    """Records every shard in the log, and reports where they ran."""
+    """A function that encodes the shards, records each in the log, and reports where they ran."""
     spare_host_bytes: int = 0
-    """What this host's encoders leave of its budget."""
+    """The bytes of this host's memory budget that its encoders leave unused."""
 
 
 class Executor(Protocol):
     def start(self, source: Source, shape: ModelShape, shard_rows: int) -> StartedEncoding:
-        """Fail now if the job cannot run. Holds nothing, as the job may never be run."""
+        """Plan the encoding, or raise if it cannot run. Hold nothing, as it may never be run."""
 
 
 def start_encoding(source: Source, shape: ModelShape, executor: Executor) -> StartedEncoding:
@@ -40,7 +40,7 @@ def start_encoding(source: Source, shape: ModelShape, executor: Executor) -> Sta
 def encode_shards(
     job: EncodingJob, encoding: StartedEncoding, shards: Sequence[Shard], shard_log: ShardLog
 ) -> tuple[Report, list[str]]:
-    """Record `shards` in the log. Also returns what the caller should be warned of."""
+    """Encode `shards` and record them in the log. Return the report and the caller's warnings."""
     with shard_log.tally.timing("encode"):
         report = encoding.run(job, shards, shard_log)
     _require_rows(job.source, shard_log.rows_indexed, shard_log.tally)
@@ -52,7 +52,7 @@ def encode_shards(
 
 
 def _require_rows(source: Source, rows: int, tally: Tally) -> None:
-    """A segment may be empty; a whole index that finds nothing is surely a mistake."""
+    """Refuse a whole column with no valid rows. A part, chosen by `fragment_ids`, may be empty."""
     if not rows and source.fragment_ids is None:
         left_out = left_out_aside(tally.left_out)
         raise InvalidDataError(

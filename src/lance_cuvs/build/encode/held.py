@@ -22,7 +22,7 @@ _BUILD_ID = "0" * 16
 
 
 class HeldShards:
-    """Takes the place of an artifact's writer. Its files go at the end of its `with` block."""
+    """Keeps shards in place of an artifact's writer. Leaving its `with` block removes its files."""
 
     def __init__(self, shape: ModelShape, most_bytes: int) -> None:
         self.held_bytes = 0
@@ -42,7 +42,7 @@ class HeldShards:
 
     @property
     def runs(self) -> list[SortedRun]:
-        """In the source's order, whichever finished first."""
+        """The shards as sorted runs, in the source's order and not in the order they finished."""
         return [self._runs[index] for index in sorted(self._runs)]
 
     def write(
@@ -56,7 +56,7 @@ class HeldShards:
         left_out: Mapping[str, int],
         rechecked: int,
     ) -> tuple[Receipt, Sizes]:
-        """As `ShardWriter.write`."""
+        """Sort a shard, and keep it in memory or a temporary file. See `ShardWriter.write`."""
         rows = EncodedRows(row_ids, partition_ids, codes)
         if root := self._spill_place(rows):
             receipt, sizes = ShardWriter(root, _BUILD_ID, self._shape).write(

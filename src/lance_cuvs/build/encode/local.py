@@ -1,4 +1,4 @@
-"""Shards on this host's devices. Each pulls the next when it is free, so they balance."""
+"""Encoding shards on this host's devices. Each takes the next when free, which balances them."""
 
 from __future__ import annotations
 
@@ -52,7 +52,10 @@ class LocalExecutor:
 
 
 class DevicePool:
-    """A thread per device feeds it. The calling thread reports progress and takes Ctrl-C."""
+    """Encodes shards with a thread for each device.
+
+    The calling thread reports progress and takes Ctrl-C.
+    """
 
     def __init__(
         self,

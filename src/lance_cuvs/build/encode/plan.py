@@ -1,4 +1,4 @@
-"""Sizes of batches and shards within a budget. Nothing here allocates or reads."""
+"""Planning the sizes of batches and shards within a budget. Nothing here allocates or reads."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ MAX_SHARD_ROWS = 1 << 20
 _SMALLEST_DEFAULT_SHARD = 1 << 15
 _MAX_SHARD_BYTES = 64 << 20
 SHARDS_IN_FLIGHT = 2
-"""Per device: one can be encoded while another is written, and a kill loses no more."""
+"""A device's shards in progress: one is encoded while one is written. A kill loses no more."""
 _GPU_SHARDS_IN_FLIGHT = 4
 _SLOW_SHARD_ROWS, _SLOW_SHARD_BYTES = 1 << 16, 16 << 20
-"""From either size on, a GPU fills a shard sooner than the host sorts and stores the one before."""
+"""The shard sizes from which a GPU fills a shard faster than the host sorts and stores one."""
 
 _FEWEST_GPU_BATCH_BYTES, _MOST_GPU_BATCH_BYTES = 16 << 20, 64 << 20
 _PINNED_BYTES_PER_BATCH = 320 << 10
@@ -39,11 +39,14 @@ class EncodingPlan:
     shard_rows: int
     shards_in_flight: int = SHARDS_IN_FLIGHT
     spare_host_bytes: int = 0
-    """What is left of the budget."""
+    """The bytes of the host's memory budget that this plan leaves unused."""
 
 
 def shard_rows_for(shape: ModelShape, num_rows: int, num_vectors: int) -> int:
-    """A sixteenth of the source, within bounds: several shards overlap, resume and spread."""
+    """Return the rows in a shard: about a sixteenth of the source, within bounds.
+
+    With several shards, encoding overlaps writing, and a job can be resumed and spread over GPUs.
+    """
     if chosen := settings.count("LANCE_CUVS_SHARD_ROWS", most=MAX_SHARD_ROWS):
         return chosen
     wanted = max(-(-num_vectors // 16), _SMALLEST_DEFAULT_SHARD)
@@ -66,10 +69,10 @@ def plan_encoding(
     held_bytes: int = 0,
     most_gpu_lanes: int = MAX_THREADS,
 ) -> EncodingPlan:
-    """Shrink batches, then shards and lanes, until they fit. No shards are `shard_rows=0`.
+    """Plan encoding within the budget, shrinking batches, then shards and lanes, until they fit.
 
-    A GPU also gives up to half of its lanes if that makes room for `held_bytes` of codes, which
-    costs less than putting them in files.
+    `shard_rows=0` plans a job that makes no shards. A GPU also gives up to half of its lanes if
+    that makes room for `held_bytes` of codes, which costs less than putting them in files.
     """
     if device.index is None:
         most = max(int(_CPU_BATCH_SECONDS / core_seconds(shape)), _FEWEST_BATCH_ROWS)
@@ -121,12 +124,12 @@ def _halvings(size: int, floor: int) -> list[int]:
 
 
 def _left_by_writing(plan: EncodingPlan, shape: ModelShape) -> int:
-    """Threads share a shard of several pages, and each one's allocator then keeps a page."""
+    """Return the memory that threads keep after sharing a shard of several pages: a page each."""
     return stage_threads() * PAGE_BYTES if plan.shard_rows > page_rows(shape) else 0
 
 
 def _gpu_batch_bytes(source_bytes: int) -> int:
-    """Balances two costs that no lane can overlap.
+    """Return the bytes in a GPU's batch, balancing two costs that lanes cannot overlap.
 
     A batch takes about 0.7 ms under the GIL. In that time every lane could pin, and later unpin,
     a third of a MiB more.

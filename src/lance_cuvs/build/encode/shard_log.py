@@ -1,4 +1,4 @@
-"""The driver's running account of a build."""
+"""The running count of a build's shards, rows and progress, kept in the calling process."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from lance_cuvs.runtime.report import Report
 
 
 class ShardLog:
-    """`record` may be called from any thread; the rest only from the caller's."""
+    """Counts encoded shards. Any thread may call `record`, but only the caller's the rest."""
 
     def __init__(
         self, build: ArtifactWriter | None, total_rows: int, num_partitions: int, progress: Progress
     ) -> None:
-        """Without a `build`, the shards are only counted."""
+        """Start from the shards that `build` already has. Without one, shards are only counted."""
         self.tally, self.rows_indexed = Tally(), 0
         self.partition_sizes = np.zeros(num_partitions, np.int64)
         self._build, self._total, self._progress = build, total_rows, progress
@@ -50,7 +50,7 @@ class ShardLog:
         self._done -= self._advanced.pop(shard, 0)
 
     def record(self, written: WrittenShard) -> None:
-        """Make a shard durable. A second write of the same shard is ignored."""
+        """Count a written shard, and make it durable in any artifact. A repeat is ignored."""
         with self._lock:
             if written.receipt.index in self._recorded:
                 return

@@ -31,7 +31,7 @@ Columns = Sequence[NDArray[Any]]
 """Row ids, partition ids and codes."""
 
 DEVICE_FAULTS = (DeviceError, BackendUnavailableError, MemoryLimitError)
-"""Those that another device can make good. Anything else would only happen again."""
+"""The errors after which another device can take over. Any other would only happen again."""
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,14 @@ class Shard:
 
 @dataclass(frozen=True)
 class EncodingJob:
-    """All that a worker needs. Pickles."""
+    """All that a worker needs to encode shards. It is pickled for Ray's workers."""
 
     source: Source
     model: Model
     writer: ShardWriter | HeldShards
     filter_nan: bool
     reserved_bytes: int = 0
-    """The most that the writer keeps in memory, which the encoders' plans must leave."""
+    """The most bytes that the writer keeps in memory, which the encoders' plans must leave free."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def shard_encoder(job: EncodingJob, worker: Worker) -> Iterator[ShardEncoder]:
 
 
 class ShardEncoder:
-    """Call `encode` from several threads, so that the lanes work during a write."""
+    """Encodes shards on one device. Call `encode` from several threads to overlap the writes."""
 
     def __init__(self, job: EncodingJob, worker: Worker, lanes: Lanes[Encoder]) -> None:
         self._job, self._worker, self._lanes = job, worker, lanes
@@ -192,7 +192,7 @@ class ShardEncoder:
         return tally, pieces
 
     def _kept(self, piece: Columns, columns: Columns, offset: int) -> Columns:
-        """Copy out of the encoder's buffers: into place, where each row has at most one vector."""
+        """Copy a batch out of the encoder's buffers: into `columns`, except for multivectors."""
         if self._job.source.column.multivector:
             return [each.copy() for each in piece]
         places = [column[offset : offset + len(piece[0])] for column in columns]

@@ -96,7 +96,7 @@ def encode_in_memory(vectors: Any, model: Model, request: Request) -> pa.Table:
 
 
 def _typed(codes: NDArray[np.uint8], shape: ModelShape) -> pa.Array:
-    """The index's one column of codes, or a struct of them all."""
+    """Return the codes as the index's one Arrow column, or as a struct if it has several."""
     parts = zip(shape.fields, shape.split(codes), strict=True)
     columns = [from_bytes(field.type, part) for field, part in parts]
     return pa.StructArray.from_arrays(columns, fields=shape.fields) if columns[1:] else columns[0]

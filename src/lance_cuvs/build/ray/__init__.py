@@ -1,1 +1,1 @@
-"""Shards on a Ray cluster. Nothing imports this unless it is asked for."""
+"""Encoding shards on a Ray cluster. This is imported only for `executor="ray"`."""

@@ -1,4 +1,4 @@
-"""Actors read and write the shards; the driver only hands them out and records them."""
+"""The Ray executor: actors read and write shards, and the driver assigns and records them."""
 
 from __future__ import annotations
 
@@ -169,7 +169,7 @@ def _hand_out(pool: ActorPool, job: JobHandle, waiting: deque[Shard], ready: lis
 
 
 def _cpu_slots(nodes: list[dict[str, float]]) -> list[Slot]:
-    """At least two to a node where it has the cores, the largest first."""
+    """Return CPU actors' slots: at least two on a node that has the cores, largest node first."""
     slots = []
     for cpus in sorted((int(node.get("CPU", 0)) for node in nodes), reverse=True):
         each = min(max(cpus // 2, 1), _MAX_WORKER_CPUS)

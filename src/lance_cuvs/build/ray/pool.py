@@ -1,4 +1,4 @@
-"""The driver's hold on its actors: calling them, and never waiting for one without end."""
+"""The driver's pool of Ray actors: calling them, and never waiting for one without end."""
 
 from __future__ import annotations
 
@@ -43,14 +43,14 @@ class Member:
     restarted: bool = False
     failure: LanceCuvsError | None = None
     shards: dict[int, Shard] = field(default_factory=dict)
-    """Given to it and not yet written."""
+    """The shards that the actor was given and has not yet written, by index."""
     rows: int = 0
     bytes_uploaded: int = 0
     seconds: float = 0.0
 
 
 class ActorPool:
-    """Leaving the `with` block ends every actor, whatever it is doing."""
+    """A pool of Ray actors. Leaving its `with` block ends them all, whatever they are doing."""
 
     def __init__(
         self, resources: Resources, slots: Sequence[Slot], on_place: Callable[[Report], object]
@@ -90,7 +90,10 @@ class ActorPool:
         self._calls[getattr(member.actor, method).remote(*arguments)] = member
 
     def answer(self) -> tuple[Member, Any] | None:
-        """The next result, if one comes soon. Raises once no member is left to give any."""
+        """Return the next member to answer and its result, or None if none answers soon.
+
+        Raises once every member has failed.
+        """
         if time.monotonic() - self._checked_at > _PING_SECONDS:
             self._check_pings()
         if not self._calls:
@@ -113,7 +116,7 @@ class ActorPool:
         return None
 
     def _check_pings(self) -> None:
-        """Ray queues calls for as long as it finds no room for an actor, or for its restart."""
+        """Drop actors that stay silent too long. Ray queues calls while it has no room for one."""
         now = self._checked_at = time.monotonic()
         pings, patience = [member.ping for member in self.working], wait_seconds()
         answered = set(ray.wait(pings, num_returns=len(pings), timeout=0)[0])

@@ -36,13 +36,13 @@ _FEWEST_GPU_LANES = 4
 
 @dataclass(frozen=True)
 class Slot:
-    """What one actor reserves. A GPU's takes no CPU, so that busy cores cannot keep it out."""
+    """What one actor reserves. A GPU actor takes no CPU, so busy cores cannot keep it out."""
 
     gpus: int = 0
     cpus: int = 0
 
     def count_on(self, node: dict[str, float]) -> int:
-        """How many fit on a node with these resources."""
+        """Return how many such actors fit on a node with these resources."""
         kind, each = ("GPU", self.gpus) if self.gpus else ("CPU", self.cpus)
         return int(node.get(kind, 0) // each)
 
@@ -54,12 +54,15 @@ class Reply:
     restarted: bool
     value: Any = None
     error: LanceCuvsError | None = None
-    """Returned and not raised: Ray would log it, and wrap it in a class and a text of its own."""
+    """The call's error. If raised, Ray would log it, and wrap it in its own class and text."""
 
 
 @dataclass(frozen=True)
 class JobHandle:
-    """Sent with every call. Ray does not fetch a nested reference, so an actor does so once."""
+    """A reference to the pickled job, sent with every call.
+
+    Ray does not fetch a nested reference, so each actor fetches the job itself, once.
+    """
 
     pickled: ray.ObjectRef
     shard_rows: int
@@ -78,10 +81,10 @@ class ShardActor:
         self._holder = Lanes(1, self._opened).__enter__()
 
     def ping(self) -> None:
-        """Answers during any other call."""
+        """Show that the actor is alive. It answers even during another call."""
 
     def fit(self, source: Source, shape: ModelShape, shard_rows: int) -> Reply:
-        """The most rows, up to `shard_rows`, that a shard can have here."""
+        """Reply with the most rows, up to `shard_rows`, that a shard can have on this worker."""
         plan = partial(self._worker, source, shape, shard_rows, fixed_shards=False)
         return self._reply(lambda: plan().plan.shard_rows)
 
@@ -140,7 +143,7 @@ class ShardActor:
         return replace(worker, plan=replace(worker.plan, lanes=lanes))
 
     def _share_of_node(self) -> tuple[int, int]:
-        """How many actors like this one the node can hold, and the cores that leaves to each."""
+        """Return how many actors like this one the node can hold, and the cores for each."""
         here = ray.get_runtime_context().get_node_id()
         node = next(each["Resources"] for each in ray.nodes() if each["NodeID"] == here)
         cores = int(node.get("CPU", 0) // node["GPU"]) if self._slot.gpus else self._slot.cpus

@@ -1,4 +1,4 @@
-"""From a source to a trained model."""
+"""Training a model: sampling a source, fitting it, and choosing the type if none is named."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class TrainingJob:
     queries: NDArray[np.float64] | None = None
     """The queries that search codes learn from, as `parse_queries` gives them."""
     readers: Readers | None = None
-    """The table's readers, which rule out a type that they would search wrongly."""
+    """The Lance releases that read the table. A type that they search wrongly is not chosen."""
 
     @cached_property
     def shape(self) -> ModelShape:
@@ -68,7 +68,7 @@ class TrainingJob:
 
 
 class _FewerPartitions(Exception):
-    """The sample shows that many of the rows that were counted have no valid vector."""
+    """Restarts training with fewer partitions, as many sampled rows have no valid vector."""
 
 
 def train(
@@ -176,7 +176,7 @@ def _place(job: TrainingJob, resources: Resources) -> tuple[Choice, SamplePlace]
 
 
 def _model(shape: ModelShape, learnt: Learnt) -> Model:
-    """With the nearest codes."""
+    """Assemble the model from what training learnt. It has nearest codes, not search codes."""
     quantizer = shape.quantizer
     centroids, codebook = quantizer.trained(shape, learnt)
     quantizer = QUANTIZERS[quantizer.index_type](**asdict(quantizer))
@@ -184,14 +184,14 @@ def _model(shape: ModelShape, learnt: Learnt) -> Model:
 
 
 def wanted_rows(job: TrainingJob) -> int:
-    """For the sample, if memory allows."""
+    """Return the number of rows that the training sample should have, if memory allows."""
     quantizer, wanted = job.shape.quantizer, job.spec.sample_rate * fewest_sample_rows(job.shape)
     observed = quantizer.observed_rows if job.spec.index_type else FEWEST_ROWS
     return min(max(wanted, observed), available_rows(job))
 
 
 def available_rows(job: TrainingJob) -> int:
-    """The most that a sample could hold. Raises if those are too few."""
+    """Return the most rows that a sample could hold, or raise if they are too few to train on."""
     # A multivector column's size is only an estimate, so leave room.
     available = job.source.num_vectors * (4 if job.source.column.multivector else 1)
     _require_rows(job, available, Tally())

@@ -1,4 +1,4 @@
-"""The size and the place of the training sample within a budget. Nothing here allocates."""
+"""Planning the training sample's size and place within a budget. Nothing here allocates."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ from lance_cuvs.training.weighting import MOST_REPEATS
 MAX_SAMPLE_ROWS = (1 << 31) - 1024
 _SAMPLE_BATCH_BYTES = 16 << 20
 _BYTES_PER_ROW = 48
-"""Its position while it is drawn; later its label, its gain and its place in a group."""
+"""A sampled row's host bytes: its drawn position, then its label, gain and place in a group."""
 _MODEL_COPIES = 4
-"""In float64: the centroids, their means, and the next of each."""
+"""The float64 copies of the centroids: the centroids, their means, and the next of each."""
 _THREAD_BYTES = 12 << 20
 _PRODUCTS_FOR_SEVERAL_GPUS = 4e14  # two seconds of an H100
 _TYPICAL_PASSES = 4
 _PASS_LANES = 6
-"""They only copy, and are opened anew for each pass."""
+"""The most GPU lanes in a pass over a streamed sample. They only copy, and each pass opens them."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class TrainingPlan:
 class _Sizes:
     rows: int
     repeats: int = 1
-    """How many times the sample's rows the codebook may be trained on."""
+    """The most rows that the codebook is trained on, as a multiple of the sample's rows."""
     width: int = 1
     """The number of lanes, and of threads."""
 
@@ -58,9 +58,9 @@ def fewest_sample_rows(shape: ModelShape) -> int:
 def plan_training(
     backend: Backend, shape: ModelShape, budget: Budget, sample_rows: int, codebook_rows: int
 ) -> TrainingPlan:
-    """Shrink the lanes and threads, and only then the sample, until they fit.
+    """Plan training within the budget, giving up lanes and threads before any of the sample.
 
-    What the budget reserves costs only speed, never rows.
+    The budget's reserved bytes reduce only the lanes and threads, never the sample.
     """
     sample_rows = max(sample_rows, fewest_sample_rows(shape))
     batch_rows, cores = _batch_rows(shape, budget, sample_rows), usable_cores()
@@ -91,7 +91,7 @@ def plan_training(
 
 @dataclass(frozen=True)
 class StreamingPlan:
-    """For a sample that stays on the host."""
+    """The plan for training on a sample that stays on the host, and is streamed to the devices."""
 
     sampling: TrainingPlan
     in_file: bool
@@ -115,7 +115,10 @@ def plan_streaming(
     codebook_rows: int,
     temporary_bytes: int,
 ) -> StreamingPlan | None:
-    """None if it cannot fit. A sample that would crowd the host's memory goes to a file."""
+    """Plan training on a sample that stays on the host, or return None if that cannot fit.
+
+    A sample that would crowd the host's memory goes to a temporary file.
+    """
     host, model = budget.allowed.host, 8 * shape.num_partitions * shape.dimension
     polling = poll_bytes(shape, sample_rows) + polled_rows(shape, sample_rows) * shape.row_bytes
     fixed = (
@@ -172,7 +175,10 @@ def _batch_rows(shape: ModelShape, budget: Budget, sample_rows: int) -> int:
 
 
 def training_devices(shape: ModelShape, rows: int, most: int) -> int:
-    """Several need the sample on the host, which pays only where an iteration is long."""
+    """Return how many GPUs to train on, up to `most`.
+
+    Several GPUs need the sample on the host, which pays only where an iteration is long.
+    """
     if rows * shape.num_partitions * shape.dimension < _PRODUCTS_FOR_SEVERAL_GPUS:
         return 1
     return worthwhile_devices(shape, rows * _TYPICAL_PASSES, most)

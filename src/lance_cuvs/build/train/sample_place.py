@@ -16,14 +16,14 @@ from lance_cuvs.runtime.report import DeviceReport
 
 _SHARE_OF_DISK = 0.85
 _ROWS_PER_CODEWORD = 128
-"""With fewer, a codebook's error is over 2% higher."""
+"""The fewest sample rows for each codeword. With fewer, a codebook's error is over 2% higher."""
 
 
 class SamplePlace:
     def __init__(
         self, choice: Choice, shape: ModelShape, limits: Limits, rows: int, codebook_rows: int
     ) -> None:
-        """For a sample of `rows`, on as many of the chosen devices as are worth starting."""
+        """Place a sample of `rows` rows, on as many of the chosen devices as repay starting."""
         backend, devices = choice.backend, choice.devices
         if len(devices) > 1:
             devices = devices[: training_devices(shape, rows, len(devices))]
@@ -52,7 +52,7 @@ class SamplePlace:
         return [f"The training sample was streamed from {where}."]
 
     def warnings(self, rows: int) -> list[str]:
-        """For a sample that came to that many rows."""
+        """Return warnings if memory cut the sample, of `rows` rows, or the codebook's rows."""
         setting = "host_memory_limit" if self._devices[0].index is None else "memory_limit"
         warnings = []
         if rows == self.plan.sample_rows < self._wanted:
@@ -70,7 +70,7 @@ class SamplePlace:
         return warnings
 
     def reports(self, rows: int, seconds: float) -> list[DeviceReport]:
-        """The sample's rows count for the first device."""
+        """Return a report for each device. The sample's rows all count for the first."""
         reports = []
         for at, device in enumerate(self._devices):
             sent = self._streamed.rows_sent(device) if self._streamed else rows

@@ -1,4 +1,4 @@
-"""A uniform sample of valid rows, the same whatever the read path and the number of lanes."""
+"""Drawing a uniform sample of valid rows, the same for any read path and number of lanes."""
 
 from __future__ import annotations
 
@@ -34,10 +34,10 @@ class Sampler:
     onlookers: Sequence[Callable[[Floats, int], object]] = ()
     """Functions that are shown each batch of the sample, with its offset."""
     _observed: dict[int, Floats] = field(default_factory=dict)
-    """By offset in the sample."""
+    """What the quantizer observed of each batch, by the batch's offset in the sample."""
 
     def observed(self) -> Floats:
-        """After `fill`: what the quantizer made of evenly spaced rows of the sample."""
+        """Return what the quantizer observed of evenly spaced sample rows. Call `fill` first."""
         parts = [self._observed[offset] for offset in sorted(self._observed)]
         return np.concatenate(parts) if parts else np.empty((0, 0))
 
@@ -48,7 +48,7 @@ class Sampler:
         tally: Tally,
         progress: Progress,
     ) -> int:
-        """Draw rounds of rows until the sample is full or the source spent; return its size."""
+        """Draw rows in rounds until the sample is full or none is left, and return its size."""
         source, wanted = self.source, self.plan.sample_rows
         rng = np.random.default_rng([seed, 1])
         taken, stored = np.empty(0, np.int64), 0
@@ -122,6 +122,6 @@ class Sampler:
 
 
 def _release(end: Future[int], outcome: Future[Tally]) -> None:
-    """A task that failed must not leave the next one waiting."""
+    """Pass a task's failure on to the next task, which would otherwise wait for its offset."""
     if not end.done():
         end.set_exception(outcome.exception() or CancelledError())

@@ -37,7 +37,7 @@ from lance_cuvs.training.weighting import evenly_drawn
 
 
 class StreamedTrainer:
-    """A `Trainer` for the length of its `with` block."""
+    """A `Trainer` that keeps the sample on the host, for the length of its `with` block."""
 
     _sample: Floats
 
@@ -105,7 +105,7 @@ class StreamedTrainer:
     def _group_lane(self, turns: Iterator[Device], capacity: int) -> Iterator[Opener]:
         device, plan = next(turns), self.plan.group
         self.backend.prepare(self.shape, device)
-        batch_rows = min(plan.batch_rows, -(-capacity // plan.lanes))  # so that the lanes share one
+        batch_rows = min(plan.batch_rows, -(-capacity // plan.lanes))  # the lanes share each group
 
         @contextmanager
         def open_group(points: NDArray[np.int32], size: int) -> Iterator[Partitions]:
@@ -172,7 +172,7 @@ class _StreamedPartitions(HostPartitions):
 
 
 def _in_file(shape: tuple[int, int], dtype: np.dtype[np.floating]) -> Floats:
-    """The file has no name, so it goes with the array, or with the process."""
+    """Return an array backed by a nameless temporary file, which goes with it or the process."""
     try:
         with tempfile.TemporaryFile(prefix="lance-cuvs-") as file:
             # Or a full disk would end the process, at some write to the mapping.

@@ -1,4 +1,4 @@
-"""Reading the rows that the choice of a type is made from."""
+"""Reading the rows from which the index type is chosen, where the caller names none."""
 
 from __future__ import annotations
 
@@ -25,16 +25,17 @@ _FEWEST_DISTINCT, _MORE_DRAWS = 0.75, 8
 
 
 class Survey:
-    """Gathers neighbours from training's sample, or from its own where that is too small.
+    """Finds some rows' nearest neighbours, from which the index type is chosen.
 
-    A larger sample for training would give other centroids than a named type gets, and on some
-    data their luck decides more of the recall than the code does.
+    It looks among training's sample, or draws its own where that is too small. Enlarging training's
+    sample instead would give other centroids than a named type gets, and on some data their luck
+    decides more of the recall than the code does.
     """
 
     def __init__(
         self, source: Source, shape: ModelShape, plan: TrainingPlan, available: int, seed: int
     ) -> None:
-        """`available` is the most rows that a sample could hold."""
+        """Draw the queries. `available` is the most rows that a sample could hold."""
         self._source, self._shape = source, shape
         wanted = min(FEWEST_COMPARED, available)
         self._has_own_sample = 2 * plan.sample_rows < wanted  # a few more are not worth a read
@@ -67,7 +68,7 @@ class Survey:
         return choose_type(self._shape, learnt, self._neighbours, misread, scan)
 
     def _scan(self, progress: Progress, look_at: Callable[[Floats], object]) -> None:
-        """Show every row, valid or not, in batches and on several threads."""
+        """Pass every row, valid or not, to `look_at`, in batches and on several threads."""
         source, batch_rows, done = self._source, self._plan.batch_rows, 0
 
         def show(span: Span | Bundle, reader: _Reader) -> int:
@@ -87,7 +88,7 @@ class Survey:
 
 
 def _draw_queries(source: Source, shape: ModelShape, seed: int) -> Floats:
-    """Distinct rows. Any code finds a placeholder's many copies, which would flatter it."""
+    """Draw distinct rows as queries. A placeholder vector's many copies would flatter any code."""
     count = num_queries(shape)
     for drawn in (count, _MORE_DRAWS * count):
         rows, _ = draw_rows(source, shape.metric, drawn, seed, most_reads=source.num_rows)

@@ -20,7 +20,7 @@ Row = dict[str, Any]
 
 _MOST_BYTES, _MOST_ROWS, _MOST_CPU_ROWS = 2 << 30, 5 << 18, 1 << 18
 _FURTHER_STEPS = 6
-"""The steps that make eight times the probes: by then the codes are what is lacking."""
+"""The steps of `nprobes` that later candidates try: at 8 times the probes, codes limit recall."""
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,14 @@ class Goal:
     max_rows: int | None
 
     def is_reached(self, recall: Recall) -> bool:
-        """Whether the index will reach the recall once built, as it does here by a margin."""
+        """Whether a measured recall beats the goal by a standard error, so a build should too."""
         return recall.value - recall.standard_error >= self.recall
 
 
 @dataclass(frozen=True)
 class Tuned:
     sampled_rows: int | None
-    """The rows that were copied, unless those were all."""
+    """The number of rows in the scratch copy, or None if the whole table was copied."""
     num_queries: int
     reaching: list[Row]
     """The cheapest search of each candidate that reaches the goal, quickest first."""
@@ -76,7 +76,7 @@ def run_tuning(trial: Trial, goal: Goal, resources: Resources, progress: Progres
             if best is None:
                 search.score(dearest)
             elif not reaching:
-                # Their partitions are much alike, so no later one gets by with fewer probes.
+                # Candidates have much the same partitions, so no later one needs fewer probes.
                 fewest = min(each.nprobes or 1 for each in search.scores)
                 steps = steps[steps.index(fewest) :][: 1 + _FURTHER_STEPS]
             timed += [_row(model, each, size) for each in search.scores.values()]

@@ -1,4 +1,4 @@
-"""What any candidate would give on the whole table, measured on at most a part of it.
+"""Estimating a candidate's recall and time on the whole table, from a copy of all or part of it.
 
 An even sample would mislead: its neighbours are farther apart, and easier to tell from each other.
 So the copy of a large table has every query's own neighbourhood whole, and an even sample for the
@@ -32,7 +32,7 @@ TUNED_FACTORS = [each for each in REFINE_FACTORS if (each or 1) <= 20]
 MOST_QUERIES = 1000
 _FEWEST_QUERIES = 300
 _NEIGHBOURHOOD = 25
-"""Times `k`: past the most that refining looks at."""
+"""The rows in a query's neighbourhood, as a multiple of `k`: more than any refining looks at."""
 _FEWEST_TIMED_PARTITIONS = 4
 
 

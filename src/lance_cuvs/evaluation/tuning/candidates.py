@@ -31,7 +31,7 @@ class Candidate(NamedTuple):
 
 
 def candidates(column: VectorColumn, most_bytes: int | None) -> list[Candidate]:
-    """Largest first."""
+    """Return the quantizers to try that fit `most_bytes` a row, with their sizes, largest first."""
     dimension, quantizers = column.dimension, list[Quantizer]()
     for index_type, bits in [("IVF_FLAT", None), ("IVF_SQ", 8), ("IVF_RQ", 4), ("IVF_RQ", 1)]:
         with suppress(InvalidArgumentError):  # not for this dimension
@@ -74,7 +74,7 @@ class CandidateTrainer:
         sizes = {name: getattr(quantizer, name) for name in quantizer.defaults}
         spec = replace(self._spec, index_type=quantizer.index_type, **sizes)
         if isinstance(quantizer, ProductQuantizer) and self.backend != "prebuilt":
-            with suppress(InvalidArgumentError):  # past their limits
+            with suppress(InvalidArgumentError):  # the size is past the limits of search codes
                 spec = replace(spec, codes=SearchQuantizer.create(quantizer.dimension, sizes).codes)
         return self._trained(spec)[0].to_model()
 
@@ -82,7 +82,7 @@ class CandidateTrainer:
         job = TrainingJob(self._source, spec)
         job = replace(job, centroids=self._centroids.get(wanted_rows(job)))
         training, warnings = train(job, self._resources, silent)
-        if spec.index_type != "IVF_RQ":  # which may move them afterwards
+        if spec.index_type != "IVF_RQ":  # IVF_RQ may move its centroids after training
             trained = replace(job, spec=replace(spec, num_partitions=training.num_partitions))
             self._centroids[wanted_rows(trained)] = training.to_model().centroids
         return training, warnings

@@ -33,7 +33,7 @@ _RESULTS_PER_SEARCH = 1 << 18
 
 
 def rows_at(source: Source, metric: Metric, positions: NDArray[np.int64]) -> Iterator[Rows]:
-    """The valid ones."""
+    """Yield the ids and vectors of the valid rows at these positions, in batches."""
     column = source.column
     buffer = np.empty((max(_BATCH_BYTES // column.vector_bytes, 1), column.dimension), column.dtype)
     return valid_rows_at(source, metric, positions, buffer)
@@ -67,11 +67,11 @@ class ScratchTable:
         if failures:
             raise failures[0]
         self.row_ids = np.concatenate(ids)
-        """In the user's dataset."""
+        """The id that each row of the copy has in the user's dataset."""
         self.source = Source.open(self._dataset, _COLUMN)
 
     def index(self, model: Model, resources: Resources) -> None:
-        """In place of the one before."""
+        """Build and commit an index with this model, in place of the one before."""
         shutil.rmtree(self._path / INDICES, ignore_errors=True)
         snapshot = self.source.snapshot
         job = segments.SegmentJob(
@@ -88,7 +88,7 @@ class ScratchTable:
     def search(
         self, queries: Floats, k: int, nprobes: int | None
     ) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Query by query and best first: the query's place, and the id of the row."""
+        """Return each result's query number and row id, query by query and best first."""
         places, found = [], []
         for part in slices(len(queries), max(_RESULTS_PER_SEARCH // k, 1)):
             table = self._searched(queries[part], k, Setting(nprobes, None))
