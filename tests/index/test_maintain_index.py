@@ -8,6 +8,9 @@ import json
 import os
 import pickle
 import threading
+import traceback
+from contextlib import nullcontext
+from functools import partial
 
 import lance
 import numpy as np
@@ -89,17 +92,17 @@ def test_a_model_is_given_as_itself_or_by_its_file(dataset, tmp_path):
     audits.assert_right(dataset)
 
 
-def test_the_function_gets_the_callers_handle_and_lances_own_options(dataset):
+def test_the_function_gets_a_handle_and_lances_own_options(dataset):
     calls, lock = [], threading.Lock()
 
     def commit(handle, *, index_name, column, segments):
-        calls.append((handle, index_name, column, len(segments)))
+        calls.append((handle.uri, index_name, column, len(segments)))
         with lock:
             sent = pickle.loads(pickle.dumps(segments))
             handle.commit_existing_index_segments(index_name, column, sent)
 
     maintain(dataset, commit=commit)
-    assert calls == [(dataset, "v_idx", "v", 1)]
+    assert calls == [(dataset.uri, "v_idx", "v", 1)]
     audits.assert_right(dataset)
 
 
@@ -122,6 +125,7 @@ def test_a_refusal_reaches_the_caller_once_and_leaves_no_file(dataset, error, li
 
     def refuse(handle, **options):
         calls.append(options["index_name"])
+        assert len(options["segments"]) == 1 and "uuid" in repr(options)
         raise error
 
     with pytest.raises(type(error)) as caught:
@@ -149,6 +153,74 @@ def test_a_commit_that_is_sent_after_its_function_failed_has_its_files(dataset, 
         options["segments"] = pickle.loads(options["segments"])
     audits.assert_right(dataset.commit_existing_index_segments(**options))
     assert audits.unindexed(dataset) == 0
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_commit_that_was_only_queued_cannot_land_without_its_files(dataset, waits):
+    queue, _ = [], maintain(dataset)
+
+    def enqueue(handle, **options):
+        queue.append(partial(LANCES, handle, **options))
+        if waits:
+            raise TimeoutError
+
+    before = digest_of(dataset.uri)
+    with pytest.raises(TimeoutError if waits else InvalidArgumentError):
+        maintain(dataset, commit=enqueue, rebuild=True)
+    with pytest.raises(CommitConflictError):
+        queue[0]()
+    assert digest_of(dataset.uri) == before
+
+
+@pytest.mark.parametrize("moves", ["the caller's", "its own", "its own, after a conflict"])
+def test_an_update_never_lands_beside_a_rebuild_however_handles_move(dataset, moves):
+    maintain(dataset)
+    audits.append(dataset)
+    rivals = [partial(maintain, dataset, rebuild=True, num_partitions=3)]
+
+    def commit(handle, **options):
+        if rivals:
+            rivals.pop()()
+        if "conflict" in moves:
+            with pytest.raises(CommitConflictError):
+                LANCES(handle, **options)
+        if "own" in moves:
+            handle.checkout_latest()
+        LANCES(handle, **options)
+
+    assert maintain(dataset, commit=commit).action == "none"
+    assert audits.partitions(dataset) == [3] and audits.unindexed(dataset) == 0
+
+
+def test_a_secret_in_lances_error_does_not_reach_the_caller(dataset):
+    def fail(handle, **options):
+        raise OSError(f"ExpiredToken: hush-hush-token, for {options['segments'][0].uuid}")
+
+    with pytest.raises(OSError, match="ExpiredToken") as caught:
+        maintain(dataset.uri, commit=fail, storage_options={"aws_session_token": "hush-hush-token"})
+    assert "hush-hush" not in "".join(traceback.format_exception(caught.value, limit=0))
+
+
+def test_the_callers_lock_is_taken_for_the_commit_and_not_for_the_gates_clone(dataset):
+    versions = []
+    locked = lance.dataset(dataset.uri, commit_lock=lambda at: nullcontext(versions.append(at)))
+    assert maintain(locked, min_recall=0.5, num_queries=5).dataset_version == 2
+    assert versions == [2]
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_a_handle_whose_version_was_cleaned_up_still_serves(tmp_path, dry_run):
+    table = (
+        pytest.importorskip("lancedb")
+        .connect(tmp_path)
+        .create_table("t", audits.table(np.arange(400), 0))
+    )
+    old, writer = table.to_lance(), lance.dataset(tmp_path / "t.lance")
+    audits.append(writer)
+    audits.clean_up(writer)
+    for stale in (old, table):
+        result = maintain(stale, dry_run=dry_run, rebuild=True, storage_options={"timeout": "9s"})
+        assert result.indexed_rows + result.unindexed_rows == 450
 
 
 def test_an_error_after_the_commit_reaches_the_caller_and_says_that_it_landed(dataset):
@@ -221,7 +293,7 @@ def test_a_catalogues_table_is_committed_through_the_catalogue(tmp_path, monkeyp
     if is_overtaken:
         monkeypatch.setattr(lance_cuvs.Segment, "commit_options", check_and_append)
     before = client.retrieve_ops_metrics()["create_table_version"]
-    result = maintain(dataset)
+    result = maintain(dataset, min_recall=0.5, num_queries=5)
     assert client.retrieve_ops_metrics()["create_table_version"] == before + 1 + is_overtaken
     assert dataset.version == lance.dataset(**place).version == result.dataset_version
     assert audits.unindexed(dataset) == result.unindexed_rows == 10 * is_overtaken
@@ -275,7 +347,7 @@ def test_errors_name_arguments_in_python_and_options_in_the_command(
 
 @pytest.mark.parametrize("commit", [None, "yes", asynchronous])
 def test_what_cannot_commit_is_refused_before_any_work(dataset, commit):
-    with pytest.raises(InvalidArgumentError, match="commit="):
+    with pytest.raises(InvalidArgumentError, match="commit must be"):
         maintain(dataset, commit=commit, progress=pytest.fail)
 
 

@@ -116,7 +116,7 @@ def test_only_the_command_commits_to_a_dataset_that_is_not_a_scratch_copy():
         is_attribute = isinstance(node, ast.Attribute)
         return is_attribute and (node.attr in changes or "LanceDataset.commit" in ast.unparse(node))
 
-    scratch = {"index/gate.py", "evaluation/tuning/scratch.py", "artifact/shard_schema.py"}
+    scratch = {"index/gate.py", "evaluation/tuning/scratch.py", "artifact/shard_file.py"}
     assert files_with(changes_a_dataset) == {"cli/indexing.py", *scratch}
 
 

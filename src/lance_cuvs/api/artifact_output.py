@@ -17,6 +17,7 @@ from lance_cuvs.build.resources import Resources
 from lance_cuvs.build.segments import SegmentJob, from_artifact
 from lance_cuvs.evaluation.predicted import parse_nprobes, predict_recall
 from lance_cuvs.evaluation.recall import QueryRequest
+from lance_cuvs.evaluation.settings import USUAL_NPROBES
 from lance_cuvs.evaluation.verification import verify_rows
 from lance_cuvs.index.making import IndexTarget, make_segment
 from lance_cuvs.index.segment import Segment
@@ -207,7 +208,7 @@ class IvfPqArtifactOutput:
         queries: Any = None,
         *,
         k: int = 10,
-        nprobes: int | Iterable[int] = (1, 2, 4, 8, 16, 32, 64, 128),
+        nprobes: int | Iterable[int] = USUAL_NPROBES,
         refine_factor: int | None = None,
         num_queries: int = 1000,
         seed: int = 0,

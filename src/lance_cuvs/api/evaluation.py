@@ -17,6 +17,7 @@ from lance_cuvs.evaluation.recall import GroundTruth, QueryRequest
 from lance_cuvs.evaluation.settings import (
     MAX_REFINE_FACTOR,
     REFINE_FACTORS,
+    USUAL_NPROBES,
     Setting,
     SettingSearch,
     probe_steps,
@@ -30,7 +31,6 @@ from lance_cuvs.runtime.report import REPORT_KEY
 
 Settings = int | Iterable[int | None] | None
 
-_USUAL_NPROBES = (1, 2, 4, 8, 16, 32, 64, 128)
 _SCHEMA = pa.schema(
     {
         "nprobes": pa.int64(),
@@ -46,7 +46,7 @@ def evaluate_index(
     queries: Any = None,
     k: int = 10,
     *,
-    nprobes: Settings = _USUAL_NPROBES,
+    nprobes: Settings = USUAL_NPROBES,
     refine_factor: Settings = None,
     target_recall: float | None = None,
     filter: str | pc.Expression | None = None,
@@ -83,7 +83,7 @@ def evaluate_index(
     probes = _parse_settings("nprobes", nprobes)
     factors = _parse_settings("refine_factor", refine_factor, MAX_REFINE_FACTOR)
     target = None if target_recall is None else share("target_recall", target_recall)
-    if target and (nprobes is not _USUAL_NPROBES or refine_factor is not None):
+    if target and (nprobes is not USUAL_NPROBES or refine_factor is not None):
         raise UsageError(
             "target_recall finds the settings, so leave out nprobes and refine_factor."
         )
@@ -100,7 +100,7 @@ def evaluate_index(
         most = _most_nprobes(index)
         if target:
             steps = probe_steps(most)
-            factors = [None] if index.live.index_type == "IVF_FLAT" else [*REFINE_FACTORS]
+            factors = [None] if index.entry.index_type == "IVF_FLAT" else [*REFINE_FACTORS]
             search.cheapest(
                 counting("measure", steps, report_progress),
                 factors,

@@ -25,7 +25,7 @@ from lance_cuvs.index.making import IndexTarget
 from lance_cuvs.index.opened import MAX_SEGMENTS, vector_indexes
 from lance_cuvs.lance_io.source import Dataset, Snapshot, Source
 from lance_cuvs.lance_io.source.queries import parse_queries
-from lance_cuvs.lance_io.source.snapshot import handle_of, move_to_latest
+from lance_cuvs.lance_io.source.snapshot import latest_copy, move_to_latest
 from lance_cuvs.model.spec import IndexSpec
 from lance_cuvs.model.trained import IvfTrainingOutput
 from lance_cuvs.runtime.arguments import boolean, optional_number, share, whole_number
@@ -90,10 +90,10 @@ def maintain_index(
 
     Args:
         dataset: A path or URI, an open dataset or a LanceDB table. Except in a dry run, an open
-            one is moved to the latest version, and so sees the new index.
+            one is moved to the latest version at the end, and so sees the new index.
         column: Needed only if several vector columns have an index, or none of several has.
         commit: Called as `commit(dataset, **options)`, to call
-            `dataset.commit_existing_index_segments(**options)` on that very handle and version.
+            `dataset.commit_existing_index_segments(**options)` on the handle that it is given.
             It may lock, ask for approval, or raise to refuse. After Lance's `CommitConflictError`
             it is called again. Any other exception reaches you, with a note on the outcome.
         rebuild: Train a new model, and replace the column's index.
@@ -112,7 +112,7 @@ def maintain_index(
     """
     if not callable(commit) or inspect.iscoroutinefunction(commit):
         raise InvalidArgumentError(
-            f"commit={commit!r} must be an ordinary function, such as "
+            "commit must be a function that is not asynchronous, such as "
             "lance.LanceDataset.commit_existing_index_segments."
         )
     rebuild, dry_run = boolean("rebuild", rebuild), boolean("dry_run", dry_run)
@@ -141,12 +141,8 @@ def maintain_index(
         model = IvfTrainingOutput.load(model, storage_options=own_options)
     build = BuildRequest(spec, resources, filter_nan, model, None, root, overwrite)
 
-    if not dry_run:
-        move_to_latest(dataset)
-    handle = handle_of(dataset)
+    handle = latest_copy(dataset)
     snapshot = Snapshot.open(dataset if handle is None else handle, storage_options)
-    if dry_run and handle is not None:
-        snapshot = snapshot.reopened() or snapshot
     indexed = _indexed_column(snapshot, name)
     part = Source.open(snapshot, indexed if column is None else column, fragment_ids=fragment_ids)
     source = part.whole()
@@ -167,8 +163,10 @@ def maintain_index(
         return result
     except CommitFailed as failure:
         error: BaseException = failure.error
-    except KeyboardInterrupt as interrupt:
-        error = interrupt
+    except BaseException as raised:
+        if not (committer.needed or isinstance(raised, KeyboardInterrupt)):
+            raise
+        error = raised
     error.add_note(committer.outcome)
     raise error
 
@@ -200,12 +198,12 @@ def _with_training_queries(
 ) -> BuildRequest:
     """Give the queries to search codes' training, unless they are too few and serve the gate."""
     column = target.source.column
-    spec = build.spec.resolve(target.defaults, column)
+    live = IndexSpec(metric_type=build.model.to_model().metric) if build.model else target.defaults
+    spec = build.spec.resolve(live, column)
+    count = len(parse_queries(queries, column, spec.metric_type))
     learns = not build.model and spec.codes == "search"
     if not (learns or gate):
         raise UsageError('queries have no effect without min_recall, or codes="search" to train.')
-    if not learns or (
-        gate and len(parse_queries(queries, column, spec.metric_type)) < FEWEST_QUERIES
-    ):
+    if not learns or (gate and count < FEWEST_QUERIES):
         return build
     return replace(build, queries=queries)

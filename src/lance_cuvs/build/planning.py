@@ -100,7 +100,7 @@ def rounded_for(column: VectorColumn, training: IvfTrainingOutput) -> IvfTrainin
 def require_model(training: object) -> IvfTrainingOutput:
     if not isinstance(training, IvfTrainingOutput):
         raise InvalidArgumentError(
-            f"training is a {type(training).__name__}; pass what train_ivf, train_ivf_pq, "
+            f"The model is a {type(training).__name__}; pass what train_ivf, train_ivf_pq, "
             "IvfPqTrainingOutput.load or IvfPqTrainingOutput.from_arrays returned."
         )
     return training

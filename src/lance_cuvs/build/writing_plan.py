@@ -31,7 +31,7 @@ def plan_writing(shape: ModelShape, sizes: NDArray[np.int64], budget: Budget) ->
     Allocators keep about as much again of what these threads free, and of what encoding freed.
     """
     largest = shape.quantizer.group_rows or int(sizes.max())
-    _require_room(shape, largest, budget)
+    _require_memory(shape, largest, budget)
     share = max(budget.unreserved - _model_bytes(shape), 0) // 6
     # Transposing also indexes each byte position of each partition.
     indexing = 32 * shape.code_bytes * int(np.count_nonzero(sizes)) // max(int(sizes.sum()), 1)
@@ -50,12 +50,12 @@ def bytes_beside_writing(shape: ModelShape, num_vectors: int, budget: Budget) ->
     Raises if the budget is too small for the writing alone.
     """
     mean = num_vectors // shape.num_partitions
-    _require_room(shape, mean, budget)
+    _require_memory(shape, mean, budget)
     needed = _fewest_bytes(shape, min(_LIKELY_SKEW * mean, num_vectors))
     return max(budget.unreserved - max(needed, budget.unreserved // 4), 0)
 
 
-def _require_room(shape: ModelShape, partition_rows: int, budget: Budget) -> None:
+def _require_memory(shape: ModelShape, partition_rows: int, budget: Budget) -> None:
     need = Memory(host=_fewest_bytes(shape, partition_rows))
     is_model = shape.quantizer.group_rows or 2 * _model_bytes(shape) > need.host
     remedy = "fewer" if is_model else "more"

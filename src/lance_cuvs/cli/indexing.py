@@ -99,14 +99,15 @@ def _commit(dataset: Any, **options: Any) -> None:
     """Commit with Lance. A store may report an error for a commit that it has applied."""
     from lance.commit import CommitConflictError
 
+    uuid = options["segments"][0].uuid
     try:
         dataset.commit_existing_index_segments(**options)
     except CommitConflictError:
         raise
-    except OSError as error:
+    except (OSError, ValueError, RuntimeError) as error:
         with suppress(OSError):
             dataset.checkout_latest()
             live = {part.uuid for each in dataset.describe_indices() for part in each.segments}
-            if options["segments"][0].uuid in live:
+            if uuid in live:
                 return
         raise StorageError(f"Could not commit the index: {str(error).rstrip('.')}.") from None

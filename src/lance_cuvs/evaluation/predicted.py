@@ -14,7 +14,7 @@ from lance_cuvs.runtime.device import CPU
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.report import REPORT_KEY
 from lance_cuvs.runtime.threads import single_threaded_blas
-from lance_cuvs.search.exact import require_room
+from lance_cuvs.search.exact import require_ranking_memory
 from lance_cuvs.search.index_search import IndexSearch
 
 
@@ -35,7 +35,9 @@ def predict_recall(
     search = trial.search
     kept = min(search.k * refine_factor, search.source.num_rows)
     places = (kept + trial.spare_places) * (len(nprobes) + 1) + nprobes[-1]
-    require_room(search, places, resources.limits.budget(CPU), "or lower k or refine_factor")
+    require_ranking_memory(
+        search, places, resources.limits.budget(CPU), "or lower k or refine_factor"
+    )
     truth = GroundTruth(trial, resources, progress)
     with single_threaded_blas():
         depth = kept + int(truth.copy_counts.max())

@@ -78,8 +78,6 @@ class QueryRequest:
     def check(self, source: Source) -> None:
         """Refuse what does not suit the column, without reading a row."""
         refuse_multivectors(source.column)
-        if self.queries is not None:
-            parse_queries(self.queries, source.column, Metric.L2)
         if self.filter is not None:
             self._passing_rows(source)
 

@@ -9,6 +9,7 @@ from lance_cuvs.evaluation.recall import Recall
 from lance_cuvs.runtime.wording import search_settings
 
 MAX_NPROBES, MAX_REFINE_FACTOR = 2**32 - 1, 1 << 20
+USUAL_NPROBES = (1, 2, 4, 8, 16, 32, 64, 128)
 REFINE_FACTORS = (None, 2, 3, 5, 10, 20, 50)
 _MOST_NPROBES = 2048
 _NOISE = 1.05

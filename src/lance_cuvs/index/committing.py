@@ -6,10 +6,11 @@ late, and Lance commits a segment that has no files.
 
 from __future__ import annotations
 
+import threading
 from collections import UserList
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 import lance
 from lance.commit import CommitConflictError
@@ -46,7 +47,7 @@ class Committer:
     """Makes the commits of one call of `maintain_index`."""
 
     def __init__(self, commit: Commit, handle: lance.LanceDataset | None) -> None:
-        """`handle` is the caller's open dataset, if any, which knows its catalogue and its lock."""
+        """`handle` is a copy of the caller's own, which knows its catalogue and its lock."""
         self._commit, self._handle = commit, handle
         self.needed: set[str] = set()
         """The UUIDs of the segments that a version has, or may yet get."""
@@ -58,7 +59,8 @@ class Committer:
 
         Raises `StaleDatasetError` if another writer's commit conflicts.
         """
-        dataset, segments = self._handle_at(snapshot), _Segments(options["segments"])
+        segments = _Segments(options["segments"])
+        dataset = self._handle_at(snapshot, segments)
         uuids, before = {each.uuid for each in options["segments"]}, (self.needed, self.outcome)
         self.needed, self.outcome = self.needed | uuids, _UNKNOWN
         error = None
@@ -66,10 +68,12 @@ class Committer:
             self._commit(dataset, **{**options, "segments": segments})
         except BaseException as raised:
             error = raised
-        if not segments.were_read:
+        if is_unread := segments.withdraw_if_unread():
             self.needed, self.outcome = before
         if error and not isinstance(error, CommitConflictError):
-            self._fail(error, snapshot, uuids)
+            if not is_unread:
+                error = self._after_failure(error, snapshot, uuids)
+            raise CommitFailed(error) if isinstance(error, Exception) else error
 
         # Even after a conflict: a request that was sent twice can conflict with itself.
         if landed := self._find_landed(snapshot, uuids):
@@ -86,25 +90,37 @@ class Committer:
             "dataset.commit_existing_index_segments(**options), or raise to refuse."
         )
 
-    def _fail(self, error: BaseException, snapshot: Snapshot, uuids: set[str]) -> NoReturn:
-        """Find out what can be known of the outcome, and pass the function's exception on."""
+    def _after_failure(
+        self, error: BaseException, snapshot: Snapshot, uuids: set[str]
+    ) -> BaseException:
+        """Look for a commit that may have been sent, and return the error for the caller."""
         with suppress(StorageError, KeyboardInterrupt):
-            is_sent = self.outcome == _UNKNOWN and not self._find_landed(snapshot, uuids)
+            is_absent = not self._find_landed(snapshot, uuids)
             # Lance reports a conflict with a clean-up as a missing file.
-            if is_sent and isinstance(error, OSError) and not snapshot.reopened(snapshot.version):
+            if is_absent and isinstance(error, OSError) and not snapshot.reopened(snapshot.version):
                 raise StaleDatasetError(f"{snapshot} was cleaned up during the commit.")
-        raise CommitFailed(error) if isinstance(error, Exception) else error
+        text = snapshot.redacted(str(error))  # a store's reply can quote a key
+        return error if text == str(error) else StorageError(f"Could not commit the index: {text}")
 
-    def _handle_at(self, snapshot: Snapshot) -> lance.LanceDataset:
-        """Return a handle at the version that the segments were checked against."""
-        if self._handle is None:
-            return snapshot.at_version(snapshot.version).dataset  # a copy, as a commit moves it
+    def _handle_at(self, snapshot: Snapshot, segments: _Segments) -> lance.LanceDataset:
+        """Return a handle of its own at the version that the segments were checked against.
+
+        Lance looks for conflicts only since the handle's version. So if the function moves the
+        handle on before it commits, the segments are withdrawn, which counts as a conflict.
+        """
+        origin = snapshot.dataset if self._handle is None else self._handle
         with snapshot.guarded(f"open {snapshot}"):
-            self._handle.checkout_latest()
-            is_there = self._handle.version == snapshot.version
-            handle = self._handle if is_there else self._handle.checkout_version(snapshot.version)
+            handle = origin.checkout_version(snapshot.version)
         if committed_ns(handle) != snapshot.committed_ns:
             raise StaleDatasetError(f"The dataset was recreated after {snapshot}.")
+
+        def checkout_latest() -> None:
+            before = handle.version
+            type(handle).checkout_latest(handle)
+            if snapshot.version == before != handle.version:
+                segments.withdraw()
+
+        handle.checkout_latest = checkout_latest
         return handle
 
     def _find_landed(self, snapshot: Snapshot, uuids: set[str]) -> Snapshot | None:
@@ -118,17 +134,39 @@ class Committer:
 
 
 class _Segments(UserList[lance.Index]):
-    """A commit's entries, which note if they were read. Unread, they cannot have been sent."""
+    """A commit's entries, as a list that knows whether it was read and can be withdrawn.
 
-    were_read = False
-
-    def __getattribute__(self, name: str) -> Any:
-        if name in ("data", "__dict__"):
-            self.were_read = True
-        return super().__getattribute__(name)
+    Entries that nobody has read, and that nobody can read any more, will never reach a store.
+    """
 
     def __init__(self, entries: Iterable[lance.Index] = ()) -> None:
-        self.data = list(entries)
+        self._entries, self._lock = list(entries), threading.Lock()
+        self._were_read = self._are_withdrawn = False
+
+    @property
+    def data(self) -> list[lance.Index]:  # type: ignore[override]
+        with self._lock:
+            if self._are_withdrawn:
+                raise CommitConflictError("These segments can no longer be committed.")
+            self._were_read = True
+        return self._entries
+
+    def withdraw(self) -> None:
+        self._are_withdrawn = True
+
+    def withdraw_if_unread(self) -> bool:
+        with self._lock:
+            self._are_withdrawn |= not self._were_read
+            return not self._were_read
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return repr(self._entries)
+
+    def __copy__(self) -> list[lance.Index]:  # type: ignore[override]
+        return list(self.data)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self.data,)

@@ -64,7 +64,7 @@ def decide(request: MaintenanceRequest, source: Source) -> Step:
     _require_agreement(request, index)
     if index.damaged and not index.largest.is_readable:
         return Step("rebuild", str(index.reason_to_update), target)
-    if not (index.live.fragment_ids or index.largest.is_readable):
+    if not (index.entry.fragment_ids or index.largest.is_readable):
         return Step("build", "the index is untrained", target)
     if request.rebuild_if_needed:
         description = health.describe(index)
@@ -96,7 +96,7 @@ def _scaled_partitions(index: OpenIndex) -> int | None:
     """
     if index.largest.is_readable:
         count, growth = index.num_partitions, health.growth(index)
-    elif age := Age.from_hints(index.live.hints):
+    elif age := Age.from_hints(index.entry.hints):
         count, growth = age.trained_partitions, index.source.num_rows / max(age.trained_rows, 1)
     else:
         return None
@@ -109,7 +109,7 @@ def _has_spent_artifact(target: IndexTarget, root: Root) -> bool:
     origin, source = finished_origin(root), target.source
     if origin is None or origin.other_than(source.uri, source.column.path):
         return False
-    if target.live and origin.version <= target.live.live.newest_version:
+    if target.live and origin.version <= target.live.entry.newest_version:
         return True
     try:
         older = encoded_source(origin, source.snapshot)
@@ -120,7 +120,7 @@ def _has_spent_artifact(target: IndexTarget, root: Root) -> bool:
 
 def _require_agreement(request: MaintenanceRequest, index: OpenIndex) -> None:
     """Refuse arguments that contradict an index which is not to be replaced."""
-    asked, model, live = request.build.spec, request.build.model, index.live
+    asked, model, live = request.build.spec, request.build.model, index.entry
     facts = {
         "index_type": live.index_type,
         "metric_type": index.metric,

@@ -66,7 +66,7 @@ def measure_drift(index: OpenIndex, latest_rows: int = 0) -> Drifts:
     also taken as shares of the distance to the nearest of a sample of the table.
     """
     rows, added = index.source.num_rows, index.age.added_rows
-    past = PastDrift.from_hints(index.live.hints)
+    past = PastDrift.from_hints(index.entry.hints)
     overall = replace(_UNKNOWN, clipped_rows=min(past.clipped_rows, added))
     unknown = Drifts(overall, _UNKNOWN, index.age.as_hints() | past.as_hints())
     if min(added, rows - added) < _FEWEST_ROWS:
@@ -112,7 +112,7 @@ def _excess_clipped(index: OpenIndex, old: Floats, new: Floats) -> float:
 
     It is 0 where chance could explain the difference.
     """
-    if index.live.index_type != "IVF_SQ" or not len(new):
+    if index.entry.index_type != "IVF_SQ" or not len(new):
         return 0.0
     try:
         low, high = index.largest.model.codebook[0]

@@ -87,7 +87,7 @@ def describe(index: OpenIndex) -> IndexDescription:
         index.name,
         source.column.path,
         source.version,
-        index.live.index_type,
+        index.entry.index_type,
         index.metric.value,
         advice,
         reason,
@@ -143,7 +143,7 @@ def _misfit(rows: int, drift: Drift) -> str:
 
 
 def _unusable_model(index: OpenIndex) -> str | None:
-    if index.reason_to_update and index.live.index_type in QUANTIZERS:
+    if index.reason_to_update and index.entry.index_type in QUANTIZERS:
         try:
             _ = index.largest.model
         except InvalidModelError as error:

@@ -201,7 +201,7 @@ class Maintenance:
             dataset_version=source.version,
             column=source.column.path,
             name=step.target.name,
-            index_type=index.live.index_type if index else None,
+            index_type=index.entry.index_type if index else None,
             indexed_rows=source.num_rows - unindexed,
             unindexed_rows=unindexed,
             segments=len(index.stored) if index else 0,

@@ -71,17 +71,17 @@ def make_segment(
     started: float,
     is_part: bool = False,
     is_new_model: bool = False,
-    update: Drifts | None = None,
+    update_drifts: Drifts | None = None,
 ) -> Segment:
     """Write a segment with this model by calling `write`, and add all that its commit needs.
 
-    `started` is the `perf_counter` from which the report's total counts. `update` is the measured
-    drift of a segment that extends the live index.
+    `started` is the `perf_counter` from which the report's total counts. `update_drifts` makes it
+    an update, which extends the live index, and has the drift that was measured for that.
     """
     model, snapshot, live = training.to_model(), target.source.snapshot, target.live
     size, hints = request.spec.target_partition_size, {}
-    if update and live:
-        size, hints = live.live.target_partition_size, live.live.hints | update.hints
+    if update_drifts and live:
+        size, hints = live.entry.target_partition_size, live.entry.hints | update_drifts.hints
     else:
         if request.spec.metric_type is None:
             warn(ExistingIndexWarning, *target.indexes.change_of_metric(target.name, model.metric))
@@ -101,7 +101,7 @@ def make_segment(
         interleaved=not is_part,
         target_partition_size=size,
         hints=hints,
-        is_update=update is not None,
+        is_update=update_drifts is not None,
     )
     written, report = write(job)
     seconds = {"train": training.report.seconds["total"]} if is_new_model else {}

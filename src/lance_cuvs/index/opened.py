@@ -51,7 +51,7 @@ class OpenIndex:
     """A committed vector index with all its segments. Opening it reads only the manifest."""
 
     def __init__(self, source: Source, live: LiveIndex, max_segments: int = MAX_SEGMENTS) -> None:
-        self.source, self.live, self.name = source, live, live.name
+        self.source, self.entry, self.name = source, live, live.name
         self.max_segments = max_segments
         self.stored = {
             uuid: StoredSegment(source.snapshot, uuid, each.base_id)
@@ -118,8 +118,8 @@ class OpenIndex:
         """
         day, found = int(time.time() // 86_400), {}
         for uuid, stored in self.stored.items():
-            fragment_ids = self.live.segments[uuid].fragment_ids
-            if stored.damage and self.live.segments[uuid].is_trained:
+            fragment_ids = self.entry.segments[uuid].fragment_ids
+            if stored.damage and self.entry.segments[uuid].is_trained:
                 found[uuid] = stored.damage
             elif stored.is_readable and has_damaged_codes(stored, self.source, fragment_ids, day):
                 found[uuid] = "some of its codes were overwritten"
@@ -141,21 +141,21 @@ class OpenIndex:
     @cached_property
     def miscoded(self) -> set[str]:
         """The UUIDs of the segments that have wrong codes."""
-        kind = QUANTIZERS.get(self.live.index_type)
+        kind = QUANTIZERS.get(self.entry.index_type)
         if not (kind and kind.lance_miscodes(self.metric)):
             return set()
-        loss = summarised_loss(self.live.hints, self.source.column.dimension)
+        loss = summarised_loss(self.entry.hints, self.source.column.dimension)
         return {
             uuid
             for uuid, stored in self.stored.items()
             if stored.is_readable
             and not (stored.checksums or stored.has_loss)  # either shows that we wrote it
-            and is_miscoded(stored, self.source, self.live.segments[uuid].fragment_ids, loss)
+            and is_miscoded(stored, self.source, self.entry.segments[uuid].fragment_ids, loss)
         }
 
     @property
     def metric(self) -> Metric:
-        return self.live.metric or self.largest.metric
+        return self.entry.metric or self.largest.metric
 
     @cached_property
     def model(self) -> Model:
@@ -175,24 +175,24 @@ class OpenIndex:
 
     def _loss(self, model: Model) -> SearchLoss | None:
         """Return the search codes' loss, from the largest segment that has it or from the hints."""
-        if codes_asked(self.live.hints) != "search" or not model.shape.sub_spaces.count:
+        if codes_asked(self.entry.hints) != "search" or not model.shape.sub_spaces.count:
             return None
         for uuid in sorted(self.stored, key=lambda uuid: -self.segment_rows[uuid]):
             stored = self.stored[uuid]
             if stored.is_readable and stored.has_loss and stored.has_model(model):
                 return stored.loss
-        return summarised_loss(self.live.hints, model.shape.dimension)
+        return summarised_loss(self.entry.hints, model.shape.dimension)
 
     @property
     def training(self) -> IvfTrainingOutput:
-        codes = codes_asked(self.live.hints)
+        codes = codes_asked(self.entry.hints)
         options = {} if codes == "nearest" else {"codes": codes}
         return IvfTrainingOutput.from_model(self.model, Report("external", options=options))
 
     @property
     def spec(self) -> IndexSpec:
         """The settings of this index that a rebuild keeps, unless its caller says otherwise."""
-        live = self.live
+        live = self.entry
         return IndexSpec(
             index_type=live.index_type,
             metric_type=live.metric,
@@ -209,8 +209,8 @@ class OpenIndex:
     @property
     def chosen_partition_size(self) -> int | None:
         """The `target_partition_size`, if the user chose it."""
-        target = self.live.target_partition_size
-        is_chosen = size_is_chosen(self.live.hints)
+        target = self.entry.target_partition_size
+        is_chosen = size_is_chosen(self.entry.hints)
         if target and is_chosen is None and self.largest.is_readable:
             age = self.turnover.recorded
             # It seems chosen if the partitions follow from it, and are not the default's.

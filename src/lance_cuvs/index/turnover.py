@@ -79,8 +79,8 @@ def _are_alike(codes: Codes, code: Codes) -> NDArray[np.bool_]:
 
 class Turnover:
     def __init__(self, index: OpenIndex) -> None:
-        self._index, segments = index, index.live.segments.values()
-        hinted, versions = Age.from_hints(index.live.hints), [each.version for each in segments]
+        self._index, segments = index, index.entry.segments.values()
+        hinted, versions = Age.from_hints(index.entry.hints), [each.version for each in segments]
         version = versions[0] if hinted else min(versions)
         # The recorded age accounts for the rows of these segments, and not for the later ones.
         self._counted = [each for each in segments if each.version <= version]
@@ -104,7 +104,7 @@ class Turnover:
 
         They are ordered by segment, as a compaction gives old rows new fragments in their old one.
         """
-        segments = sorted(self._index.live.segments.values(), key=lambda each: each.version)
+        segments = sorted(self._index.entry.segments.values(), key=lambda each: each.version)
         groups = [*(each.fragment_ids for each in segments), self._index.unindexed]
         ordered = [fragment_id for group in groups for fragment_id in sorted(group)]
         new = self._later - self._moved.fragment_ids
@@ -133,6 +133,6 @@ class Turnover:
         if built := index.source.snapshot.reopened(version):
             with built.reading():
                 return int(built.dataset.count_rows())
-        if target := index.live.target_partition_size:
+        if target := index.entry.target_partition_size:
             return min(oldest_rows, index.num_partitions * target)
         return oldest_rows * 3 // 4  # so that drift is still looked for

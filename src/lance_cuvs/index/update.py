@@ -68,7 +68,7 @@ def run_update(
         notes = [*report.notes, *warnings]
         return written, replace(report, seconds=report.seconds | seconds, notes=notes)
 
-    return make_segment(target, training, request, write, started=started, update=drifts)
+    return make_segment(target, training, request, write, started=started, update_drifts=drifts)
 
 
 def _contents(index: OpenIndex, earlier: Segment | None) -> tuple[Source, list[KeptRun]]:
@@ -76,8 +76,8 @@ def _contents(index: OpenIndex, earlier: Segment | None) -> tuple[Source, list[K
     merged = segments_to_merge(
         index.segment_rows, _must_go(index), index.unindexed_rows, index.max_segments
     )
-    merged = with_the_newer(merged, index.live.segments)
-    claims = {uuid: each.fragment_ids for uuid, each in index.live.segments.items()}
+    merged = with_the_newer(merged, index.entry.segments)
+    claims = {uuid: each.fragment_ids for uuid, each in index.entry.segments.items()}
     source = index.source.only(index.unindexed.union(*(claims[uuid] for uuid in merged)))
     kept = reusable_codes(earlier, source, index.model) if earlier else []
     done = set().union(*(run.fragment_ids for run in kept))

@@ -90,7 +90,7 @@ def search_exactly(
     return best, _report(choice, tally)
 
 
-def require_room(search: ExactSearch, places: int, budget: Budget, remedy: str) -> int:
+def require_ranking_memory(search: ExactSearch, places: int, budget: Budget, remedy: str) -> int:
     """Return the host memory left after ranking `places` rows a query. Raise if they do not fit."""
     count = len(search.queries)
     need = count * places * ENTRY_BYTES + 3 * search.queries.nbytes
@@ -105,7 +105,9 @@ def require_room(search: ExactSearch, places: int, budget: Budget, remedy: str) 
 
 def _plan(search: ExactSearch, choice: Choice, shape: ModelShape, budget: Budget) -> EncodingPlan:
     """Plan the shortlisters as encoders, in half the host's memory. Ranking gets the rest."""
-    half = require_room(search, search.k, budget, "lower k, or raise host_memory_limit") // 2
+    half = (
+        require_ranking_memory(search, search.k, budget, "lower k, or raise host_memory_limit") // 2
+    )
     try:
         plan = plan_encoding(
             choice.backend, shape, choice.devices[0], Budget(replace(budget.allowed, host=half)),

@@ -119,6 +119,10 @@ class Snapshot:
         access = self._access.renewed(self._dataset).without_secrets()
         return self._reached_by(shown(self.uri), access)
 
+    def without_catalogue(self) -> Snapshot:
+        """Return this version opened by its URI alone, without a catalogue or a commit lock."""
+        return copy.copy(self)  # as `__getstate__` has it
+
     def with_options(self, storage_options: storage.Options) -> Snapshot:
         if not (given := storage.checked_options(storage_options)):
             return self
@@ -181,24 +185,30 @@ def handle_of(dataset: object) -> lance.LanceDataset | None:
     """Return the open dataset that the caller gave, or that of a LanceDB table; else None."""
     if not isinstance(dataset, Table):
         return dataset if isinstance(dataset, lance.LanceDataset) else None
-    _refuse_asynchronous(dataset)
+    if inspect.iscoroutinefunction(dataset.to_lance):
+        raise InvalidArgumentError("The table is asynchronous; pass `await table.to_lance()`.")
     with storage.guarded("open the LanceDB table as a Lance dataset", None):
         return dataset.to_lance()
 
 
+def latest_copy(dataset: object) -> lance.LanceDataset | None:
+    """Return a copy of the caller's open dataset or table, at the latest version; else None."""
+    try:
+        handle = handle_of(dataset)
+    except StorageError:  # the table's own version was cleaned up
+        move_to_latest(dataset)
+        handle = handle_of(dataset)
+    if handle is not None:
+        move_to_latest(handle := plain_copy(handle))
+    return handle
+
+
 def move_to_latest(dataset: object) -> None:
-    """Bring the caller's open dataset or LanceDB table to the latest version."""
-    if isinstance(dataset, Table):
-        _refuse_asynchronous(dataset)
+    """Bring an open dataset or a LanceDB table to the latest version."""
     if checkout_latest := getattr(dataset, "checkout_latest", None):
         secrets = getattr(dataset, "initial_storage_options", None)
         with storage.guarded("open the table's latest version", secrets):
             checkout_latest()
-
-
-def _refuse_asynchronous(table: Table) -> None:
-    if inspect.iscoroutinefunction(table.to_lance):
-        raise InvalidArgumentError("The table is asynchronous; pass `await table.to_lance()`.")
 
 
 def _main_and_branches(uri: str, branches: list[str]) -> list[str]:
