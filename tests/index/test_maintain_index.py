@@ -190,6 +190,23 @@ def test_an_update_never_lands_beside_a_rebuild_however_handles_move(dataset, mo
 
     assert maintain(dataset, commit=commit).action == "none"
     assert audits.partitions(dataset) == [3] and audits.unindexed(dataset) == 0
+    assert len(folders(dataset)) == 2  # the first build's and the rebuild's
+
+
+def test_a_function_that_retries_after_a_timeout_leaves_the_first_request_its_files(dataset):
+    maintain(dataset)
+    audits.append(dataset)
+    sent = []
+
+    def commit(handle, **options):
+        if not sent:
+            sent.append(options["segments"][0].uuid)
+            audits.append(lance.dataset(dataset.uri))
+            handle.checkout_latest()
+        LANCES(handle, **options)
+
+    result = maintain(dataset, commit=commit)
+    assert result.unindexed_rows == 0 and {*sent, result.uuid} <= folders(dataset)
 
 
 def test_a_secret_in_lances_error_does_not_reach_the_caller(dataset):

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from lance_cuvs.artifact.root import Root
 from lance_cuvs.backends.memory import Size
 from lance_cuvs.backends.request import DeviceList
-from lance_cuvs.build.planning import BuildRequest, artifact_options
+from lance_cuvs.build.planning import BuildRequest, artifact_options, require_model
 from lance_cuvs.build.resources import Resources
 from lance_cuvs.evaluation.recall import QueryRequest
 from lance_cuvs.evaluation.settings import MAX_NPROBES, MAX_REFINE_FACTOR, Setting
@@ -139,6 +139,8 @@ def maintain_index(
     root = None if artifact_uri is None else Root(artifact_uri, own_options)
     if isinstance(model, str | os.PathLike):
         model = IvfTrainingOutput.load(model, storage_options=own_options)
+    elif model is not None:
+        require_model(model, "model")
     build = BuildRequest(spec, resources, filter_nan, model, None, root, overwrite)
 
     handle = latest_copy(dataset)

@@ -97,10 +97,10 @@ def rounded_for(column: VectorColumn, training: IvfTrainingOutput) -> IvfTrainin
     return training.from_model(training.to_model().for_column(column), training.report)
 
 
-def require_model(training: object) -> IvfTrainingOutput:
+def require_model(training: object, name: str = "training") -> IvfTrainingOutput:
     if not isinstance(training, IvfTrainingOutput):
         raise InvalidArgumentError(
-            f"The model is a {type(training).__name__}; pass what train_ivf, train_ivf_pq, "
+            f"{name} is a {type(training).__name__}; pass what train_ivf, train_ivf_pq, "
             "IvfPqTrainingOutput.load or IvfPqTrainingOutput.from_arrays returned."
         )
     return training

@@ -19,6 +19,7 @@ from lance_cuvs.index.opened import OpenIndex
 from lance_cuvs.lance_io.internals import committed_ns
 from lance_cuvs.lance_io.source import Snapshot
 from lance_cuvs.runtime.errors import InvalidArgumentError, StaleDatasetError, StorageError
+from lance_cuvs.segment.history import has_conflict
 from lance_cuvs.segment.live import version_with
 
 Commit = Callable[..., object]
@@ -70,7 +71,7 @@ class Committer:
             error = raised
         if is_unread := segments.withdraw_if_unread():
             self.needed, self.outcome = before
-        if error and not isinstance(error, CommitConflictError):
+        if error is not None and not isinstance(error, CommitConflictError):
             if not is_unread:
                 error = self._after_failure(error, snapshot, uuids)
             raise CommitFailed(error) if isinstance(error, Exception) else error
@@ -82,8 +83,10 @@ class Committer:
             if not any(index.segment_rows.get(uuid) for uuid in uuids):
                 raise EmptyCommitError(f"The new segments cover nothing in {landed}.")
             return index
-        if error:
-            self.needed, self.outcome = before
+        if error is not None:
+            # Lance's own conflict is final. After ours, an earlier request may still be under way.
+            if not segments.are_withdrawn or _cannot_land(snapshot, options):
+                self.needed, self.outcome = before
             raise StaleDatasetError(f"Another writer's commit conflicts with one on {snapshot}.")
         raise InvalidArgumentError(
             "The commit function returned, but no version has the new index; it must call "
@@ -118,7 +121,7 @@ class Committer:
             before = handle.version
             type(handle).checkout_latest(handle)
             if snapshot.version == before != handle.version:
-                segments.withdraw()
+                segments.are_withdrawn = True
 
         handle.checkout_latest = checkout_latest
         return handle
@@ -133,6 +136,12 @@ class Committer:
         return latest.at_version(version)
 
 
+def _cannot_land(snapshot: Snapshot, options: dict[str, Any]) -> bool:
+    latest = snapshot.reopened() or snapshot
+    fragment_ids = set().union(*(each.fragment_ids for each in options["segments"]))
+    return has_conflict(latest, snapshot.version, options["index_name"], fragment_ids)
+
+
 class _Segments(UserList[lance.Index]):
     """A commit's entries, as a list that knows whether it was read and can be withdrawn.
 
@@ -141,22 +150,19 @@ class _Segments(UserList[lance.Index]):
 
     def __init__(self, entries: Iterable[lance.Index] = ()) -> None:
         self._entries, self._lock = list(entries), threading.Lock()
-        self._were_read = self._are_withdrawn = False
+        self._were_read = self.are_withdrawn = False
 
     @property
     def data(self) -> list[lance.Index]:  # type: ignore[override]
         with self._lock:
-            if self._are_withdrawn:
+            if self.are_withdrawn:
                 raise CommitConflictError("These segments can no longer be committed.")
             self._were_read = True
         return self._entries
 
-    def withdraw(self) -> None:
-        self._are_withdrawn = True
-
     def withdraw_if_unread(self) -> bool:
         with self._lock:
-            self._are_withdrawn |= not self._were_read
+            self.are_withdrawn |= not self._were_read
             return not self._were_read
 
     def __len__(self) -> int:
