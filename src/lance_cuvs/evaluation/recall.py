@@ -154,11 +154,11 @@ class GroundTruth:
         wanted = self._wanted
 
         def counts(entries: Entries) -> NDArray[np.intp]:
-            pairs = np.unique(
-                np.stack([entries.queries.astype(np.uint64), entries.row_ids]), axis=1
-            )
-            return np.bincount(pairs[0].astype(np.intp), minlength=len(wanted))
+            pairs = np.stack([entries.queries.astype(np.uint64), entries.row_ids])
+            queries, _ = np.unique(pairs, axis=1)  # a damaged index can return a row twice
+            return np.bincount(queries.astype(np.intp), minlength=len(wanted))
 
+        # A tied row can fill only one of the places that the untied neighbours leave.
         untied = counts(self._untied.at(self._untied.is_among(hits)))
         found = untied + np.minimum(counts(hits) - untied, wanted - counts(self._untied))
         recall = found.sum() / wanted.sum()
@@ -173,10 +173,8 @@ class GroundTruth:
     def _copies_among(self, listed: Entries, own_ids: NDArray[np.uint64]) -> Entries:
         queries, by_dot = self.search.queries, self.search.metric.by_dot
         own_costs = -np.vecdot(queries, queries) if by_dot else np.zeros(len(queries))
-        gaps, is_close = (
-            np.abs(listed.costs - own_costs[listed.queries]),
-            listed.places() <= _CLOSE_ROWS,
-        )
+        gaps = np.abs(listed.costs - own_costs[listed.queries])
+        is_close = listed.places() <= _CLOSE_ROWS
         reach = 1e-12 * np.abs(own_costs)  # float64's rounding
         np.maximum.at(reach, listed.queries[is_close], _COPY * gaps[is_close])
         is_own = listed.row_ids == own_ids[listed.queries]

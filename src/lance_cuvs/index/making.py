@@ -90,9 +90,8 @@ def make_segment(
         with suppress(StorageError):  # a rebuild is the remedy for an index that cannot be read
             if live and not is_new_model and live.largest.has_model(model):
                 size, hints = size or live.chosen_partition_size, measure_drift(live).hints
-        hints |= sizing_hints(is_chosen=size is not None) | coding_hints(
-            training.codes_asked, model
-        )
+        hints |= sizing_hints(is_chosen=size is not None)
+        hints |= coding_hints(training.codes_asked, model)
 
     job = SegmentJob(
         snapshot=snapshot,
