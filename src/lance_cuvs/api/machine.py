@@ -97,23 +97,17 @@ def warm_cache(
             those of this machine's GPUs.
         index_types: By default all.
     """
-    widths = (
-        [1, MAX_DIMENSION]
-        if dimensions is None
-        else one_or_several("dimensions", dimensions, "value")
-    )
-    widths = [whole_number("dimensions", each, most=MAX_DIMENSION) for each in widths]
-    types = (
-        QUANTIZERS if index_types is None else one_or_several("index_types", index_types, "value")
-    )
-    types = [*map(parse_index_type, types)]
+    dimensions = [1, MAX_DIMENSION] if dimensions is None else dimensions
+    given = one_or_several("dimensions", dimensions, "width")
+    widths = [whole_number("dimensions", each, most=MAX_DIMENSION) for each in given]
+    index_types = QUANTIZERS if index_types is None else index_types
+    types = [*map(parse_index_type, one_or_several("index_types", index_types, "type"))]
     codings = [each for each in CODINGS if each.partition(":")[0] in types]
     if architectures is None:
         capabilities = [device.compute_capability for device in flavour("jit").devices()]
     else:
-        capabilities = [
-            _capability(each) for each in one_or_several("architectures", architectures, "value")
-        ]
+        named = one_or_several("architectures", architectures, "architecture")
+        capabilities = [*map(_capability, named)]
     for capability in sorted(set(filter(None, capabilities))):
         _cache().warm(capability, widths, codings)
     return cache_info()

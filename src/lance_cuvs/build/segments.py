@@ -120,10 +120,8 @@ def _write(
     """Merge the runs into a segment's files. `report` must have their partition sizes."""
     shape, started = job.model.shape, time.perf_counter()
     sizes = np.array(report.partition_sizes, np.int64)
-    plan, contents = (
-        plan_writing(shape, sizes, budget),
-        Contents(job.model, runs, sizes, job.interleaved),
-    )
+    plan = plan_writing(shape, sizes, budget)
+    contents = Contents(job.model, runs, sizes, job.interleaved)
     total = report.rows_indexed
     files = write_files(job.snapshot, contents, plan, lambda rows: progress("write", rows, total))
     target = job.target_partition_size or default_partition_size(

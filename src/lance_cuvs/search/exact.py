@@ -105,9 +105,8 @@ def require_ranking_memory(search: ExactSearch, places: int, budget: Budget, rem
 
 def _plan(search: ExactSearch, choice: Choice, shape: ModelShape, budget: Budget) -> EncodingPlan:
     """Plan the shortlisters as encoders, in half the host's memory. Ranking gets the rest."""
-    half = (
-        require_ranking_memory(search, search.k, budget, "lower k, or raise host_memory_limit") // 2
-    )
+    remedy = "lower k, or raise host_memory_limit"
+    half = require_ranking_memory(search, search.k, budget, remedy) // 2
     try:
         plan = plan_encoding(
             choice.backend, shape, choice.devices[0], Budget(replace(budget.allowed, host=half)),

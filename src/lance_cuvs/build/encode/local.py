@@ -65,12 +65,8 @@ class DevicePool:
         shards: Sequence[Shard],
         shard_log: ShardLog,
     ) -> None:
-        self._choice, self._resources, self._job, self._shard_log = (
-            choice,
-            resources,
-            job,
-            shard_log,
-        )
+        self._choice, self._resources = choice, resources
+        self._job, self._shard_log = job, shard_log
         self._reports = [DeviceReport(device.id, device.name) for device in choice.devices]
         self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._encoders: list[ShardEncoder] = []
