@@ -153,14 +153,15 @@ class GroundTruth:
         """Score the true neighbours that a search returned, or that its refining would."""
         wanted = self._wanted
 
-        def counts(entries: Entries) -> NDArray[np.intp]:
-            pairs = np.stack([entries.queries.astype(np.uint64), entries.row_ids])
-            queries, _ = np.unique(pairs, axis=1)  # a damaged index can return a row twice
+        def counts(queries: NDArray[Any]) -> NDArray[np.intp]:
             return np.bincount(queries.astype(np.intp), minlength=len(wanted))
 
+        # A damaged index can return a row twice.
+        distinct, _ = np.unique(np.stack([hits.queries.astype(np.uint64), hits.row_ids]), axis=1)
         # A tied row can fill only one of the places that the untied neighbours leave.
-        untied = counts(self._untied.at(self._untied.is_among(hits)))
-        found = untied + np.minimum(counts(hits) - untied, wanted - counts(self._untied))
+        untied = counts(self._untied.queries[self._untied.is_among(hits)])
+        tied_places = wanted - counts(self._untied.queries)
+        found = untied + np.minimum(counts(distinct) - untied, tied_places)
         recall = found.sum() / wanted.sum()
         return Recall(float(recall), float(np.linalg.norm(found - recall * wanted) / wanted.sum()))
 

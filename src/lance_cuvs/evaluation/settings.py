@@ -80,13 +80,18 @@ class SettingSearch:
         """
         left, best = list(factors), None
         for nprobes in steps:
-            enough = None
+            enough = []
             while left and reaches(self.recall(tried := Setting(nprobes, left[-1]))):
-                enough = tried
+                enough.append(tried)
                 left.pop()
-            if enough and (best is None or self.score(enough).milliseconds < best.milliseconds):
-                best = self.score(enough)
-            if best and (not left or self.score(tried).milliseconds > _NOISE * best.milliseconds):
+            if enough:
+                score = self.score(enough[-1])
+                best = score if best is None or score.milliseconds < best.milliseconds else best
+                # More probes cannot raise the share of the probed neighbours that the codes keep.
+                miss, probed = self.recall(tried), self.recall(enough[0]).value
+                if not left or not reaches(miss._replace(value=miss.value / probed)):
+                    break
+            elif best and self.score(tried).milliseconds > _NOISE * best.milliseconds:
                 break
         return best
 

@@ -85,7 +85,7 @@ class ProductQuantizer(Quantizer):
         return [
             "Under dot, Lance's optimize_indices and LanceDB's optimize() give new rows of IVF_PQ "
             "wrong codes, which crowd the results. Choose another index_type, or add rows only by "
-            "`lance-cuvs index` or update_segment."
+            "maintain_index or `lance-cuvs index`."
         ]
 
     def fields(self, element: pa.DataType) -> list[pa.Field]:
