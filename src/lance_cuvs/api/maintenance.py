@@ -200,8 +200,7 @@ def _with_training_queries(
 ) -> BuildRequest:
     """Give the queries to search codes' training, unless they are too few and serve the gate."""
     column = target.source.column
-    live = IndexSpec(metric_type=build.model.to_model().metric) if build.model else target.defaults
-    spec = build.spec.resolve(live, column)
+    spec = build.spec.resolve(build.model_defaults or target.defaults, column)
     count = len(parse_queries(queries, column, spec.metric_type))
     learns = not build.model and spec.codes == "search"
     if not (learns or gate):

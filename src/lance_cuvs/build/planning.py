@@ -43,6 +43,11 @@ class BuildRequest:
         if self.model is not None:
             require_model(self.model)
 
+    @property
+    def model_defaults(self) -> IndexSpec | None:
+        """The defaults that a given model sets, in place of the live index's; None without one."""
+        return IndexSpec(metric_type=self.model.to_model().metric) if self.model else None
+
 
 @dataclass(frozen=True)
 class ModelPlan:
@@ -68,9 +73,7 @@ def plan_model(
     """
     request.resources.check_for_ray()
     asked, model, column = request.spec, request.model, source.column
-    if model is not None:
-        live = IndexSpec(metric_type=model.to_model().metric)
-    queries = None
+    live, queries = request.model_defaults or live, None
     if request.queries is not None:
         queries = _training_queries(request, asked.resolve(live, column), column)
         asked = replace(asked, queries=hashlib.sha256(queries.data).hexdigest()[:16])

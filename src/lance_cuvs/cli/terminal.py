@@ -172,7 +172,7 @@ def with_flags(message: str) -> str:
         value = "" if found[2] == "=True" else found[2].replace("=", " ").replace('"', "")
         return option_name(found[1]) + value
 
-    return _KEYWORD.sub(respelt, message).replace("epeat the call", "epeat the command")
+    return re.sub(r"([Rr]epeat the) call", r"\1 command", _KEYWORD.sub(respelt, message))
 
 
 def notes_of(error: BaseException) -> list[str]:

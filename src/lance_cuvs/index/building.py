@@ -19,7 +19,6 @@ from lance_cuvs.build.train import TrainingJob
 from lance_cuvs.index.making import IndexTarget, make_segment
 from lance_cuvs.index.segment import Segment
 from lance_cuvs.lance_io.source import Source
-from lance_cuvs.model.spec import IndexSpec
 from lance_cuvs.model.trained import IvfTrainingOutput
 from lance_cuvs.runtime.errors import InvalidArgumentError, LanceCuvsError, StaleSourceWarning, warn
 from lance_cuvs.runtime.progress import Progress
@@ -44,7 +43,7 @@ def plan_build(target: IndexTarget, source: Source, request: BuildRequest) -> Bu
             "every node reaches."
         )
     target.check()
-    defaults = IndexSpec() if request.model else target.defaults
+    defaults = request.model_defaults or target.defaults
     model = plan_model(source, request, defaults, target.readers)
     size = model.spec.target_partition_size
     request = replace(request, spec=replace(request.spec, target_partition_size=size))
