@@ -146,3 +146,10 @@ def test_the_printed_python_finalizes_from_s3_and_holds_no_secret(cli, s3, monke
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
     exec(built.code, {})
     assert indexed_rows(uri, storage_options=s3.options) == ROWS
+
+
+def test_devices_from_the_environment_fail_on_ray_but_are_no_usage_error(cli, monkeypatch):
+    monkeypatch.setenv("LANCE_CUVS_DEVICES", "0")
+    refused = cli(f"{BUILD} --executor ray --backend gpu --json", status=1)
+    assert refused.document["error"]["type"] == "InvalidArgumentError"
+    assert "LANCE_CUVS_DEVICES cannot be used" in refused.err and not refused.trained

@@ -8,7 +8,7 @@ from lance_cuvs.backends.memory import Limits, Size
 from lance_cuvs.backends.request import DeviceList, Request
 from lance_cuvs.runtime.arguments import one_of, optional_number
 from lance_cuvs.runtime.device import CPU
-from lance_cuvs.runtime.errors import UsageError
+from lance_cuvs.runtime.errors import InvalidArgumentError, UsageError
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,9 @@ class Resources:
         """Refuse a choice of GPUs for a build on Ray."""
         named = [origin for origin, ids in self.request.allowlists.items() if ids != [CPU.id]]
         if self.uses_ray and named:
-            raise UsageError(
+            # Only an argument is a mistake of usage; the other list is the environment's.
+            kind = UsageError if "devices" in named else InvalidArgumentError
+            raise kind(
                 f'{" and ".join(named)} cannot be used with executor="ray", as Ray assigns the '
                 "GPUs; leave it unset, and start each node with CUDA_VISIBLE_DEVICES."
             )
