@@ -1,4 +1,4 @@
-"""Each thing in `lance_internals`, so that a new pylance fails here first, and by name."""
+"""Each thing in `lance_io.internals`, so that a new pylance fails here first, and by name."""
 
 import re
 import shutil
