@@ -142,6 +142,17 @@ def test_a_killed_driver_resumes_on_either_executor(ray, job, tmp_path):
         assert rows_of(artifact).equals(job.expected)
 
 
+def test_the_command_joins_the_cluster_at_an_address(ray, job, tmp_path):
+    job.training.save(tmp_path / "model")
+    words = ["encode", job.uri, "--model", tmp_path / "model", "-o", tmp_path / "a"]
+    words += ["--backend=cpu", "--executor=ray", "--shard-strategy=single"]
+    words += ["--ray-address", ray.get_runtime_context().gcs_address]
+    subprocess.run([sys.executable, "-m", "lance_cuvs", *words], check=True)
+    artifact = lance_cuvs.IvfPqArtifactOutput.load(tmp_path / "a")
+    assert artifact.report.devices[0].id == "cpu-0" and rows_of(artifact).equals(job.expected)
+    assert becomes_idle(ray)
+
+
 def test_artifacts_of_fragments_add_up_to_one_build(job, tmp_path):
     on_ray = job.build(tmp_path / "a", fragment_ids=[0, 2], shard_strategy="single")
     local = job.build(tmp_path / "b", fragment_ids=[1], executor="local")
