@@ -309,7 +309,7 @@ def test_no_json_lists_very_many_partitions(tmp_path):
     ("rows", "partitions"), [(0, 1), (10**6, 244), (5 * 10**7, 12_207), (10**9, 63_245)]
 )
 def test_the_default_number_of_partitions(rows, partitions):
-    assert default_partitions(rows) == partitions
+    assert default_partitions(rows, None) == partitions
 
 
 @pytest.mark.filterwarnings("error")

@@ -72,7 +72,7 @@ class CentroidTable:
     def refresh(self, count: int) -> None:
         """Rebuild the float16 copy of the first `count` centroids in `values`."""
         self.count = count
-        self._workspace.zero(self.maxima.pointer, self.maxima.nbytes)
+        self._workspace.fill(self.maxima.pointer, self.maxima.nbytes)
         self._kernels.launch(
             self._workspace, "narrow_centroids", padded(count) // BLOCK_WARPS,
             centroids=self.values, count=count, dimension=self.dimension, by_dot=self.by_dot,
@@ -100,7 +100,7 @@ class Assigner:
         self._best, self._second = (empty(GROUPS * slots, np.float32) for _ in range(2))
         self._shortlist, self._crowds = (empty(GROUPS * slots, np.int32) for _ in range(2))
         self._close_groups, self._crowd_sizes = empty(slots, np.uint8), empty(GROUPS, np.int32)
-        workspace.zero(self._crowd_sizes.pointer, self._crowd_sizes.nbytes)
+        workspace.fill(self._crowd_sizes.pointer, self._crowd_sizes.nbytes)
 
     @staticmethod
     def memory(capacity: int, dimension: int) -> int:

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.backends.contract import Queries
 from lance_cuvs.backends.cuda.driver import gpus
+from lance_cuvs.backends.cuda.graph_sizes import linking_memory
+from lance_cuvs.backends.cuda.graph_steps import DeviceSteps
 from lance_cuvs.backends.cuda.launching import DeviceArray, row_arguments
 from lance_cuvs.backends.cuda.sample import DeviceSample
 from lance_cuvs.backends.cuda.workspace import open_workspace
@@ -25,7 +27,7 @@ from lance_cuvs_jit import cache
 from lance_cuvs_jit.clusters import GROUP_LANES, GROUP_SIZE, DevicePartitions, training_memory
 from lance_cuvs_jit.compiler import ARCHITECTURES
 from lance_cuvs_jit.encoder import JitModel, encoding_memory
-from lance_cuvs_jit.launcher import Kernels, capability_of, kernels_for
+from lance_cuvs_jit.launcher import Kernels, capability_of, graph_launcher, kernels_for
 from lance_cuvs_jit.sample import JitSample
 from lance_cuvs_jit.shortlister import JitQueries
 from lance_cuvs_jit.toolchain import toolchain
@@ -39,6 +41,7 @@ class JitBackend:
     caveats: tuple[str, ...] = ()
     training_memory = staticmethod(training_memory)
     encoding_memory = staticmethod(encoding_memory)
+    linking_memory = staticmethod(linking_memory)
 
     def devices(self) -> list[Device]:
         found = gpus(toolchain().cuda[0])
@@ -53,6 +56,8 @@ class JitBackend:
 
     def prepare(self, shape: ModelShape, device: Device) -> None:
         kernels_for(device, shape.quantizer)
+        if shape.graph:
+            graph_launcher(device)
 
     @contextmanager
     def trainer(self, shape: ModelShape, capacity: int, device: Device) -> Iterator[_Trainer]:
@@ -68,6 +73,13 @@ class JitBackend:
     def load_queries(self, queries: Queries, device: Device) -> Iterator[JitQueries]:
         with open_workspace(device) as workspace:
             yield JitQueries(workspace, queries, device)
+
+    @contextmanager
+    def graph_steps(self, rows: int, device: Device, most_bytes: int) -> Iterator[DeviceSteps]:
+        with open_workspace(device) as workspace:
+            yield DeviceSteps(
+                workspace, partial(graph_launcher(device), workspace), rows, most_bytes
+            )
 
 
 class _Trainer(DeviceSample):

@@ -22,6 +22,7 @@ from lance_cuvs_jit.compiler import (
     Capability,
     KernelSpec,
     compile_all,
+    graph_specs,
     kernel_specs,
     tiling_for,
 )
@@ -46,7 +47,9 @@ def entries() -> list[Path]:
 class DiskCache:
     """The kernel cache's operations for users: warm, describe and clear."""
 
-    def warm(self, capability: Capability, dimensions: list[int], codings: list[str]) -> None:
+    def warm(
+        self, capability: Capability, dimensions: list[int], codings: list[str], *, graphs: bool
+    ) -> None:
         if capability < ARCHITECTURES[0]:
             raise InvalidArgumentError(
                 f"sm_{capability[0]}{capability[1]} is too old; the kernels need sm_75 or later."
@@ -54,6 +57,7 @@ class DiskCache:
         tilings = dict.fromkeys(tiling_for(capability, dimension) for dimension in dimensions)
         jobs = product(tilings, codings)
         specs = list(dict.fromkeys(spec for job in jobs for spec in kernel_specs(*job)))
+        specs += graph_specs(next(iter(tilings)).family) if graphs else []
         # Unlike a job, this is pointless unless it can write, and load-only does not apply.
         with guarded(f"write the kernel cache in {directory()}", None):
             directory().mkdir(parents=True, exist_ok=True)

@@ -170,7 +170,7 @@ class _DeviceClusters:
         tallies, cursors = self._tallies.carve(
             (subspaces * chunks * size, np.int32), (subspaces, np.int32)
         )
-        self._workspace.zero(tallies.pointer, cursors.pointer + cursors.nbytes - tallies.pointer)
+        self._workspace.fill(tallies.pointer, cursors.pointer + cursors.nbytes - tallies.pointer)
         sorting: dict[str, Any] = {
             "labels": self._labels, "count": self.num_points, "size": size, "chunks": chunks,
             "chunk_rows": self._chunk_rows, "tallies": tallies, "ranks": self._ranks,

@@ -13,6 +13,7 @@ from importlib import import_module
 from pathlib import Path
 from subprocess import PIPE
 
+from lance_cuvs.backends.cuda.graph_sizes import KERNEL_THREADS
 from lance_cuvs.backends.cuda.launching import Parameters
 from lance_cuvs.runtime import settings
 from lance_cuvs.runtime.device import usable_cores
@@ -22,6 +23,7 @@ from lance_cuvs_jit.tiling import (
     BLOCK_THREADS,
     CODE_THREADS,
     DESCENT_THREADS,
+    GraphTiling,
     NearestTiling,
     families_for,
     nearest_tiling,
@@ -39,7 +41,7 @@ class KernelSpec:
     module: str
     name: str
     threads: int = BLOCK_THREADS
-    tiling: NearestTiling | None = None
+    tiling: NearestTiling | GraphTiling | None = None
 
 
 @dataclass(frozen=True)
@@ -93,13 +95,39 @@ def kernel_specs(tiling: NearestTiling, coding: str) -> list[KernelSpec]:
     ]
 
 
+def graph_specs(family: str) -> list[KernelSpec]:
+    """List the kernels that build a graph, slowest to compile first."""
+    tilings = {"top_k": GraphTiling.of_top_k(family), "pruning": GraphTiling.of_pruning(family)}
+    modules = {
+        "top_k": ["keep_nearest"],
+        "pruning": ["prune"],
+        "points": ["store_points", "average_points"],
+        "lists": [
+            "link_back",
+            "rank_probes",
+            "lay_tiles",
+            "list_rows",
+            "count_askers",
+            "place_askers",
+        ],
+    }
+    return [
+        KernelSpec(f"graph.{module}", name, KERNEL_THREADS[name], tilings.get(module))
+        for module, names in modules.items()
+        for name in names
+    ]
+
+
 def compile_kernel(spec: KernelSpec, capability: Capability) -> Binary:
     from lance_cuvs_jit.kernels.ptx import to_ptx
 
     module = import_module(f"lance_cuvs_jit.kernels.{spec.module}")
     kernel = getattr(module, spec.name) if spec.tiling is None else module.specialised(spec.tiling)
     suffix = "a" if spec.tiling and spec.tiling.family == "hopper" else ""
-    ptx, parameters = to_ptx(kernel, (*capability, suffix), spec.threads)
+    bounds = (
+        (spec.threads, spec.tiling.blocks) if isinstance(spec.tiling, GraphTiling) else spec.threads
+    )
+    ptx, parameters = to_ptx(kernel, (*capability, suffix), bounds)
     # numba's mangled name differs from run to run; a profiler should show ours.
     (mangled,) = re.findall(r"\.entry\s+([\w$]+)", ptx)
     architecture = f"sm_{capability[0]}{capability[1]}{suffix}"

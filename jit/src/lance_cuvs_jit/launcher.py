@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,14 @@ from lance_cuvs.backends.cuda.workspace import Workspace, using
 from lance_cuvs.model.quantizers.base import Quantizer
 from lance_cuvs.runtime.device import Device
 from lance_cuvs_jit import cache
-from lance_cuvs_jit.compiler import Binary, Capability, KernelSpec, kernel_specs, tiling_for
+from lance_cuvs_jit.compiler import (
+    Binary,
+    Capability,
+    KernelSpec,
+    graph_specs,
+    kernel_specs,
+    tiling_for,
+)
 from lance_cuvs_jit.tiling import NearestTiling
 
 
@@ -56,12 +64,28 @@ _loaded: dict[tuple[int, KernelSpec], _Function] = {}
 
 def kernels_for(device: Device, quantizer: Quantizer) -> Kernels:
     tiling = tiling_for(capability_of(device), quantizer.dimension)
-    specs = kernel_specs(tiling, quantizer.coding)
+    return Kernels(tiling, _functions(device, kernel_specs(tiling, quantizer.coding)))
+
+
+def graph_launcher(device: Device) -> Callable[..., None]:
+    """Load the kernels of a graph, and return their `launch`, which takes a workspace first."""
+    tiling = tiling_for(capability_of(device), 1)
+    specs = graph_specs(tiling.family)
+    shared = {spec.name: spec.tiling.shared_bytes if spec.tiling else 0 for spec in specs}
+    kernels = Kernels(tiling, _functions(device, specs))
+
+    def launch(workspace: Workspace, name: str, blocks: int, /, **arguments: Any) -> None:
+        kernels.launch(workspace, name, blocks, shared[name], **arguments)
+
+    return launch
+
+
+def _functions(device: Device, specs: list[KernelSpec]) -> dict[str, _Function]:
     with _lock, using(device) as context:
         missing = [spec for spec in specs if (context, spec) not in _loaded]
         for spec, binary in cache.binaries(missing, capability_of(device)).items():
             _loaded[context, spec] = _load(spec, binary)
-        return Kernels(tiling, {spec.name: _loaded[context, spec] for spec in specs})
+        return {spec.name: _loaded[context, spec] for spec in specs}
 
 
 def _load(spec: KernelSpec, binary: Binary) -> _Function:

@@ -10,6 +10,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from lance_cuvs.backends.cuda.graph_sizes import TILE
+from lance_cuvs.graph.steps import CANDIDATES
+
 PANEL_WIDTH = 64
 PANEL_BYTES = 2 * PANEL_WIDTH
 PADDING = 256
@@ -40,6 +43,9 @@ BAND, BAND_STEP = 32, 8
 DESCENT_STAGE_BYTES = 5120
 """Shared memory for staging codewords: half the table of an 8-component, 8-bit sub-vector."""
 
+STRIP = 16
+"""The targets whose costs a warp of `keep_nearest` passes through shared memory at once."""
+
 
 @dataclass(frozen=True)
 class NearestTiling:
@@ -68,6 +74,27 @@ class NearestTiling:
     def shared_bytes(self) -> int:
         alignment_and_barriers = 1024 + 256 if self.family == "hopper" else 0
         return self.resident_bytes + self.stages * self.stage_bytes + alignment_and_barriers
+
+
+@dataclass(frozen=True)
+class GraphTiling:
+    """How one of the two kernels of a graph that multiply is laid out."""
+
+    family: str
+    stages: int
+    shared_bytes: int
+    blocks: int
+    """How many blocks should fit on a multiprocessor, which bounds a thread's registers."""
+
+    @classmethod
+    def of_top_k(cls, family: str) -> GraphTiling:
+        family, stages = ("turing", 1) if family == "turing" else ("ampere", 2)
+        # Beside the stages: two tiles' targets and biases, and each warp's strip.
+        return cls(family, stages, TILE * (2 * stages * PANEL_BYTES + 16 + 4 * STRIP), blocks=3)
+
+    @classmethod
+    def of_pruning(cls, family: str) -> GraphTiling:
+        return cls(cls.of_top_k(family).family, 1, CANDIDATES * PANEL_BYTES, blocks=8)
 
 
 def families_for(capability: tuple[int, int]) -> list[str]:

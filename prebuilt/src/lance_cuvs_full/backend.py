@@ -16,6 +16,8 @@ from lance_cuvs.backends.contract import (
     Queries,
 )
 from lance_cuvs.backends.cuda.driver import gpus
+from lance_cuvs.backends.cuda.graph_sizes import KERNEL_THREADS, linking_memory
+from lance_cuvs.backends.cuda.graph_steps import DeviceSteps
 from lance_cuvs.backends.cuda.workspace import open_workspace, using
 from lance_cuvs.backends.flavours import import_failure
 from lance_cuvs.model import Model, ModelShape
@@ -36,6 +38,7 @@ class PrebuiltBackend:
     )
     training_memory = staticmethod(training_memory)
     encoding_memory = staticmethod(encoding_memory)
+    linking_memory = staticmethod(linking_memory)
 
     def devices(self) -> list[Device]:
         cuda_major = installed().cuda_major
@@ -55,6 +58,7 @@ class PrebuiltBackend:
         return gpus(cuda_major)
 
     def prepare(self, shape: ModelShape, device: Device) -> None:
+        from lance_cuvs_full.graph_kernels import KERNELS, OLDEST_GPU
         from lance_cuvs_full.kernels import MODULE
 
         installed().require_shape(shape)
@@ -64,9 +68,16 @@ class PrebuiltBackend:
                 'cuVS finds only the nearest codewords; for codes="search" use lance-cuvs-jit, or '
                 'backend="cpu".',
             )
+        if shape.graph and (device.compute_capability or OLDEST_GPU) < OLDEST_GPU:
+            raise BackendUnavailableError(
+                "unsupported_shape",
+                f"{device.name} is older than compute capability 7.5 (Turing), which graphs need; "
+                'use a newer GPU, or backend="cpu".',
+            )
         with using(device):
             try:
-                MODULE.compile()
+                for module in [MODULE, KERNELS.module] if shape.graph else [MODULE]:
+                    module.compile()
             except Exception as error:
                 raise BackendUnavailableError(
                     "compile_failed",
@@ -92,3 +103,17 @@ class PrebuiltBackend:
 
         with open_workspace(device) as workspace, open_array_thread(device) as thread:
             yield CuvsQueries(workspace, queries, device, thread)
+
+    @contextmanager
+    def graph_steps(self, rows: int, device: Device, most_bytes: int) -> Iterator[DeviceSteps]:
+        import cupy
+
+        from lance_cuvs_full.arrays import reporting_failures
+        from lance_cuvs_full.graph_kernels import KERNELS
+
+        def launch(name: str, blocks: int, /, **arguments: object) -> None:
+            with reporting_failures("linking"):
+                KERNELS.launch(name, blocks, KERNEL_THREADS[name], arguments)
+
+        with open_workspace(device) as workspace, cupy.cuda.Stream.from_external(workspace.stream):
+            yield DeviceSteps(workspace, launch, rows, most_bytes)

@@ -32,7 +32,7 @@ def find_means(
     the members' summed offsets, count and squares.
     """
     parts, size, width = sums.shape
-    workspace.zero(sums.data.ptr, sums.nbytes)
+    workspace.fill(sums.data.ptr, sums.nbytes)
     workspace.wait()
     kernels.run(
         "add_members", count=len(points), points=points, parts=parts, width=width - 2,

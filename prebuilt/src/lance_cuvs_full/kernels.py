@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import cupy
-import numpy as np
 
-from lance_cuvs.backends.cuda.launching import ANY_ARRAY, INTEGER, REAL, DeviceArray, bound
 from lance_cuvs.numerics.screening import MAX_MAGNITUDE, MIN_LENGTH, RowStatus
+from lance_cuvs_full.launching import Kernels
 
 _ROWS_PER_BLOCK = 8
 
@@ -143,33 +141,12 @@ extern "C" __global__ void add_members(
 }}
 """
 )
-_KINDS = {
-    "long long": INTEGER,
-    "double": REAL,
-    "char*": ANY_ARRAY,
-    "unsigned char*": "uint8",
-    "int*": "int32",
-    "float*": "float32",
-    "double*": "float64",
-}
-_PARAMETERS = {
-    kernel: {
-        name: _KINDS[kind] for kind, name in re.findall(r"\s*(?:const )?([^,]+) (\w+),?", text)
-    }
-    for kernel, text in re.findall(r"__global__ void (\w+)\(([^)]*)\)", MODULE.code)
-}
+_KERNELS = Kernels(MODULE)
 
 
 def run(name: str, /, **arguments: Any) -> None:
     """Run a kernel over `count` rows and wait, as cuVS heeds no stream but its own."""
-    for key, value in arguments.items():
-        if isinstance(value, cupy.ndarray):
-            arguments[key] = DeviceArray(value.data.ptr, value.dtype, value.size)
-    values = bound(name, _PARAMETERS[name], arguments)
-    typed = tuple(
-        np.float64(each) if isinstance(each, float) else np.int64(each) for each in values
-    )
     with cupy.cuda.Stream.ptds as stream:
-        grid, block = (-(-arguments["count"] // _ROWS_PER_BLOCK),), (32 * _ROWS_PER_BLOCK,)
-        MODULE.get_function(name)(grid, block, typed)
+        blocks = -(-arguments["count"] // _ROWS_PER_BLOCK)
+        _KERNELS.launch(name, blocks, 32 * _ROWS_PER_BLOCK, arguments)
         stream.synchronize()

@@ -36,6 +36,8 @@ def build_ivf_pq_artifact(
     num_partitions: int | None = None,
     num_sub_vectors: int | None = None,
     num_bits: int | None = None,
+    m: int | None = None,
+    ef_construction: int | None = None,
     sample_rate: int | None = None,
     max_iters: int | None = None,
     seed: int | None = None,
@@ -79,7 +81,7 @@ def build_ivf_pq_artifact(
     spec = IndexSpec.parse(
         index_type=index_type, metric_type=metric_type, num_partitions=num_partitions,
         num_sub_vectors=num_sub_vectors, num_bits=num_bits, codes=codes, sample_rate=sample_rate,
-        max_iters=max_iters, seed=seed,
+        max_iters=max_iters, seed=seed, m=m, ef_construction=ef_construction,
     )  # fmt: skip
     resources = Resources.parse(
         backend, devices, memory_limit, host_memory_limit, batch_size, shard_strategy, executor,

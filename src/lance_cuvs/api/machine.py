@@ -13,7 +13,8 @@ from typing import Any
 from lance_cuvs.backends.contract import CacheInfo, KernelCache
 from lance_cuvs.backends.flavours import PACKAGES, flavour, one_error, survey
 from lance_cuvs.backends.request import Request
-from lance_cuvs.model.quantizers import CODINGS, QUANTIZERS, parse_index_type
+from lance_cuvs.model.index_types import INDEX_TYPES, has_graph, parse_index_type, plain_type
+from lance_cuvs.model.quantizers import CODINGS
 from lance_cuvs.runtime.arguments import MAX_DIMENSION, one_or_several, whole_number
 from lance_cuvs.runtime.device import Device
 from lance_cuvs.runtime.errors import BackendUnavailableError, InvalidArgumentError
@@ -100,16 +101,17 @@ def warm_cache(
     dimensions = [1, MAX_DIMENSION] if dimensions is None else dimensions
     given = one_or_several("dimensions", dimensions, "width")
     widths = [whole_number("dimensions", each, most=MAX_DIMENSION) for each in given]
-    index_types = QUANTIZERS if index_types is None else index_types
+    index_types = INDEX_TYPES if index_types is None else index_types
     types = [*map(parse_index_type, one_or_several("index_types", index_types, "type"))]
-    codings = [each for each in CODINGS if each.partition(":")[0] in types]
+    codings = [each for each in CODINGS if each.partition(":")[0] in map(plain_type, types)]
+    graphs = any(map(has_graph, types))
     if architectures is None:
         capabilities = [device.compute_capability for device in flavour("jit").devices()]
     else:
         named = one_or_several("architectures", architectures, "architecture")
         capabilities = [*map(_capability, named)]
     for capability in sorted(set(filter(None, capabilities))):
-        _cache().warm(capability, widths, codings)
+        _cache().warm(capability, widths, codings, graphs=graphs)
     return cache_info()
 
 

@@ -16,7 +16,13 @@ from lance_cuvs.backends.request import DeviceList
 from lance_cuvs.build.planning import BuildRequest, artifact_options, require_model
 from lance_cuvs.build.resources import Resources
 from lance_cuvs.evaluation.recall import QueryRequest
-from lance_cuvs.evaluation.settings import MAX_NPROBES, MAX_REFINE_FACTOR, Setting
+from lance_cuvs.evaluation.settings import (
+    MAX_EF,
+    MAX_NPROBES,
+    MAX_REFINE_FACTOR,
+    Setting,
+    require_graphs_for,
+)
 from lance_cuvs.index.committing import Commit, CommitFailed, Committer
 from lance_cuvs.index.deciding import MaintenanceRequest
 from lance_cuvs.index.gate import RecallGate
@@ -53,6 +59,8 @@ def maintain_index(
     target_partition_size: int | None = None,
     num_sub_vectors: int | None = None,
     num_bits: int | None = None,
+    m: int | None = None,
+    ef_construction: int | None = None,
     codes: str | None = None,
     sample_rate: int | None = None,
     max_iters: int | None = None,
@@ -60,6 +68,7 @@ def maintain_index(
     min_recall: float | None = None,
     nprobes: int | None = None,
     refine_factor: int | None = None,
+    ef: int | None = None,
     queries: Any = None,
     k: int | None = None,
     num_queries: int | None = None,
@@ -102,8 +111,8 @@ def maintain_index(
         max_segments: As for `update_segment`.
         dry_run: Decide and check, but write nothing.
         model: A model to use instead of training one, or the place of a saved one.
-        min_recall: Have Lance search the new index on a clone first, with `nprobes` and
-            `refine_factor`, and commit nothing if its recall is lower.
+        min_recall: Have Lance search the new index on a clone first, with `nprobes`,
+            `refine_factor` and `ef`, and commit nothing if its recall is lower.
         queries: For `min_recall` to measure with. Search codes also learn from 200 or more.
 
     Raises:
@@ -125,14 +134,15 @@ def maintain_index(
     spec = IndexSpec.parse(
         index_type=index_type, metric_type=metric_type, num_partitions=num_partitions,
         num_sub_vectors=num_sub_vectors, num_bits=num_bits, codes=codes, sample_rate=sample_rate,
-        max_iters=max_iters, seed=seed, target_partition_size=target_partition_size,
+        max_iters=max_iters, seed=seed, target_partition_size=target_partition_size, m=m,
+        ef_construction=ef_construction,
     )  # fmt: skip
     resources = Resources.parse(
         backend, devices, memory_limit, host_memory_limit, batch_size, shard_strategy, executor,
         ray_address,
     )  # fmt: skip
     gate = _parse_gate(
-        min_recall, queries, nprobes=nprobes, refine_factor=refine_factor, k=k,
+        min_recall, queries, nprobes=nprobes, refine_factor=refine_factor, ef=ef, k=k,
         num_queries=num_queries, filter=filter,
     )  # fmt: skip
     own_options = artifact_options(storage_options, artifact_storage_options)
@@ -150,6 +160,9 @@ def maintain_index(
     source = part.whole()
     if gate:  # whatever would stop the measuring is refused now, and not after a build
         gate.asked.check(source)
+    if gate and gate.setting.ef:
+        built = model or spec.resolve(IndexTarget.find(source, name).defaults, source.column)
+        require_graphs_for(gate.setting.ef, built.index_type)
     if queries is not None:
         build = _with_training_queries(build, queries, IndexTarget.find(source, name), gate)
     request = MaintenanceRequest(
@@ -183,8 +196,11 @@ def _parse_gate(min_recall: object, queries: Any, **arguments: Any) -> RecallGat
     setting = Setting(
         optional_number("nprobes", given.pop("nprobes", None), most=MAX_NPROBES),
         optional_number("refine_factor", given.pop("refine_factor", None), most=MAX_REFINE_FACTOR),
+        optional_number("ef", given.pop("ef", None), most=MAX_EF),
     )
-    return RecallGate(share("min_recall", min_recall), setting, QueryRequest(queries, **given))
+    asked = QueryRequest(queries, **given)
+    setting.require_allowing(asked.k)
+    return RecallGate(share("min_recall", min_recall), setting, asked)
 
 
 def _indexed_column(snapshot: Snapshot, name: str | None) -> str | None:

@@ -40,6 +40,8 @@ def build_segment(
     num_partitions: int | None = None,
     num_sub_vectors: int | None = None,
     num_bits: int | None = None,
+    m: int | None = None,
+    ef_construction: int | None = None,
     sample_rate: int | None = None,
     max_iters: int | None = None,
     seed: int | None = None,
@@ -70,10 +72,10 @@ def build_segment(
 
     Args:
         dataset: A path or URI, an open dataset or a LanceDB table.
-        index_type: `IVF_PQ`, `IVF_RQ`, `IVF_SQ` or `IVF_FLAT`. By default that of `training`, or
-            else of the column's vector index, with its code size. Without either it is chosen
-            from a sample, and `report.notes` says why: usually `IVF_RQ`. A call with
-            `num_sub_vectors`, `num_bits`, `codes` or `queries` then means `IVF_PQ`.
+        index_type: By default that of `training`, or else of the column's vector index, with its
+            sizes. Without either it is chosen from a sample, and `report.notes` says why: usually
+            `IVF_RQ`. A call with `num_sub_vectors`, `num_bits`, `codes` or `queries` then means
+            `IVF_PQ`, and one with `m` or `ef_construction` means `IVF_HNSW_SQ`.
         name: By default that of the column's vector index, which the commit then replaces, or
             else `<column>_idx`. Required where the column has several.
         training: A model to use instead of training one.
@@ -92,7 +94,8 @@ def build_segment(
     spec = IndexSpec.parse(
         index_type=index_type, metric_type=metric_type, num_partitions=num_partitions,
         num_sub_vectors=num_sub_vectors, num_bits=num_bits, codes=codes, sample_rate=sample_rate,
-        max_iters=max_iters, seed=seed, target_partition_size=target_partition_size,
+        max_iters=max_iters, seed=seed, target_partition_size=target_partition_size, m=m,
+        ef_construction=ef_construction,
     )  # fmt: skip
     resources = Resources.parse(
         backend, devices, memory_limit, host_memory_limit, batch_size, shard_strategy, executor,

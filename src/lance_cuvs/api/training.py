@@ -29,6 +29,8 @@ def train_ivf(
     sample_rate: int = 256,
     max_iters: int = 50,
     num_bits: int | None = None,
+    m: int | None = None,
+    ef_construction: int | None = None,
     filter_nan: bool = True,
     storage_options: dict[str, str] | None = None,
     seed: int = 0,
@@ -49,16 +51,20 @@ def train_ivf(
         dataset: A path or URI; or an open dataset or LanceDB table, whose version is then used.
         column: A column of float16, float32 or float64 vectors; `a.b` names a nested one.
             It is needed only among several.
-        index_type: `IVF_PQ`, `IVF_RQ`, `IVF_SQ` or `IVF_FLAT`, in any letter case.
+        index_type: `IVF_PQ`, `IVF_RQ`, `IVF_SQ` or `IVF_FLAT`, in any letter case; or the same
+            codes with a graph in each partition, as in `IVF_HNSW_SQ`.
         metric_type: `L2` (or `euclidean`), `cosine` or `dot`, in any letter case.
         num_partitions: By default one for each 4,096 valid rows, but at most twice the
-            square root of the rows.
+            square root of the rows. With graphs, one for each GiB of the index.
         num_sub_vectors: For `IVF_PQ`. Must divide the dimension. By default the count nearest to
             one bit of code per component: `dimension / 8` at 8 bits.
         sample_rate: Valid rows in the sample for each partition, or for each PQ codeword.
         max_iters: A ceiling on k-means iterations, for the centroids and for the codebook.
         num_bits: For `IVF_PQ` 8, or 4, to a sub-vector. For `IVF_RQ` 1 to 9 to a component, by
             default 5. `IVF_SQ` has 8.
+        m: For graphs, 4 to 64, by default 20. A row has up to twice as many neighbours.
+        ef_construction: For graphs, at least `m`, by default 150. More gives a slightly better
+            graph, in a longer time.
         filter_nan: Leave out null and non-finite rows, and zero rows under cosine. If false, such
             a row in the sample is an error.
         storage_options: For an object store, as Lance spells them.
@@ -79,7 +85,7 @@ def train_ivf(
     spec = IndexSpec.parse(
         index_type=index_type, metric_type=metric_type, num_partitions=num_partitions,
         num_sub_vectors=num_sub_vectors, num_bits=num_bits, codes=codes, sample_rate=sample_rate,
-        max_iters=max_iters, seed=seed,
+        max_iters=max_iters, seed=seed, m=m, ef_construction=ef_construction,
     )  # fmt: skip
     resources = Resources.parse(backend, devices, memory_limit, host_memory_limit)
     request = BuildRequest(spec, resources, filter_nan, queries=queries, overwrite=overwrite)

@@ -36,6 +36,7 @@ _SCHEMA = pa.schema(
         "recall": pa.float64(),
         "milliseconds": pa.float64(),
         "bytes_per_row": pa.int64(),
+        "ef": pa.int64(),
     }
 )
 
@@ -72,9 +73,9 @@ def tune(
 
     Returns:
         A row for each candidate that reaches the target, cheapest query first: `index_type`,
-        `num_partitions`, `num_sub_vectors`, `num_bits` and `codes` for `build_segment`, `nprobes`
-        and `refine_factor` for searching, `recall`, `milliseconds` and `bytes_per_row`. If none
-        does, the table is empty, and a `QualityWarning` says what came nearest. The schema's
+        `num_partitions`, `num_sub_vectors`, `num_bits` and `codes` for `build_segment`, `nprobes`,
+        `refine_factor` and `ef` for searching, `recall`, `milliseconds` and `bytes_per_row`. If
+        none does, the table is empty, and a `QualityWarning` says what came nearest. The schema's
         metadata has JSON under `lance_cuvs.tuning`: what was measured, and all that was `timed`.
     """
     resources = Resources.parse(backend, devices, memory_limit, host_memory_limit)
@@ -94,11 +95,12 @@ def tune(
     nearest = shortfall = None
     if not tuned.reaching:
         nearest = max(tuned.timed, key=lambda row: (row["recall"], -row["milliseconds"]))
+        setting = Setting(*(nearest[name] for name in Setting._fields))
         remedy = "" if max_bytes_per_row is None else " or raise max_bytes_per_row"
         shortfall = (
             f"No index reaches a recall of {goal.recall:g} beyond doubt. Nearest came "
             f"{candidate_name(nearest)}, with {nearest['recall']:.3f} at "
-            f"{Setting(nearest['nprobes'], nearest['refine_factor'])}; lower target_recall{remedy}."
+            f"{setting}; lower target_recall{remedy}."
         )
         warn(QualityWarning, shortfall)
     details = {

@@ -12,7 +12,7 @@ from lance_cuvs.lance_io.source import Provenance, Span
 from lance_cuvs.runtime.errors import InvalidArtifactError
 from lance_cuvs.runtime.report import Report
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 """The newest artifact format that we read. Each is written in the lowest format that holds it."""
 _WITH_SIZES_FILE = 4
 
@@ -148,7 +148,8 @@ Document = TypeVar("Document", Plan, Receipt, Manifest)
 def to_json(document: Plan | Receipt | Manifest, format_version: int = 1) -> bytes:
     if isinstance(document, Manifest) and document.sizes_file:
         unlisted = replace(document.report, partition_sizes=[])
-        document, format_version = replace(document, report=unlisted), _WITH_SIZES_FILE
+        document = replace(document, report=unlisted)
+        format_version = max(format_version, _WITH_SIZES_FILE)
     envelope = f'"format_version":{format_version},{_sealed(document)}'
     # Beside the content, where a reader that does not know it passes over it.
     if inventory := getattr(document, "inventory", None):

@@ -10,11 +10,11 @@ from lance_cuvs.artifact.root import MANIFEST, PLAN, VERSION_FILE, Root
 from lance_cuvs.artifact.writer import OriginAt, obstacle_to, saved_training
 from lance_cuvs.lance_io import storage
 from lance_cuvs.lance_io.source import Source
-from lance_cuvs.model.spec import IndexSpec, ResolvedSpec
+from lance_cuvs.model.spec import CODE_SIZES, GRAPH_SIZES, IndexSpec, ResolvedSpec
 from lance_cuvs.model.trained import IvfTrainingOutput
 from lance_cuvs.runtime.errors import InvalidModelError, LanceCuvsWarning, log, warn
 
-_SHAPE = ("index_type", "metric_type", "num_partitions", "num_sub_vectors", "num_bits")
+_SHAPE = ("index_type", "metric_type", "num_partitions", *CODE_SIZES, *GRAPH_SIZES)
 
 
 def check_place(root: Root, source: Source) -> None:

@@ -76,7 +76,7 @@ class StoredArtifact:
 
     def index_options(self) -> dict[str, Any]:
         """Return the arguments with which Lance's `create_index` finalizes this artifact."""
-        if not isinstance(self.training, IvfPqTrainingOutput):
+        if not isinstance(self.training, IvfPqTrainingOutput) or self.training.m:
             raise InvalidArtifactError(
                 f"{self._root.shown} holds {self.training.index_type}, and create_index is handed "
                 "only IVF_PQ; use artifact.write_segment()."
@@ -177,7 +177,7 @@ class StoredArtifact:
         *contents, version = self.manifest.files
         version_file = _read_checked(self._root, version)
         target.delete(present - set(self.files))
-        format_version = self.training.to_model().quantizer.format_version
+        format_version = self.training.to_model().format_version
         target.write(MANIFEST, to_json(self.manifest, format_version))
         each_file(fetch, contents)
         target.sync(MANIFEST, OWN, *([DATA] if self.manifest.has_data else []))

@@ -79,7 +79,7 @@ class ArtifactWriter:
         """The rows that the resumed shards have in each partition."""
         self._root, self._training = Root(artifact_uri, storage_options), training
         self._shape, self._fingerprint = model.shape, model.fingerprint()
-        self._format = model.quantizer.format_version
+        self._format = model.format_version
         self._recorded: dict[int, Receipt] = {}
         self._held = ExitStack()
         self._syncer = ThreadPoolExecutor(4, "lance-cuvs-sync")

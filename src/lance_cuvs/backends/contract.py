@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lance_cuvs.graph.steps import Steps
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.numerics.arrays import Floats
 from lance_cuvs.numerics.metric import Metric
@@ -121,7 +122,12 @@ class CacheInfo:
 
 class KernelCache(Protocol):
     def warm(
-        self, capability: tuple[int, int], dimensions: list[int], codings: list[str]
+        self,
+        capability: tuple[int, int],
+        dimensions: list[int],
+        codings: list[str],
+        *,
+        graphs: bool,
     ) -> None: ...
 
     def info(self) -> CacheInfo: ...
@@ -156,6 +162,9 @@ class Backend(Protocol):
         With no lanes, return the most that the model itself can need.
         """
 
+    def linking_memory(self, shape: ModelShape, rows: int) -> Memory:
+        """Estimate the peak memory of the steps of a graph of `rows` rows."""
+
     def trainer(
         self, shape: ModelShape, capacity: int, device: Device
     ) -> AbstractContextManager[DeviceTrainer]: ...
@@ -165,3 +174,8 @@ class Backend(Protocol):
     def load_queries(
         self, queries: Queries, device: Device
     ) -> AbstractContextManager[LoadedQueries]: ...
+
+    def graph_steps(
+        self, rows: int, device: Device, most_bytes: int
+    ) -> AbstractContextManager[Steps[Any, Any]]:
+        """Open steps for a graph of `rows` rows. What is past a GPU's `most_bytes` lies on the host."""

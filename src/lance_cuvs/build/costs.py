@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.backends.cpu.graph_steps import SCANNED_ROWS
 from lance_cuvs.model import ModelShape
 from lance_cuvs.runtime.device import usable_cores
 
@@ -21,6 +25,13 @@ def core_seconds(shape: ModelShape, *, coding: bool = True) -> float:
 def cpu_seconds(shape: ModelShape, rows: int, *, coding: bool = True) -> float:
     """Estimate the CPU's seconds for a short job, which gains little from more than four cores."""
     return rows * core_seconds(shape, coding=coding) / min(usable_cores(), 4) ** 0.7
+
+
+def linking_seconds(shape: ModelShape, sizes: NDArray[np.int64]) -> float:
+    """Estimate the CPU's seconds for the graphs of partitions of these sizes."""
+    pairs = float(sizes @ np.minimum(sizes, 2 * SCANNED_ROWS))
+    one_core = pairs * (shape.dimension + 64) * 1e-11 + 2e-5 * float(sizes.sum())
+    return float(one_core / min(usable_cores(), 4) ** 0.7)
 
 
 def worthwhile_devices(shape: ModelShape, rows: int, most: int) -> int:

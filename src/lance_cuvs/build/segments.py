@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,11 +12,12 @@ import pyarrow as pa
 
 from lance_cuvs.artifact import StoredArtifact
 from lance_cuvs.backends.memory import Budget
-from lance_cuvs.build.encode.executor import encode_shards, start_encoding
+from lance_cuvs.build.encode.executor import Executor, encode_shards, start_encoding
 from lance_cuvs.build.encode.held import HeldShards
 from lance_cuvs.build.encode.local import LocalExecutor
 from lance_cuvs.build.encode.shard_log import ShardLog
 from lance_cuvs.build.encode.shards import EncodingJob, Shard
+from lance_cuvs.build.linking import Graphs, LinkingJob
 from lance_cuvs.build.resources import Resources
 from lance_cuvs.build.writing_plan import bytes_beside_writing, plan_writing, writing_budget
 from lance_cuvs.lance_io.source import Provenance, Snapshot, Source
@@ -29,6 +30,8 @@ from lance_cuvs.segment.kept import KeptRun
 from lance_cuvs.segment.merge import SortedRun
 from lance_cuvs.segment.writer import Contents, write_files
 from lance_cuvs.segment.written import WrittenSegment, default_partition_size
+
+_WHERE = ("backend", "devices", "fallback_reason", "passed_over")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +46,8 @@ class SegmentJob:
     hints: dict[str, str] = field(default_factory=dict)
     """The manifest's hints. Unless they give an age, the model is as new as the source."""
     is_update: bool = False
+    seed: int = 0
+    """The seed of the graphs."""
 
 
 def from_source(
@@ -65,14 +70,18 @@ def from_source(
         source = source.only(provenance.fragment_ids - reused)
         if not source.num_rows:
             report = Report("cpu", partition_sizes=[0] * shape.num_partitions)
-            return _write(job, provenance, kept, _with_kept(report, kept), budget, progress)
+            return _write(job, provenance, [*kept], _with_kept(report, kept), budget, progress)
     encoded_bytes = source.num_vectors * shape.encoded_bytes
     executor = LocalExecutor(replace(job.resources, held_bytes=encoded_bytes))
     encoding = start_encoding(source, shape, executor)
+    vectors = source.num_vectors + sum(run.rows for run in kept)
+    if shape.graph:  # to refuse now what would be too large even in equal partitions
+        executor.start_linking(
+            shape, np.full(shape.num_partitions, vectors // shape.num_partitions)
+        )
     shards = [Shard(*each) for each in enumerate(source.shards(encoding.shard_rows))]
     shard_log = ShardLog(None, source.num_rows, shape.num_partitions, progress)
     shard_log.tally.seconds["start"] = time.perf_counter() - started
-    vectors = source.num_vectors + sum(run.rows for run in kept)
     room = min(encoding.spare_host_bytes, bytes_beside_writing(shape, vectors, budget))
     if 2 * room < encoded_bytes:
         room = 0  # holding the lesser part would save little, and shrink the merge's windows
@@ -87,8 +96,8 @@ def from_source(
             ctypes.CDLL(None).malloc_trim(0)  # writing cannot reuse what the lanes freed
         pa.default_memory_pool().release_unused()  # what sorting left, as the plan counts on
         budget = budget.with_host(budget.allowed.host - held.held_bytes)
-        runs = [*kept, *held.runs]
-        return _write(job, provenance, runs, _with_kept(report, kept), budget, progress)
+        runs, report = [*kept, *held.runs], _with_kept(report, kept)
+        return _write(job, provenance, runs, report, budget, progress, release=held.release)
 
 
 def _with_kept(report: Report, kept: Sequence[KeptRun]) -> Report:
@@ -103,33 +112,72 @@ def from_artifact(
     stored: StoredArtifact,
     provenance: Provenance,
     progress: Progress,
+    executor: Executor | None = None,
 ) -> tuple[WrittenSegment, Report]:
+    """Merge an artifact's shards. Any graphs are built by `executor`, or else on this host."""
     stored.check_counts(provenance.source_rows)
     budget = writing_budget(job.model.shape, job.resources.limits)
-    return _write(job, provenance, stored.runs(), stored.report, budget, progress)
+    return _write(job, provenance, [*stored.runs()], stored.report, budget, progress, executor)
 
 
 def _write(
     job: SegmentJob,
     provenance: Provenance,
-    runs: Sequence[SortedRun],
+    runs: list[SortedRun],
     report: Report,
     budget: Budget,
     progress: Progress,
+    executor: Executor | None = None,
+    release: Callable[[], object] = lambda: None,
 ) -> tuple[WrittenSegment, Report]:
-    """Merge the runs into a segment's files. `report` must have their partition sizes."""
-    shape, started = job.model.shape, time.perf_counter()
+    """Merge the runs into a segment's files. `report` must have their partition sizes.
+
+    Before any graph is built, `runs` is emptied and `release` is called, to free their memory.
+    """
+    shape, total, marks = job.model.shape, report.rows_indexed, [time.perf_counter()]
     sizes = np.array(report.partition_sizes, np.int64)
     plan = plan_writing(shape, sizes, budget)
+    linking = None
+
+    def link(uuid: str) -> Graphs:
+        nonlocal linking
+        marks.append(time.perf_counter())
+        runs.clear()
+        release()
+        linking = (executor or LocalExecutor(job.resources)).start_linking(shape, sizes)
+        linked = LinkingJob(job.snapshot, uuid, job.model, sizes, job.seed)
+        yield from linking.graphs(
+            linked, lambda rows: progress("link", min(rows, total - 1), total)
+        )
+        progress("link", total, total)
+
     contents = Contents(job.model, runs, sizes, job.interleaved)
-    total = report.rows_indexed
-    files = write_files(job.snapshot, contents, plan, lambda rows: progress("write", rows, total))
+    files = write_files(
+        job.snapshot, contents, plan, lambda rows: progress("write", rows, total), link
+    )
     target = job.target_partition_size or default_partition_size(
-        report, provenance.source_rows, provenance.dataset_rows, shape.num_partitions
+        report, provenance.source_rows, provenance.dataset_rows, shape
     )
     hints = Age(provenance.dataset_rows, shape.num_partitions).as_hints() | job.hints
     written = WrittenSegment(
         files, provenance, job.model, job.interleaved, target, hints, job.is_update
     )
-    seconds = report.seconds | {"write": time.perf_counter() - started}
-    return written, replace(report, seconds=seconds)
+    stages = np.diff([*marks, time.perf_counter()]).tolist()
+    report = replace(
+        report, seconds=report.seconds | dict(zip(("write", "link"), stages, strict=False))
+    )
+    return written, _with_linking(report, linking.report()) if linking else report
+
+
+def _with_linking(report: Report, linked: Report) -> Report:
+    """Add where the graphs were built. A report names the GPU if either stage had one."""
+    notes = [*report.notes, *linked.notes]
+    notes += [f"{each.name} dropped out: {each.failure}" for each in linked.devices if each.failure]
+    if (count := sum(each.rows > 0 for each in linked.devices)) > 1:
+        notes.append(f"{count} devices shared the graphs.")
+    if report.backend != linked.backend:
+        notes.append(f"The codes came from {report.backend}, and the graphs from {linked.backend}.")
+    if report.backend == "cpu" != linked.backend:
+        where = {name: getattr(linked, name) for name in _WHERE}
+        return replace(report, notes=notes, **where)
+    return replace(report, notes=notes)

@@ -101,7 +101,9 @@ def _verdict(
     remedies = [f"--refine-factor {4 * refine_factor if refine_factor else 10}"]
     if max(row["scanned"] for row in curve) < 0.999:
         remedies.insert(0, "higher --nprobes")
-    sizes = {"IVF_PQ": "--num-sub-vectors or --num-bits", "IVF_RQ": "--num-bits"}.get(index_type)
+    sizes = {"IVF_PQ": "--num-sub-vectors or --num-bits", "IVF_RQ": "--num-bits"}.get(
+        index_type.replace("_HNSW", "")
+    )
     longer = f"a higher {sizes}, or " if sizes else ""
     return (
         f"None of these reaches recall {target:g}. Try {' or '.join(remedies)}, or build with "

@@ -35,6 +35,7 @@ class RecallOptions(Group):
         None
     )
     refine_factor: Annotated[int | None, option("N", "For --min-recall.", min=1)] = None
+    ef: Annotated[int | None, option("N", "For --min-recall, with graphs.", min=1)] = None
 
 
 def index(
@@ -91,7 +92,7 @@ def index(
         target_partition_size=target_partition_size,
         **given(training, recall, query_options, encoding, running, store),
     )
-    setting = search_settings({"nprobes": recall.nprobes, "refine_factor": recall.refine_factor})
+    setting = search_settings(vars(recall) | {"min_recall": None})
     return Result(result.to_dict(), index_lines(result, setting))
 
 

@@ -60,7 +60,9 @@ def advised_settings(row: Mapping[str, Any]) -> dict[str, int]:
 
     Lance's own `nprobes` would also cap the probes, so that a search with a filter can miss rows.
     """
-    settings = {"minimum_nprobes": row["nprobes"], "refine_factor": row["refine_factor"]}
+    settings = {"minimum_nprobes": row["nprobes"]} | {
+        name: row[name] for name in ("refine_factor", "ef")
+    }
     return {name: value for name, value in settings.items() if value is not None}
 
 

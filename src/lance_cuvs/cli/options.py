@@ -78,8 +78,8 @@ class Training(Group):
         str | None,
         option(
             "TYPE",
-            "IVF_PQ, IVF_RQ, IVF_SQ or IVF_FLAT; `index` keeps the live one, or chooses from the "
-            "data. [default: IVF_PQ]",
+            "IVF_PQ, IVF_RQ, IVF_SQ or IVF_FLAT, or with graphs IVF_HNSW_SQ and so on; `index` "
+            "keeps the live one, or chooses from the data. [default: IVF_PQ]",
         ),
     ] = None
     metric_type: Annotated[
@@ -91,7 +91,7 @@ class Training(Group):
         ),
     ] = None
     num_partitions: Annotated[
-        int | None, option("N", "IVF partitions. [default: one for each 4,096 rows]")
+        int | None, option("N", "[default: one for each 4,096 rows, or each GiB of graphs]")
     ] = None
     num_sub_vectors: Annotated[
         int | None, option("N", "IVF_PQ: must divide the dimension. [default: dimension / bits]")
@@ -99,6 +99,10 @@ class Training(Group):
     num_bits: Annotated[
         int | None, option("N", "IVF_PQ: 8 or 4. [default: 8] IVF_RQ: 1 to 9. [default: 5]")
     ] = None
+    m: Annotated[int | None, option("N", "Graphs: half the neighbours. [default: 20]", "--m")] = (
+        None
+    )
+    ef_construction: Annotated[int | None, option("N", "Graphs: effort. [default: 150]")] = None
     codes: Annotated[
         str | None,
         option("NAME", "IVF_PQ: nearest, or search for more recall. [default: nearest]", "--codes"),

@@ -17,9 +17,7 @@ if TYPE_CHECKING:
     from lance_cuvs import IndexDescription
 
 _MOST_UNINDEXED = 0.01
-_OUR_TYPES = ("IVF_PQ", "IVF_RQ", "IVF_SQ", "IVF_FLAT")
 _COMMANDS = {"update": "lance-cuvs index", "rebuild": "lance-cuvs index --rebuild"}
-_LANCES_CALLS = {"update": "optimize_indices()", "rebuild": "optimize_indices(retrain=True)"}
 
 
 def status(
@@ -99,6 +97,6 @@ def _lines(index: "IndexDescription", uri: str) -> list[str]:
         )
         drift = "unknown" if index.drift is None else f"{index.drift:.0%}"
         rows["Drift"] = f"{drift}, in {counted(index.new_rows or 0, 'row')} since training"
-    remedy = (_COMMANDS if index.index_type in _OUR_TYPES else _LANCES_CALLS).get(index.advice)
+    remedy = _COMMANDS.get(index.advice)
     advice = f"{index.advice}, as {index.reason}" + (f"; run `{remedy}`" if remedy else "")
     return facts({**rows, "Advice": advice})

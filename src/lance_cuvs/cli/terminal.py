@@ -24,10 +24,10 @@ from lance_cuvs.runtime.secrets import redacted
 # Typer does not export this class, and its releases keep it in different packages.
 _UsageError: Any = typer.BadParameter.__mro__[1]
 _KEYWORDS = (
-    "artifact_uri|backend|batch_size|codes|column|dataset_uri|devices|executor|filter|filter_nan|"
-    "fragment_ids|host_memory_limit|index_type|k|max_bytes_per_row|max_iters|max_rows|memory_limit|"
-    "metric_type|min_recall|name|nprobes|num_bits|num_partitions|num_queries|num_sub_vectors|"
-    "overwrite|ray_address|rebuild|rebuild_if_needed|refine_factor|sample_rate|seed|"
+    "artifact_uri|backend|batch_size|codes|column|dataset_uri|devices|ef|ef_construction|executor|"
+    "filter|filter_nan|fragment_ids|host_memory_limit|index_type|k|m|max_bytes_per_row|max_iters|"
+    "max_rows|memory_limit|metric_type|min_recall|name|nprobes|num_bits|num_partitions|num_queries|"
+    "num_sub_vectors|overwrite|ray_address|rebuild|rebuild_if_needed|refine_factor|sample_rate|seed|"
     "target_partition_size|target_recall"
 )
 # The first branch steps over quoted names, which are the user's own text.

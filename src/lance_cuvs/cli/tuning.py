@@ -114,10 +114,10 @@ def _command(tuned: dict[str, Any], best: Row) -> str:
 
 
 def _table(rows: list[Row]) -> list[str]:
-    cells = [["Index", "Codes", "nprobes", "refine_factor", "Recall", "ms", "Bytes a row"]]
+    cells = [["Index", "Codes", "nprobes", "refine_factor", "ef", "Recall", "ms", "Bytes a row"]]
     for row in rows:
         codes = row["codes"] if row["index_type"] == "IVF_PQ" else ""
-        search = str(row["nprobes"]), str(row["refine_factor"] or "")
+        search = str(row["nprobes"]), str(row["refine_factor"] or ""), str(row["ef"] or "")
         figures = f"{row['recall']:.3f}", f"{row['milliseconds']:.2f}", f"{row['bytes_per_row']:,}"
         cells.append([candidate_name(row), codes, *search, *figures])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -53,7 +53,10 @@ class LanceSearcher:
             candidates = search.k * factor + copies
             factor = candidates // (search.k + copies)
             widened = setting._replace(refine_factor=setting.refine_factor and factor)
-            row_ids = self._search(query, round(candidates / factor), widened)
+            k = round(candidates / factor)
+            if setting.ef:
+                widened = widened._replace(ef=max(setting.ef + copies, k * factor))
+            row_ids = self._search(query, k, widened)
             return Entries(np.full(len(row_ids), query), np.zeros(len(row_ids)), row_ids)
 
         found = each_file(find, range(len(search.queries)), max(usable_cores(), 2))

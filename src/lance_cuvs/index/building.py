@@ -65,7 +65,7 @@ def run_build(plan: BuildPlan, progress: Progress, started: float) -> Segment:
             encoding = ArtifactJob(source, training, request.artifact, request)
             stored = build_artifact(encoding, executor, progress)
             provenance = stored.inventory.provenance if stored.inventory else source.provenance
-            return from_artifact(job, stored, provenance, progress)
+            return from_artifact(job, stored, provenance, progress, executor)
 
         return make_segment(
             plan.target,

@@ -15,7 +15,7 @@ from lance_cuvs.index.gate import RecallGate
 from lance_cuvs.index.making import IndexTarget
 from lance_cuvs.index.opened import OpenIndex
 from lance_cuvs.lance_io.source import Source
-from lance_cuvs.model.spec import default_partitions
+from lance_cuvs.model.spec import CODE_SIZES, GRAPH_SIZES
 from lance_cuvs.runtime.arguments import MAX_PARTITIONS
 from lance_cuvs.runtime.errors import InvalidArgumentError, InvalidArtifactError
 from lance_cuvs.segment.hints import Age, codes_asked
@@ -100,7 +100,8 @@ def _scaled_partitions(index: OpenIndex) -> int | None:
         count, growth = age.trained_partitions, index.source.num_rows / max(age.trained_rows, 1)
     else:
         return None
-    choices = count * growth**0.5, default_partitions(index.source.num_vectors), count * growth
+    default = index.default_partitions(index.source.num_vectors)
+    choices = count * growth**0.5, default, count * growth
     return min(max(round(statistics.median(choices)), 1), MAX_PARTITIONS)
 
 
@@ -124,8 +125,7 @@ def _require_agreement(request: MaintenanceRequest, index: OpenIndex) -> None:
     facts = {
         "index_type": live.index_type,
         "metric_type": index.metric,
-        "num_sub_vectors": live.code_size.get("num_sub_vectors"),
-        "num_bits": live.code_size.get("num_bits"),
+        **{name: live.sizes.get(name) for name in (*CODE_SIZES, *GRAPH_SIZES)},
         "codes": codes_asked(live.hints),
         "target_partition_size": live.target_partition_size,
     }

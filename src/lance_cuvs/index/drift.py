@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from lance_cuvs.index.opened import OpenIndex
 from lance_cuvs.lance_io.source import Picks, Source, spans
 from lance_cuvs.lance_io.source.drawing import draw_positions
+from lance_cuvs.model.index_types import plain_type
 from lance_cuvs.numerics.arrays import Floats, slices
 from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.nearest import Scores
@@ -112,7 +113,7 @@ def _excess_clipped(index: OpenIndex, old: Floats, new: Floats) -> float:
 
     It is 0 where chance could explain the difference.
     """
-    if index.entry.index_type != "IVF_SQ" or not len(new):
+    if plain_type(index.entry.index_type) != "IVF_SQ" or not len(new):
         return 0.0
     try:
         low, high = index.largest.model.codebook[0]

@@ -43,8 +43,8 @@ class RecallGate:
         if recall < self.min_recall:
             raise RecallError(
                 f"The new index has recall {recall:.3f} at {self.setting}, below "
-                f"min_recall={self.min_recall:g}, so nothing was committed. Pass the nprobes and "
-                "refine_factor that your searches use, or rebuild with a larger code.",
+                f"min_recall={self.min_recall:g}, so nothing was committed. Pass the nprobes, "
+                "refine_factor and any ef that your searches use, or rebuild with a larger code.",
                 recall=recall,
             )
         return recall

@@ -9,7 +9,7 @@ import numpy as np
 
 from lance_cuvs.index.drift import Drift, Drifts, measure_drift
 from lance_cuvs.index.opened import OpenIndex
-from lance_cuvs.model.quantizers import QUANTIZERS
+from lance_cuvs.model.index_types import INDEX_TYPES
 from lance_cuvs.runtime.errors import InvalidModelError
 from lance_cuvs.segment.live import ColumnIndexes
 
@@ -143,7 +143,7 @@ def _misfit(rows: int, drift: Drift) -> str:
 
 
 def _unusable_model(index: OpenIndex) -> str | None:
-    if index.reason_to_update and index.entry.index_type in QUANTIZERS:
+    if index.reason_to_update and index.entry.index_type in INDEX_TYPES:
         try:
             _ = index.largest.model
         except InvalidModelError as error:

@@ -101,6 +101,7 @@ def make_segment(
         target_partition_size=size,
         hints=hints,
         is_update=update_drifts is not None,
+        seed=training.report.options.get("seed", 0),
     )
     written, report = write(job)
     seconds = {"train": training.report.seconds["total"]} if is_new_model else {}

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 
 from lance_cuvs.index.soundness import has_damaged_codes, is_miscoded
 from lance_cuvs.index.turnover import Turnover
 from lance_cuvs.lance_io.source import Dataset, Snapshot, Source
 from lance_cuvs.lance_io.source.column import find_field, path_of
-from lance_cuvs.model import Model
-from lance_cuvs.model.quantizers import QUANTIZERS
+from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.model.index_types import INDEX_TYPES, has_graph
 from lance_cuvs.model.quantizers.search_codes import with_loss
 from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
 from lance_cuvs.model.spec import IndexSpec, default_partitions
@@ -123,6 +124,8 @@ class OpenIndex:
                 found[uuid] = stored.damage
             elif stored.is_readable and has_damaged_codes(stored, self.source, fragment_ids, day):
                 found[uuid] = "some of its codes were overwritten"
+            elif stored.is_readable and stored.has_damaged_graphs(day):
+                found[uuid] = "a part of its graphs was overwritten"
         return found
 
     @property
@@ -141,7 +144,7 @@ class OpenIndex:
     @cached_property
     def miscoded(self) -> set[str]:
         """The UUIDs of the segments that have wrong codes."""
-        kind = QUANTIZERS.get(self.entry.index_type)
+        kind = INDEX_TYPES.get(self.entry.index_type)
         if not (kind and kind.lance_miscodes(self.metric)):
             return set()
         loss = summarised_loss(self.entry.hints, self.source.column.dimension)
@@ -197,14 +200,24 @@ class OpenIndex:
             index_type=live.index_type,
             metric_type=live.metric,
             target_partition_size=self.chosen_partition_size,
-            num_sub_vectors=live.code_size.get("num_sub_vectors"),
-            num_bits=live.code_size.get("num_bits"),
             codes=codes_asked(live.hints),
+            **live.sizes,
         )
 
     @property
     def num_partitions(self) -> int:
         return len(self.largest.partition_sizes)
+
+    def default_partitions(self, num_vectors: int) -> int:
+        """Return the default number of partitions for an index like this one."""
+        column, like = self.source.column, None
+        if has_graph(self.entry.index_type):
+            with suppress(InvalidArgumentError):  # Lance built it with sizes that we do not take
+                spec = IndexSpec(index_type=self.entry.index_type, **self.entry.sizes)
+                spec = spec.resolve(IndexSpec(), column)
+                quantizer = spec.quantizer_for(column.dimension)
+                like = ModelShape(spec.metric_type, 1, quantizer, column.dtype, spec.graph())
+        return default_partitions(num_vectors, like)
 
     @property
     def chosen_partition_size(self) -> int | None:
@@ -215,7 +228,7 @@ class OpenIndex:
             age = self.turnover.recorded
             # It seems chosen if the partitions follow from it, and are not the default's.
             count = IndexSpec(target_partition_size=target).partitions_for(age.trained_rows)
-            is_chosen = age.trained_partitions == count != default_partitions(age.trained_rows)
+            is_chosen = age.trained_partitions == count != self.default_partitions(age.trained_rows)
         return target if is_chosen else None
 
     @cached_property

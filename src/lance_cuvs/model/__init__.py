@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
+from lance_cuvs.graph.levels import GraphParams
 from lance_cuvs.numerics.arrays import Floats, value_bytes
 from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.screening import MAX_MAGNITUDE
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from lance_cuvs.model.quantizers.base import Quantizer, SubSpaces
     from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
 
+_GRAPH_FORMAT = 5
+
 
 @dataclass(frozen=True)
 class ModelShape:
@@ -34,6 +37,7 @@ class ModelShape:
     num_partitions: int
     quantizer: Quantizer
     dtype: np.dtype[Any]
+    graph: GraphParams | None = None
 
     def __post_init__(self) -> None:
         if self.dimension > MAX_DIMENSION or self.num_partitions > MAX_PARTITIONS:
@@ -41,6 +45,11 @@ class ModelShape:
                 f"{self.num_partitions:,} partitions of {self.dimension:,} dimensions are past "
                 f"the limits of {MAX_PARTITIONS:,} and {MAX_DIMENSION:,}; use fewer."
             )
+
+    @property
+    def index_type(self) -> str:
+        plain = self.quantizer.index_type
+        return plain.replace("IVF_", "IVF_HNSW_") if self.graph else plain
 
     @property
     def dimension(self) -> int:
@@ -83,10 +92,18 @@ class Model:
     """What the quantizer has learnt or drawn, C-contiguous."""
     loss: SearchLoss | None = None
     """The loss that search codes minimise. Only encoding needs it; Lance knows nothing of it."""
+    graph: GraphParams | None = None
+    """The parameters of the partitions' graphs, in a type that has them."""
 
     @cached_property
     def shape(self) -> ModelShape:
-        return ModelShape(self.metric, len(self.centroids), self.quantizer, self.centroids.dtype)
+        count, dtype = len(self.centroids), self.centroids.dtype
+        return ModelShape(self.metric, count, self.quantizer, dtype, self.graph)
+
+    @property
+    def format_version(self) -> int:
+        """The lowest of our formats, for models and for artifacts, that holds this model."""
+        return _GRAPH_FORMAT if self.graph else self.quantizer.format_version
 
     def fingerprint(self) -> str:
         """Return a digest that is equal for models with the same values in the same shape."""
@@ -100,6 +117,8 @@ class Model:
         digest.update(self.codebook.data)
         if self.loss is not None:
             digest.update(self.loss.plain_bytes())
+        if self.graph:
+            digest.update(f"HNSW {self.graph.m} {self.graph.ef_construction}".encode())
         return digest.hexdigest()
 
     def stored_as(self, dtype: DTypeLike) -> Model:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pyarrow as pa
 
+from lance_cuvs.graph.levels import GraphParams
 from lance_cuvs.model import Model
-from lance_cuvs.model.quantizers import QUANTIZERS
+from lance_cuvs.model.index_types import INDEX_TYPES
 from lance_cuvs.model.quantizers.pq import ProductQuantizer
 from lance_cuvs.model.quantizers.search_codes import with_loss
 from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
@@ -18,7 +19,7 @@ from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.errors import InvalidModelError
 from lance_cuvs.runtime.report import Report
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 5
 """The newest format that we read. A model is written in the lowest that holds it."""
 MODEL_IN_ARTIFACT = "_lance_cuvs/model.arrow"
 _METADATA_KEY = b"lance_cuvs.model"
@@ -31,8 +32,9 @@ def model_file(model: Model, report: Report) -> bytes:
     quantizer = model.quantizer
     listed = replace(report, partition_sizes=[]) if report.has_many_partitions else report
     description = {
-        "format_version": quantizer.format_version,
-        **({"index_type": quantizer.index_type} if quantizer.format_version > 1 else {}),
+        "format_version": model.format_version,
+        **({"index_type": model.shape.index_type} if model.format_version > 1 else {}),
+        **({"graph": asdict(model.graph)} if model.graph else {}),
         "metric_type": model.metric.value,
         "num_bits": quantizer.num_bits,
         "fingerprint": model.fingerprint(),
@@ -82,10 +84,12 @@ def _parsed(stored: bytes, origin: str) -> tuple[Model, Report]:
 
     centroids, lists = to_matrix("centroids", row["centroids"].values)[0], row["codebook"].values
     codebook = lists.flatten().to_numpy().reshape(len(lists), lists.type.list_size)
-    kind = QUANTIZERS[description.get("index_type", ProductQuantizer.index_type)]
+    kind = INDEX_TYPES[description.get("index_type", ProductQuantizer.index_type)]
     quantizer = kind.restored(centroids.shape[1], description["num_bits"], codebook)
     metric = Metric(description["metric_type"])
     model = Model(metric, centroids, quantizer, codebook.reshape(quantizer.codebook_shape))
+    if "graph" in description:
+        model = replace(model, graph=GraphParams(**description["graph"]))
     if "loss" in row.schema.names:
         model = with_loss(model, SearchLoss.from_bytes(row["loss"][0].as_py(), quantizer.dimension))
     if model.fingerprint() != description["fingerprint"]:

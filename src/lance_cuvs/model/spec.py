@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
+from lance_cuvs.graph.levels import GraphParams
 from lance_cuvs.lance_io.source import VectorColumn
-from lance_cuvs.model.quantizers import QUANTIZERS, parse_index_type
+from lance_cuvs.model import ModelShape
+from lance_cuvs.model.index_types import INDEX_TYPES, has_graph, parse_index_type
 from lance_cuvs.model.quantizers.base import Quantizer
 from lance_cuvs.model.quantizers.pq import ProductQuantizer
 from lance_cuvs.model.quantizers.search_codes import SearchQuantizer
@@ -17,7 +19,9 @@ from lance_cuvs.runtime.arguments import MAX_PARTITIONS, one_of, whole_number
 from lance_cuvs.runtime.errors import InvalidArgumentError
 
 ROWS_PER_PARTITION = 4096
-_CODE_SIZES = ("num_sub_vectors", "num_bits")
+GRAPH_PARTITION_BYTES = 1 << 30
+"""What a graph's partition takes of Lance's index cache, which by default holds 6 GiB."""
+CODE_SIZES, GRAPH_SIZES = ("num_sub_vectors", "num_bits"), ("m", "ef_construction")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +34,8 @@ class IndexSpec:
     target_partition_size: int | None = None
     num_sub_vectors: int | None = None
     num_bits: int | None = None
+    m: int | None = None
+    ef_construction: int | None = None
     codes: str | None = None
     sample_rate: int | None = None
     max_iters: int | None = None
@@ -47,7 +53,7 @@ class IndexSpec:
             given["metric_type"] = parse_metric(given["metric_type"])
         if "index_type" in given:
             given["index_type"] = parse_index_type(given["index_type"])
-            QUANTIZERS[given["index_type"]].check_options(given)
+            INDEX_TYPES[given["index_type"]].check_options(given)
         most = {"num_partitions": MAX_PARTITIONS, "target_partition_size": 1 << 32}
         for name in [each for each in given if each not in ("index_type", "metric_type", "codes")]:
             least = 0 if name == "seed" else 1
@@ -61,24 +67,30 @@ class IndexSpec:
     def resolve(self, live: IndexSpec, column: VectorColumn) -> ResolvedSpec:
         """Fill the open fields from the index that is being replaced, and then with defaults."""
         index_type, inherited = self.index_type or live.index_type, live.given()
-        if index_type is None and self.given().keys() & {*_CODE_SIZES, "codes", "queries"}:
+        if index_type is None and self.given().keys() & {*CODE_SIZES, "codes", "queries"}:
             index_type = ProductQuantizer.index_type
+        if index_type is None and self.given().keys() & GRAPH_SIZES:
+            index_type = "IVF_HNSW_SQ"
+        if has_graph(index_type) != has_graph(live.index_type):
+            for name in (*GRAPH_SIZES, "target_partition_size"):
+                inherited.pop(name, None)
         if index_type != live.index_type:
-            for name in (*_CODE_SIZES, "codes"):
+            for name in (*CODE_SIZES, "codes"):
                 inherited.pop(name, None)
         if self.num_partitions:
             inherited.pop("target_partition_size", None)
         if column.multivector:
             inherited["metric_type"] = Metric.COSINE
-        sizes = QUANTIZERS[index_type].defaults if index_type in QUANTIZERS else {}
+        sizes = _default_sizes(index_type)
         return ResolvedSpec(**{**sizes, **inherited, **self.given(), "index_type": index_type})
 
-    def partitions_for(self, num_vectors: int) -> int:
+    def partitions_for(self, num_vectors: int, like: ModelShape | None = None) -> int:
+        """Return the number of partitions. For the default, `like` has the index's other sizes."""
         if self.num_partitions:
             return self.num_partitions
         if self.target_partition_size:
             return min(max(num_vectors // self.target_partition_size, 1), MAX_PARTITIONS)
-        return default_partitions(num_vectors)
+        return default_partitions(num_vectors, like)
 
     def contradicted_by(self, facts: Mapping[str, Any]) -> list[str]:
         """Say in words each of an index's or a model's `facts` that differs from a given field."""
@@ -107,18 +119,30 @@ class ResolvedSpec(IndexSpec):
 
     def quantizer_for(self, dimension: int) -> Quantizer:
         """Return the quantizer of a spec whose type is not open."""
-        if self.index_type not in QUANTIZERS:
+        if self.index_type not in INDEX_TYPES:
             raise InvalidArgumentError(
                 f"The index is {self.index_type}, which lance-cuvs does not build; to replace it "
-                f"with another type, pass index_type as one of {', '.join(QUANTIZERS)}."
+                f"with another type, pass index_type as one of {', '.join(INDEX_TYPES)}."
             )
-        kind = QUANTIZERS[self.index_type]
+        kind = INDEX_TYPES[self.index_type]
         kind.check_options(self.given())
         return (SearchQuantizer if self.codes == "search" else kind).create(dimension, vars(self))
 
+    def graph(self) -> GraphParams | None:
+        """Return the parameters of the type's graphs, if it has any."""
+        sizes = {name: value for name, value in self.given().items() if name in GRAPH_SIZES}
+        if has_graph(self.index_type):
+            return GraphParams(**sizes)
+        for name, value in sizes.items():
+            raise InvalidArgumentError(
+                f"{name}={value} does not apply to {self.index_type}, which has no graph; leave it "
+                'out, or use index_type="IVF_HNSW_SQ".'
+            )
+        return None
+
     def recorded(self, num_vectors: int) -> dict[str, Any]:
         """Return the spec as a report's `options`, which saved models store."""
-        sizes = QUANTIZERS[self.index_type].defaults if self.index_type in QUANTIZERS else {}
+        sizes = _default_sizes(self.index_type)
         is_sized = self.num_partitions or self.target_partition_size
         return {
             **({} if self.index_type else {"index_type": "auto"}),  # a model knows its own
@@ -130,10 +154,20 @@ class ResolvedSpec(IndexSpec):
         }
 
 
-def default_partitions(num_vectors: int) -> int:
-    """Return the default number of partitions.
+def _default_sizes(index_type: str | None) -> dict[str, int | None]:
+    """Return the arguments that size a type's codes and graphs, with their defaults."""
+    sizes = dict(INDEX_TYPES[index_type].defaults) if index_type in INDEX_TYPES else {}
+    return sizes | (asdict(GraphParams()) if has_graph(index_type) else {})
 
-    It grows only with the square root of a large table, as Lance compares each query with every
-    centroid.
+
+def default_partitions(num_vectors: int, like: ModelShape | None) -> int:
+    """Return the default number of partitions, for an index with the type and sizes of `like`.
+
+    Without graphs, it grows only with the square root of a large table, as Lance compares each
+    query with every centroid. A graph is hardly dearer to search for being large, so there are as
+    few as the index cache allows: it must hold a partition, or each query reads that again.
     """
+    if like and like.graph:
+        cached_bytes = num_vectors * (like.encoded_bytes + 8 * like.graph.m)
+        return max(-(-cached_bytes // GRAPH_PARTITION_BYTES), 1)
     return max(min(num_vectors // ROWS_PER_PARTITION, math.isqrt(4 * num_vectors)), 1)

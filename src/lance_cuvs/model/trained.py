@@ -31,7 +31,7 @@ class IvfTrainingOutput:
 
     @property
     def index_type(self) -> str:
-        return self._model.quantizer.index_type
+        return self._model.shape.index_type
 
     @property
     def metric_type(self) -> str:
@@ -51,6 +51,15 @@ class IvfTrainingOutput:
     def num_bits(self) -> int | None:
         """The bits for each sub-vector or component; None for `IVF_FLAT`."""
         return self._model.quantizer.num_bits
+
+    @property
+    def m(self) -> int | None:
+        """Half the most neighbours of a row in a graph; None for a type without graphs."""
+        return self._model.graph.m if self._model.graph else None
+
+    @property
+    def ef_construction(self) -> int | None:
+        return self._model.graph.ef_construction if self._model.graph else None
 
     @property
     def codes(self) -> str:
@@ -75,7 +84,8 @@ class IvfTrainingOutput:
         """Return the type, the metric and the sizes, in one line of words."""
         partitions = counted(self.num_partitions, "partition")
         gain = f" for {self.search_gain:.3f} more recall" if self.search_gain else ""
-        return f"{self.index_type}, {self.metric_type}, {partitions}, {self._model.quantizer}{gain}"
+        sizes = [partitions, f"{self._model.quantizer}{gain}", self._model.graph]
+        return ", ".join(map(str, filter(None, [self.index_type, self.metric_type, *sizes])))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the type, the metric, the sizes and the report, as values that JSON can hold."""
@@ -86,6 +96,8 @@ class IvfTrainingOutput:
             "num_partitions": self.num_partitions,
             "num_sub_vectors": self.num_sub_vectors,
             "num_bits": self.num_bits,
+            "m": self.m,
+            "ef_construction": self.ef_construction,
             "codes": self.codes,
             "search_gain": self.search_gain,
             "report": self.report.to_dict(),
@@ -95,7 +107,9 @@ class IvfTrainingOutput:
         names = ["metric_type", "num_partitions", *self._model.quantizer.defaults]
         if self.codes == "search":
             names.append("codes")
-        if type(self) is IvfTrainingOutput:
+        if self.m:
+            names += ["m", "ef_construction"]
+        if type(self) is IvfTrainingOutput or self.m:
             names.insert(0, "index_type")
         shown = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         return f"{type(self).__name__}({shown})"

@@ -24,6 +24,7 @@ _TYPES = {
     "float64": ir.DoubleType(),
     "uint8": ir.IntType(8),
     "uint32": ir.IntType(32),
+    "int32": ir.IntType(32),
     "int64": _INDEX,
 }
 _lock = threading.Lock()
@@ -52,6 +53,8 @@ class Value:
     __mul__, __floordiv__ = _operator("mul", "fmul"), _operator("udiv", "")
     __mod__, __lshift__ = _operator("urem", ""), _operator("shl", "")
     __and__, __or__ = _operator("and_", ""), _operator("or_", "")
+    __xor__, __rshift__ = _operator("xor", ""), _operator("ashr", "")
+    equals = _operator("icmp_signed", "fcmp_ordered", "==")
     __lt__ = _operator("icmp_signed", "fcmp_ordered", "<")
     __gt__ = _operator("icmp_signed", "fcmp_ordered", ">")
     __ge__ = _operator("icmp_signed", "fcmp_ordered", ">=")
@@ -71,15 +74,28 @@ class Value:
         return Value(self.code, self.code.builder.extract_element(self.raw, self.code.index(lane)))
 
     def astype(self, dtype: str) -> Value:
-        """Convert between float types, or between unsigned integer types."""
+        """Convert between float types, or from an unsigned integer type."""
         kind, builder = _TYPES[dtype], self.code.builder
         if kind == self.element:
             return self
         if self.is_float:
             convert = builder.fpext if dtype == "float64" else builder.fptrunc
+        elif not isinstance(kind, ir.IntType):
+            convert = builder.uitofp
         else:
             convert = builder.zext if kind.width > self.element.width else builder.trunc
         return Value(self.code, convert(self.raw, _vector(kind, self.lanes)))
+
+    def bits(self) -> Value:
+        """Return an integer of a float32's bits, with its sign; or with a bit for each condition."""
+        builder = self.code.builder
+        bits = builder.bitcast(self.raw, ir.IntType(32 if self.is_float else self.lanes))
+        return Value(self.code, (builder.sext if self.is_float else builder.zext)(bits, _INDEX))
+
+    def as_float(self) -> Value:
+        """Return the float32 that has these `bits`."""
+        builder = self.code.builder
+        return Value(self.code, builder.bitcast(self.astype("uint32").raw, ir.FloatType()))
 
     def spread(self, lanes: int) -> Value:
         if lanes == self.lanes:
@@ -95,10 +111,11 @@ class Value:
 
 
 class Array:
-    """A flat array in a kernel. Its float16 values, which must be finite, are read as float32."""
+    """A flat array in a kernel. It gives int32 as int64, and finite float16 as float32."""
 
     def __init__(self, code: Code, pointer: Any, dtype: str) -> None:
         self._code, self._pointer, self._dtype = code, pointer, dtype
+        self.itemsize = np.dtype(dtype).itemsize
 
     def __getitem__(self, index: Value | int) -> Value:
         return self.load(index, 1)
@@ -113,6 +130,8 @@ class Array:
     def load(self, index: Value | int, lanes: int) -> Value:
         builder = self._code.builder
         value = Value(self._code, builder.load(self._address(index, lanes), align=1))
+        if self._dtype == "int32":
+            return Value(self._code, builder.sext(value.raw, _vector(_INDEX, lanes)))
         if self._dtype != "float16":
             return value
         # By its bits: on a CPU without the instruction, LLVM would call a library that we lack.
@@ -187,14 +206,20 @@ class Code:
         self, start: Value | int, stop: Value | int, step: Value | int = 1
     ) -> Iterator[Value]:
         """Emit a loop in the kernel. The Python loop's body runs once, to write it."""
-        builder, counter = self.builder, Variable(Value(self, self.index(start)))
+        counter = Variable(Value(self, self.index(start)))
+        for _ in self.repeat(lambda: counter.value < stop):
+            yield counter.value
+            counter.value += step
+
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """Emit a loop that runs while the condition holds."""
+        builder = self.builder
         test, body, end = (builder.append_basic_block() for _ in range(3))
         builder.branch(test)
         builder.position_at_end(test)
-        builder.cbranch((counter.value < stop).raw, body, end)
+        builder.cbranch(condition().raw, body, end)
         builder.position_at_end(body)
-        yield counter.value
-        counter.value += step
+        yield
         builder.branch(test)
         builder.position_at_end(end)
 
@@ -220,6 +245,17 @@ class Code:
         low, high = self.joined(vectors[:middle]), self.joined(vectors[middle:])
         lanes = ir.VectorType(ir.IntType(32), 2 * low.lanes)([*range(2 * low.lanes)])
         return Value(self, self.builder.shuffle_vector(low.raw, high.raw, lanes))
+
+    def total(self, vector: Value) -> Value:
+        """Add up the lanes of a vector, whose number must be a power of two."""
+        lanes, kind = vector.lanes, ir.VectorType(ir.IntType(32), vector.lanes)
+        for hop in (1 << power for power in range(lanes.bit_length() - 1)):
+            partners = kind([lane ^ hop for lane in range(lanes)])
+            vector += Value(self, self.builder.shuffle_vector(vector.raw, vector.raw, partners))
+        return vector[0]
+
+    def lowest_bit(self, bits: Value) -> Value:
+        return Value(self, self.builder.cttz(bits.raw, ir.IntType(1)(1)))
 
     def multiply_add(self, first: Value, second: Value, addend: Value) -> Value:
         return self._intrinsic("fmuladd", *self.alike(first, second), addend)

@@ -135,7 +135,7 @@ def _pair(one: WrittenSegment, other: WrittenSegment) -> str:
 
 
 def _kind(model: Model) -> str:
-    return f"{model.quantizer.index_type} for {model.metric} distance"
+    return f"{model.shape.index_type} for {model.metric} distance"
 
 
 def _latest_of(handle: Snapshot) -> Snapshot:
@@ -218,7 +218,7 @@ def _replaced_by_part(
             f"{listed(orphans)}. Build a segment for those too, and commit all at once with "
             "first.commit_options(dataset, second, ...); or build without fragment_ids."
         )
-    index_type, metric = model.quantizer.index_type, model.metric
+    index_type, metric = model.shape.index_type, model.metric
     if (live.index_type, live.metric) != (index_type, metric):
         raise InvalidSegmentError(
             f"The index {live.name!r} is {live.index_type} for {live.metric} distance, and cannot "

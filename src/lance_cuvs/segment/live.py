@@ -12,6 +12,12 @@ from lance_cuvs.runtime.errors import InvalidArgumentError
 from lance_cuvs.segment.format.layout import VECTOR_DETAILS
 
 _METRICS = {metric.upper(): metric for metric in Metric}
+_SIZES = {
+    "num_sub_vectors": "num_sub_vectors",
+    "num_bits": "num_bits",
+    "max_connections": "m",
+    "construction_ef": "ef_construction",
+}
 
 
 @dataclass(frozen=True)
@@ -33,8 +39,8 @@ class LiveIndex:
     """The id of the indexed vector field, or None if this is not a vector index."""
     index_type: str
     metric: Metric | None
-    code_size: dict[str, int]
-    """The index's `num_bits` and `num_sub_vectors`, where its type has them."""
+    sizes: dict[str, Any]
+    """The index's `num_bits`, `num_sub_vectors`, `m` and `ef_construction`, where it has them."""
     segments: dict[str, LiveSegment]
     """The index's segments by UUID, in the manifest's order."""
     target_partition_size: int | None
@@ -60,7 +66,7 @@ def live_indexes(snapshot: Snapshot) -> dict[str, LiveIndex]:
                 each.fields[0] if each.type_url == VECTOR_DETAILS else None,
                 each.index_type,
                 _METRICS.get(each.details.get("metric_type")),
-                _code_size(each.details),
+                _sizes(each.details),
                 {part.uuid: _segment(part, present) for part in each.segments},
                 each.details.get("target_partition_size"),
                 each.details.get("metric_type") == "HAMMING",
@@ -89,9 +95,9 @@ def _segment(described: Any, present: set[int]) -> LiveSegment:
     return LiveSegment(described.uuid, fragment_ids, version, described.base_id, is_trained)
 
 
-def _code_size(details: dict[str, Any]) -> dict[str, int]:
-    sizes = details.get("compression") or {}
-    return {name: sizes[name] for name in ("num_sub_vectors", "num_bits") if name in sizes}
+def _sizes(details: dict[str, Any]) -> dict[str, int]:
+    given = (details.get("compression") or {}) | (details.get("hnsw") or {})
+    return {ours: given[lances] for lances, ours in _SIZES.items() if lances in given}
 
 
 class ColumnIndexes:

@@ -8,7 +8,7 @@ from functools import cached_property
 from lance_cuvs.lance_io.internals import writer_version
 from lance_cuvs.lance_io.source import Snapshot
 from lance_cuvs.model import Model
-from lance_cuvs.model.quantizers import QUANTIZERS
+from lance_cuvs.model.index_types import INDEX_TYPES
 from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.errors import StorageError
 from lance_cuvs.runtime.threads import each_file
@@ -26,14 +26,14 @@ class Readers:
 
     def fault(self, index_type: str, metric: Metric) -> str | None:
         """Say why the table's readers would search that type wrongly, if they would."""
-        needed = QUANTIZERS[index_type].oldest_reader(metric)
+        needed = INDEX_TYPES[index_type].oldest_reader(metric)
         if not (needed and self._oldest and self._oldest < (needed,)):
             return None
         release = ".".join(map(str, self._oldest))
         return f"Lance {release} has written this table, and before {needed} it finds wrong rows"
 
     def warnings(self, model: Model) -> list[str]:
-        index_type = model.quantizer.index_type
+        index_type = model.shape.index_type
         if not (fault := self.fault(index_type, model.metric)):
             return []
         return [

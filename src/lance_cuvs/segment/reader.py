@@ -62,11 +62,12 @@ class SegmentReader:
         dimension = self.centroids.shape[1]
         try:
             quantizer, codebook = quantizer_of(index_type, dimension, self._coding, self._tensor)
+            graph = layout.graph_params(self._index_schema)
         except LookupError as error:
             raise InvalidModelError(f"its description lacks {error}") from error
         except ValueError as error:
             raise InvalidModelError(str(error)) from error
-        model = Model(metric, self.centroids, quantizer, codebook)
+        model = Model(metric, self.centroids, quantizer, codebook, graph=graph)
         columns = [(each.name, each.type) for each in self._schema][1:]
         if columns != [(each.name, each.type) for each in model.shape.fields]:
             raise InvalidModelError(f"it has the unfamiliar columns {self._schema.names}")
@@ -178,3 +179,11 @@ class SegmentReader:
 
     def _reading(self) -> AbstractContextManager[None]:
         return self._snapshot.reading(f"the segment {self.uuid} of ")
+
+
+class CodeReader(SegmentReader):
+    """A reader of the codes of a segment that is being written, and has no `index.idx` yet."""
+
+    def __init__(self, snapshot: Snapshot, uuid: str, model: Model) -> None:
+        super().__init__(snapshot, uuid)
+        self._parsed_model = model

@@ -18,6 +18,7 @@ from lance_cuvs.runtime.errors import InvalidModelError, StorageError
 from lance_cuvs.runtime.threads import each_block
 from lance_cuvs.segment.files import Extent, are_intact
 from lance_cuvs.segment.format import layout
+from lance_cuvs.segment.format.graph_file import NEIGHBOURS, PAGE_ROWS
 from lance_cuvs.segment.format.layout import AUXILIARY_FILE, INDEX_FILE
 from lance_cuvs.segment.reader import SegmentReader
 
@@ -87,16 +88,39 @@ class StoredSegment(SegmentReader):
         faults = AttributeError, LookupError, TypeError
         return self._verdict(self._inconsistency, *faults, failed=unparsed)
 
-    @cached_property
+    @property
     def checksums(self) -> list[Extent] | None:
         """The checksums of the codes' file. Lance writes none, and drops ours in a rewrite."""
-        with self._reading():
-            found = layout.auxiliary_extents(self._index_schema, partial(self._buffer, INDEX_FILE))
-        return None if found is None else [Extent(*each) for each in found.tolist()]
+        return self._extents.get(AUXILIARY_FILE)
 
     def matches(self, checksums: Sequence[Extent], turn: int | None = None) -> bool:
         with self._reading():
             return are_intact(self._folder, AUXILIARY_FILE, checksums[self._parts_of(turn)])
+
+    def has_damaged_graphs(self, turn: int | None = None) -> bool:
+        """Whether any graph is damaged: by its checksums, or else by a run of zeros in its lists."""
+        if (checksums := self._extents.get(INDEX_FILE)) is not None:
+            with self._reading():
+                return not are_intact(self._folder, INDEX_FILE, checksums[self._parts_of(turn)])
+        if NEIGHBOURS not in self._index_schema.names:
+            return False
+        rows = self._open(INDEX_FILE).num_rows()
+
+        def has_zeros(part: slice) -> bool:
+            (lists,) = self._read(self._open(INDEX_FILE, NEIGHBOURS), *part.indices(rows)[:2])
+            return _has_zeros(lists.flatten())
+
+        def any_has_zeros() -> bool:
+            with each_block(has_zeros, [*slices(rows, PAGE_ROWS)][self._parts_of(turn)]) as found:
+                return any(found)
+
+        return self._verdict(any_has_zeros, failed=True)
+
+    @cached_property
+    def _extents(self) -> dict[str, list[Extent]]:
+        with self._reading():
+            found = layout.recorded_extents(self._index_schema, partial(self._buffer, INDEX_FILE))
+        return {name: [Extent(*each) for each in rows] for name, rows in (found or {}).items()}
 
     def signs(self, turn: int | None = None) -> Signs:
         """Look for damage in the entries as Lance decodes them.

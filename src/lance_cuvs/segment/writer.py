@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lance_cuvs.graph.checks import require_sound
+from lance_cuvs.graph.levels import Graph
 from lance_cuvs.lance_io import storage
 from lance_cuvs.lance_io.source import Snapshot
 from lance_cuvs.model import Model
 from lance_cuvs.runtime.errors import StorageError
 from lance_cuvs.runtime.lanes import Lanes
+from lance_cuvs.runtime.threads import each_block
 from lance_cuvs.segment.files import Extent, SegmentFiles, new_files
 from lance_cuvs.segment.format import layout
+from lance_cuvs.segment.format.graph_file import GraphFile, GraphPage, StoredGraph, pages_of
 from lance_cuvs.segment.merge import Merge, Page, SortedRun, Window
+
+_ROWS_WRITTEN_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -46,8 +52,13 @@ def write_files(
     contents: Contents,
     plan: WritingPlan,
     on_rows: Callable[[int], object],
+    link: Callable[[str], Generator[Graph, None, None]],
 ) -> SegmentFiles:
-    """Fill a new folder in the dataset, or leave nothing. `on_rows` gets the rows so far."""
+    """Fill a new folder in the dataset, or leave nothing. `on_rows` gets the rows so far.
+
+    For a type with graphs, `link` gets the segment's UUID once the codes are there, and yields each
+    partition's graph. A graph names rows by their positions, which only the merge fixes.
+    """
     files = new_files()
     try:
         with snapshot.guarded(f"write a segment in {storage.shown(snapshot.uri)}"):
@@ -56,8 +67,15 @@ def write_files(
                 extents = _write_codes(file.fileno(), contents, plan, on_rows)
             files.extents[layout.AUXILIARY_FILE] = extents
             with folder.staged(layout.INDEX_FILE) as path, open(path, "wb") as file:
-                extent = _write(file.fileno(), 0, layout.index_file(contents.model, extents))
-            files.extents[layout.INDEX_FILE] = [extent]
+                graphs, pages = None, list[Extent]()
+                if contents.model.graph:
+                    with closing(link(files.uuid)) as linked:
+                        graphs, pages = _write_graphs(
+                            file.fileno(), linked, contents.partition_sizes
+                        )
+                tail = layout.index_tail(contents.model, extents, graphs, pages)
+                extents = [*pages, _write(file.fileno(), graphs.end if graphs else 0, tail)]
+            files.extents[layout.INDEX_FILE] = extents
     except BaseException:
         with suppress(StorageError):  # keep the error that matters
             files.remove(snapshot)
@@ -98,6 +116,35 @@ def _write_codes(
         finish(begun)
     tail = layout.auxiliary_tail(file, model, sizes.tolist(), contents.interleaved)
     return [*extents, _write(descriptor, file.tail_offset, tail)]
+
+
+def _write_graphs(
+    descriptor: int, graphs: Iterable[Graph], sizes: NDArray[np.int64]
+) -> tuple[GraphFile, list[Extent]]:
+    """Check and write the partitions' graphs. Small ones are gathered, to fill pages."""
+    file, extents = GraphFile(), list[Extent]()
+
+    def write(gathered: list[Graph]) -> None:
+        # If a check fails, the file never gets its name.
+        with ThreadPoolExecutor(1, "lance-cuvs-check") as checker:
+            checked = checker.map(require_sound, gathered)
+            with each_block(GraphPage.of, pages_of(gathered)) as pages:
+                placed = [(file.place(page), page.content) for page in pages]
+            with each_block(lambda each: _write(descriptor, *each), placed) as written:
+                extents.extend(written)
+            list(checked)
+        gathered.clear()
+
+    gathered, rows = list[Graph](), 0
+    for graph, size in zip(graphs, sizes, strict=True):
+        assert graph.rows == size, "a graph must have all the rows of its partition"
+        file.graphs.append(StoredGraph.of(graph))
+        gathered.append(graph)
+        if (rows := rows + graph.rows) >= _ROWS_WRITTEN_AT_ONCE:
+            write(gathered)
+            rows = 0
+    write(gathered)
+    return file, [*extents, _write(descriptor, *file.zeros())]
 
 
 def _write(descriptor: int, offset: int, content: bytes | memoryview) -> Extent:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import lance
 
 from lance_cuvs.lance_io.source import Provenance, Snapshot
-from lance_cuvs.model import Model
+from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.runtime.report import Report
 from lance_cuvs.segment.files import SegmentFiles
 from lance_cuvs.segment.format import layout
@@ -62,14 +63,21 @@ def entries(
 
 
 def default_partition_size(
-    report: Report, source_rows: int, dataset_rows: int, num_partitions: int
+    report: Report, source_rows: int, dataset_rows: int, shape: ModelShape
 ) -> int:
     """Return the dataset's live vectors per partition, as Lance's `create_index` records them.
 
     `optimize_indices` joins partitions far below it, so where most rows have no vector it is
     held to twice the real mean. Both are scaled up from the `source_rows` that were encoded.
+
+    With graphs, it builds them all again if any partition is 4 times smaller or larger. So theirs
+    is midway, by ratio, between the smallest and the largest.
     """
+    num_partitions = shape.num_partitions
     if not report.rows_indexed:
         return max(-(-dataset_rows // num_partitions), 1)
+    if shape.graph:
+        sizes = [size for size in report.partition_sizes if size]
+        return math.ceil(math.sqrt(min(sizes) * max(sizes)) * dataset_rows / source_rows)
     vectors = report.rows_indexed + min(report.rows_left_out, report.rows_indexed)
     return -(-vectors * dataset_rows // (source_rows * num_partitions))

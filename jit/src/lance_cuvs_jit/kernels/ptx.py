@@ -23,6 +23,7 @@ Int: TypeAlias = Annotated[int, types.int64, INTEGER]
 Real: TypeAlias = Annotated[float, types.float64, REAL]
 U8s: TypeAlias = Annotated[Any, types.CPointer(types.uint8), "uint8"]
 I32s: TypeAlias = Annotated[Any, types.CPointer(types.int32), "int32"]
+I64s: TypeAlias = Annotated[Any, types.CPointer(types.int64), "int64"]
 F32s: TypeAlias = Annotated[Any, types.CPointer(types.float32), "float32"]
 F64s: TypeAlias = Annotated[Any, types.CPointer(types.float64), "float64"]
 # Arrays that a kernel reaches through PTX, and so sees as an address.
@@ -45,14 +46,16 @@ def device(function: _Function) -> _Function:
     return cast(_Function, cuda.jit(device=True, forceinline=True)(function))
 
 
-def to_ptx(kernel: Kernel, target: tuple[Any, ...], threads: int) -> tuple[str, dict[str, str]]:
-    """Compile a kernel; return its PTX and its `Parameters`."""
+def to_ptx(
+    kernel: Kernel, target: tuple[Any, ...], bounds: int | tuple[int, int]
+) -> tuple[str, dict[str, str]]:
+    """Compile a kernel with these launch bounds; return its PTX and its `Parameters`."""
     hints = get_type_hints(kernel, include_extras=True)
     described = {name: hint.__metadata__ for name, hint in hints.items() if name != "return"}
     signature = types.void(*(kind for kind, _ in described.values()))
     # To type a device function numba asks for the current GPU, which would need a driver.
     dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=target[:2])
-    ptx, _ = cuda.compile_ptx(kernel, signature, cc=target, launch_bounds=threads)
+    ptx, _ = cuda.compile_ptx(kernel, signature, cc=target, launch_bounds=bounds)
     return ptx, {name: kind for name, (_, kind) in described.items()}
 
 
@@ -172,11 +175,13 @@ store_float = _instruction(
 """Store a float64 as a float of any size, given `(address, value, bytes per value)`."""
 
 load = _instruction("ld.global.nc.f32 $0, [$1];", "f", "l")
+load_byte = _instruction("ld.global.nc.u8 $0, [$1];", "r", "l")
 load2 = _instruction("ld.global.nc.v2.f32 {$0,$1}, [$2];", "ff", "l")
 load4 = _instruction("ld.global.nc.v4.f32 {$0,$1,$2,$3}, [$4];", "ffff", "l")
 load4_words = _instruction("ld.global.nc.v4.b32 {$0,$1,$2,$3}, [$4];", "rrrr", "l")
 # For what the same kernel stores, which the read-only cache would not see.
 load2_written = _instruction("ld.global.v2.f32 {$0,$1}, [$2];", "ff", "l")
+load_changing = _instruction("ld.volatile.global.s64 $0, [$1];", "l", "l")
 store2 = _instruction("st.global.v2.f32 [$0], {$1,$2};", "", "lff")
 load4_shared = _instruction("ld.shared.v4.f32 {$0,$1,$2,$3}, [$4];", "ffff", "r")
 load2_shared = _instruction("ld.shared.v2.f32 {$0,$1}, [$2];", "ff", "r")
@@ -185,6 +190,7 @@ store_shared = _instruction("st.shared.f32 [$0], $1;", "", "rf")
 store2_shared = _instruction("st.shared.v2.f32 [$0], {$1,$2};", "", "rff")
 store4_shared = _instruction("st.shared.v4.f32 [$0], {$1,$2,$3,$4};", "", "rffff")
 atomic_add = _instruction("atom.global.add.s32 $0, [$1], $2;", "r", "lr")
+atomic_min = _instruction("atom.global.min.s64 $0, [$1], $2;", "l", "ll")
 atomic_max = _instruction("{.reg .b32 t; mov.b32 t, $1; red.global.max.u32 [$0], t;}", "", "lf")
 """Raise a stored float to a value, atomically. Neither may be negative, as bits are compared."""
 
@@ -212,6 +218,7 @@ def rounded(value: float, itemsize: int) -> float:
 floor = _instruction("cvt.rmi.f32.f32 $0, $1;", "f", "f", pure=True)
 quotient = _instruction("div.u32 $0, $1, $2;", "r", "rr", pure=True)
 bits_of = _instruction("mov.b32 $0, $1;", "r", "f", pure=True)
+float_of = _instruction("mov.b32 $0, $1;", "f", "r", pure=True)
 
 tag = _instruction(
     "{.reg .b32 t; mov.b32 t, $1; lop3.b32 t, t, -32, $2, 0xEA; mov.b32 $0, t;}",

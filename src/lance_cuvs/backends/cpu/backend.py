@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from lance_cuvs.backends.contract import Encoded, KernelCache, Memory, Queries
 from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions
+from lance_cuvs.backends.cpu.graph_steps import HostSteps, steps_bytes
 from lance_cuvs.backends.cpu.sample import HostSample
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.model.quantizers.base import NARROWEST_CODED, Coder
@@ -60,6 +61,9 @@ class CpuBackend:
             3 * _float64_model_bytes(shape) + 8 * shape.quantizer.coder_values + lanes * lane
         )
 
+    def linking_memory(self, shape: ModelShape, rows: int) -> Memory:
+        return Memory(steps_bytes(shape, rows))
+
     @contextmanager
     def trainer(self, shape: ModelShape, capacity: int, device: Device) -> Iterator[_Trainer]:
         with single_threaded_blas():
@@ -75,6 +79,11 @@ class CpuBackend:
     def load_queries(self, queries: Queries, device: Device) -> Iterator[_LoadedQueries]:
         with single_threaded_blas():
             yield _LoadedQueries(queries)
+
+    @contextmanager
+    def graph_steps(self, rows: int, device: Device, most_bytes: int) -> Iterator[HostSteps]:
+        with single_threaded_blas():
+            yield HostSteps()
 
 
 def _float64_model_bytes(shape: ModelShape) -> int:

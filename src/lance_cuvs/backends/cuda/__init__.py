@@ -1,4 +1,4 @@
 """GPU access through `cuda.bindings`, which the flavours install.
 
-Only `conda` and `launching` import without it.
+Only `conda`, `graph_sizes` and `launching` import without it.
 """

@@ -104,4 +104,4 @@ def bound(kernel: str, parameters: Parameters, arguments: Mapping[str, Any]) -> 
 
 
 # `dtype.name` takes a microsecond or two, under the GIL.
-_NAMES = {np.dtype(code): np.dtype(code).name for code in "BiIefd"}
+_NAMES = {np.dtype(code): np.dtype(code).name for code in "BiIlefd"}

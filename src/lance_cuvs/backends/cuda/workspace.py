@@ -108,12 +108,17 @@ class Workspace:
     def fetch(self, pointer: int, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """Download into a new array, and wait."""
         values = np.empty(shape, dtype)
-        self._copy_out(values, pointer)
-        self.wait()
+        self.download(values, pointer)
         return values
 
-    def zero(self, pointer: int, size: int) -> None:
-        checked(driver.cuMemsetD8Async(pointer, 0, size, self.stream), "clearing memory")
+    def download(self, values: NDArray[Any], pointer: int) -> None:
+        """Download into a contiguous array, and wait."""
+        assert values.flags.c_contiguous
+        self._copy_out(values, pointer)
+        self.wait()
+
+    def fill(self, pointer: int, size: int, byte: int = 0) -> None:
+        checked(driver.cuMemsetD8Async(pointer, byte, size, self.stream), "clearing memory")
 
     def wait(self) -> None:
         checked(driver.cuStreamSynchronize(self.stream), "running kernels")

@@ -6,9 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from lance_cuvs.build.encode.plan import shard_rows_for
 from lance_cuvs.build.encode.shard_log import ShardLog
 from lance_cuvs.build.encode.shards import EncodingJob, Shard
+from lance_cuvs.build.linking import Linking
 from lance_cuvs.build.tally import Tally
 from lance_cuvs.build.warnings import balance_warnings, left_out_aside, left_out_warnings
 from lance_cuvs.lance_io.source import Source
@@ -30,6 +34,9 @@ class StartedEncoding:
 class Executor(Protocol):
     def start(self, source: Source, shape: ModelShape, shard_rows: int) -> StartedEncoding:
         """Plan the encoding, or raise if it cannot run. Hold nothing, as it may never be run."""
+
+    def start_linking(self, shape: ModelShape, sizes: NDArray[np.int64]) -> Linking:
+        """Plan the graphs of partitions of these sizes, in the same way."""
 
 
 def start_encoding(source: Source, shape: ModelShape, executor: Executor) -> StartedEncoding:

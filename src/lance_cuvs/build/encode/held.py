@@ -36,6 +36,9 @@ class HeldShards:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
         self._runs.clear()
         if self._scratch is not None:
             self._scratch.cleanup()

@@ -10,6 +10,9 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+from numpy.typing import NDArray
+
 from lance_cuvs.backends.selector import Choice, choose
 from lance_cuvs.build.costs import cpu_seconds, worthwhile_devices
 from lance_cuvs.build.encode.executor import StartedEncoding
@@ -22,6 +25,7 @@ from lance_cuvs.build.encode.shards import (
     plan_worker,
     shard_encoder,
 )
+from lance_cuvs.build.linking import LocalLinking
 from lance_cuvs.build.resources import Resources
 from lance_cuvs.lance_io.source import Source
 from lance_cuvs.model import ModelShape
@@ -44,6 +48,9 @@ class LocalExecutor:
         )
         spare_host_bytes = count * worker.plan.spare_host_bytes
         return StartedEncoding(worker.plan.shard_rows, partial(self._run, choice), spare_host_bytes)
+
+    def start_linking(self, shape: ModelShape, sizes: NDArray[np.int64]) -> LocalLinking:
+        return LocalLinking.start(self._resources, shape, sizes)
 
     def _run(
         self, choice: Choice, job: EncodingJob, shards: Sequence[Shard], shard_log: ShardLog

@@ -14,6 +14,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+from numpy.typing import NDArray
+
 from lance_cuvs.backends.request import Request
 from lance_cuvs.build.encode.executor import StartedEncoding
 from lance_cuvs.build.encode.plan import SHARDS_IN_FLIGHT
@@ -35,6 +38,7 @@ except ImportError as error:
         "with its extra, lance-cuvs-core[ray].",
     ) from None
 
+from lance_cuvs.build.ray.linking import RayLinking
 from lance_cuvs.build.ray.pool import ActorPool, Member, wait_seconds
 from lance_cuvs.build.ray.worker import JobHandle, Slot
 
@@ -106,6 +110,10 @@ class RayExecutor:
                 handle = JobHandle(ray.put(pickle.dumps(job)), max(each.rows for each in shards))
                 _encode(pool, handle, shards, shard_log)
         return self._report(pool.members, planned)
+
+    def start_linking(self, shape: ModelShape, sizes: NDArray[np.int64]) -> RayLinking:
+        pool = ActorPool(self._resources, self._slots[: len(sizes)], self._placed)
+        return RayLinking(pool, partial(self._report, pool.members, Report("cpu")))
 
     def _placed(self, where: Report) -> None:
         self._passed_over |= where.passed_over

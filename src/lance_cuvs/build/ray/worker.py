@@ -15,7 +15,7 @@ from typing import Any
 import ray
 
 from lance_cuvs.artifact import ShardWriter
-from lance_cuvs.backends.selector import choose
+from lance_cuvs.backends.selector import Choice, choose
 from lance_cuvs.build.encode.shards import (
     EncodingJob,
     Shard,
@@ -24,7 +24,9 @@ from lance_cuvs.build.encode.shards import (
     plan_worker,
     shard_encoder,
 )
+from lance_cuvs.build.linking import SPILL_NOTE, Linker, LinkingJob
 from lance_cuvs.build.resources import Resources
+from lance_cuvs.graph.levels import Graph
 from lance_cuvs.lance_io.source import Source
 from lance_cuvs.model import ModelShape
 from lance_cuvs.runtime.errors import FallbackWarning, LanceCuvsError, StorageError
@@ -65,7 +67,8 @@ class JobHandle:
     """
 
     pickled: ray.ObjectRef
-    shard_rows: int
+    most_rows: int
+    """The rows of the largest shard, or of the largest partition."""
 
 
 class ShardActor:
@@ -77,6 +80,7 @@ class ShardActor:
             self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
         self._where: Report | None = None
         self._job: JobHandle | None = None
+        self._linking: tuple[LinkingJob, Linker] | None = None
         # A thread of its own holds the encoder open, until the driver ends the process.
         self._holder = Lanes(1, self._opened).__enter__()
 
@@ -93,6 +97,21 @@ class ShardActor:
 
     def encode(self, job: JobHandle, shard: Shard) -> Reply:
         return self._reply(lambda: self._encoder(job).encode(shard, lambda rows: None))
+
+    def link(self, job: JobHandle, partition: int) -> Reply:
+        def work() -> Graph:
+            linking, linker = self._linking = self._linking or self._plan_linking(job)
+            return linker.graph(linking, partition, lambda share: None)
+
+        return self._reply(work)
+
+    def _plan_linking(self, job: JobHandle) -> tuple[LinkingJob, Linker]:
+        linking: LinkingJob = pickle.loads(ray.get(job.pickled))
+        shape = linking.model.shape
+        linker = Linker.plan(self._choice(shape), 0, self._resources.limits, shape, job.most_rows)
+        assert self._where is not None
+        self._where = replace(self._where, notes=[SPILL_NOTE] * linker.spills)
+        return linking, linker
 
     def _reply(self, work: Callable[[], object]) -> Reply:
         try:
@@ -115,7 +134,7 @@ class ShardActor:
                 "artifact_uri; use a file system that every node mounts at that path, or an "
                 "object store with its credentials in storage_options."
             )
-        worker = self._worker(job.source, job.model.shape, self._job.shard_rows, fixed_shards=True)
+        worker = self._worker(job.source, job.model.shape, self._job.most_rows, fixed_shards=True)
         with shard_encoder(job, worker) as encoder:
             yield encoder
 
@@ -130,17 +149,24 @@ class ShardActor:
                 f"The Ray worker on {host} cannot read the source; every node needs it at the "
                 f"same path, or its credentials in storage_options. {error}"
             ) from None
+        worker = plan_worker(
+            self._resources, self._choice(shape), 0, source, shape, shard_rows,
+            fixed_shards=fixed_shards,
+        )  # fmt: skip
+        fewest = 1 if worker.device.index is None else _FEWEST_GPU_LANES
+        lanes = min(worker.plan.lanes, max(self._share_of_node()[1], fewest))
+        return replace(worker, plan=replace(worker.plan, lanes=lanes))
+
+    def _choice(self, shape: ModelShape) -> Choice:
+        """Choose a device, and list it for each actor on the node, as they divide its memory."""
         # No job counts as small: the GPU is reserved already.
-        choice = choose(self._resources.request, shape, math.inf)
+        choice, host = (
+            choose(self._resources.request, shape, math.inf),
+            ray.util.get_node_ip_address(),
+        )
         device = choice.devices[0]
         self._where = choice.report([DeviceReport(device.id, f"{device.name} on {host}")])
-        neighbours, cores = self._share_of_node()
-        choice = replace(choice, devices=[device] * neighbours)  # they divide the host's memory
-        worker = plan_worker(
-            self._resources, choice, 0, source, shape, shard_rows, fixed_shards=fixed_shards
-        )
-        lanes = min(worker.plan.lanes, max(cores, 1 if device.index is None else _FEWEST_GPU_LANES))
-        return replace(worker, plan=replace(worker.plan, lanes=lanes))
+        return replace(choice, devices=[device] * self._share_of_node()[0])
 
     def _share_of_node(self) -> tuple[int, int]:
         """Return how many actors like this one the node can hold, and the cores for each."""

@@ -63,8 +63,8 @@ class TrainingJob:
         require_metric_of_column(spec.metric_type, column)
         width = column.dimension
         quantizer = spec.quantizer_for(width) if spec.index_type else Undecided(width)
-        count = spec.partitions_for(self.source.num_vectors)
-        return ModelShape(spec.metric_type, count, quantizer, column.dtype)
+        shape = ModelShape(spec.metric_type, 1, quantizer, column.dtype, spec.graph())
+        return replace(shape, num_partitions=spec.partitions_for(self.source.num_vectors, shape))
 
 
 class _FewerPartitions(Exception):
@@ -180,7 +180,8 @@ def _model(shape: ModelShape, learnt: Learnt) -> Model:
     quantizer = shape.quantizer
     centroids, codebook = quantizer.trained(shape, learnt)
     quantizer = QUANTIZERS[quantizer.index_type](**asdict(quantizer))
-    return Model(shape.metric, centroids, quantizer, codebook).stored_as(shape.dtype)
+    model = Model(shape.metric, centroids, quantizer, codebook, graph=shape.graph)
+    return model.stored_as(shape.dtype)
 
 
 def wanted_rows(job: TrainingJob) -> int:
@@ -201,7 +202,7 @@ def available_rows(job: TrainingJob) -> int:
 def _follow_valid_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
     if job.spec.num_partitions is None and rows and not job.source.column.multivector:
         share = tally.valid_share(rows)
-        count = job.spec.partitions_for(int(share * job.source.num_vectors))
+        count = job.spec.partitions_for(int(share * job.source.num_vectors), job.shape)
         if share < _MOSTLY_VALID and count < job.shape.num_partitions:
             raise _FewerPartitions(count)
 

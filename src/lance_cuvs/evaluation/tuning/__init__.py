@@ -58,9 +58,9 @@ def run_tuning(trial: Trial, goal: Goal, resources: Resources, progress: Progres
     with scratch_folder() as folder:
         bench = Bench(trial, trainer.num_partitions, rows, folder, resources, progress)
         progress("tune", 0, len(tried))
-        for quantizer, size in counting("tune", tried, progress):
+        for candidate in counting("tune", tried, progress):
             try:
-                model = trainer.model(quantizer)
+                model = trainer.model(candidate)
             except InvalidDataError as error:
                 if not error.is_too_few_rows:
                     raise
@@ -68,29 +68,48 @@ def run_tuning(trial: Trial, goal: Goal, resources: Resources, progress: Progres
                 continue
             bench.use(model)
             search = SettingSearch(bench)
-            factors = [None] if quantizer.index_type == "IVF_FLAT" else TUNED_FACTORS
-            # Candidates come largest first. After misses alone, try the dearest setting first.
-            dearest, best = Setting(steps[-1], factors[-1]), None
-            if reaching or not timed or goal.is_reached(search.recall(dearest)):
-                best = search.cheapest(steps, factors, goal.is_reached)
-            if best is None:
-                search.score(dearest)
-            elif not reaching:
-                # Candidates have much the same partitions, so no later one needs fewer probes.
-                fewest = min(each.nprobes or 1 for each in search.scores)
-                steps = steps[steps.index(fewest) :][: 1 + _FURTHER_STEPS]
-            timed += [_row(model, each, size) for each in search.scores.values()]
-            reaching += [_row(model, best, size)] if best else []
+            if model.graph:
+                best = _cheapest_in_graphs(search, model, trial.search.k, goal)
+            else:
+                # Candidates come largest first, so after misses alone another is likely.
+                best = _cheapest(search, model, steps, goal, is_likely=bool(reaching or not timed))
+                if best and not reaching:
+                    # Candidates have much the same partitions, so no later one needs fewer probes.
+                    fewest = min(each.nprobes or 1 for each in search.scores)
+                    steps = steps[steps.index(fewest) :][: 1 + _FURTHER_STEPS]
+            timed += [_row(model, each, candidate.bytes_per_row) for each in search.scores.values()]
+            reaching += [_row(model, best, candidate.bytes_per_row)] if best else []
     if not timed:
         raise too_few[-1]
     reaching.sort(key=lambda row: row["milliseconds"])
     return Tuned(bench.rows if bench.is_sampled else None, len(bench.queries), reaching, timed)
 
 
+def _cheapest(
+    search: SettingSearch, model: Model, steps: list[int], goal: Goal, *, is_likely: bool
+) -> Score | None:
+    """Return a candidate's cheapest search. Unless that `is_likely`, try the dearest first."""
+    factors = [None] if model.quantizer.index_type == "IVF_FLAT" else TUNED_FACTORS
+    dearest, best = Setting(steps[-1], factors[-1]), None
+    if is_likely or goal.is_reached(search.recall(dearest)):
+        best = search.cheapest(steps, factors, goal.is_reached)
+    if best is None:
+        search.score(dearest)
+    return best
+
+
+def _cheapest_in_graphs(search: SettingSearch, model: Model, k: int, goal: Goal) -> Score | None:
+    steps = probe_steps(len(model.centroids))
+    best = search.cheapest_in_graphs(steps, TUNED_FACTORS, k, goal.is_reached)
+    if best is None:
+        search.score(max(search.recalls, key=lambda each: search.recalls[each].value))
+    return best
+
+
 def _row(model: Model, score: Score, bytes_per_row: int) -> Row:
     quantizer = model.quantizer
     return {
-        "index_type": quantizer.index_type,
+        "index_type": model.shape.index_type,
         "num_partitions": len(model.centroids),
         "num_sub_vectors": quantizer.num_sub_vectors,
         "num_bits": quantizer.num_bits,

@@ -3,7 +3,8 @@
 An even sample would mislead: its neighbours are farther apart, and easier to tell from each other.
 So the copy of a large table has every query's own neighbourhood whole, and an even sample for the
 rest, each row of which stands for several. Its index has the whole table's centroids. Times come
-from a second copy, with only the even sample, in partitions of the true size.
+from a second copy, with only the even sample, in partitions of the true size. A graph's time hardly
+depends on its size, so that is taken on the first copy.
 """
 
 from __future__ import annotations
@@ -74,7 +75,7 @@ class Bench:
             self._table = ScratchTable(folder / "near.lance", source, search.metric, rows)
             self._centroids = self._fewer_centroids(search.metric)
         self.rows = len(self._table.row_ids)
-        self._recalls: dict[int | None, dict[int | None, Recall]] = {}
+        self._recalls: dict[Setting, dict[int | None, Recall]] = {}
 
     def _fewer_centroids(self, metric: Metric) -> Floats:
         count = max(round(self._num_partitions / self._stands_for), _FEWEST_TIMED_PARTITIONS)
@@ -86,21 +87,25 @@ class Bench:
     def use(self, model: Model) -> None:
         self._recalls = {}
         self._table.index(model, self._resources)
-        if self._centroids is not None:
+        if self._centroids is not None and not model.graph:
             quick = replace(with_loss(model, None), centroids=self._centroids)
             self._timed.index(quick, self._resources)
 
     def recall(self, setting: Setting) -> Recall:
-        if setting.nprobes not in self._recalls:
-            self._recalls[setting.nprobes] = self._recalls_by_factor(setting.nprobes)
-        return self._recalls[setting.nprobes][setting.refine_factor]
+        if (unrefined := setting._replace(refine_factor=None)) not in self._recalls:
+            self._recalls[unrefined] = self._recalls_by_factor(unrefined)
+        return self._recalls[unrefined][setting.refine_factor]
 
-    def _recalls_by_factor(self, nprobes: int | None) -> dict[int | None, Recall]:
+    def _recalls_by_factor(self, setting: Setting) -> dict[int | None, Recall]:
         """Score every refine factor by one deep search, as refining finds any neighbour in it."""
         truth, deepest = self._truth, self._k * (TUNED_FACTORS[-1] or 1)
         # Rows that are only in another query's neighbourhood take up places.
         asked = deepest * (2 if self.is_sampled else 1) + int(truth.copy_counts.max())
-        queries, row_ids = self._table.search(self.queries, asked, nprobes)
+        if setting.ef:  # which a query's own row must not narrow
+            setting = setting._replace(ef=setting.ef + int(np.median(truth.copy_counts)))
+        queries, row_ids = self._table.search(
+            self.queries, min(asked, setting.ef or asked), setting
+        )
         found = truth.without_copies(Entries(queries, np.zeros(len(queries)), row_ids))
 
         weights = np.ones(len(found.queries))
@@ -123,6 +128,8 @@ class Bench:
                 self.queries, self._k, setting._replace(nprobes=nprobes)
             )
 
+        if setting.ef:
+            return self._table.milliseconds(self.queries, self._k, setting)
         if self._centroids is None:
             return timed(setting.nprobes)
         most = len(self._centroids)

@@ -14,7 +14,8 @@ from lance_cuvs.model.quantizers import QUANTIZERS
 from lance_cuvs.model.quantizers.base import Quantizer
 from lance_cuvs.model.quantizers.pq import ProductQuantizer, sub_vector_choices
 from lance_cuvs.model.quantizers.search_codes import SearchQuantizer
-from lance_cuvs.model.spec import ResolvedSpec
+from lance_cuvs.model.quantizers.sq import ScalarQuantizer
+from lance_cuvs.model.spec import IndexSpec, ResolvedSpec
 from lance_cuvs.model.trained import IvfTrainingOutput
 from lance_cuvs.numerics.arrays import Floats
 from lance_cuvs.numerics.metric import Metric
@@ -22,16 +23,19 @@ from lance_cuvs.runtime.errors import InvalidArgumentError
 from lance_cuvs.runtime.progress import silent
 
 _ROW_ID_BYTES = 8
+_GRAPH_BYTES = 144
+"""About what a graph of the default size adds to a row."""
 _PRODUCT_SIZES = 3
 
 
 class Candidate(NamedTuple):
     quantizer: Quantizer
     bytes_per_row: int
+    has_graph: bool = False
 
 
 def candidates(column: VectorColumn, most_bytes: int | None) -> list[Candidate]:
-    """Return the quantizers to try that fit `most_bytes` a row, with their sizes, largest first."""
+    """Return the candidates that fit `most_bytes` a row: largest first, and then the graph."""
     dimension, quantizers = column.dimension, list[Quantizer]()
     for index_type, bits in [("IVF_FLAT", None), ("IVF_SQ", 8), ("IVF_RQ", 4), ("IVF_RQ", 1)]:
         with suppress(InvalidArgumentError):  # not for this dimension
@@ -50,6 +54,8 @@ def candidates(column: VectorColumn, most_bytes: int | None) -> list[Candidate]:
         if counts := [each for each in sub_vector_choices(dimension, bits) if each <= most]:
             quantizers.append(ProductQuantizer(dimension, bits, counts[-1]))
     every = sorted(map(sized, dict.fromkeys(quantizers)), key=lambda each: -each.bytes_per_row)
+    scalar = sized(ScalarQuantizer(dimension, 8))
+    every.append(Candidate(scalar.quantizer, scalar.bytes_per_row + _GRAPH_BYTES, has_graph=True))
     if fitting := [each for each in every if each.bytes_per_row <= (most_bytes or 1 << 62)]:
         return fitting
     raise InvalidArgumentError(
@@ -69,8 +75,13 @@ class CandidateTrainer:
         self.backend, self.num_partitions = flat.report.backend, flat.num_partitions
         self._spec = ResolvedSpec(metric_type=metric, num_partitions=flat.num_partitions)
 
-    def model(self, quantizer: Quantizer) -> Model:
+    def model(self, candidate: Candidate) -> Model:
         """Train a candidate's model, with search codes where the backend has them."""
+        if candidate.has_graph:  # which has far fewer partitions
+            asked = IndexSpec(index_type="IVF_HNSW_SQ", metric_type=self._spec.metric_type)
+            job = TrainingJob(self._source, asked.resolve(IndexSpec(), self._source.column))
+            return train(job, self._resources, silent)[0].to_model()
+        quantizer = candidate.quantizer
         sizes = {name: getattr(quantizer, name) for name in quantizer.defaults}
         spec = replace(self._spec, index_type=quantizer.index_type, **sizes)
         if isinstance(quantizer, ProductQuantizer) and self.backend != "prebuilt":

@@ -86,12 +86,12 @@ class ScratchTable:
             self._dataset = lance.dataset(self._path)  # without the last index in its cache
 
     def search(
-        self, queries: Floats, k: int, nprobes: int | None
+        self, queries: Floats, k: int, setting: Setting
     ) -> tuple[NDArray[Any], NDArray[Any]]:
         """Return each result's query number and row id, query by query and best first."""
         places, found = [], []
         for part in slices(len(queries), max(_RESULTS_PER_SEARCH // k, 1)):
-            table = self._searched(queries[part], k, Setting(nprobes, None))
+            table = self._searched(queries[part], k, setting)
             order = np.lexsort((table["_distance"].to_numpy(), table["query_index"].to_numpy()))
             places.append(table["query_index"].to_numpy()[order].astype(np.intp) + part.start)
             found.append(self.row_ids[table["_rowid"].to_numpy()[order]])

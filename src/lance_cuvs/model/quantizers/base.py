@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
@@ -81,6 +81,15 @@ class Decoder(Protocol):
     def queries(self, queries: NDArray[np.float64], partition: int) -> NDArray[np.float64]: ...
 
 
+class Placer(NamedTuple):
+    """A map of one partition's codes to points that lie as the coded vectors do, up to scale."""
+
+    points: Callable[[Codes], NDArray[Any]]
+    """A function that returns floats, or bytes."""
+    origin: NDArray[np.float64] | float = 0.0
+    """The point of the zero vector, from which dot products are taken."""
+
+
 @dataclass(frozen=True)
 class Quantizer(ABC):
     """An index type and its code size. What it learns or draws is the model's `codebook`."""
@@ -107,16 +116,17 @@ class Quantizer(ABC):
     @classmethod
     def check_options(cls, options: Mapping[str, Any]) -> None:
         """Refuse what is wrong for this type whatever the column."""
+        index_type = options.get("index_type", cls.index_type)
         for name in ("num_sub_vectors", "num_bits"):
             if name in options and name not in cls.defaults:
                 takes = f"takes only {', '.join(cls.defaults)}" if cls.defaults else "has no sizes"
                 raise InvalidArgumentError(
-                    f"{name}={options[name]} does not apply to {cls.index_type}, which {takes}; "
+                    f"{name}={options[name]} does not apply to {index_type}, which {takes}; "
                     "leave it out, or choose another index_type."
                 )
         if options.get("codes") not in (None, *cls.code_choices):
             raise InvalidArgumentError(
-                f'codes="{options["codes"]}" does not apply to {cls.index_type}; leave it out, or '
+                f'codes="{options["codes"]}" does not apply to {index_type}; leave it out, or '
                 'use index_type="IVF_PQ".'
             )
         bits = options.get("num_bits")
@@ -126,7 +136,7 @@ class Quantizer(ABC):
                 f"{first} to {others[-1]}" if others[1:] else " or ".join(map(str, cls.bit_choices))
             )
             raise InvalidArgumentError(
-                f"num_bits={bits!r} is not supported for {cls.index_type}; use {choices}."
+                f"num_bits={bits!r} is not supported for {index_type}; use {choices}."
             )
 
     @classmethod
@@ -216,3 +226,7 @@ class Quantizer(ABC):
 
     @abstractmethod
     def decoder(self, model: Model) -> Decoder: ...
+
+    def placer(self, model: Model, partition: int) -> Placer:
+        """Make the map from a partition's codes to the points that its graph links."""
+        return Placer(self.decoder(model).rows)

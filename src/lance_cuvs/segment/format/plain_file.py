@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +24,7 @@ _VERSION_2_0 = (0, 3)  # as a footer spells it
 _NO_PARENT = 2**64 - 1
 
 
-def _padding(size: int) -> bytes:
+def padding(size: int) -> bytes:
     """Return the zeros that follow a buffer of this size, so that the next is aligned."""
     return bytes(-size % _ALIGNMENT)
 
@@ -36,7 +38,7 @@ class PlainFile:
     def __init__(self, columns: Sequence[pa.Field], page_rows: Sequence[int]) -> None:
         self._columns, self._page_rows = columns, page_rows
         sizes = [rows * value_bytes(column.type) for rows in page_rows for column in columns]
-        self._offsets = [0, *accumulate(size + len(_padding(size)) for size in sizes)]
+        self._offsets = [0, *accumulate(size + len(padding(size)) for size in sizes)]
         self.tail_offset = self._offsets[-1]
 
     def page_offset(self, page: int) -> int:
@@ -58,65 +60,105 @@ class PlainFile:
 
     def tail(self, metadata: Mapping[str, str], buffers: Sequence[bytes]) -> bytes:
         """Return the bytes after the last page, with `buffers` as global buffers from 1 on."""
-        parts: list[bytes] = []
-        end = self.tail_offset
-
-        def place(content: bytes) -> bytes:
-            nonlocal end
-            entry = struct.pack("<QQ", end, len(content))
-            parts.extend([content, _padding(len(content))])
-            end += len(content) + len(parts[-1])
-            return entry
-
-        buffer_table = [place(buffer) for buffer in buffers]
-        # Number 0, but stored last: a reader fetches everything from there to the end at once.
-        buffer_table.insert(0, place(self._descriptor(metadata)))
-        columns_offset = end
-        column_table = [place(self._pages_of(at)) for at in range(len(self._columns))]
-        tables = (columns_offset, end, end + sum(map(len, column_table)))
-        counts = (len(buffer_table), len(column_table))
-        footer = struct.pack("<QQQIIHH4s", *tables, *counts, *_VERSION_2_0, b"LANC")
-        return b"".join([*parts, *column_table, *buffer_table, footer])
-
-    def _descriptor(self, metadata: Mapping[str, str]) -> bytes:
-        fields = [nested(1, _field(column, at)) for at, column in enumerate(self._columns)]
-        return nested(1, *fields, text_map(5, metadata)) + integer(2, sum(self._page_rows))
-
-    def _pages_of(self, at: int) -> bytes:
-        column = self._columns[at]
-        encoding = nested(4, _page_encoding(column.type))
-        offsets = self._offsets[at :: len(self._columns)]
-        first_rows = accumulate(self._page_rows, initial=0)
-        pages = [
-            nested(
-                2,
-                packed(1, [offset]),
-                packed(2, [rows * value_bytes(column.type)]),
-                integer(3, rows),
-                encoding,
-                integer(5, first_row),
-            )
-            for rows, offset, first_row in zip(self._page_rows, offsets, first_rows, strict=False)
+        count = len(self._columns)
+        sizes = [*zip(self._page_rows, accumulate(self._page_rows, initial=0), strict=False)]
+        columns = [
+            [StoredPage(self._offsets[page * count + at], *each) for page, each in enumerate(sizes)]
+            for at in range(count)
         ]
-        values = _direct_encoding(b"/lance.encodings.ColumnEncoding", nested(1))
-        return b"".join([nested(1, values), *pages])
+        return file_tail(self.tail_offset, self._columns, columns, metadata, buffers)
 
 
-def _field(column: pa.Field, field_id: int) -> bytes:
+class StoredPage(NamedTuple):
+    """One column's part of a page."""
+
+    offset: int
+    values: int
+    first_row: int
+    items: int = 0
+    """In a column of lists, which holds where each list ends: the items of all the page's lists."""
+
+
+def file_tail(
+    offset: int,
+    fields: Sequence[pa.Field],
+    columns: Sequence[Sequence[StoredPage]],
+    metadata: Mapping[str, str],
+    buffers: Sequence[bytes],
+) -> bytes:
+    """Return a file's bytes from `offset` on. A list has a further column, for its items."""
+    parts: list[bytes] = []
+    end = offset
+
+    def place(content: bytes) -> bytes:
+        nonlocal end
+        entry = struct.pack("<QQ", end, len(content))
+        parts.extend([content, padding(len(content))])
+        end += len(content) + len(parts[-1])
+        return entry
+
+    flattened = list[tuple[pa.Field, int]]()
+    for field in fields:
+        flattened.append((field, _NO_PARENT))
+        if pa.types.is_list(field.type):
+            flattened.append((field.type.value_field, len(flattened) - 1))
+    described = [nested(1, _field(at, *each)) for at, each in enumerate(flattened)]
+    rows = sum(page.values for page in columns[0])
+    buffer_table = [place(buffer) for buffer in buffers]
+    # Number 0, but stored last: a reader fetches everything from there to the end at once.
+    buffer_table.insert(0, place(nested(1, *described, text_map(5, metadata)) + integer(2, rows)))
+    columns_offset = end
+    column_table = [
+        place(_column(field.type, pages))
+        for (field, _), pages in zip(flattened, columns, strict=True)
+    ]
+    tables = (columns_offset, end, end + sum(map(len, column_table)))
+    counts = (len(buffer_table), len(column_table))
+    footer = struct.pack("<QQQIIHH4s", *tables, *counts, *_VERSION_2_0, b"LANC")
+    return b"".join([*parts, *column_table, *buffer_table, footer])
+
+
+def _column(kind: pa.DataType, pages: Sequence[StoredPage]) -> bytes:
+    size = 8 if pa.types.is_list(kind) else value_bytes(kind)
+    described = [
+        nested(
+            2,
+            packed(1, [page.offset]),
+            packed(2, [page.values * size]),
+            integer(3, page.values),
+            nested(4, _page_encoding(kind, page.items)),
+            integer(5, page.first_row),
+        )
+        for page in pages
+    ]
+    values = _direct_encoding(b"/lance.encodings.ColumnEncoding", nested(1))
+    return b"".join([nested(1, values), *described])
+
+
+def _field(field_id: int, column: pa.Field, parent_id: int) -> bytes:
     kind = column.type  # Lance spells numbers as Arrow does
     if pa.types.is_fixed_size_list(kind):
         kind = f"fixed_size_list:{kind.value_type}:{kind.list_size}"
-    place = nested(2, column.name.encode()) + integer(3, field_id) + integer(4, _NO_PARENT)
+    elif pa.types.is_list(kind):
+        kind = "list"
+    place = nested(2, column.name.encode()) + integer(3, field_id) + integer(4, parent_id)
     return place + nested(5, str(kind).encode()) + integer(6, column.nullable) + integer(7, 1)
 
 
-def _page_encoding(kind: pa.DataType) -> bytes:
-    is_list = pa.types.is_fixed_size_list(kind)
-    bits = (kind.value_type if is_list else kind).bit_width
-    encoding = _without_nulls(nested(1, integer(1, bits), nested(2)))
-    if is_list:
-        encoding = _without_nulls(nested(3, integer(1, kind.list_size), nested(2, encoding)))
+@lru_cache(64)
+def _page_encoding(kind: pa.DataType, items: int) -> bytes:
+    if pa.types.is_list(kind):  # an end past the items would mark a null list
+        encoding = nested(4, nested(1, _numbers(64)), integer(2, items + 1), integer(3, items))
+    elif pa.types.is_fixed_size_list(kind):
+        values = nested(2, _numbers(kind.value_type.bit_width))
+        encoding = _without_nulls(nested(3, integer(1, kind.list_size), values))
+    else:
+        encoding = _numbers(kind.bit_width)
     return _direct_encoding(b"/lance.encodings.ArrayEncoding", encoding)
+
+
+def _numbers(bits: int) -> bytes:
+    return _without_nulls(nested(1, integer(1, bits), nested(2)))
 
 
 def _without_nulls(encoding: bytes) -> bytes:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.model import Model
+from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.model.index_types import plain_type
 from lance_cuvs.model.quantizers.base import Quantizer
 from lance_cuvs.model.quantizers.flat import FlatQuantizer
 from lance_cuvs.model.quantizers.pq import ProductQuantizer
@@ -29,14 +30,14 @@ class Details(NamedTuple):
     values: list[int]
 
 
-def details_of(quantizer: Quantizer) -> Details:
-    match quantizer:
+def details_of(shape: ModelShape) -> Details:
+    match quantizer := shape.quantizer:
         case ProductQuantizer():
             return Details(1, 4, [quantizer.num_bits, quantizer.num_sub_vectors])
         case ScalarQuantizer():
             return Details(1, 5, [8])
         case RabitQuantizer():
-            return Details(2, 6, [quantizer.num_bits])
+            return Details(3 if shape.graph else 2, 6, [quantizer.num_bits])
         case FlatQuantizer():
             return Details(1, 8, [])
     raise NotImplementedError(quantizer.index_type)
@@ -93,7 +94,7 @@ def quantizer_of(
     """
     quantizer: Quantizer
     codebook: NDArray[Any]
-    match index_type:
+    match plain_type(index_type):
         case "IVF_PQ":
             quantizer = ProductQuantizer(
                 dimension, described["nbits"], described["num_sub_vectors"]

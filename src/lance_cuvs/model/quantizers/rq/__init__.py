@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lance_cuvs.model import Model, ModelShape
-from lance_cuvs.model.quantizers.base import Codes, Learnt, Quantizer
+from lance_cuvs.model.quantizers.base import Codes, Learnt, Placer, Quantizer
 from lance_cuvs.model.quantizers.rq import packing, placement
 from lance_cuvs.model.quantizers.rq.coding import RabitCoder
 from lance_cuvs.model.quantizers.rq.reading import RabitCodeChecker, RabitDecoder
@@ -105,3 +105,6 @@ class RabitQuantizer(Quantizer):
 
     def decoder(self, model: Model) -> RabitDecoder:
         return RabitDecoder(model, self.num_bits - 1)
+
+    def placer(self, model: Model, partition: int) -> Placer:
+        return self.decoder(model).placer(partition)

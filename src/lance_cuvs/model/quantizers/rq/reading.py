@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.model import Model
-from lance_cuvs.model.quantizers.base import Codes
+from lance_cuvs.model.quantizers.base import Codes, Placer
 from lance_cuvs.model.quantizers.rq import packing
 from lance_cuvs.model.quantizers.rq.coding import CONFIDENCE, LARGEST_FACTOR, stretch_range
 from lance_cuvs.model.quantizers.rq.rotation import Rotation
@@ -146,3 +146,14 @@ class RabitDecoder(_Reader):
         else:
             weights, terms = np.ones(len(queries)), _lengths(queries - centroid) ** 2
         return -np.column_stack([self._rotation(queries), weights, terms])
+
+    def placer(self, partition: int) -> Placer:
+        """Place each row at its rotated residual, which the grid point and its scale estimate."""
+        weight = 1 if self._model.metric.by_dot else 2
+
+        def residuals(codes: Codes) -> Floats:
+            grid_points, factors = self._read(codes)[-1]
+            return grid_points * (factors[:, 1:2] / -weight)
+
+        centroid = self._model.centroids[partition : partition + 1].astype(np.float64)
+        return Placer(residuals, -self._rotation(centroid)[0])

@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lance_cuvs.model import Model, ModelShape
-from lance_cuvs.model.quantizers.base import Codes, Learnt, Quantizer
+from lance_cuvs.model.quantizers.base import Codes, Learnt, Placer, Quantizer
 from lance_cuvs.model.quantizers.flat import LANCES_ROUNDINGS, rounding_error
 from lance_cuvs.model.quantizers.sq.bounds import TOP, chosen_bounds, summaries
 from lance_cuvs.numerics.arrays import Floats
@@ -59,6 +59,10 @@ class ScalarQuantizer(Quantizer):
 
     def decoder(self, model: Model) -> _Levels:
         return _Levels(model)
+
+    def placer(self, model: Model, partition: int) -> Placer:
+        low, high = model.codebook[0].tolist()
+        return Placer(np.asarray, -low * TOP / (high - low))
 
 
 class _Levels:

@@ -1,0 +1,264 @@
+"""The CPU's loops for the steps of a graph. graph/steps.py defines costs and keys.
+
+A point is a stored row less `centre`, and has `width` components, a multiple of `vector_lanes()`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import inf
+
+from lance_cuvs.graph.steps import CANDIDATES, EMPTY, MIXER, ROW_MASK, Among
+from lance_cuvs.numerics.compiler import Array, Code, Value, Variable, vector_lanes
+from lance_cuvs.numerics.kernels import block_targets, tile_rows
+
+_CACHE_LINE = 64
+
+
+def _ordered(bits: Value) -> Value:
+    """Turn a float's bits into an integer of the same order, or back."""
+    return bits ^ (bits >> 31 & ROW_MASK)
+
+
+def _key(cost: Value, row: Value, owner: Value) -> Value:
+    return _ordered(cost.bits()) << 32 | (row ^ owner * MIXER) & ROW_MASK
+
+
+def _cost_of(key: Value) -> Value:
+    return _ordered(key >> 32).as_float()
+
+
+def _row_of(key: Value, owner: Value) -> Value:
+    return (key ^ owner * MIXER) & ROW_MASK
+
+
+@dataclass(frozen=True)
+class _Points:
+    code: Code
+    rows: Array
+    centre: Array
+    width: Value
+
+    def load(self, row: Value, j: Value) -> Value:
+        stored = self.rows.load(row * self.width + j, vector_lanes()).astype("float32")
+        return stored - self.centre.load(j, vector_lanes())
+
+    def copy(self, row: Value, out: Array) -> None:
+        for j in self.code.range(0, self.width, vector_lanes()):
+            out[j] = self.load(row, j)
+
+    def prefetch(self, row: Value) -> None:
+        for j in self.code.range(0, self.width, _CACHE_LINE // self.rows.itemsize):
+            self.rows.prefetch(row * self.width + j)
+
+
+def _replace_worst(code: Code, heap: Array, length: Value, key: Value) -> None:
+    """Put a key in place of the highest of a binary heap, which is the first."""
+    at, child = Variable(code.full(0, "int64")), Variable(code.full(1, "int64"))
+    for _ in code.repeat(lambda: child.value < length):
+        other = code.min(child.value + 1, length - 1)
+        higher = code.where(heap[other] > heap[child.value], other, child.value)
+        sinks = heap[higher] > key
+        heap[at.value] = heap[higher]
+        at.value = code.where(sinks, higher, at.value)
+        child.value = code.where(sinks, higher * 2 + 1, length)
+    heap[at.value] = key
+
+
+def keep_nearest(
+    code: Code,
+    asker_rows: Array,
+    asker_centre: Array,
+    asker_biases: Array,
+    askers: Array,
+    target_rows: Array,
+    target_centre: Array,
+    target_biases: Array,
+    targets: Array,
+    width: Value,
+    tasks: Array,
+    num_tasks: Value,
+    among: Value,
+    lists: Array,
+    length: Value,
+    scratch: Array,
+    chunk: Value,
+) -> None:
+    """Offer targets to askers' heaps. A task is a range of `askers`, and then one of `targets`.
+
+    `chunk` targets at a time are laid out in tiles, in `scratch`. That also holds their biases,
+    and a block of askers.
+    """
+    lanes, tile, block = vector_lanes(), tile_rows(), block_targets()
+    asking = _Points(code, asker_rows, asker_centre, width)
+    offered = _Points(code, target_rows, target_centre, width)
+    biases, own = scratch.after(chunk * width), scratch.after(chunk * (width + 1))
+    costs = code.scratch(block * tile, "float32")
+
+    def lay_out(first: Value, count: Value) -> None:
+        for slot in code.range(0, (count + (tile - 1)) // tile * tile):
+            row = targets[first + code.min(slot, count - 1)]
+            offered.prefetch(targets[first + code.min(slot + 2, count - 1)])
+            biases[slot] = code.where(slot < count, target_biases[row], inf)
+            for j in code.range(0, width, lanes):
+                values = offered.load(row, j)
+                place = (slot // tile * width + j) * tile + slot % tile
+                for lane in range(lanes):
+                    scratch[place + lane * tile] = values[lane]
+
+    def score(first_slot: Value, rows: list[Value]) -> None:
+        zero, columns = code.full(0, "float32", lanes), scratch.after(first_slot * width)
+        sums = [[Variable(zero), Variable(zero)] for _ in rows]
+        for j in code.range(0, width):
+            halves = [columns.load(j * tile + at, lanes) for at in (0, lanes)]
+            for number, pair in enumerate(sums):
+                component = own[width * number + j]
+                for total, values in zip(pair, halves, strict=True):
+                    total.value = code.multiply_add(values, component, total.value)
+        for number, (row, pair) in enumerate(zip(rows, sums, strict=True)):
+            for at, total in zip((0, lanes), pair, strict=True):
+                both = biases.load(first_slot + at, lanes) + asker_biases[row]
+                costs[number * tile + at] = both - total.value
+
+    def offer(row: Value, first_target: Value, found: Array) -> None:
+        heap = lists.after(row * length)
+        close = Variable((~(found.load(0, tile) > _cost_of(heap[0]))).bits())
+        for _ in code.repeat(lambda: close.value > 0):
+            slot = code.lowest_bit(close.value)
+            close.value &= close.value - 1
+            target = targets[first_target + slot]
+            key = _key(found[slot], target, row)
+            is_barred = target.equals(row) & among.equals(Among.OTHERS.value)
+            is_barred |= (target >= row) & among.equals(Among.EARLIER.value)
+            with code.when((key < heap[0]) & ~is_barred):
+                _replace_worst(code, heap, length, key)
+
+    for task in code.range(0, num_tasks):
+        start, stop, first_target, last_target = (tasks[task * 4 + at] for at in range(4))
+        for first in code.range(first_target, last_target, chunk):
+            count = code.min(last_target - first, chunk)
+            lay_out(first, count)
+            for at in code.range(start, stop, block):
+                rows = [askers[code.min(at + number, stop - 1)] for number in range(block)]
+                for number in code.range(0, block):
+                    asking.copy(askers[code.min(at + number, stop - 1)], own.after(width * number))
+                    later = askers[code.min(at + block + number, stop - 1)]
+                    asking.prefetch(later)
+                    lists.prefetch(later * length)
+                for slot in code.range(0, count, tile):
+                    score(slot, rows)
+                    for number in code.range(0, code.min(stop - at, block)):
+                        offer(askers[at + number], first + slot, costs.after(number * tile))
+
+
+def prune(
+    code: Code,
+    rows: Array,
+    centre: Array,
+    width: Value,
+    halves: Array,
+    biases: Array,
+    weights: Array,
+    first: Value,
+    last: Value,
+    lists: Array,
+    alpha: Value,
+    fill: Value,
+    keep: Value,
+    scratch: Array,
+) -> None:
+    """Prune the sorted lists from `first` to `last`, in place. `scratch` holds `keep` points."""
+    points, lanes = _Points(code, rows, centre, width), vector_lanes()
+    kept_rows = code.scratch(CANDIDATES, "int64")
+
+    def product(one: Array, other: Array) -> Value:
+        total = Variable(code.full(0, "float32", lanes))
+        for j in code.range(0, width, lanes):
+            total.value = code.multiply_add(one.load(j, lanes), other.load(j, lanes), total.value)
+        return code.total(total.value)
+
+    def is_hidden(candidate: Value, point: Array, own: Value, count: Value) -> Value:
+        rival = Variable(code.full(0, "int64"))
+        for _ in code.repeat(lambda: rival.value < count):
+            other = kept_rows[rival.value]
+            between = product(point, scratch.after(rival.value * width))
+            between = code.max(halves[other] + halves[candidate] - between, 0)
+            stays = alpha.astype("float32") * weights[other] * between > own
+            rival.value = code.where(stays, rival.value + 1, CANDIDATES + 1)
+        return rival.value > count
+
+    def choose(row: Value, keys: Array) -> tuple[Value, Value]:
+        """Return a bit for each candidate that none hides, and their count."""
+        chosen, count = Variable(code.full(0, "int64")), Variable(code.full(0, "int64"))
+        for place in code.range(0, CANDIDATES):
+            key, later = keys[place], keys[code.min(place + 2, CANDIDATES - 1)]
+            with code.when((key < EMPTY) & (count.value < keep)):
+                points.prefetch(_row_of(code.where(later < EMPTY, later, key), row))
+                candidate, point = _row_of(key, row), scratch.after(count.value * width)
+                points.copy(candidate, point)
+                own = biases[row] + biases[candidate] - _cost_of(key)
+                own = weights[row] * code.max(halves[row] + halves[candidate] - own, 0)
+                with code.when(~is_hidden(candidate, point, own, count.value)):
+                    kept_rows[count.value] = candidate
+                    chosen.value |= code.full(1, "int64") << place
+                    count.value += 1
+        return chosen.value, count.value
+
+    for row in code.range(first, last):
+        keys = lists.after(row * CANDIDATES)
+        chosen, count = choose(row, keys)
+        lack, end = Variable(fill - count), Variable(code.full(0, "int64"))
+        for place in code.range(0, CANDIDATES):
+            key, was_chosen = keys[place], chosen >> place & 1
+            keys[place] = code.full(EMPTY, "int64")
+            with code.when((was_chosen > 0) | (lack.value > 0)):
+                keys[end.value] = key
+                end.value += 1
+                lack.value += was_chosen - 1
+
+
+def list_neighbours(
+    code: Code,
+    lists: Array,
+    count: Value,
+    first: Value,
+    last: Value,
+    links_back: Value,
+    both: Array,
+    length: Value,
+    out: Array,
+) -> None:
+    """Write the neighbours of the rows `first` to `last`: those they kept, and any that kept them.
+
+    `both` starts empty, and has `length` keys for each of these rows.
+    """
+
+    def insert(row: Value, key: Value) -> None:
+        keys, rank = both.after((row - first) * length), Variable(code.full(0, "int64"))
+        with code.when(key < keys[length - 1]):
+            for _ in code.repeat(lambda: keys[rank.value] < key):
+                rank.value += 1
+            moved = Variable(
+                code.where(keys[rank.value].equals(key), code.full(EMPTY, "int64"), key)
+            )
+            for _ in code.repeat(lambda: (moved.value < EMPTY) & (rank.value < length)):
+                moved.value, keys[rank.value] = keys[rank.value], moved.value
+                rank.value += 1
+
+    def link(row: Value) -> None:
+        keys, place = lists.after(row * CANDIDATES), Variable(code.full(0, "int64"))
+        for _ in code.repeat(lambda: place.value < CANDIDATES):
+            key = keys[place.value]
+            other = _row_of(key, row)
+            with code.when((key < EMPTY) & (row >= first) & (row < last)):
+                insert(row, key)
+            with code.when((key < EMPTY) & (other >= first) & (other < last) & (links_back > 0)):
+                insert(other, _key(_cost_of(key), row, other))
+            place.value = code.where(key < EMPTY, place.value + 1, CANDIDATES)
+
+    for row in code.range(0, count):
+        link(row)
+    for row in code.range(first, last):
+        for slot in code.range(0, length):
+            key = both[(row - first) * length + slot]
+            out[row * length + slot] = code.where(key < EMPTY, _row_of(key, row), -1)

@@ -1,0 +1,221 @@
+"""The steps of a graph's construction, on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.backends.cpu import graph_kernels
+from lance_cuvs.graph.construction import sorted_by_label
+from lance_cuvs.graph.steps import (
+    CANDIDATES,
+    EMPTY,
+    LEAST_SQUARE,
+    MIXER,
+    ROW_MASK,
+    Among,
+    Cells,
+    Frame,
+    Pruning,
+)
+from lance_cuvs.model import ModelShape
+from lance_cuvs.numerics.arrays import mapped, slices
+from lance_cuvs.numerics.compiler import run, vector_lanes
+from lance_cuvs.numerics.kernels import block_targets, tile_rows
+from lance_cuvs.runtime.threads import each_block, stage_threads
+
+Keys = NDArray[np.int64]
+
+SCANNED_ROWS = 8192
+_CACHED_VALUES = 1 << 17
+_TASK_ROWS, _TASKS_AT_ONCE = 1024, 8
+
+
+@dataclass
+class HostPoints:
+    rows: NDArray[Any]
+    """Bytes or float32, padded with zeros to whole registers."""
+    frame: Frame
+    halves: NDArray[np.float32]
+    biases: NDArray[np.float32]
+    weights: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, rows: NDArray[Any], frame: Frame) -> HostPoints:
+        halves, biases, weights = np.ones((3, len(rows)), np.float32)
+
+        def describe(part: slice) -> None:
+            points = rows[part] - frame.centre
+            halves[part] = biases[part] = np.vecdot(points, points) / 2
+            if frame.origin is not None:
+                vectors = points - frame.origin
+                biases[part] = points @ frame.origin
+                weights[part] = 1 / np.maximum(np.vecdot(vectors, vectors), LEAST_SQUARE)
+
+        _each(describe, slices(len(rows), max(2 * _CACHED_VALUES // rows.shape[1], 1)))
+        return cls(rows, frame, halves, biases, weights)
+
+
+class HostSteps:
+    scanned_rows = SCANNED_ROWS
+
+    def points(self, blocks: Iterable[NDArray[Any]], count: int, frame: Frame) -> HostPoints:
+        padding, rows, done = (0, -len(frame.centre) % vector_lanes()), None, 0
+        for block in blocks:
+            if rows is None:
+                rows = mapped((count, len(frame.centre) + padding[1]), block.dtype)
+            rows[done : (done := done + len(block)), : block.shape[1]] = block
+        assert rows is not None
+        origin = None if frame.origin is None else np.pad(frame.origin, padding)
+        return HostPoints.of(rows, Frame(np.pad(frame.centre, padding), origin))
+
+    def means(self, points: HostPoints, cells: Cells) -> HostPoints:
+        count, centre = len(cells.starts) - 1, points.frame.centre
+        if count == len(cells.members):
+            return HostPoints.of(points.rows[cells.members], points.frame)
+        means = np.empty((count, len(centre)), np.float32)
+
+        def average(part: slice) -> None:
+            for cell in range(count)[part]:
+                members = cells.members[cells.starts[cell] : cells.starts[cell + 1]]
+                means[cell] = points.rows[members].mean(axis=0, dtype=np.float32) - centre
+
+        _each(average, slices(count, 32))
+        return HostPoints.of(means, points.frame._replace(centre=np.zeros_like(centre)))
+
+    def free(self, points: HostPoints) -> None:
+        points.rows = points.rows[:0].copy()
+
+    def nearest_labels(self, points: HostPoints, centres: HostPoints) -> NDArray[np.int32]:
+        keys = _exhaustively(points, centres, 1, Among.ALL, by_distance=True)
+        return _rows_of(keys[:, 0])
+
+    def nearest(self, points: HostPoints, targets: HostPoints, width: int, among: Among) -> Keys:
+        return _exhaustively(points, targets, width, among)
+
+    def nearest_in_cells(
+        self,
+        points: HostPoints,
+        cells: Cells,
+        probes: Keys,
+        among: Among,
+        on_probe: Callable[[], object],
+    ) -> Keys:
+        _sort(probes)  # the nearest cell leaves the others little to add
+        lists = _empty_lists(len(probes), CANDIDATES)
+        # In one round a row is in one task, so no two threads share a list.
+        for column in probes.T:
+            labels = _rows_of(column)
+            ends = np.bincount(labels, minlength=len(cells.starts) - 1).cumsum()
+            askers = sorted_by_label(labels)
+            _offer(points, askers, ends, points, cells, lists, among, by_distance=False)
+            on_probe()
+        return lists
+
+    def neighbours(
+        self, points: HostPoints, candidates: Keys, pruning: Pruning
+    ) -> NDArray[np.int32]:
+        count, width = points.rows.shape
+        length = pruning.width or pruning.keep
+        neighbours = mapped((count, length), np.int32)
+
+        def prune(part: slice) -> None:
+            run(
+                graph_kernels.prune, rows=points.rows, centre=points.frame.centre, width=width,
+                halves=points.halves, biases=points.biases, weights=points.weights,
+                first=part.start, last=min(part.stop, count), lists=candidates,
+                alpha=pruning.alpha, fill=pruning.fill, keep=pruning.keep,
+                scratch=np.empty((pruning.keep, width), np.float32),
+            )  # fmt: skip
+
+        def link(part: slice) -> None:
+            first, last, _ = part.indices(count)
+            run(
+                graph_kernels.list_neighbours, lists=candidates, count=count, first=first, last=last,
+                both=np.full((last - first, length), EMPTY), length=length,
+                links_back=int(pruning.width is not None), out=neighbours,
+            )  # fmt: skip
+
+        _sort(candidates)
+        _each(prune, slices(count, _TASK_ROWS))
+        # Each part reads every list, so there are no more than threads.
+        _each(link, slices(count, max(-(-count // stage_threads()), _TASK_ROWS)))
+        return neighbours
+
+
+def steps_bytes(shape: ModelShape, rows: int) -> int:
+    """Return the most memory that a partition's points, lists and threads take."""
+    assert shape.graph is not None
+    point = (shape.dimension + vector_lanes()) * (
+        1 if shape.quantizer.index_type == "IVF_SQ" else 4
+    )
+    lists = 8 * CANDIDATES + max(2 * CANDIDATES, 16 * shape.graph.m)
+    scratch = 32 * max(_CACHED_VALUES, tile_rows() * shape.dimension)
+    return rows * (point + point // 4 + lists + 48) + stage_threads() * scratch
+
+
+def _exhaustively(
+    points: HostPoints, targets: HostPoints, width: int, among: Among, *, by_distance: bool = False
+) -> Keys:
+    count, lists = len(points.rows), _empty_lists(len(points.rows), width)
+    every = Cells(np.arange(len(targets.rows), dtype=np.int32), np.array([0, len(targets.rows)]))
+    askers = np.arange(count, dtype=np.int32)
+    _offer(points, askers, np.array([count]), targets, every, lists, among, by_distance=by_distance)
+    return lists
+
+
+def _offer(
+    points: HostPoints,
+    askers: NDArray[np.int32],
+    ends: NDArray[np.int64],
+    targets: HostPoints,
+    cells: Cells,
+    lists: Keys,
+    among: Among,
+    *,
+    by_distance: bool,
+) -> None:
+    """Offer each cell's members to its askers, which lie up to its place in `ends`."""
+    bounds = np.union1d(ends, np.arange(0, ends[-1], _TASK_ROWS))
+    asked = ends.searchsorted(bounds[:-1], "right")
+    tasks = np.column_stack([bounds[:-1], bounds[1:], cells.starts[asked], cells.starts[asked + 1]])
+    width, tile = points.rows.shape[1], tile_rows()
+    chunk = max(_CACHED_VALUES // width // tile, 1) * tile
+
+    def offer(part: slice) -> None:
+        run(
+            graph_kernels.keep_nearest, asker_rows=points.rows, asker_centre=points.frame.centre,
+            asker_biases=points.halves if by_distance else points.biases, askers=askers,
+            target_rows=targets.rows, target_centre=targets.frame.centre,
+            target_biases=targets.halves if by_distance else targets.biases, targets=cells.members,
+            width=width, tasks=tasks[part], num_tasks=len(tasks[part]),
+            among=among.value, lists=lists, length=lists.shape[1], chunk=chunk,
+            scratch=np.empty(chunk * (width + 1) + block_targets() * width, np.float32),
+        )  # fmt: skip
+
+    at_once = min(max(len(tasks) // (8 * stage_threads()), 1), _TASKS_AT_ONCE)
+    _each(offer, slices(len(tasks), at_once))
+
+
+def _empty_lists(count: int, width: int) -> Keys:
+    lists = mapped((count, width), np.int64)
+    _each(lambda part: lists[part].fill(EMPTY), slices(count, 16 * _TASK_ROWS))
+    return lists
+
+
+def _sort(lists: Keys) -> None:
+    _each(lambda part: lists[part].sort(), slices(len(lists), 16 * _TASK_ROWS))
+
+
+def _rows_of(keys: Keys) -> NDArray[np.int32]:
+    """Return the row in a key of each list."""
+    return ((keys ^ np.arange(len(keys)) * MIXER) & ROW_MASK).astype(np.int32)
+
+
+def _each(work: Callable[[slice], object], parts: Iterable[slice]) -> None:
+    with each_block(work, parts) as done:
+        list(done)

@@ -1,0 +1,155 @@
+"""Building a graph from matrix products, where Lance inserts one row after another.
+
+On level 0 a row keeps some of its nearest rows, and each of those links back. That alone would trap
+a search in any large cluster. So a share of the rows is put in random order, and each is also
+linked with its nearest *earlier* ones: the first rows get long edges, as they do by insertion. The
+levels above are the very first rows, with only those edges.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.graph.edges import add_both_ways
+from lance_cuvs.graph.levels import MAX_LEVELS, Graph, GraphParams, Level
+from lance_cuvs.graph.reach import SPARE_PLACES, connect
+from lance_cuvs.graph.steps import CANDIDATES, Among, Cells, Pruning, Steps
+
+_EARLY_SHARE, _EARLIER_STEP = 4, 8
+"""One row in so many has long edges. No `m` is less, so level 1 is among those."""
+_ITERATIONS, _SAMPLE_RATE = 3, 64
+_LARGEST_CELL = 2
+"""The most rows in a cell, over the mean. It bounds the work, whatever the data."""
+
+
+class Probing(NamedTuple):
+    cells: int
+    probes: int
+
+    @classmethod
+    def of(cls, rows: int, scanned: int) -> Probing | None:
+        """Plan to compare each row with about `scanned`. None if all pairs cost little more."""
+        scanned = max(scanned, 1024)
+        if rows <= 2 * scanned:
+            return None
+        # In small cells, tiles are partly empty; with many, finding them costs more than they do.
+        cell_rows = max(6 * math.isqrt(scanned), scanned // CANDIDATES, math.isqrt(rows) // 2)
+        return cls(rows // cell_rows, min(max(scanned // cell_rows, 4), CANDIDATES))
+
+
+def level_sizes(rows: int, params: GraphParams) -> list[int]:
+    above = (rows // params.m**level for level in range(1, MAX_LEVELS))
+    return [rows, *(size for size in above if size > 1)]
+
+
+@dataclass(frozen=True)
+class Construction:
+    steps: Steps[Any, Any]
+    params: GraphParams
+    by_dot: bool
+    rng: np.random.Generator
+    on_share: Callable[[float], object]
+    """Called often, with the share of the work that is done. It may raise, to stop the work."""
+
+    def graph(self, points: Any, rows: int) -> Graph:
+        m, (_, *sizes) = self.params.m, level_sizes(rows, self.params)
+        order = self._sample(rows, -(-rows // _EARLY_SHARE))
+        # Under dot, rows that are near but hidden are of no use, and long edges are of more.
+        fill, long_edges = (0, m) if self.by_dot else (m // 2, max(2 * m // 5, 3))
+        earlier = self._earlier_neighbours(points, order, long_edges)
+
+        alpha = max(1.05 * (m / GraphParams().m) ** 0.2, 1.0)
+        candidates = self._candidates(points, rows, Among.OTHERS)
+        bottom = self.steps.neighbours(points, candidates, Pruning(alpha, fill, m, 2 * m))
+        room = 2 * m - SPARE_PLACES
+        bottom[order, room - 3 * m // 10 : room] = -1  # so that some long edges always fit
+        add_both_ways(bottom, order, earlier, room)
+        connect(bottom, int(order[0]))
+
+        upper = [self._upper_level(order[:size], earlier[:size]) for size in sizes]
+        return Graph(int(order[0]), [Level(np.arange(rows, dtype=np.int32), bottom), *upper])
+
+    def _earlier_neighbours(
+        self, points: Any, order: NDArray[np.int32], keep: int
+    ) -> NDArray[np.int32]:
+        """Link each of these rows to some before it. Rows are named by their place in `order`."""
+        kept, size = np.empty((len(order), keep), np.int32), len(order)
+        while True:
+            early = self.steps.means(points, Cells.singly(order[:size]))
+            candidates = self._candidates(early, size, Among.EARLIER)
+            kept[:size] = self.steps.neighbours(early, candidates, Pruning(1.0, 0, keep, None))
+            self.steps.free(early)
+            if self._probing(size, Among.EARLIER) is None:
+                return kept
+            size //= _EARLIER_STEP  # the cells of so many hold too few of the very first
+
+    def _upper_level(self, members: NDArray[np.int32], earlier: NDArray[np.int32]) -> Level:
+        # A search only walks downhill here, and pays for each neighbour at each step.
+        keep, width = max(3 * self.params.m // 10, 3), max(4 * self.params.m // 5, 4)
+        places = np.full((len(members), width), -1, np.int32)
+        add_both_ways(places, np.arange(len(members), dtype=np.int32), earlier[:, :keep], width)
+        ascending = members.argsort()
+        return Level(members[ascending], np.append(members, np.int32(-1))[places[ascending]])
+
+    def _probing(self, rows: int, among: Among) -> Probing | None:
+        share = _EARLY_SHARE if among == Among.EARLIER else 1
+        return Probing.of(rows, self._scanned_rows() // share)
+
+    def _scanned_rows(self) -> int:
+        usual = GraphParams().ef_construction
+        return self.steps.scanned_rows * self.params.ef_construction // usual
+
+    def _candidates(self, points: Any, rows: int, among: Among) -> Any:
+        """List each point's nearest: among all where they are few, else in its nearest cells."""
+        steps = self.steps
+        self.on_share(0)
+        if (probing := self._probing(rows, among)) is None:
+            return steps.nearest(points, points, CANDIDATES, among)
+        cells = self._cells(points, rows, probing.cells)
+        centres, count = steps.means(points, cells), min(probing.probes, len(cells.starts) - 1)
+        probes = steps.nearest(points, centres, count, Among.ALL)
+        steps.free(centres)
+        shares = iter(np.arange(1, count + 1) / (count + 1) * (among == Among.OTHERS))
+        return steps.nearest_in_cells(
+            points, cells, probes, among, lambda: self.on_share(next(shares))
+        )
+
+    def _cells(self, points: Any, rows: int, count: int) -> Cells:
+        """Cluster the points into about `count` cells, by a few steps of k-means on a sample."""
+        steps, chosen = self.steps, self._sample(rows, min(_SAMPLE_RATE * count, rows))
+        sample = steps.means(points, Cells.singly(chosen))
+        centres = steps.means(points, Cells.singly(chosen[:count]))
+        for _ in range(_ITERATIONS):
+            cells = _grouped(steps.nearest_labels(sample, centres), count)
+            steps.free(centres)
+            centres = steps.means(sample, cells)
+        cells = _grouped(steps.nearest_labels(points, centres), count)
+        steps.free(sample)
+        steps.free(centres)
+        return cells
+
+    def _sample(self, rows: int, count: int) -> NDArray[np.int32]:
+        return self.rng.choice(rows, count, replace=False).astype(np.int32)
+
+
+def sorted_by_label(labels: NDArray[np.integer]) -> NDArray[np.int32]:
+    """Return the stable order of the labels. NumPy sorts values much faster than it finds one."""
+    keys = labels.astype(np.int64) << 32 | np.arange(len(labels))
+    keys.sort()
+    return keys.astype(np.int32)
+
+
+def _grouped(labels: NDArray[np.int32], count: int) -> Cells:
+    """Group points by label. Groups of far over a `count`-th of them are cut into equal cells."""
+    sizes, mean = np.bincount(labels), -(-len(labels) // count)
+    pieces = np.where(sizes > _LARGEST_CELL * mean, sizes // mean, sizes > 0)
+    groups = np.repeat(np.arange(len(sizes)), pieces)
+    places = np.arange(len(groups)) - (pieces.cumsum() - pieces)[groups]
+    starts = (sizes.cumsum() - sizes)[groups] + sizes[groups] * places // pieces[groups]
+    return Cells(sorted_by_label(labels), np.append(starts, len(labels)).astype(np.int32))

@@ -1,0 +1,129 @@
+"""Keeping a graph index healthy, and what Lance's own upkeep does with our graphs."""
+
+from pathlib import Path
+
+import lance
+import numpy as np
+import pytest
+from benchmarks import distributions
+
+import audits
+import lance_cuvs
+from audits import NAME, segment_uuids
+from graphs import GRAPH_TYPES, assert_sound, found, indexed, read_graphs
+from samples import write
+from upkept import rows_encoded, update
+
+COMMIT = lance.LanceDataset.commit_existing_index_segments
+
+
+@pytest.mark.parametrize("draw", ["blobs", "uneven_blobs", "heavy_tails", "outliers"])
+@pytest.mark.parametrize("count", [1, 6])
+def test_lances_optimize_with_nothing_to_do_leaves_the_graphs_alone(tmp_path, draw, count):
+    rows = getattr(distributions, draw)(np.random.default_rng(0), 3300).astype(np.float32)
+    uri = write(tmp_path, rows[:3000])
+    indexed(uri, num_partitions=count)
+    for new in (rows[:0], rows[3000:3010], rows[3010:]):
+        if len(new):
+            write(uri, new, mode="append")
+            update(lance.dataset(uri))
+        dataset = lance.dataset(uri)
+        before = segment_uuids(dataset, "vector_idx")
+        dataset.optimize.optimize_indices()
+        assert segment_uuids(dataset, "vector_idx") == before
+
+
+@pytest.mark.parametrize("graph_type", GRAPH_TYPES)
+@pytest.mark.parametrize("builder", ["lance", "ours"])
+def test_new_rows_get_a_small_graph_and_a_merge_copies_the_codes(
+    tmp_path, backend, graph_type, builder
+):
+    dataset, sizes = audits.create(tmp_path), {"num_partitions": 2, "m": 6, "ef_construction": 30}
+    sizes |= {"num_sub_vectors": 8} if "PQ" in graph_type else {}
+    if builder == "lance":
+        dataset.create_index("v", graph_type, NAME, **sizes)
+    else:
+        indexed(dataset.uri, graph_type, backend, **sizes)
+    dataset = lance.dataset(dataset.uri)
+    assert lance_cuvs.describe_index(dataset).advice == "none"
+    audits.append(dataset, 20)
+    assert lance_cuvs.describe_index(dataset).advice == "update"
+    small = update(dataset, backend=backend)
+    assert small.report.rows_indexed == 20 and len(segment_uuids(dataset)) == 2
+
+    audits.delete_rows(dataset)
+    merged = update(dataset, backend=backend, max_segments=1)
+    assert rows_encoded(merged) == 0 and segment_uuids(dataset) == [merged.uuid]
+    assert (merged.training.index_type, merged.training.m) == (graph_type, 6)
+    assert merged.report.backend == backend
+    for segment in (small, merged):
+        assert_sound(dataset.uri, segment)
+    (row_ids,) = found(dataset, audits.vectors(1, 5), "v", k=1000)
+    assert len(set(row_ids)) == dataset.count_rows() == 378
+
+
+def test_graphs_are_kept_to_two_segments(tmp_path):
+    dataset = audits.create(tmp_path)
+    audits.append(dataset, 5000)
+    indexed(dataset.uri)
+    dataset = lance.dataset(dataset.uri)
+    for count in (100, 1, 1):
+        audits.append(dataset, count)
+        update(dataset)
+        assert len(segment_uuids(dataset)) == 2
+
+
+def test_lance_extends_compacts_and_merges_our_graphs(tmp_path):
+    dataset = audits.create(tmp_path)
+    ours = [*read_graphs(dataset.uri, indexed(dataset.uri, "IVF_HNSW_FLAT", m=6).uuid)]
+    dataset = lance.dataset(dataset.uri)
+    audits.compact(dataset)
+    (remapped,) = segment_uuids(dataset)
+    assert [{**level} for level in next(read_graphs(dataset.uri, remapped))[1]] == ours[0][1]
+
+    audits.append(dataset)
+    audits.add_a_delta(dataset)
+    assert lance_cuvs.update_segment(dataset) is None
+    assert rows_encoded(update(dataset, max_segments=1)) == 0  # its delta has our model
+    audits.delete_rows(dataset)
+    audits.assert_stays_right(dataset, compact_first=True)
+
+
+@pytest.mark.parametrize("builder", ["lance", "ours"])
+def test_an_overwritten_graph_is_built_again_from_its_codes(tmp_path, builder):
+    dataset = audits.create(tmp_path)
+    audits.append(dataset, 2000)
+    if builder == "lance":
+        dataset.create_index("v", "IVF_HNSW_FLAT", NAME, num_partitions=1)
+    else:
+        indexed(dataset.uri, "IVF_HNSW_FLAT")
+    dataset = lance.dataset(dataset.uri)
+    with Path(dataset.uri, "_indices", *segment_uuids(dataset), "index.idx").open("r+b") as file:
+        file.seek(40_960)
+        file.write(bytes(4096))
+    assert "a part of its graphs was overwritten" in lance_cuvs.describe_index(dataset).reason
+
+    result = lance_cuvs.maintain_index(dataset, backend="cpu", commit=COMMIT)
+    assert result.action == "update" and result.report.resumed_rows == 2400
+    assert lance_cuvs.describe_index(dataset).advice == "none"
+    audits.assert_right(dataset)
+
+
+def test_a_damaged_graph_is_not_committed(tmp_path):
+    dataset = audits.create(tmp_path)
+    segment = lance_cuvs.build_segment(dataset, index_type="IVF_HNSW_SQ", backend="cpu")
+    with Path(dataset.uri, "_indices", segment.uuid, "index.idx").open("r+b") as file:
+        file.seek(6000)
+        file.write(b"\1\1")
+    with pytest.raises(lance_cuvs.InvalidSegmentError, match=r"index\.idx no longer matches"):
+        segment.commit_options(dataset)
+
+
+def test_a_plain_part_cannot_join_graphs(tmp_path):
+    dataset = audits.create(tmp_path)
+    indexed(dataset.uri)
+    dataset = lance.dataset(dataset.uri)
+    audits.append(dataset)
+    part = lance_cuvs.build_segment(dataset, index_type="IVF_SQ", fragment_ids=[4], backend="cpu")
+    with pytest.raises(lance_cuvs.InvalidSegmentError, match=r"is IVF_HNSW_SQ.*segment of IVF_SQ"):
+        part.commit_options(dataset)
