@@ -33,9 +33,9 @@ CONTENDERS = {
     "cpu-search": Contender(partial(ours.index, backend="cpu", codes="search"), on_gpu=False),
     "jit-scanners": Contender(partial(ours.index, backend="jit", pages=False)),
     "jit-cold": Contender(partial(ours.index, backend="jit"), slow=True, cold=True),
-    "jit-centroids": Contender(partial(ours.centroids, backend="jit"), slow=True),
     "cuvs": Contender(peers.plain_cuvs, slow=True, imports=_CUVS),
     "cuvs-scanners": Contender(partial(peers.plain_cuvs, scanners=True), slow=True, imports=_CUVS),
+    "cagra": Contender(peers.cagra, slow=True, imports=("cupy", "cuvs.neighbors.cagra")),
     "lance-cpu": Contender(peers.lance_build, on_gpu=False, slow=True),
     "lance-gpu": Contender(
         partial(peers.lance_build, accelerator="cuda"), slow=True, imports=("torch",)

@@ -8,7 +8,6 @@ import lance
 import numpy as np
 
 import lance_cuvs
-from benchmarks.peers import lance_build
 from benchmarks.run import Outcome
 from benchmarks.workloads import Workload
 from lance_cuvs.lance_io.source import Source, Span, split
@@ -36,22 +35,9 @@ def index(
     started = time.perf_counter()
     dataset.commit_existing_index_segments(**segment.commit_options(dataset))
     stages = _stages(segment.training.report, segment.report)
-    stages |= {"write": segment.report.seconds["write"], "commit": time.perf_counter() - started}
+    stages |= {name: segment.report.seconds.get(name, 0) for name in ("write", "link")}
+    stages["commit"] = time.perf_counter() - started
     return Outcome(stages, indexed=True)
-
-
-def centroids(workload: Workload, out: str, *, backend: str) -> Outcome:
-    """Lance builds any type, such as IVF_HNSW_SQ, on our centroids."""
-    training = lance_cuvs.train_ivf(
-        workload.uri,
-        "vector",
-        index_type="IVF_FLAT",
-        metric_type=workload.metric,
-        num_partitions=workload.num_partitions,
-        backend=backend,
-    )
-    lance_build(workload, out, ivf_centroids=training.ivf_centroids())
-    return Outcome({"train": training.report.seconds["total"]}, indexed=True)
 
 
 def build(workload: Workload, out: str, *, backend: str) -> Outcome:

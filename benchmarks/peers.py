@@ -101,6 +101,20 @@ def plain_cuvs(workload: Workload, out: str, *, scanners: bool = False) -> Outco
     return Outcome(stages, finalizing=lambda: options)
 
 
+def cagra(workload: Workload, out: str) -> Outcome:
+    """A graph of one level and nothing else, which is no index. `link` leaves out the reading."""
+    import cupy
+    from cuvs.neighbors import cagra
+
+    column = lance.dataset(workload.uri).to_table()["vector"].combine_chunks()
+    rows = cupy.asarray(column.flatten().to_numpy().reshape(-1, workload.dimension))
+    rows, started = as_cuvs_needs(rows, workload), time.perf_counter()
+    sizes = {"intermediate_graph_degree": 64, "graph_degree": 32}
+    cagra.build(cagra.IndexParams(build_algo="nn_descent", **sizes), rows)
+    cupy.cuda.runtime.deviceSynchronize()
+    return Outcome({"link": time.perf_counter() - started})
+
+
 def _ranges(dataset: lance.LanceDataset, workload: Workload) -> Iterator[Iterable[pa.RecordBatch]]:
     count = _RANGE_BYTES // (4 * workload.dimension)
     for fragment in dataset.get_fragments():

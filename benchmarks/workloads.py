@@ -103,8 +103,9 @@ class Workload:
 
     @property
     def sizes(self) -> dict[str, int]:
-        sizes = {"num_partitions": self.num_partitions}
-        if self.index_type == "IVF_PQ":
+        """A type with graphs has its builder's default partitions."""
+        sizes = {} if "HNSW" in self.index_type else {"num_partitions": self.num_partitions}
+        if self.index_type.endswith("_PQ"):
             sizes["num_sub_vectors"] = self.num_sub_vectors
         return sizes | ({"num_bits": self.num_bits} if self.num_bits else {})
 

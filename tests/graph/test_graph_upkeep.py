@@ -18,11 +18,13 @@ COMMIT = lance.LanceDataset.commit_existing_index_segments
 
 
 @pytest.mark.parametrize("draw", ["blobs", "uneven_blobs", "heavy_tails", "outliers"])
-@pytest.mark.parametrize("count", [1, 6])
-def test_lances_optimize_with_nothing_to_do_leaves_the_graphs_alone(tmp_path, draw, count):
+@pytest.mark.parametrize(("count", "metric"), [(1, "l2"), (6, "l2"), (3, "dot"), (17, "l2")])
+def test_lances_optimize_with_nothing_to_do_leaves_the_graphs_alone(
+    tmp_path, backend, draw, count, metric
+):
     rows = getattr(distributions, draw)(np.random.default_rng(0), 3300).astype(np.float32)
     uri = write(tmp_path, rows[:3000])
-    indexed(uri, num_partitions=count)
+    indexed(uri, backend=backend, num_partitions=count, metric_type=metric)
     for new in (rows[:0], rows[3000:3010], rows[3010:]):
         if len(new):
             write(uri, new, mode="append")
@@ -31,6 +33,13 @@ def test_lances_optimize_with_nothing_to_do_leaves_the_graphs_alone(tmp_path, dr
         before = segment_uuids(dataset, "vector_idx")
         dataset.optimize.optimize_indices()
         assert segment_uuids(dataset, "vector_idx") == before
+
+
+def test_partitions_that_cannot_be_evened_out_warn(tmp_path):
+    rows = distributions.half_copies(np.random.default_rng(0), 2000).astype(np.float32)
+    with pytest.warns(lance_cuvs.QualityWarning) as caught:
+        indexed(write(tmp_path, rows), num_partitions=30)
+    assert any("build every graph again on the CPU" in str(each.message) for each in caught)
 
 
 @pytest.mark.parametrize("graph_type", GRAPH_TYPES)

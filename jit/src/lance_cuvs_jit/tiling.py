@@ -88,9 +88,9 @@ class GraphTiling:
 
     @classmethod
     def of_top_k(cls, family: str) -> GraphTiling:
-        family, stages = ("turing", 1) if family == "turing" else ("ampere", 2)
+        family, stages, blocks = ("turing", 1, 1) if family == "turing" else ("ampere", 2, 3)
         # Beside the stages: two tiles' targets and biases, and each warp's strip.
-        return cls(family, stages, TILE * (2 * stages * PANEL_BYTES + 16 + 4 * STRIP), blocks=3)
+        return cls(family, stages, TILE * (2 * stages * PANEL_BYTES + 16 + 4 * STRIP), blocks)
 
     @classmethod
     def of_pruning(cls, family: str) -> GraphTiling:

@@ -22,6 +22,7 @@ from lance_cuvs.numerics.scaler import EXAMPLES, Scaler
 from lance_cuvs.numerics.screening import unit_rows
 from lance_cuvs.runtime.device import DeviceRows
 from lance_cuvs.training.contract import Trained, TrainingOptions
+from lance_cuvs.training.evenness import even_out
 from lance_cuvs.training.kmeans import repair
 from lance_cuvs.training.stages import fit_codewords, fit_partitions, serve_hubs
 from lance_cuvs.training.weighting import codebook_points
@@ -151,6 +152,8 @@ class _Training:
             sizes = repair(partitions, partitions.step(), self._rng).counts[0]
         else:
             sizes = np.bincount(partitions.assign(), minlength=size)
+        if shape.graph:
+            return even_out(partitions, partitions.step(), shape.metric, self._rng).counts[0]
         served = serve_hubs(partitions, sizes, options, self._rng)
         return served.counts[0] if served else sizes
 

@@ -195,7 +195,7 @@ class LocalLinking:
     ) -> LocalLinking:
         """Plan the linking of partitions of these sizes, or raise if it cannot run."""
         choice = choose(resources.request, shape, linking_seconds(shape, sizes))
-        count = 1 if resources.shard_strategy == "single" else max(np.count_nonzero(sizes), 1)
+        count = 1 if resources.shard_strategy == "single" else max(int(np.count_nonzero(sizes)), 1)
         if resources.shard_strategy == "auto":  # a GPU links a million rows while another starts
             count = min(count, max(int(sizes.sum()) >> 20, 1))
         choice = replace(choice, devices=choice.devices[:count])

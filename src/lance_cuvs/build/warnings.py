@@ -11,6 +11,8 @@ from lance_cuvs.runtime.wording import by_reason
 
 _MAX_SHARE_LEFT_OUT = 0.1
 _MAX_IMBALANCE = 6
+_LANCES_RATIO = 15
+"""The ratio of sizes past which no `target_partition_size` has Lance leave all partitions be."""
 
 
 def left_out_warnings(what: str, kept: int, left_out: Mapping[str, int]) -> list[str]:
@@ -44,4 +46,14 @@ def balance_warnings(sizes: NDArray[np.int64], remedy: str) -> list[str]:
     return [
         f"The largest partition holds {sizes.max() / sizes.mean():.1f} times the mean number of "
         f"rows, so searches that probe it will be slow; {remedy}."
+    ]
+
+
+def graph_warnings(sizes: NDArray[np.int64]) -> list[str]:
+    if len(sizes) == 1 or sizes.max() < _LANCES_RATIO * sizes.min():
+        return []
+    return [
+        f"The partitions hold from {sizes.min():,} to {sizes.max():,} rows, so Lance's "
+        "optimize_indices would join some, and build every graph again on the CPU; lower "
+        "num_partitions, or keep the index up by maintain_index alone."
     ]

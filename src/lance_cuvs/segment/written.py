@@ -77,7 +77,8 @@ def default_partition_size(
     if not report.rows_indexed:
         return max(-(-dataset_rows // num_partitions), 1)
     if shape.graph:
-        sizes = [size for size in report.partition_sizes if size]
-        return math.ceil(math.sqrt(min(sizes) * max(sizes)) * dataset_rows / source_rows)
+        largest = max(report.partition_sizes)
+        smallest = max(min(report.partition_sizes), largest / 15)  # past that, let it join those
+        return math.ceil(math.sqrt(smallest * largest) * dataset_rows / source_rows)
     vectors = report.rows_indexed + min(report.rows_left_out, report.rows_indexed)
     return -(-vectors * dataset_rows // (source_rows * num_partitions))

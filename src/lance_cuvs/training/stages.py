@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from lance_cuvs.model import ModelShape
 from lance_cuvs.training.contract import Trained, TrainingOptions
+from lance_cuvs.training.evenness import even_out
 from lance_cuvs.training.groups import Groups, run_two_levels, start_from
 from lance_cuvs.training.hubs.ascent import favour_hubs, share_found
 from lance_cuvs.training.kmeans import Clusters, Partitions, Step, repair, run_kmeans
@@ -63,6 +64,8 @@ def fit_partitions(
             fewest_seeds=_THEIR_FEWEST_SEEDS if is_grown else _FEWEST_PARTITION_SEEDS,
         )  # fmt: skip
     step = repair(partitions, step, rng)
+    if shape.graph:
+        return even_out(partitions, step, shape.metric, rng), iterations
     return serve_hubs(partitions, step.counts[0], options, rng) or step, iterations
 
 

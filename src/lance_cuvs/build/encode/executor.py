@@ -14,7 +14,12 @@ from lance_cuvs.build.encode.shard_log import ShardLog
 from lance_cuvs.build.encode.shards import EncodingJob, Shard
 from lance_cuvs.build.linking import Linking
 from lance_cuvs.build.tally import Tally
-from lance_cuvs.build.warnings import balance_warnings, left_out_aside, left_out_warnings
+from lance_cuvs.build.warnings import (
+    balance_warnings,
+    graph_warnings,
+    left_out_aside,
+    left_out_warnings,
+)
 from lance_cuvs.lance_io.source import Source
 from lance_cuvs.model import ModelShape
 from lance_cuvs.runtime.errors import InvalidDataError
@@ -55,6 +60,7 @@ def encode_shards(
     if job.source.fragment_ids is None:  # a few fragments may well lie in a few partitions
         remedy = "look for duplicates, or train on this data"
         warnings += balance_warnings(shard_log.partition_sizes, remedy)
+        warnings += graph_warnings(shard_log.partition_sizes) if job.model.graph else []
     return replace(shard_log.completed(report), notes=[*report.notes, *warnings]), warnings
 
 

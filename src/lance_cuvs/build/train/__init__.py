@@ -42,6 +42,7 @@ from lance_cuvs.training.search_codes import training as search
 
 _TYPICAL_ITERATIONS = 20
 _FEWEST_CODEBOOK_ROWS = 1 << 16
+_FEWEST_GRAPH_ROWS = 1 << 14
 _MOSTLY_VALID = 0.8
 
 
@@ -111,7 +112,9 @@ def _train(
             _require_rows(job, rows, tally)
 
             with ThreadPoolExecutor(1, "lance-cuvs-poll") as pool:
-                voters = polled.among_first(rows if job.centroids is None else 0)
+                voters = polled.among_first(
+                    rows if job.centroids is None and not shape.graph else 0
+                )
                 votes = pool.submit(hubs.poll, voters, source.num_vectors, shape.metric, spec.seed)
                 options = TrainingOptions(
                     plan.codebook_rows, spec.max_iters, spec.seed, progress, votes.result,
@@ -188,6 +191,8 @@ def wanted_rows(job: TrainingJob) -> int:
     """Return the number of rows that the training sample should have, if memory allows."""
     quantizer, wanted = job.shape.quantizer, job.spec.sample_rate * fewest_sample_rows(job.shape)
     observed = quantizer.observed_rows if job.spec.index_type else FEWEST_ROWS
+    if job.shape.graph:  # so few partitions would get too small a sample to come out even
+        wanted = max(wanted, _FEWEST_GRAPH_ROWS * (job.shape.num_partitions > 1))
     return min(max(wanted, observed), available_rows(job))
 
 

@@ -71,7 +71,11 @@ def index_tail(
     metadata, buffers = {IVF_KEY: "1", INDEX_KEY: _json(described)}, [ivf]
     if graphs and model.graph:
         params = {"max_level": MAX_LEVELS, **asdict(model.graph), "prefetch_distance": 2}
-        notes = [_json(each._asdict() | {"params": params}) for each in graphs.graphs]
+        # Lance's compaction fails unless each is, byte for byte, what Lance would write.
+        notes = [
+            _json({"entry_point": entry_point, "params": params, "level_offsets": offsets})
+            for entry_point, offsets in graphs.graphs
+        ]
         buffers.append(np.array(graph_extents, "<u8").tobytes())
         metadata |= {GRAPHS_KEY: _json(notes), GRAPH_EXTENTS_KEY: str(len(buffers))}
     else:

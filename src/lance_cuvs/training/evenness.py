@@ -1,0 +1,55 @@
+"""Evening out the partitions of a type with graphs.
+
+Lance's `optimize_indices` builds every graph again on the CPU, even with no new rows, unless one
+`target_partition_size` is within 4 times of every partition. k-means gives outliers far less.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lance_cuvs.numerics.metric import Metric
+from lance_cuvs.training.kmeans import Partitions, Step
+
+_MOST_RATIO = 8
+"""The largest partition over the smallest. Half of Lance's 16 is left for chance and for growth."""
+_NUDGE = 0.02
+"""How far the halves of a split lie from its centroid, as a share of its rows' usual distance."""
+_MOST_MOVES = 64
+
+
+def is_uneven(sizes: NDArray[np.int64]) -> bool:
+    return bool(sizes.max() > _MOST_RATIO * sizes.min())
+
+
+def even_out(partitions: Partitions, step: Step, metric: Metric, rng: np.random.Generator) -> Step:
+    """Move the smallest partitions' centroids, to cut the largest in halves.
+
+    No k-means follows, as that would draw them back to the outliers.
+    """
+    best = step, partitions.stored().copy()
+    for _ in range(_MOST_MOVES):
+        sizes, centroids = step.counts[0], partitions.stored().astype(np.float64)
+        if not is_uneven(sizes):
+            return step
+        order = np.argsort(sizes, kind="stable")
+        for small, large in zip(order[: len(order) // 2], order[::-1], strict=False):
+            if sizes[large] <= _MOST_RATIO * sizes[small]:
+                break
+            centre, way = centroids[large].copy(), rng.standard_normal(centroids.shape[1])
+            if metric.by_dot:  # the halves must stay equally long
+                way -= centre * (way @ centre) / (centre @ centre or 1)
+            distance = np.sqrt(step.errors[0, large] / sizes[large])
+            way *= _NUDGE * distance / (np.linalg.norm(way) or 1)
+            centroids[small], centroids[large] = centre + way, centre - way
+        partitions.adopt(centroids)
+        step = partitions.step()
+        if _evenness(step) > _evenness(best[0]):
+            best = step, partitions.stored().copy()
+    partitions.adopt(best[1])  # copies of one row cannot be cut
+    return partitions.step()
+
+
+def _evenness(step: Step) -> float:
+    return float(step.counts.min() / step.counts.max())
