@@ -52,6 +52,7 @@ def test_any_lists_are_connected_without_losing_an_edge(seed):
     pools = [np.flatnonzero(groups == each)[: rng.choice([2, rows])] for each in groups]
     lists = np.int32([rng.choice(pool, width) for pool in pools])
     lists[rng.random(lists.shape) < rng.choice([0, 0.5, 1])] = -1
+    lists[:, -2:] = -1
     root, before = int(rng.integers(rows)), lists.copy()
     assert (count_cut_off(lists, root) == 0) == is_strongly_connected(as_dict(lists))
 

@@ -13,8 +13,6 @@ from lance_cuvs.graph.placing import Placing
 from lance_cuvs.graph.steps import CANDIDATES, MIXER, ROW_MASK, Among, Cells, Pruning
 from samples import blobs
 
-KEEP_ALL = Pruning(alpha=1.0, fill=CANDIDATES, keep=CANDIDATES, width=None)
-
 
 @contextmanager
 def stored(name, rows, origin=None, most_bytes=1 << 30):
@@ -40,6 +38,11 @@ def cheapest(costs, owner, allowed):
     return sorted(allowed, key=lambda row: (costs[owner, row], (row ^ owner * MIXER) & ROW_MASK))
 
 
+def in_order(steps, points, lists):
+    every = Pruning(alpha=1.0, fill=CANDIDATES, keep=CANDIDATES)
+    return steps.rows_of(steps.prune(points, lists, every), CANDIDATES)
+
+
 def lists_of(neighbours):
     return [each[each >= 0].tolist() for each in neighbours]
 
@@ -51,7 +54,7 @@ def lists_of(neighbours):
 def test_the_nearest_bytes_are_exact_even_in_ties(backend, rows, dimension, top, among):
     data = codes(rows, dimension, top)
     with stored(backend, data) as (steps, points):
-        found = steps.neighbours(points, steps.nearest(points, points, CANDIDATES, among), KEEP_ALL)
+        found = in_order(steps, points, steps.nearest(points, points, CANDIDATES, among))
     costs = squares_between(data)
     for row, listed in enumerate(lists_of(found)):
         allowed = range(row) if among == Among.EARLIER else set(range(rows)) - {row}
@@ -64,7 +67,7 @@ def test_the_nearest_floats_are_nearly_those_of_float64(backend, scale, offset, 
     data = (blobs(400, 24, np.float64) + offset) * scale
     with stored(backend, data, 0.0 if by_dot else None) as (steps, points):
         candidates = steps.nearest(points, points, CANDIDATES, Among.OTHERS)
-        found = steps.neighbours(points, candidates, KEEP_ALL)
+        found = in_order(steps, points, candidates)
     costs = -data @ data.T if by_dot else squares_between(data)
     np.fill_diagonal(costs, np.inf)
     true = np.argsort(costs)[:, :CANDIDATES]
@@ -82,7 +85,7 @@ def test_a_row_sees_exactly_the_members_of_its_nearest_cells(backend):
         lists = steps.nearest_in_cells(
             points, cells, probes, Among.OTHERS, lambda: rounds.append(1)
         )
-        found = steps.neighbours(points, lists, KEEP_ALL)
+        found = in_order(steps, points, lists)
     costs, members = squares_between(data), np.split(cells.members, starts[1:-1])
     assert len(rounds) == 3
     for row, listed in enumerate(lists_of(found)):
@@ -102,15 +105,17 @@ def test_a_cells_mean_is_the_nearest_centre_of_its_tight_cluster(backend):
 
 
 @pytest.mark.parametrize(
-    "pruning", [Pruning(1.0, 0, 5, None), Pruning(1.25, 6, 12, 16), Pruning(1.0, 2, 64, 128)]
+    ("pruning", "links_back"),
+    [(Pruning(1.0, 0, 5), False), (Pruning(1.25, 6, 12), True), (Pruning(2.0, 30, 64), True)],
 )
 @pytest.mark.parametrize("by_dot", [False, True])
-def test_pruning_keeps_what_no_kept_row_hides(backend, pruning, by_dot):
+def test_pruning_keeps_what_no_kept_row_hides(backend, pruning, links_back, by_dot):
     data = codes(200, 66, 8) + 1
     data[150:] = data[:2].repeat(25, axis=0)
     with stored(backend, data, 0.0 if by_dot else None) as (steps, points):
         candidates = steps.nearest(points, points, CANDIDATES, Among.OTHERS)
-        found = lists_of(steps.neighbours(points, candidates, pruning))
+        pruned = steps.prune(points, candidates, pruning)
+        found = lists_of(steps.rows_of(steps.link_back(pruned) if links_back else pruned, 50))
 
     values = data.astype(np.float64)
     between = squares_between(data)
@@ -125,8 +130,8 @@ def test_pruning_keeps_what_no_kept_row_hides(backend, pruning, by_dot):
                 kept.append(each)
         kept = kept[: pruning.keep]
         wanted.append(kept + [e for e in near if e not in kept][: max(pruning.fill - len(kept), 0)])
-    back = [[r for r in range(200) if pruning.width and row in wanted[r]] for row in range(200)]
-    wanted = [cheapest(costs, r, {*wanted[r], *back[r]})[: pruning.width] for r in range(200)]
+    back = [[r for r in range(200) if links_back and row in wanted[r]] for row in range(200)]
+    wanted = [cheapest(costs, r, {*wanted[r], *back[r]})[:50] for r in range(200)]
     # Under dot the weights are rounded, which can turn a tie.
     assert np.mean([a == b for a, b in zip(found, wanted, strict=True)]) >= (0.9 if by_dot else 1)
 

@@ -238,8 +238,7 @@ extern "C" __global__ __launch_bounds__(TILE, 3) void keep_nearest(
 _PRUNING = r"""
 extern "C" __global__ void prune(
         const char* points, long long panels, const float* halves, const float* biases,
-        const float* weights, long long* lists, long long keep, long long* both, long long length,
-        double alpha, long long fill) {
+        const float* weights, long long* lists, double alpha, long long fill, long long keep) {
     __shared__ Panel<CANDIDATES> candidates;
     __shared__ long long words[CANDIDATES], sorted[CANDIDATES];
     __shared__ int rows[CANDIDATES];
@@ -252,6 +251,10 @@ extern "C" __global__ void prune(
         rank += words[other] < key || (words[other] == key && other < thread);
     sorted[rank] = key;
     int filled = __syncthreads_count(key < EMPTY);
+    if (filled <= fill) {
+        lists[rank] = key;
+        return;
+    }
 
     key = sorted[thread];
     int row = rows[thread] = key < EMPTY ? row_of(key, owner) : owner;
@@ -292,10 +295,7 @@ extern "C" __global__ void prune(
         left = present & ~kept;
         kept |= left & -left;
     }
-    if (kept >> thread & 1) {
-        int place = __popcll(kept & ~(~0ULL << thread));
-        lists[place] = both[owner * length + place] = key;
-    }
+    if (kept >> thread & 1) lists[__popcll(kept & ~(~0ULL << thread))] = key;
     if (thread >= __popcll(kept)) lists[thread] = EMPTY;
 }
 """
@@ -325,15 +325,12 @@ extern "C" __global__ void place_askers(
     if (THREAD < count) askers[atomicAdd(counts + labels[THREAD], 1)] = THREAD;
 }
 
-extern "C" __global__ void link_back(
-        const long long* lists, long long keep, long long* both, long long length,
-        long long count) {
-    long long row = THREAD / keep;
-    long long key = row < count ? lists[row * CANDIDATES + THREAD % keep] : EMPTY;
+extern "C" __global__ void link_back(const long long* lists, long long count, long long* both) {
+    long long row = THREAD / CANDIDATES, key = row < count ? lists[THREAD] : EMPTY;
     if (key == EMPTY) return;
     int other = row_of(key, row);
     key = key_of(cost_of(key), row, other);
-    long long *place = both + other * length, *end = place + length;
+    long long *place = both + (long long)other * CANDIDATES, *end = place + CANDIDATES;
     while (place < end && *(volatile long long*)place < key) place++;
     for (; place < end && key != EMPTY; place++) {
         long long earlier = atomicMin(place, key);
@@ -342,10 +339,11 @@ extern "C" __global__ void link_back(
 }
 
 extern "C" __global__ void list_rows(
-        const long long* lists, long long first, long long count, long long length, int* out) {
-    if (THREAD >= count * length) return;
-    long long key = lists[first * length + THREAD];
-    out[THREAD] = key < EMPTY ? row_of(key, first + THREAD / length) : -1;
+        const long long* lists, long long first, long long count, long long length,
+        long long width, int* out) {
+    if (THREAD >= count * width) return;
+    long long owner = first + THREAD / width, key = lists[owner * length + THREAD % width];
+    out[THREAD] = key < EMPTY ? row_of(key, owner) : -1;
 }
 """
 

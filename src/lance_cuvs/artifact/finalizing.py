@@ -130,7 +130,9 @@ def partition_size_option(stored: StoredArtifact, source: Source | None) -> dict
         dataset_rows = stored.inventory.provenance.dataset_rows
     elif source:
         dataset_rows = source.whole().num_rows
-    size = default_partition_size(report, source_rows, dataset_rows, num_partitions)
+    size = default_partition_size(
+        report, source_rows, dataset_rows, stored.training.to_model().shape
+    )
     is_lances_own = size == -(-dataset_rows // num_partitions) and not (
         stored.origin.fragment_ids or (source and source.column.multivector)
     )

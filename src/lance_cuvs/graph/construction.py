@@ -43,9 +43,31 @@ class Probing(NamedTuple):
         return cls(rows // cell_rows, min(max(scanned // cell_rows, 4), CANDIDATES))
 
 
-def level_sizes(rows: int, params: GraphParams) -> list[int]:
-    above = (rows // params.m**level for level in range(1, MAX_LEVELS))
-    return [rows, *(size for size in above if size > 1)]
+class Sizes(NamedTuple):
+    """How many edges of each kind a row gets. benchmarks/graphs.py checks any change."""
+
+    nearest: Pruning
+    crowded: Pruning
+    """For a row that too many link to. It leaves places for long edges."""
+    earlier: Pruning
+    width: int
+    upper_keep: int
+    upper_width: int
+    """Few, as above level 0 a search only walks downhill, and pays for each edge at each step."""
+
+    @classmethod
+    def of(cls, params: GraphParams, by_dot: bool) -> Sizes:
+        def scaled(at_20: int, least: int) -> int:
+            return max(at_20 * params.m // 20, least)
+
+        alpha, width = max(1.05 * (params.m / 20) ** 0.2, 1.0), min(2 * params.m, CANDIDATES)
+        near = 4 * width // 5 - (width < 16)
+        # Under dot, rows that are near but hidden are of no use, and long edges are of more.
+        fill, long = (0, params.m) if by_dot else (scaled(6, 2), scaled(8, 3))
+        return cls(
+            Pruning(alpha, fill, params.m), Pruning(alpha, near, near), Pruning(1.1, 0, long),
+            width, upper_keep=scaled(6, 3), upper_width=scaled(16, 4),
+        )  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -58,44 +80,36 @@ class Construction:
     """Called often, with the share of the work that is done. It may raise, to stop the work."""
 
     def graph(self, points: Any, rows: int) -> Graph:
-        m, (_, *sizes) = self.params.m, level_sizes(rows, self.params)
+        steps, sizes = self.steps, Sizes.of(self.params, self.by_dot)
         order = self._sample(rows, -(-rows // _EARLY_SHARE))
-        # Under dot, rows that are near but hidden are of no use, and long edges are of more.
-        fill, long_edges = (0, m) if self.by_dot else (m // 2, max(2 * m // 5, 3))
-        earlier = self._earlier_neighbours(points, order, long_edges)
+        earlier = self._earlier_neighbours(points, order, sizes.earlier)
 
-        alpha = max(1.05 * (m / GraphParams().m) ** 0.2, 1.0)
-        candidates = self._candidates(points, rows, Among.OTHERS)
-        bottom = self.steps.neighbours(points, candidates, Pruning(alpha, fill, m, 2 * m))
-        room = 2 * m - SPARE_PLACES
-        bottom[order, room - 3 * m // 10 : room] = -1  # so that some long edges always fit
-        add_both_ways(bottom, order, earlier, room)
+        lists = steps.prune(points, self._candidates(points, rows, Among.OTHERS), sizes.nearest)
+        lists = steps.prune(points, steps.link_back(lists), sizes.crowded)
+        bottom = steps.rows_of(lists, sizes.width)
+        add_both_ways(bottom, order, earlier, sizes.width - SPARE_PLACES)
         connect(bottom, int(order[0]))
 
-        upper = [self._upper_level(order[:size], earlier[:size]) for size in sizes]
-        return Graph(int(order[0]), [Level(np.arange(rows, dtype=np.int32), bottom), *upper])
+        levels = [Level(np.arange(rows, dtype=np.int32), bottom)]
+        while (rows := rows // self.params.m) > 1 and len(levels) < MAX_LEVELS:
+            levels.append(_upper_level(order[:rows], earlier[:rows, : sizes.upper_keep], sizes))
+        return Graph(int(order[0]), levels)
 
     def _earlier_neighbours(
-        self, points: Any, order: NDArray[np.int32], keep: int
+        self, points: Any, order: NDArray[np.int32], pruning: Pruning
     ) -> NDArray[np.int32]:
         """Link each of these rows to some before it. Rows are named by their place in `order`."""
-        kept, size = np.empty((len(order), keep), np.int32), len(order)
+        kept, size = np.empty((len(order), pruning.keep), np.int32), len(order)
         while True:
             early = self.steps.means(points, Cells.singly(order[:size]))
             candidates = self._candidates(early, size, Among.EARLIER)
-            kept[:size] = self.steps.neighbours(early, candidates, Pruning(1.0, 0, keep, None))
+            kept[:size] = self.steps.rows_of(
+                self.steps.prune(early, candidates, pruning), pruning.keep
+            )
             self.steps.free(early)
             if self._probing(size, Among.EARLIER) is None:
                 return kept
             size //= _EARLIER_STEP  # the cells of so many hold too few of the very first
-
-    def _upper_level(self, members: NDArray[np.int32], earlier: NDArray[np.int32]) -> Level:
-        # A search only walks downhill here, and pays for each neighbour at each step.
-        keep, width = max(3 * self.params.m // 10, 3), max(4 * self.params.m // 5, 4)
-        places = np.full((len(members), width), -1, np.int32)
-        add_both_ways(places, np.arange(len(members), dtype=np.int32), earlier[:, :keep], width)
-        ascending = members.argsort()
-        return Level(members[ascending], np.append(members, np.int32(-1))[places[ascending]])
 
     def _probing(self, rows: int, among: Among) -> Probing | None:
         share = _EARLY_SHARE if among == Among.EARLIER else 1
@@ -136,6 +150,13 @@ class Construction:
 
     def _sample(self, rows: int, count: int) -> NDArray[np.int32]:
         return self.rng.choice(rows, count, replace=False).astype(np.int32)
+
+
+def _upper_level(members: NDArray[np.int32], earlier: NDArray[np.int32], sizes: Sizes) -> Level:
+    places = np.full((len(members), sizes.upper_width), -1, np.int32)
+    add_both_ways(places, np.arange(len(members), dtype=np.int32), earlier, sizes.upper_width)
+    ascending = members.argsort()
+    return Level(members[ascending], np.append(members, np.int32(-1))[places[ascending]])
 
 
 def sorted_by_label(labels: NDArray[np.integer]) -> NDArray[np.int32]:

@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 from lance_cuvs.numerics.compiler import Array, Code, Value, Variable, run
 
 SPARE_PLACES = 2
-"""The places at the end of each list that `connect` takes over."""
+"""The places at the end of each list that must be left free for `connect`."""
 _UNSEEN, _REACHED, _RETURNS = 0, 1, 3
 _ROWS_AHEAD = 8
 
 
 def connect(neighbours: NDArray[np.int32], root: int) -> None:
     """Add edges, so that `root` reaches every row, and every row reaches `root`."""
-    neighbours[:, -SPARE_PLACES:] = -1
     _walk(neighbours, root, parents=np.empty(len(neighbours), np.int32))
 
 

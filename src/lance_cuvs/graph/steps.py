@@ -67,8 +67,6 @@ class Pruning(NamedTuple):
     fill: int
     """The fewest to keep: the nearest of the hidden make up for any lack."""
     keep: int
-    width: int | None
-    """The length of a list that also has the rows that kept this one. None is for no such rows."""
 
 
 class Steps(Protocol[Points, Lists]):
@@ -100,5 +98,11 @@ class Steps(Protocol[Points, Lists]):
     ) -> Lists:
         """List each point's cheapest `CANDIDATES`, within the cells that `probes` lists for it."""
 
-    def neighbours(self, points: Points, candidates: Lists, pruning: Pruning) -> NDArray[np.int32]:
-        """Prune the candidates, and return lists of rows, nearest first and padded with -1."""
+    def prune(self, points: Points, lists: Lists, pruning: Pruning) -> Lists:
+        """Prune lists of `CANDIDATES` places. What is kept comes first, in order of cost."""
+
+    def link_back(self, lists: Lists) -> Lists:
+        """Add to each pruned list the rows that list its owner, as far as the cheapest fit."""
+
+    def rows_of(self, lists: Lists, width: int) -> NDArray[np.int32]:
+        """Return the rows in each list's first `width` places, padded with -1."""

@@ -204,8 +204,7 @@ def prune(
                     count.value += 1
         return chosen.value, count.value
 
-    for row in code.range(first, last):
-        keys = lists.after(row * CANDIDATES)
+    def thin(row: Value, keys: Array) -> None:
         chosen, count = choose(row, keys)
         lack, end = Variable(fill - count), Variable(code.full(0, "int64"))
         for place in code.range(0, CANDIDATES):
@@ -216,49 +215,36 @@ def prune(
                 end.value += 1
                 lack.value += was_chosen - 1
 
+    for row in code.range(first, last):
+        keys = lists.after(row * CANDIDATES)
+        with code.when((fill < CANDIDATES) & (keys[code.min(fill, CANDIDATES - 1)] < EMPTY)):
+            thin(row, keys)
 
-def list_neighbours(
-    code: Code,
-    lists: Array,
-    count: Value,
-    first: Value,
-    last: Value,
-    links_back: Value,
-    both: Array,
-    length: Value,
-    out: Array,
+
+def link_back(
+    code: Code, lists: Array, count: Value, first: Value, last: Value, both: Array
 ) -> None:
-    """Write the neighbours of the rows `first` to `last`: those they kept, and any that kept them.
+    """Insert in the sorted lists of `both`, from `first` to `last`, the rows that list them."""
 
-    `both` starts empty, and has `length` keys for each of these rows.
-    """
-
-    def insert(row: Value, key: Value) -> None:
-        keys, rank = both.after((row - first) * length), Variable(code.full(0, "int64"))
-        with code.when(key < keys[length - 1]):
-            for _ in code.repeat(lambda: keys[rank.value] < key):
-                rank.value += 1
-            moved = Variable(
-                code.where(keys[rank.value].equals(key), code.full(EMPTY, "int64"), key)
-            )
-            for _ in code.repeat(lambda: (moved.value < EMPTY) & (rank.value < length)):
-                moved.value, keys[rank.value] = keys[rank.value], moved.value
-                rank.value += 1
+    def insert(keys: Array, key: Value) -> None:
+        rank = Variable(code.full(0, "int64"))
+        for _ in code.repeat(lambda: keys[rank.value] < key):
+            rank.value += 1
+        moved = Variable(code.where(keys[rank.value].equals(key), code.full(EMPTY, "int64"), key))
+        for _ in code.repeat(lambda: (moved.value < EMPTY) & (rank.value < CANDIDATES)):
+            moved.value, keys[rank.value] = keys[rank.value], moved.value
+            rank.value += 1
 
     def link(row: Value) -> None:
         keys, place = lists.after(row * CANDIDATES), Variable(code.full(0, "int64"))
         for _ in code.repeat(lambda: place.value < CANDIDATES):
             key = keys[place.value]
             other = _row_of(key, row)
-            with code.when((key < EMPTY) & (row >= first) & (row < last)):
-                insert(row, key)
-            with code.when((key < EMPTY) & (other >= first) & (other < last) & (links_back > 0)):
-                insert(other, _key(_cost_of(key), row, other))
+            with code.when((key < EMPTY) & (other >= first) & (other < last)):
+                theirs, back = both.after(other * CANDIDATES), _key(_cost_of(key), row, other)
+                with code.when(back < theirs[CANDIDATES - 1]):
+                    insert(theirs, back)
             place.value = code.where(key < EMPTY, place.value + 1, CANDIDATES)
 
     for row in code.range(0, count):
         link(row)
-    for row in code.range(first, last):
-        for slot in code.range(0, length):
-            key = both[(row - first) * length + slot]
-            out[row * length + slot] = code.where(key < EMPTY, _row_of(key, row), -1)

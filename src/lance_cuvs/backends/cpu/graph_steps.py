@@ -105,7 +105,8 @@ class HostSteps:
         among: Among,
         on_probe: Callable[[], object],
     ) -> Keys:
-        _sort(probes)  # the nearest cell leaves the others little to add
+        # The nearest cell first, as it leaves the others little to add.
+        _each(lambda part: probes[part].sort(), slices(len(probes), 16 * _TASK_ROWS))
         lists = _empty_lists(len(probes), CANDIDATES)
         # In one round a row is in one task, so no two threads share a list.
         for column in probes.T:
@@ -116,46 +117,54 @@ class HostSteps:
             on_probe()
         return lists
 
-    def neighbours(
-        self, points: HostPoints, candidates: Keys, pruning: Pruning
-    ) -> NDArray[np.int32]:
+    def prune(self, points: HostPoints, lists: Keys, pruning: Pruning) -> Keys:
         count, width = points.rows.shape
-        length = pruning.width or pruning.keep
-        neighbours = mapped((count, length), np.int32)
 
         def prune(part: slice) -> None:
+            lists[part].sort()
             run(
                 graph_kernels.prune, rows=points.rows, centre=points.frame.centre, width=width,
                 halves=points.halves, biases=points.biases, weights=points.weights,
-                first=part.start, last=min(part.stop, count), lists=candidates,
-                alpha=pruning.alpha, fill=pruning.fill, keep=pruning.keep,
+                first=part.start, last=min(part.stop, count), lists=lists, **pruning._asdict(),
                 scratch=np.empty((pruning.keep, width), np.float32),
             )  # fmt: skip
 
+        _each(prune, slices(count, _TASK_ROWS))
+        return lists
+
+    def link_back(self, lists: Keys) -> Keys:
+        count, both = len(lists), mapped(lists.shape, np.int64)
+
         def link(part: slice) -> None:
+            both[part] = lists[part]
             first, last, _ = part.indices(count)
             run(
-                graph_kernels.list_neighbours, lists=candidates, count=count, first=first, last=last,
-                both=np.full((last - first, length), EMPTY), length=length,
-                links_back=int(pruning.width is not None), out=neighbours,
-            )  # fmt: skip
+                graph_kernels.link_back, lists=lists, count=count, first=first, last=last, both=both
+            )
 
-        _sort(candidates)
-        _each(prune, slices(count, _TASK_ROWS))
         # Each part reads every list, so there are no more than threads.
         _each(link, slices(count, max(-(-count // stage_threads()), _TASK_ROWS)))
-        return neighbours
+        return both
+
+    def rows_of(self, lists: Keys, width: int) -> NDArray[np.int32]:
+        rows = mapped((len(lists), width), np.int32)
+
+        def convert(part: slice) -> None:
+            keys = lists[part, :width]
+            rows[part] = np.where(keys < EMPTY, _rows_of(keys.T, part.start).T, -1)
+
+        _each(convert, slices(len(lists), 4 * _TASK_ROWS))
+        return rows
 
 
 def steps_bytes(shape: ModelShape, rows: int) -> int:
     """Return the most memory that a partition's points, lists and threads take."""
-    assert shape.graph is not None
     point = (shape.dimension + vector_lanes()) * (
         1 if shape.quantizer.index_type == "IVF_SQ" else 4
     )
-    lists = 8 * CANDIDATES + max(2 * CANDIDATES, 16 * shape.graph.m)
+    lists = 2 * 8 * CANDIDATES
     scratch = 32 * max(_CACHED_VALUES, tile_rows() * shape.dimension)
-    return rows * (point + point // 4 + lists + 48) + stage_threads() * scratch
+    return rows * (point + max(point // 4 + lists // 4, lists) + 48) + stage_threads() * scratch
 
 
 def _exhaustively(
@@ -207,13 +216,10 @@ def _empty_lists(count: int, width: int) -> Keys:
     return lists
 
 
-def _sort(lists: Keys) -> None:
-    _each(lambda part: lists[part].sort(), slices(len(lists), 16 * _TASK_ROWS))
-
-
-def _rows_of(keys: Keys) -> NDArray[np.int32]:
-    """Return the row in a key of each list."""
-    return ((keys ^ np.arange(len(keys)) * MIXER) & ROW_MASK).astype(np.int32)
+def _rows_of(keys: Keys, first: int = 0) -> NDArray[np.int32]:
+    """Return the rows in keys. Along the last axis, they are of the lists from `first` on."""
+    owners = np.arange(first, first + keys.shape[-1])
+    return ((keys ^ owners * MIXER) & ROW_MASK).astype(np.int32)
 
 
 def _each(work: Callable[[slice], object], parts: Iterable[slice]) -> None:

@@ -39,8 +39,6 @@ def least_device_bytes(rows: int) -> int:
 
 def linking_memory(shape: ModelShape, rows: int) -> Memory:
     """Return the most that a partition takes: its points, and the lists of two steps."""
-    assert shape.graph is not None
-    point = 2 * PANEL_WIDTH * panels_of(shape.dimension)
-    lists = 8 * CANDIDATES + max(4 * CANDIDATES, 16 * shape.graph.m)
-    # The copy of the early rows, with their lists, or a sample for k-means, is at most a quarter.
-    return Memory(0, rows * (point + point // 4 + lists) + least_device_bytes(rows))
+    point, lists = 2 * PANEL_WIDTH * panels_of(shape.dimension), 2 * 8 * CANDIDATES
+    # Before those, the early rows have a copy and lists, or k-means has its sample.
+    return Memory(0, rows * (point + max((point + lists) // 4, lists)) + least_device_bytes(rows))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -103,7 +103,7 @@ class DeviceSteps:
     def nearest_labels(self, points: DevicePoints, centres: DevicePoints) -> NDArray[np.int32]:
         lists = self._empty_lists(points.count, 1)
         self._keep_nearest(points, points.halves, centres, centres.halves, lists, Among.ALL)
-        labels = self._rows_of(lists, centres.count)[:, 0]
+        labels = self._downloaded(lists, 1, centres.count)[:, 0]
         if labels.min() < 0:
             raise DeviceError("The GPU found no centre for a row of a graph; repeat the call.")
         return labels
@@ -156,19 +156,22 @@ class DeviceSteps:
         memory.free(labels, members, starts, askers, tile_cells, counts)
         return lists
 
-    def neighbours(
-        self, points: DevicePoints, candidates: DeviceLists, pruning: Pruning
-    ) -> NDArray[np.int32]:
-        count, both = points.count, self._empty_lists(points.count, pruning.width or pruning.keep)
-        lists = {"lists": candidates.keys, "keep": pruning.keep}
-        lists |= {"both": both.keys, "length": both.length}
+    def prune(self, points: DevicePoints, lists: DeviceLists, pruning: Pruning) -> DeviceLists:
         self._launch(
-            "prune", count, **points.described(), **lists, alpha=pruning.alpha, fill=pruning.fill
+            "prune", lists.count, **points.described(), lists=lists.keys, **pruning._asdict()
         )
-        if pruning.width:
-            self._launch("link_back", -(-count * pruning.keep // THREADS), **lists, count=count)
-        self._memory.free(candidates.keys)
-        return self._rows_of(both, count)
+        return lists
+
+    def link_back(self, lists: DeviceLists) -> DeviceLists:
+        both = self._memory.large(lists.keys.size, np.int64)
+        self._workspace.copy(both.pointer, lists.keys.pointer, both.nbytes)
+        blocks = -(-both.size // THREADS)
+        self._launch("link_back", blocks, lists=lists.keys, count=lists.count, both=both)
+        self._memory.free(lists.keys)
+        return replace(lists, keys=both)
+
+    def rows_of(self, lists: DeviceLists, width: int) -> NDArray[np.int32]:
+        return self._downloaded(lists, width, lists.count)
 
     def _keep_nearest(
         self,
@@ -189,15 +192,15 @@ class DeviceSteps:
             lists=lists.keys, length=lists.length,
         )  # fmt: skip
 
-    def _rows_of(self, lists: DeviceLists, limit: int) -> NDArray[np.int32]:
+    def _downloaded(self, lists: DeviceLists, width: int, limit: int) -> NDArray[np.int32]:
         """Download and free the lists. They are checked, as the host will use them as addresses."""
-        rows = mapped((lists.count, lists.length), np.int32)
+        rows = mapped((lists.count, width), np.int32)
         staging = self._memory.small(min(rows.size, STAGING_BYTES // 4), np.int32)
-        for part in slices(lists.count, staging.size // lists.length):
+        for part in slices(lists.count, staging.size // width):
             out = rows[part]
             self._launch(
                 "list_rows", -(-out.size // THREADS), lists=lists.keys, first=part.start,
-                count=len(out), length=lists.length, out=staging,
+                count=len(out), length=lists.length, width=width, out=staging,
             )  # fmt: skip
             self._workspace.download(out, staging.pointer)
             if out.min() < -1 or out.max() >= limit:

@@ -117,6 +117,10 @@ class Workspace:
         self._copy_out(values, pointer)
         self.wait()
 
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Queue a copy between two places that kernels can reach."""
+        checked(driver.cuMemcpyAsync(target, source, size, self.stream), "copying")
+
     def fill(self, pointer: int, size: int, byte: int = 0) -> None:
         checked(driver.cuMemsetD8Async(pointer, byte, size, self.stream), "clearing memory")
 

@@ -42,19 +42,19 @@ def place_askers(labels: I32s, count: Int, counts: I32Address, askers: I32s) -> 
         askers[ptx.atomic_add(counts + 4 * labels[row], 1)] = row
 
 
-def link_back(lists: I64s, keep: Int, both: Address, length: Int, count: Int) -> None:
+def link_back(lists: I64s, count: Int, both: Address) -> None:
     """Insert each row in the sorted lists of those that it kept.
 
     Each place keeps the lesser of two keys and passes the other on, so any order ends the same.
     """
     at = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
-    row = at // keep
-    key = lists[row * CANDIDATES + at % keep] if row < count else EMPTY
+    row = at // CANDIDATES
+    key = lists[at] if row < count else EMPTY
     if key == EMPTY:
         return
     other = row_of(key, row)
     key = key_of(cost_of(key), row, other)
-    place, end = both + 8 * other * length, both + 8 * (other + 1) * length
+    place, end = both + 8 * other * CANDIDATES, both + 8 * (other + 1) * CANDIDATES
     while place < end and ptx.load_changing(place) < key:  # keys only ever fall
         place += 8
     while place < end and key != EMPTY:
@@ -63,8 +63,9 @@ def link_back(lists: I64s, keep: Int, both: Address, length: Int, count: Int) ->
         place += 8
 
 
-def list_rows(lists: I64s, first: Int, count: Int, length: Int, out: I32s) -> None:
+def list_rows(lists: I64s, first: Int, count: Int, length: Int, width: Int, out: I32s) -> None:
     at = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
-    if at < count * length:
-        key = lists[first * length + at]
-        out[at] = row_of(key, first + at // length) if key < EMPTY else -1
+    if at < count * width:
+        owner = first + at // width
+        key = lists[owner * length + at % width]
+        out[at] = row_of(key, owner) if key < EMPTY else -1

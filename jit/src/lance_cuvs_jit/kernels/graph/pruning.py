@@ -20,13 +20,10 @@ def specialised(tiling: GraphTiling) -> Kernel:
         biases: F32s,
         weights: F32s,
         lists: I64s,
-        keep: Int,
-        both: I64s,
-        length: Int,
         alpha: Real,
         fill: Int,
+        keep: Int,
     ) -> None:
-        """Leave the kept keys in order in the first `keep` places, and copy them to `both`."""
         words = cuda.shared.array(CANDIDATES, np.int64)
         ordered, rows = (
             cuda.shared.array(CANDIDATES, np.int64),
@@ -44,6 +41,9 @@ def specialised(tiling: GraphTiling) -> Kernel:
             rank += (words[other] < key) | ((words[other] == key) & (other < thread))
         ordered[rank] = key
         filled = cuda.syncthreads_count(i32(key < EMPTY))
+        if filled <= fill:
+            lists[owner * CANDIDATES + rank] = key
+            return
 
         key = ordered[thread]
         row = rows[thread] = row_of(key, owner) if key < EMPTY else owner
@@ -90,7 +90,7 @@ def specialised(tiling: GraphTiling) -> Kernel:
             kept |= left & -left
         if kept >> thread & 1:
             place = cuda.popc(kept & ~(-1 << thread))
-            lists[owner * CANDIDATES + place] = both[owner * length + place] = key
+            lists[owner * CANDIDATES + place] = key
         if thread >= cuda.popc(kept):
             lists[owner * CANDIDATES + thread] = EMPTY
 
