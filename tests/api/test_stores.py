@@ -191,3 +191,15 @@ def test_only_secrets_are_hidden(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_long-enough")
     text = "version 1 of the latest y: key=test, Bearerhf_long-enough"
     assert storage.redacted(text, None) == "version 1 of the latest y: key=***, Bearer***"
+
+
+def test_graphs_are_built_and_kept_up_in_a_store(s3, tmp_path):
+    dataset = create(s3.uri(f"{tmp_path.name}/table"), storage_options=s3.options)
+    options = {"index_type": "IVF_HNSW_FLAT", "num_partitions": 2, "backend": "cpu"}
+    for action in ("build", "update"):
+        audits.append(dataset)
+        result = lance_cuvs.maintain_index(
+            dataset, commit=lance.LanceDataset.commit_existing_index_segments, **options
+        )
+        assert result.action == action
+        assert_right(dataset)

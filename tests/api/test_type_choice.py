@@ -72,7 +72,7 @@ def test_the_seed_draws_the_rotation(dataset):
 @pytest.mark.parametrize(
     ("dimension", "options", "message"),
     [
-        (16, {"index_type": "IVF_HNSW_SQ"}, "IVF_PQ, IVF_RQ, IVF_SQ, IVF_FLAT"),
+        (16, {"index_type": "CAGRA"}, "IVF_PQ, IVF_RQ, IVF_SQ, IVF_FLAT, IVF_HNSW_PQ"),
         (16, {"index_type": "IVF_RQ", "num_bits": 10}, "num_bits=10.*1 to 9"),
         (16, {"index_type": "IVF_RQ", "num_bits": True}, "num_bits=True"),
         (16, {"index_type": "IVF_RQ", "num_bits": np.array([1, 2])}, "num_bits=array.*1 to 9"),
@@ -117,6 +117,7 @@ def test_options_may_not_contradict_a_model(dataset, options, message):
         ("IVF_PQ", {"num_bits": 4, "num_sub_vectors": 8}, {}, ("IVF_PQ", 4, 8)),
         ("IVF_SQ", {}, {}, ("IVF_SQ", 8, None)),
         ("IVF_FLAT", {}, {}, ("IVF_FLAT", None, None)),
+        ("IVF_HNSW_RQ", {"num_bits": 3}, {}, ("IVF_HNSW_RQ", 3, None)),
         ("IVF_HNSW_SQ", {}, {"index_type": "IVF_RQ"}, ("IVF_RQ", 5, None)),
     ],
 )
@@ -128,9 +129,9 @@ def test_a_rebuild_is_like_the_live_index(dataset, live, sizes, given, wanted):
         assert audits.segment_uuids(commit(dataset, segment), "vector_idx") == [segment.uuid]
 
 
-def test_a_live_type_that_we_do_not_build_is_not_replaced_unasked(dataset):
-    dataset.create_index("vector", "IVF_HNSW_SQ", num_partitions=1)
-    with pytest.raises(InvalidArgumentError, match=r"is IVF_HNSW_SQ.*index_type.*IVF_RQ"):
+def test_live_sizes_that_we_do_not_build_are_not_replaced_unasked(dataset):
+    dataset.create_index("vector", "IVF_HNSW_SQ", num_partitions=1, m=80)
+    with pytest.raises(InvalidArgumentError, match="m=80 is past the limit; use at most 64"):
         lance_cuvs.build_segment(dataset, "vector", **QUICK)
 
 

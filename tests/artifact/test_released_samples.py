@@ -90,3 +90,11 @@ def test_an_artifact_and_a_model_of_format_2_become_segments(dataset, index_type
     assert_right(commit(dataset, artifact.write_segment(dataset_uri=dataset)))
     assert_right(commit(dataset, build(dataset, training=artifact.training)))
     assert dataset.describe_indices()[0].index_type == index_type
+
+
+def test_an_artifact_and_a_model_of_format_5_become_graphs(dataset):
+    artifact = IvfPqArtifactOutput.load(RELEASED.parents[1] / "5")
+    artifact.verify(dataset_uri=dataset)
+    assert_right(commit(dataset, artifact.write_segment(dataset_uri=dataset)))
+    (index,) = dataset.describe_indices()
+    assert (index.index_type, index.details["hnsw"]["max_connections"]) == ("IVF_HNSW_SQ", 6)

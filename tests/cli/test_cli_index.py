@@ -123,3 +123,17 @@ def test_the_printed_python_replaces_the_live_index(cli):
     assert "warning: " in built.err and "--metric-type cosine" in built.err
     exec(built.code, {})
     assert live()[:2] == ("prod", "L2")
+
+
+def test_a_graph_index_is_built_kept_up_and_advised_on(cli):
+    line = "index d.lance --index-type ivf_hnsw_sq --m 8 --ef-construction 40"
+    built = cli(f"{line} --min-recall 0.8 --ef 50 --num-queries 20").out
+    assert "graphs with m=8 and ef_construction=40" in built and "at ef=50" in built
+    write("d.lance", seed=1, mode="append")
+    assert cli(f"{line} --json").document["action"] == "update"
+    assert "has --m 8 (not 9)" in cli("index d.lance --m 9", status=1).err
+
+    status = cli("status d.lance --target-recall 0.9 --num-queries 20 --json").document
+    assert f".ef({status['setting']['ef']})" in status["lancedb"]
+    names = {"dataset": lance.dataset("d.lance"), "query": [0.0] * 16}
+    assert len(eval(status["lance"], names)) == 10

@@ -15,7 +15,7 @@ import audits
 from lance_cuvs.cli import main
 
 KILLS = int(os.environ.get("LANCE_CUVS_KILLS", 2))
-OPTIONS = ["--index-type=IVF_FLAT", "--backend=cpu", "--no-progress", "--json"]
+OPTIONS = ["--backend=cpu", "--no-progress", "--json"]
 NIGHTS = """
 import itertools, sys
 from lance_cuvs.cli import main
@@ -39,12 +39,14 @@ def lines_up_to_an_update(child, uri):
 
 @pytest.mark.kills
 @pytest.mark.timeout(300 + 10 * KILLS)
-def test_every_version_is_right_and_the_next_run_finishes(tmp_path):
+@pytest.mark.parametrize("index_type", ["IVF_FLAT", "IVF_HNSW_FLAT"])
+def test_every_version_is_right_and_the_next_run_finishes(tmp_path, index_type):
+    options = [f"--index-type={index_type}", *OPTIONS]
     uri, rng = audits.create(tmp_path).uri, np.random.default_rng(0)
     printed = []
     for _ in range(0, KILLS, 2):
         with ExitStack() as stack:
-            command = [sys.executable, "-c", NIGHTS, "index", uri, *OPTIONS]
+            command = [sys.executable, "-c", NIGHTS, "index", uri, *options]
             children = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
             for child in children:
                 stack.enter_context(child)
@@ -60,7 +62,7 @@ def test_every_version_is_right_and_the_next_run_finishes(tmp_path):
                 child.kill()
                 printed += child.stdout.read().split(b"\n")[:-1]
 
-    assert main(["index", uri, *OPTIONS]) == 0
+    assert main(["index", uri, *options]) == 0
     dataset = lance.dataset(uri)
     assert audits.unindexed(dataset) == 0 and len(audits.segment_uuids(dataset)) <= 3
     for version in range(1, dataset.version + 1):

@@ -25,6 +25,7 @@ from local_ray import (
 
 import lance_cuvs
 from audits import commit
+from graphs import read_graphs
 from s3_server import ACCESS_KEY, SECRET_KEY
 
 WORKERS_KEYS = {"AWS_ACCESS_KEY_ID": "dummy-other-id", "AWS_SECRET_ACCESS_KEY": "dummy-other-key"}
@@ -248,3 +249,16 @@ def copy_to(s3, job, name):
     for path in Path(job.uri).rglob("*.*"):
         session.upload_file(path, str(path.relative_to(job.uri)))
     return s3.uri(name)
+
+
+@pytest.mark.parametrize("kills", [False, True])
+def test_workers_share_the_graphs_and_give_those_of_one_host(ray, job, tmp_path, kills):
+    kill = once(lambda: os.kill(min(workers(ray)), signal.SIGKILL))
+    options = {"index_type": "IVF_HNSW_RQ", "num_partitions": 30, "backend": "cpu"}
+    shared = lance_cuvs.build_segment(
+        job.uri, executor="ray", artifact_uri=tmp_path, **options,
+        progress=lambda stage, *_: kills and stage == "link" and kill(),
+    )  # fmt: skip
+    single = lance_cuvs.build_segment(job.uri, **options)
+    assert kills or "2 devices shared the graphs." in shared.report.notes
+    assert [*read_graphs(job.uri, shared.uuid)] == [*read_graphs(job.uri, single.uuid)]

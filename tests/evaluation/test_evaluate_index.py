@@ -50,7 +50,7 @@ def test_recall_is_that_of_lances_searches(tmp_path, metric, filter, backend):
 
     search = {"nprobes": [99, 1], "refine_factor": [None, 20], "filter": filter}
     table = evaluate_index(dataset, QUERIES, 5, **search, backend=backend)
-    assert table.column_names == ["nprobes", "refine_factor", "recall", "milliseconds"]
+    assert table.column_names == ["nprobes", "refine_factor", "recall", "milliseconds", "ef"]
     assert table["nprobes"].to_pylist() == [1, 1, 8, 8] and digest_of(tmp_path) == before
     for row in table.to_pylist():
         recall, milliseconds = row.pop("recall"), row.pop("milliseconds")

@@ -7,7 +7,7 @@ import pytest
 import lance_cuvs
 from audits import commit
 from lance_cuvs import InvalidArgumentError
-from samples import blobs, digest_of, write
+from samples import INDEX_TYPES, blobs, digest_of, write
 from searching import flat_data
 
 BUILT_BY = ["index_type", "num_partitions", "num_sub_vectors", "num_bits", "codes"]
@@ -24,7 +24,7 @@ def measured(uri, row, queries, metric, backend, k=10):
     )
     commit(dataset, segment)
     exact = lance_cuvs.nearest_exact(uri, "vector", queries, k=k, metric_type=metric, backend="cpu")
-    settings = {name: row[name] for name in ("nprobes", "refine_factor")}
+    settings = {name: row[name] for name in ("nprobes", "refine_factor", "ef")}
     nearest = {"column": "vector", "q": queries, "k": k, **settings}
     found = dataset.to_table(["_distance"], with_row_id=True, nearest=nearest)
     wanted = exact["_rowid"].to_numpy().reshape(-1, k)[found["query_index"].to_numpy()]
@@ -43,9 +43,9 @@ def test_every_row_keeps_its_promise_and_the_dataset_is_untouched(tmp_path, back
 
     assert digest_of(tmp_path) == before
     assert table.column_names == [
-        *BUILT_BY, "nprobes", "refine_factor", "recall", "milliseconds", "bytes_per_row",
+        *BUILT_BY, "nprobes", "refine_factor", "recall", "milliseconds", "bytes_per_row", "ef",
     ]  # fmt: skip
-    assert set(table["index_type"].to_pylist()) == {"IVF_FLAT", "IVF_SQ", "IVF_RQ", "IVF_PQ"}
+    assert set(table["index_type"].to_pylist()) == {*INDEX_TYPES, "IVF_HNSW_SQ"}
     assert table.equals(table.sort_by("milliseconds"))
     for row in table.to_pylist():
         assert row["recall"] >= 0.9

@@ -86,7 +86,7 @@ def test_every_row_is_reached_by_lance(tmp_path, backend, draw, metric):
 
 
 def test_a_graph_from_cells_is_about_as_good_as_one_from_all_pairs(tmp_path, backend, monkeypatch):
-    queries, rows = np.split(distributions.low_rank(np.random.default_rng(0), 12_100), [100])
+    queries, rows = np.split(distributions.low_rank(np.random.default_rng(0), 12_400), [400])
     uri, recalls = write(tmp_path, rows.astype(np.float32)), []
     for scanned in (2500, 12_000):
         monkeypatch.setattr(

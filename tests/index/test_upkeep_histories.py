@@ -12,7 +12,9 @@ import pytest
 import audits
 import lance_cuvs
 from audits import DIMENSION, NAME
+from graphs import GRAPH_TYPES
 from histories import vector_array
+from samples import INDEX_TYPES
 from upkept import assert_holds_its_live_rows, update
 
 pytestmark = pytest.mark.filterwarnings("ignore::lance_cuvs.LanceCuvsWarning")
@@ -121,8 +123,8 @@ class Table:
         audits.commit(dataset, audits.build(dataset, training=training, fragment_ids=newest))
 
     def lance_build(self):
-        if self.index_type == "IVF_PQ":  # one trained on so few rows would blur new ones
-            return audits.lance_index(self.dataset)
+        if self.index_type.endswith("_PQ"):  # one trained on so few rows would blur new ones
+            return audits.lance_index(self.dataset, index_type=self.index_type)
         return self.dataset.create_index("v", self.index_type, NAME, num_partitions=3)
 
     def take(self, step):
@@ -185,6 +187,7 @@ UPKEEP = [
 
 @pytest.mark.parametrize("seed", range(HISTORIES))
 @pytest.mark.parametrize("stable", [False, True], ids=["addresses", "stable"])
+@pytest.mark.parametrize("index_type", [*INDEX_TYPES, *GRAPH_TYPES])
 def test_a_random_history(tmp_path, index_type, stable, seed):
     table = Table(tmp_path, index_type, stable, [seed, stable, *index_type.encode()])
     table.take("lance_build" if (seed + stable + len(index_type)) % 2 else "our_rebuild")

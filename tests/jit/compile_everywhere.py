@@ -7,7 +7,7 @@ import json
 import os
 
 from lance_cuvs.model.quantizers import CODINGS
-from lance_cuvs_jit.compiler import ARCHITECTURES, compile_kernel, kernel_specs
+from lance_cuvs_jit.compiler import ARCHITECTURES, compile_kernel, graph_specs, kernel_specs
 from lance_cuvs_jit.kernels import ptx  # noqa: F401 (it has to adapt NumPy before numba loads)
 from lance_cuvs_jit.tiling import families_for, nearest_tiling
 
@@ -15,7 +15,7 @@ EM_CUDA = 190
 FOR_EVERY_KERNEL = (
     ARCHITECTURES if os.environ.get("LANCE_CUVS_EVERY_CASE") == "1" else [(7, 5), (9, 0), (12, 0)]
 )
-"""The oldest, the newest and one between. Only `nearest` has other source for another GPU."""
+"""The oldest, the newest and one between. Only `nearest` has more sources than they cover."""
 
 
 def lower_each_kernel_once():
@@ -45,12 +45,13 @@ if __name__ == "__main__":
     for capability in ARCHITECTURES:
         tilings = {nearest_tiling(families_for(capability)[0], width) for width in (1, 4096)}
         specs = {spec for each in tilings for kind in CODINGS for spec in kernel_specs(each, kind)}
-        specs = {spec for spec in specs if spec.tiling or capability in FOR_EVERY_KERNEL}
+        specs |= {*graph_specs(families_for(capability)[0])}
+        specs = {each for each in specs if each.name == "nearest" or capability in FOR_EVERY_KERNEL}
         cubins = {spec: compile_kernel(spec, capability).cubin for spec in specs}
         assert all(f".text.{spec.name}".encode() in cubin for spec, cubin in cubins.items())
         found["{}{}".format(*capability)] = {
             "architectures": sorted({architecture_of(cubin) for cubin in cubins.values()}),
             "kernels": sorted({spec.name for spec in specs}),
-            "shared_bytes": max(each.shared_bytes for each in tilings),
+            "shared_bytes": max(each.tiling.shared_bytes for each in specs if each.tiling),
         }
     print(json.dumps(found))

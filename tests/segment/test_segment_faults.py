@@ -257,7 +257,7 @@ def test_a_committed_segment_is_neither_discarded_nor_committed_again(dataset):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"index_type": "IVF_HNSW_SQ"}, "index_type='IVF_HNSW_SQ'.*IVF_PQ"),
+        ({"index_type": "CAGRA"}, "index_type='CAGRA'.*IVF_PQ"),
         ({"name": ""}, "cannot name an index"),
         ({"name": 5}, "cannot name an index"),
         ({"name": "id_idx"}, "no vector index of column 'v'"),

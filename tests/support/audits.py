@@ -72,11 +72,11 @@ def spans_read(monkeypatch, picks=None):
     return spans
 
 
-def lance_index(dataset, name=NAME, metric="l2"):
+def lance_index(dataset, name=NAME, metric="l2", index_type="IVF_PQ"):
     """Lance's own build, from another model than ours."""
     theirs = model(metric, seed=1)
     dataset.create_index(
-        "v", "IVF_PQ", name=name, metric=metric, replace=True, num_sub_vectors=DIMENSION,
+        "v", index_type, name=name, metric=metric, replace=True, num_sub_vectors=DIMENSION,
         ivf_centroids=theirs.ivf_centroids(), pq_codebook=theirs.pq_codebook(),
     )  # fmt: skip
     return dataset

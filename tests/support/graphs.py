@@ -1,6 +1,7 @@
 """A segment's graphs as Lance's own file reader gives them, and a plain walk over one."""
 
 import json
+from itertools import pairwise
 
 import lance
 import numpy as np
@@ -26,7 +27,7 @@ def read_graphs(uri, uuid):
     for note in map(json.loads, json.loads(reader.metadata().schema.metadata[b"lance:hnsw"])):
         offsets, levels = note["level_offsets"], []
         assert len(offsets) == note["params"]["max_level"] + 1
-        for first, last in zip(offsets, offsets[1:], strict=False):
+        for first, last in pairwise(offsets):
             rows = table.slice(start + first, last - first).to_pydict()
             assert [*map(len, rows["_distance"])] == [*map(len, rows["__neighbors"])]
             levels.append(dict(zip(rows["__vector_id"], rows["__neighbors"], strict=True)))

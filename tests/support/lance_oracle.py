@@ -7,6 +7,7 @@ one from a given model on a scratch copy and decodes that. Local datasets only.
 from __future__ import annotations
 
 import json
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -166,7 +167,7 @@ def described_files(dataset: lance.LanceDataset, name: str) -> dict[str, Any]:
     (index,) = (each for each in dataset.describe_indices() if each.name == name)
     (segment,) = index.segments
     facts = {"type": index.index_type, "fields": index.fields, "version": segment.index_version}
-    for key in ("metric_type", "compression", "target_partition_size"):
+    for key in ("metric_type", "compression", "hnsw", "target_partition_size"):
         facts[f"details: {key}"] = index.details.get(key)
     for file in ("index.idx", "auxiliary.idx"):
         reader = LanceFileReader(f"{dataset.uri}/_indices/{segment.uuid}/{file}")
@@ -188,6 +189,16 @@ def described_files(dataset: lance.LanceDataset, name: str) -> dict[str, Any]:
         )
     # It ends with the k-means loss, which nothing reads back.
     facts["index.idx: global buffer 1"] = facts["index.idx: global buffer 1"][:-8]
+    if number := facts.pop("index.idx: lance_cuvs:graph_checksums", None):
+        del facts[f"index.idx: global buffer {int(number)}"]
+    if notes := facts.get("index.idx: lance:hnsw"):  # each builder has its own graphs and target
+        facts["index.idx: lance:hnsw"] = re.sub(rb"(?<=[\[,])\d+|(?<=point\\\":)\d+", b"N", notes)
+        for key in (
+            "index.idx: rows",
+            "index.idx: global buffer 1",
+            "details: target_partition_size",
+        ):
+            del facts[key]
     return facts
 
 

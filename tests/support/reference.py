@@ -10,7 +10,7 @@ def centroids_of(training):
 
 
 def arrays_of(training):
-    if training.index_type != "IVF_PQ":
+    if training.index_type.replace("_HNSW", "") != "IVF_PQ":
         return centroids_of(training), training.to_model().codebook
     shape = training.num_sub_vectors, 2**training.num_bits, -1
     return centroids_of(training), training.pq_codebook().flatten().to_numpy().reshape(shape)
@@ -71,10 +71,10 @@ def assert_encoded(vectors, training, partition_ids, codes, backend="cpu"):
     options = {"exact": exact, "magnitude": lengths(points)}
     misses = _misses(points, centroids, partition_ids, by_dot=metric == "Dot", **options)
     assert misses <= 1 + len(points) / 100
-    if training.index_type == "IVF_RQ":
+    if training.index_type.replace("_HNSW", "") == "IVF_RQ":
         own, bits = centroids[partition_ids], training.num_bits
         return assert_rabit_codes(points, own, codes, codebook, bits, metric == "Dot")
-    if training.index_type != "IVF_PQ":
+    if training.index_type.replace("_HNSW", "") != "IVF_PQ":
         return _assert_components(points, vectors.dtype, training, codes)
     codebook = codebook.astype(vectors.dtype).astype(np.float64)
     if metric != "Dot":
@@ -89,7 +89,7 @@ def _assert_components(points, dtype, training, codes):
     """A unit vector may round either way, where it is within 1e-14 of doing so."""
     blur = 1e-14 * np.abs(points) * (training.metric_type == "Cosine")
     ends = [(points + each).astype(dtype).astype(np.float64) for each in (-blur, blur)]
-    if training.index_type == "IVF_SQ":
+    if training.index_type.replace("_HNSW", "") == "IVF_SQ":
         ((low, high),) = training.to_model().codebook
         ends = [np.floor(np.clip((each - low) * 255 / (high - low), 0, 255)) for each in ends]
     else:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 import lance_cuvs
 from histories import vector_array
+from lance_cuvs.graph.levels import GraphParams
 from lance_cuvs.model import Model
 from lance_cuvs.model.quantizers import QUANTIZERS
 from lance_cuvs.numerics.metric import parse_metric
@@ -31,6 +32,10 @@ def model_near(
     vectors, metric="l2", partitions=8, sub_vectors=4, bits=None, seed=0, index_type="IVF_PQ"
 ):
     """An untrained model of the data's own position and scale, with many close calls."""
+    if "HNSW" in index_type:
+        plain = index_type.replace("_HNSW", "")
+        trained = model_near(vectors, metric, partitions, sub_vectors, bits, seed, plain)
+        return trained.from_model(replace(trained.to_model(), graph=GraphParams()), trained.report)
     rng = np.random.default_rng(seed)
     points = vectors.astype(np.float64)
     if metric == "cosine":

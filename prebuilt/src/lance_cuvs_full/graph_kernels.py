@@ -305,7 +305,8 @@ extern "C" __global__ void rank_probes(
         const long long* lists, long long count, long long length, int* labels) {
     long long row = THREAD / length, rank = 0;
     if (row >= count) return;
-    for (int other = 0; other < length; other++) rank += lists[row * length + other] < lists[THREAD];
+    for (int other = 0; other < length; other++)
+        rank += lists[row * length + other] < lists[THREAD];
     labels[rank * count + row] = row_of(lists[THREAD], row);
 }
 

@@ -178,4 +178,4 @@ class Backend(Protocol):
     def graph_steps(
         self, rows: int, device: Device, most_bytes: int
     ) -> AbstractContextManager[Steps[Any, Any]]:
-        """Open steps for a graph of `rows` rows. What is past a GPU's `most_bytes` lies on the host."""
+        """Open steps for `rows` rows. What is past a GPU's `most_bytes` lies on the host."""

@@ -1,4 +1,4 @@
-"""Building the graphs of a segment whose codes are written: a partition at a time on each device."""
+"""Building the graphs of a segment whose codes are written. Devices share the partitions."""
 
 from __future__ import annotations
 

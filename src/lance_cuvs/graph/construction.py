@@ -60,13 +60,16 @@ class Sizes(NamedTuple):
         def scaled(at_20: int, least: int) -> int:
             return max(at_20 * params.m // 20, least)
 
-        alpha, width = max(1.05 * (params.m / 20) ** 0.2, 1.0), min(2 * params.m, CANDIDATES)
-        near = 4 * width // 5 - (width < 16)
+        width = min(2 * params.m, CANDIDATES)
+        near, denser = 4 * width // 5 - (width < 16), max(params.m / 20, 1) ** 0.2
         # Under dot, rows that are near but hidden are of no use, and long edges are of more.
-        fill, long = (0, params.m) if by_dot else (scaled(6, 2), scaled(8, 3))
+        alpha, fill, long = (
+            (1.0, 0, scaled(12, 3)) if by_dot else (1.08, scaled(7, 2), scaled(6, 3))
+        )
+        nearest = Pruning(alpha * denser, fill, min(scaled(24, 4), near))
         return cls(
-            Pruning(alpha, fill, params.m), Pruning(alpha, near, near), Pruning(1.1, 0, long),
-            width, upper_keep=scaled(6, 3), upper_width=scaled(16, 4),
+            nearest, Pruning(denser, near, near), Pruning(1.1, 0, long), width,
+            upper_keep=scaled(6, 3), upper_width=scaled(14, 4),
         )  # fmt: skip
 
 

@@ -22,7 +22,7 @@ MAX_ROWS = 1 << 27
 @dataclass(frozen=True)
 class GraphParams:
     m: int = 20
-    """A row has up to `2 m` neighbours, but at most 64. Each level has an `m`-th of the one below."""
+    """A row has up to `2 m` neighbours, at most 64. Each level has an `m`-th of the one below."""
     ef_construction: int = 150
     """The effort of finding a row's neighbours."""
 

@@ -22,7 +22,7 @@ def connect(neighbours: NDArray[np.int32], root: int) -> None:
 
 
 def count_cut_off(neighbours: NDArray[np.int32], root: int) -> int:
-    """Count the rows that `root` does not reach, or that do not reach it. Lists must be in range."""
+    """Count the rows that `root` does not reach, or that do not reach it. Check the range first."""
     marks, queue = _walk(neighbours, root, parents=None)
     left = queue[marks[queue] == _REACHED]
     while len(left):

@@ -87,7 +87,7 @@ class Value:
         return Value(self.code, convert(self.raw, _vector(kind, self.lanes)))
 
     def bits(self) -> Value:
-        """Return an integer of a float32's bits, with its sign; or with a bit for each condition."""
+        """Return an integer with a float32's bits and sign, or with a bit for each condition."""
         builder = self.code.builder
         bits = builder.bitcast(self.raw, ir.IntType(32 if self.is_float else self.lanes))
         return Value(self.code, (builder.sext if self.is_float else builder.zext)(bits, _INDEX))

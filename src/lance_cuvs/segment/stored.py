@@ -98,7 +98,7 @@ class StoredSegment(SegmentReader):
             return are_intact(self._folder, AUXILIARY_FILE, checksums[self._parts_of(turn)])
 
     def has_damaged_graphs(self, turn: int | None = None) -> bool:
-        """Whether any graph is damaged: by its checksums, or else by a run of zeros in its lists."""
+        """Whether any graph is damaged: by its checksums, or else by zeros in its lists."""
         if (checksums := self._extents.get(INDEX_FILE)) is not None:
             with self._reading():
                 return not are_intact(self._folder, INDEX_FILE, checksums[self._parts_of(turn)])

@@ -1,1 +1,1 @@
-"""Encoding shards and building graphs on a Ray cluster. This is imported only for `executor="ray"`."""
+"""Encoding shards and building graphs on Ray. This is imported only for `executor="ray"`."""

@@ -21,7 +21,7 @@ class RayLinking:
     report: Callable[[], Report]
 
     def graphs(self, job: LinkingJob, on_rows: OnRows) -> Graphs:
-        """Yield the graphs in order. No actor gets far ahead, as the driver holds what comes early."""
+        """Yield the graphs in order. No actor gets far ahead, as we hold what comes early."""
         count, rows = len(job.sizes), 0
         done, given = dict[int, Graph](), dict[Member, int]()
         with self.pool as pool:

@@ -1,4 +1,4 @@
-"""Choosing a row's neighbours among its candidates. A block takes a row, and a thread a candidate."""
+"""Choosing a row's neighbours. A block takes a row, and a thread one of its candidates."""
 
 import numpy as np
 

@@ -96,7 +96,7 @@ def specialised(tiling: GraphTiling) -> Kernel:
     def fetch_side(
         stage: int, panel: int, pitch: int, in_cells: int, rows: I32s, first: int, last: int
     ) -> None:
-        """Gather a panel of the listed rows from `first` on. Past `last`, or for -1, any will do."""
+        """Gather a panel of the listed rows from `first` on. Past `last`, or for -1, any do."""
         for step in range(8):
             slot = (cuda.threadIdx.x >> 3) + 16 * step
             row = listed(in_cells, rows, min(i32(first + slot), i32(last - 1)))
