@@ -95,7 +95,7 @@ def nights(uri: str, workload: Workload, args: argparse.Namespace) -> None:
             with copy_of(plain.uri) as fresh:
                 build(fresh, workload, args.backend)
                 kept = [lance.dataset(each.uri) for each in (plain, compacted, single)]
-                fresh_ms, *times = compared_ms(workload, fresh, *kept)
+                fresh_ms, *times = compared_ms(workload, args.ef, fresh, *kept)
             figures |= {
                 "segments": len(kept[0].describe_indices()[0].segments),
                 "fresh_ms": fresh_ms,
@@ -105,11 +105,12 @@ def nights(uri: str, workload: Workload, args: argparse.Namespace) -> None:
             print(f"{workload.name}/night {night}: {shown(figures)}", flush=True)
 
 
-def compared_ms(workload: Workload, *datasets: lance.LanceDataset) -> list[float]:
+def compared_ms(workload: Workload, ef: int | None, *datasets: lance.LanceDataset) -> list[float]:
     """Median warm queries, taking turns so that the machine's moods touch each alike."""
-    queries = workload.queries()[:100]
+    queries, settings = workload.queries()[:100], {"ef": ef} if ef else {}
     _, times = (
-        [[query_ms(each, query) for each in datasets] for query in queries] for _ in range(2)
+        [[query_ms(each, query, **settings) for each in datasets] for query in queries]
+        for _ in range(2)
     )
     return np.median(times, axis=0).tolist()
 
@@ -123,6 +124,7 @@ def main() -> None:
     add = parser.add_argument
     add("--workload", choices=WORKLOADS.keys() - {"real"}, default="small")
     add("--index-type", default="IVF_PQ")
+    add("--ef", type=int, help="of the queries, for a type with graphs")
     add("--backend", default="cpu")
     add("--rounds", type=int, default=5, help="of one update, of 1%% of the rows")
     add("--nights", type=int, default=30)

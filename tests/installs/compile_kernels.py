@@ -1,4 +1,4 @@
-"""Compile a kernel as each named flavour would. With no GPU, the main job stops short of this."""
+"""Compile kernels as each named flavour would. With no GPU, the main job stops short of this."""
 
 import sys
 
@@ -14,14 +14,12 @@ def compile_as_cupy_does():
     from cuda import pathfinder
     from cuda.bindings import nvrtc
 
-    import lance_cuvs_full  # noqa: F401 (it says which conda environment to search)
+    # Its package says which conda environment to search.
+    from lance_cuvs_full.graph_kernels import KERNELS
 
-    source = b"""
-        #include <cuda_fp16.h>
-        __global__ void narrow(float* wide, __half* narrow) { *narrow = __float2half(*wide); }
-    """
-    options = [b"-arch=sm_80", f"-I{pathfinder.find_nvidia_header_directory('cudart')}".encode()]
-    _, program = nvrtc.nvrtcCreateProgram(source, b"narrow.cu", 0, [], [])
+    source = f"#include <cuda_fp16.h>\n{KERNELS.module.code}".encode()  # as CuPy's own kernels do
+    options = [b"-arch=sm_75", f"-I{pathfinder.find_nvidia_header_directory('cudart')}".encode()]
+    _, program = nvrtc.nvrtcCreateProgram(source, b"graph.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, (status, options)
     cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])

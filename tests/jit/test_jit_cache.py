@@ -137,8 +137,11 @@ def test_the_oldest_entries_go_and_other_files_stay(folder, compiled):
 
 def test_warming_a_named_architecture_needs_no_gpu(folder, monkeypatch, compiled):
     monkeypatch.setattr(cache, "kernel_specs", lambda *job: SMALL)
+    monkeypatch.setattr(
+        cache, "graph_specs", lambda family: [KernelSpec("graph.lists", "link_back")]
+    )
     info = lance_cuvs.warm_cache([128, 768], architectures=["8.6", "SM_120"])
-    assert (info.directory, info.kernels) == (str(folder), 2)
+    assert (info.directory, info.kernels) == (str(folder), 4)
     assert info.architectures == ["sm_120", "sm_86"]
     for wrong in ("ampere", "sm_70"):
         with pytest.raises(lance_cuvs.InvalidArgumentError, match=wrong):

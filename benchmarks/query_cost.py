@@ -1,0 +1,132 @@
+"""What a query costs at equal recall, for each index type, and the plot of that.
+
+Each type is built with its defaults. A query's cost is its CPU time among as many at once as there
+are cores, so Lance's own threads hide nothing.
+"""
+
+import argparse
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import lance
+import numpy as np
+
+import lance_cuvs
+from benchmarks.graphs import curve_of, distances_for
+from benchmarks.workloads import WORKLOADS, Workload
+from lance_cuvs.evaluation.recall import Recall
+from lance_cuvs.evaluation.settings import Setting, SettingSearch, probe_steps
+from lance_cuvs.model.index_types import INDEX_TYPES, has_graph
+from lance_cuvs.runtime.device import usable_cores
+
+RECALLS = (0.9, 0.95, 0.99)
+_FACTORS, _WIDTHS = (None, 2, 5, 10, 20), (10, 14, 20, 28, 40, 56, 80, 112, 160, 224, 320, 448)
+_LANCES = "Lance's "
+
+
+class Searcher:
+    """Searches the workload's present index. One pass gives both the recall and the cost."""
+
+    def __init__(self, workload: Workload, count: int) -> None:
+        saved = np.load(f"{workload.uri}.npz")
+        self.queries, self._truth = saved["queries"][:count], saved["truth"][:count]
+        self._dataset, self._costs = lance.dataset(workload.uri), {}
+        self._dataset.prewarm_index("vector_idx")
+
+    def hits(self, at: int, found: np.ndarray) -> int:
+        return int(np.isin(found, self._truth[at]).sum())
+
+    def recall(self, setting: Setting) -> Recall:
+        def search(query: np.ndarray) -> np.ndarray:
+            nearest = {"column": "vector", "q": query, "k": 10, **setting.arguments()}
+            found = self._dataset.to_table(["_distance"], with_row_id=True, nearest=nearest)
+            return found["_rowid"].to_numpy()
+
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            started, results = time.process_time(), list(pool.map(search, self.queries))
+            self._costs[setting] = 1000 * (time.process_time() - started) / len(results)
+        return Recall(sum(self.hits(*each) for each in enumerate(results)) / self._truth.size, 0)
+
+    def milliseconds(self, setting: Setting) -> float:
+        return self._costs[setting]
+
+
+def measure(workload: Workload, name: str, args: argparse.Namespace) -> dict:
+    workload.drop_index()
+    index_type, started = name.removeprefix(_LANCES), time.perf_counter()
+    if name.startswith(_LANCES):
+        lance.dataset(workload.uri).create_index("vector", index_type, metric=workload.metric)
+    else:
+        lance_cuvs.maintain_index(
+            workload.uri, index_type=index_type, metric_type=workload.metric, backend=args.backend,
+            commit=lance.LanceDataset.commit_existing_index_segments,
+        )  # fmt: skip
+    figures = {"seconds": time.perf_counter() - started, "row_bytes": workload.index_bytes()}
+    searcher = Searcher(workload, args.queries)
+    search, factors = SettingSearch(searcher), (None,) if "FLAT" in name else _FACTORS
+    steps = probe_steps(lance_cuvs.describe_index(workload.uri).num_partitions)
+    for target in RECALLS:
+
+        def reaches(recall: Recall, target: float = target) -> bool:
+            return recall.value >= target
+
+        if has_graph(index_type):
+            best = search.cheapest_in_graphs(steps, factors, 10, reaches)
+        else:
+            best = search.cheapest(steps, factors, reaches)
+            steps = [each for each in steps if not best or 2 * each >= best.nprobes]
+        figures[str(target)] = best and best._asdict()
+    if index_type == "IVF_HNSW_SQ":
+        every = Searcher(workload, None)
+        curve = curve_of(workload.uri, every.queries, every.hits, _WIDTHS)
+        figures["distances"] = {str(each): distances_for(curve, each) for each in RECALLS}
+    return figures
+
+
+def draw(results: dict[str, dict], path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots()
+    for name, figures in results.items():
+        costs = [(figures[str(each)] or {}).get("milliseconds", np.nan) for each in RECALLS]
+        style = "k:s" if name.startswith(_LANCES) else "-o" if has_graph(name) else "--^"
+        axes.plot(costs, style, label=name)
+    axes.set(xlabel="Recall@10", ylabel="CPU milliseconds a query", yscale="log")
+    axes.set_xticks(range(len(RECALLS)), map(str, RECALLS))
+    axes.set_yticks(ticks := [2, 5, 10, 20, 50], map(str, ticks))
+    axes.minorticks_off()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(frameon=False, loc="outside right center")
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.query_cost", description=__doc__)
+    add = parser.add_argument
+    add("--folder", type=Path, required=True, help="keeps the datasets, and the figures so far")
+    add("--workload", choices=WORKLOADS, default="real")
+    add("--indexes", nargs="*", default=[*INDEX_TYPES, f"{_LANCES}IVF_HNSW_SQ"])
+    add("--backend", default="jit")
+    add("--queries", type=int, default=1000)
+    add("--plot", type=Path)
+    args = parser.parse_args()
+    workload = replace(WORKLOADS[args.workload], folder=args.folder)
+    kept = args.folder / f"query-cost-{args.workload}.json"
+    results = json.loads(kept.read_text()) if kept.exists() else {}
+    for name in args.indexes:
+        workload.ensure_written()
+        results[name] = measure(workload, name, args)
+        kept.write_text(json.dumps(results))
+        print(name, json.dumps(results[name]), flush=True)
+    if args.plot:
+        draw(results, args.plot)
+
+
+if __name__ == "__main__":
+    main()
