@@ -12,7 +12,7 @@ from graphs import read_graphs
 from lance_cuvs.backends import selector
 from lance_cuvs.backends.cpu.backend import CpuBackend
 from lance_cuvs.backends.flavours import flavour
-from lance_cuvs.build import linking
+from lance_cuvs.build.link import local
 from samples import blobs, model_near, write
 
 VECTORS = blobs(3000, 16)
@@ -42,7 +42,7 @@ def build(tmp_path, monkeypatch, backend):
 
     def build(before=lambda device: None, shard_strategy="forced", **options):
         choice = selector.Choice(Watched(real, before), devices)
-        monkeypatch.setattr(linking, "choose", lambda *_: choice)
+        monkeypatch.setattr(local, "choose", lambda *_: choice)
         segment = lance_cuvs.build_segment(
             lance.dataset(uri),
             training=MODEL,

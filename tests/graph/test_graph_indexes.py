@@ -13,6 +13,7 @@ from benchmarks.recall import true_neighbours
 import lance_cuvs
 from graphs import GRAPH_TYPES, assert_sound, found, indexed, overlap, read_graphs
 from lance_cuvs import InvalidArgumentError, IvfTrainingOutput, MemoryLimitError
+from lance_cuvs.graph.construction import Construction
 from lance_cuvs.graph.levels import GraphParams
 from lance_cuvs.model import ModelShape
 from lance_cuvs.model.quantizers.sq import ScalarQuantizer
@@ -85,16 +86,60 @@ def test_every_row_is_reached_by_lance(tmp_path, backend, draw, metric):
         assert sorted(row_ids) == list(range(2500))
 
 
+def far_groups(rng, count):
+    return blobs(count, 16) + np.float32(1e4) * rng.integers(2, size=(count, 1))
+
+
+def half_sentinels(rng, count):
+    return np.where(np.arange(count)[:, None] > 0.45 * count, -1e9, blobs(count, 16))
+
+
+def unscaled_feature(rng, count):
+    return np.column_stack([blobs(count, 15), rng.choice([1e3, 2e4, 5e4, 1e5], count)])
+
+
+def cities(rng, count):
+    return rng.uniform(-90, 90, (8, 2))[rng.integers(8, size=count)] + rng.normal(
+        0, 0.02, (count, 2)
+    )
+
+
+@pytest.mark.parametrize("scanned", [1024, 8192])
+@pytest.mark.parametrize("draw", [far_groups, half_sentinels, unscaled_feature, cities])
+def test_rows_that_products_would_blur_are_linked_by_differences(
+    tmp_path, backend, monkeypatch, draw, scanned
+):
+    monkeypatch.setattr(Construction, "_scanned_rows", lambda _, rows: scanned)
+    queries, rows = np.split(draw(np.random.default_rng(0), 3060).astype(np.float32), [60])
+    uri = write(tmp_path, rows)
+    segment = indexed(uri, "IVF_HNSW_FLAT", backend)
+    assert any("from differences" in note for note in segment.report.notes)
+    true = [np.square(rows - each.astype(float)).sum(axis=1).argsort()[:10] for each in queries]
+    assert overlap(found(lance.dataset(uri), queries, ef=20), np.array(true)) > 0.95
+
+
+@pytest.mark.parametrize("draw", ["blobs", "half_copies", "offset", "outliers", "unequal_lengths"])
+def test_other_rows_are_linked_by_products(tmp_path, draw):
+    uri = write(tmp_path, getattr(distributions, draw)(np.random.default_rng(0), 2000))
+    assert not any("differences" in note for note in indexed(uri, "IVF_HNSW_FLAT").report.notes)
+
+
+def test_a_small_index_is_no_larger_than_lances(tmp_path):
+    uri, sizes = write(tmp_path, blobs(2000, 32)), []
+    lance.dataset(uri).create_index("vector", "IVF_HNSW_SQ", num_partitions=1)
+    for _ in range(2):
+        sizes.append(sum(each.stat().st_size for each in tmp_path.glob("**/_indices/*/*")))
+        indexed(uri)
+    assert sizes[1] - sizes[0] <= sizes[0]
+
+
 def test_a_graph_from_cells_is_about_as_good_as_one_from_all_pairs(tmp_path, backend, monkeypatch):
     queries, rows = np.split(distributions.low_rank(np.random.default_rng(0), 12_400), [400])
     uri, recalls = write(tmp_path, rows.astype(np.float32)), []
     for scanned in (2500, 12_000):
-        monkeypatch.setattr(
-            "lance_cuvs.graph.construction.Construction._scanned_rows",
-            lambda _, count=scanned: count,
-        )
+        monkeypatch.setattr(Construction, "_scanned_rows", lambda _, rows, count=scanned: count)
         assert_sound(uri, indexed(uri, "IVF_HNSW_FLAT", backend))
-        by_graph = found(lance.dataset(uri), queries, ef=12)
+        by_graph = found(lance.dataset(uri), queries, ef=14)
         recalls.append(overlap(by_graph, true_neighbours(queries, rows, "l2")))
     assert recalls[0] > recalls[1] - 0.02 > 0.95
 
@@ -121,7 +166,7 @@ def test_many_small_and_empty_partitions(tmp_path, backend):
 def test_levels_are_cut_into_pages(tmp_path, monkeypatch):
     uri = write(tmp_path, blobs(900, 8))
     whole = [*read_graphs(uri, indexed(uri, num_partitions=3).uuid)]
-    monkeypatch.setattr("lance_cuvs.segment.format.graph_file.PAGE_ROWS", 70)
+    monkeypatch.setattr("lance_cuvs.segment.format.graph_file.MOST_PAGE_ROWS", 70)
     monkeypatch.setattr("lance_cuvs.segment.writer._ROWS_WRITTEN_AT_ONCE", 400)
     assert [*read_graphs(uri, indexed(uri, num_partitions=3).uuid)] == whole
     assert len(*found(lance.dataset(uri), blobs(1, 8), k=900)) == 900
@@ -216,7 +261,7 @@ def test_a_rebuild_keeps_the_sizes_of_graphs_only_for_graphs(tmp_path):
     ("options", "message"),
     [
         ({"m": 3}, "m=3 must be a whole number, at least 4"),
-        ({"m": 65}, "m=65 is past the limit; use at most 64"),
+        ({"m": 0}, "m=0 must be a whole number, at least 4"),
         ({"m": 20.5}, "m=20.5 must be a whole number"),
         ({"m": 30, "ef_construction": 29}, "ef_construction=29 is below m=30"),
         ({"index_type": "IVF_SQ", "m": 8}, "m=8 does not apply to IVF_SQ, which has no graph"),

@@ -138,7 +138,8 @@ def test_pruning_keeps_what_no_kept_row_hides(backend, pruning, links_back, by_d
 
 def graph_by(name, data, scanned_rows=None, **options):
     with stored(name, data, **options) as (steps, points):
-        steps.scanned_rows = scanned_rows or steps.scanned_rows
+        if scanned_rows:
+            steps.scanned_rows = lambda rows: scanned_rows
         rng = np.random.default_rng(0)
         graph = Construction(steps, GraphParams(), False, rng, lambda _: None).graph(
             points, len(data)

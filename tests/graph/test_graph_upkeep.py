@@ -11,7 +11,7 @@ import audits
 import lance_cuvs
 from audits import NAME, segment_uuids
 from graphs import GRAPH_TYPES, assert_sound, found, indexed, read_graphs
-from samples import write
+from samples import blobs, write
 from upkept import rows_encoded, update
 
 COMMIT = lance.LanceDataset.commit_existing_index_segments
@@ -33,6 +33,47 @@ def test_lances_optimize_with_nothing_to_do_leaves_the_graphs_alone(
         before = segment_uuids(dataset, "vector_idx")
         dataset.optimize.optimize_indices()
         assert segment_uuids(dataset, "vector_idx") == before
+
+
+def test_a_growing_table_keeps_its_one_partition(tmp_path):
+    rows = blobs(6000, 8)
+    uri = write(tmp_path, rows[:300])
+    indexed(uri)
+    for start, stop, action in [(300, 2500, "update"), (2500, 6000, "rebuild")]:
+        write(uri, rows[start:stop], mode="append")
+        result = lance_cuvs.maintain_index(
+            uri, rebuild_if_needed=True, backend="cpu", commit=COMMIT
+        )
+        dataset = lance.dataset(uri)
+        before = segment_uuids(dataset, "vector_idx")
+        dataset.optimize.optimize_indices()
+        assert segment_uuids(dataset, "vector_idx") == before
+        assert (result.action, lance_cuvs.describe_index(uri).num_partitions) == (action, 1)
+
+
+def test_an_index_with_a_higher_m_than_we_build_is_kept_up(tmp_path):
+    rows = blobs(600, 8)
+    uri = write(tmp_path, rows[:300])
+    lance.dataset(uri).create_index("vector", "IVF_HNSW_FLAT", num_partitions=1, m=100)
+    write(uri, rows[300:], mode="append")
+    for rebuild in (False, True):
+        result = lance_cuvs.maintain_index(uri, rebuild=rebuild, backend="cpu", commit=COMMIT)
+        assert (result.action, lance_cuvs.read_model(uri).m) == (
+            ["update", "rebuild"][rebuild],
+            100,
+        )
+        assert len(*found(lance.dataset(uri), rows[:1], k=600)) == 600
+
+
+def test_three_parts_are_merged(tmp_path):
+    dataset = lance.dataset(write(tmp_path, blobs(900, 8), max_rows_per_file=300))
+    model = lance_cuvs.train_ivf(dataset, "vector", index_type="IVF_HNSW_SQ", backend="cpu")
+    first, *others = (
+        lance_cuvs.build_segment(dataset, training=model, fragment_ids=[each], backend="cpu")
+        for each in range(3)
+    )
+    COMMIT(dataset, **first.commit_options(dataset, *others))
+    assert lance_cuvs.maintain_index(dataset, backend="cpu", commit=COMMIT).segments <= 2
 
 
 def test_partitions_that_cannot_be_evened_out_warn(tmp_path):

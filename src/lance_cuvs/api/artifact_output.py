@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from lance_cuvs.artifact import StoredArtifact, finalizing, source_version
 from lance_cuvs.backends.memory import Size
+from lance_cuvs.backends.request import DeviceList
 from lance_cuvs.build.planning import BuildRequest, artifact_options
 from lance_cuvs.build.resources import Resources
 from lance_cuvs.build.segments import SegmentJob, from_artifact
@@ -110,6 +111,9 @@ class IvfPqArtifactOutput:
         *,
         target_partition_size: int | None = None,
         dataset_uri: Dataset | None = None,
+        backend: str | None = None,
+        devices: DeviceList = None,
+        memory_limit: Size = None,
         host_memory_limit: Size = None,
         progress: Progress | bool | None = None,
         storage_options: dict[str, str] | None = None,
@@ -117,16 +121,18 @@ class IvfPqArtifactOutput:
     ) -> Segment:
         """Merge the shards, checking each, into a new `_indices/<uuid>/` of the source.
 
-        Arguments not described here are as for `build_segment`.
+        Any graphs are built now. Arguments not described here are as for `build_segment`.
 
         Args:
             dataset_uri: Where the source is now, if it has moved.
+            backend: By default `cpu` if that made the artifact, and else `auto`.
         """
         self._admit(storage_options, artifact_storage_options)
         stored = self._stored
         started = time.perf_counter() - stored.report.seconds.get("total", 0)
-        backend = "cpu" if stored.report.backend == "cpu" else "auto"
-        resources = Resources.parse(backend, host_memory_limit=host_memory_limit)
+        if backend is None:
+            backend = "cpu" if stored.report.backend == "cpu" else "auto"
+        resources = Resources.parse(backend, devices, memory_limit, host_memory_limit)
         request = BuildRequest(
             IndexSpec.parse(target_partition_size=target_partition_size), resources
         )
@@ -223,6 +229,7 @@ class IvfPqArtifactOutput:
         A segment is scored against its own fragments. Where `k` cuts through identical rows, Lance
         may return any of them, and each counts as found. For IVF_RQ this is the recall with
         `approx_mode="accurate"`, which Lance's default falls short of on data far from the origin.
+        For a type with graphs it is that of scanning the partitions, which a wide `ef` approaches.
 
         Args:
             queries: As for `nearest_exact`. By default `num_queries` rows are drawn with `seed`,

@@ -75,7 +75,8 @@ def build_segment(
         index_type: By default that of `training`, or else of the column's vector index, with its
             sizes. Without either it is chosen from a sample, and `report.notes` says why: usually
             `IVF_RQ`. A call with `num_sub_vectors`, `num_bits`, `codes` or `queries` then means
-            `IVF_PQ`, and one with `m` or `ef_construction` means `IVF_HNSW_SQ`.
+            `IVF_PQ`, and one with `m` or `ef_construction` means `IVF_HNSW_SQ`, or with both
+            `IVF_HNSW_PQ`.
         name: By default that of the column's vector index, which the commit then replaces, or
             else `<column>_idx`. Required where the column has several.
         training: A model to use instead of training one.
@@ -141,7 +142,8 @@ def update_segment(
 
     Args:
         column, name: Which index, where the dataset has several vector indexes.
-        max_segments: 1 to 3. With 1 searches are quickest, but each update rewrites every code.
+        max_segments: 1 to 3; graphs keep to 2. With 1 searches are quickest, but each update
+            rewrites every code.
         earlier: An update that could not be committed. Its rows are not encoded again where they
             are unchanged. Discard it afterwards.
     """

@@ -62,7 +62,7 @@ def train_ivf(
         max_iters: A ceiling on k-means iterations, for the centroids and for the codebook.
         num_bits: For `IVF_PQ` 8, or 4, to a sub-vector. For `IVF_RQ` 1 to 9 to a component, by
             default 5. `IVF_SQ` has 8.
-        m: For graphs, 4 to 64, by default 20. A row has up to twice as many neighbours.
+        m: For graphs, at least 4, by default 20. A row has up to `2 m` neighbours, at most 64.
         ef_construction: For graphs, at least `m`, by default 150. More gives a slightly better
             graph, in a longer time.
         filter_nan: Leave out null and non-finite rows, and zero rows under cosine. If false, such

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.backends.cpu.graph_steps import SCANNED_ROWS
+from lance_cuvs.backends.cpu.graph_steps import HostSteps
 from lance_cuvs.model import ModelShape
 from lance_cuvs.runtime.device import usable_cores
 
@@ -29,7 +29,7 @@ def cpu_seconds(shape: ModelShape, rows: int, *, coding: bool = True) -> float:
 
 def linking_seconds(shape: ModelShape, sizes: NDArray[np.int64]) -> float:
     """Estimate the CPU's seconds for the graphs of partitions of these sizes."""
-    pairs = float(sizes @ np.minimum(sizes, 2 * SCANNED_ROWS))
+    pairs = sum(rows * min(rows, 2 * HostSteps.scanned_rows(rows)) for rows in sizes.tolist())
     one_core = pairs * (shape.dimension + 64) * 1e-11 + 2e-5 * float(sizes.sum())
     return float(one_core / min(usable_cores(), 4) ** 0.7)
 

@@ -17,7 +17,8 @@ from lance_cuvs.build.encode.held import HeldShards
 from lance_cuvs.build.encode.local import LocalExecutor
 from lance_cuvs.build.encode.shard_log import ShardLog
 from lance_cuvs.build.encode.shards import EncodingJob, Shard
-from lance_cuvs.build.linking import Graphs, LinkingJob
+from lance_cuvs.build.link.local import Graphs
+from lance_cuvs.build.link.partitions import LinkingJob
 from lance_cuvs.build.resources import Resources
 from lance_cuvs.build.writing_plan import bytes_beside_writing, plan_writing, writing_budget
 from lance_cuvs.lance_io.source import Provenance, Snapshot, Source

@@ -167,7 +167,7 @@ def with_flags(message: str) -> str:
     """Respell the keyword arguments in one of the library's messages as options."""
 
     def respelt(found: re.Match[str]) -> str:
-        if not found[1] or not (found[2] or "_" in found[1] or found[1] == "nprobes"):
+        if not found[1] or not (found[2] or "_" in found[1] or found[1] in ("nprobes", "ef")):
             return found[0]
         value = "" if found[2] == "=True" else found[2].replace("=", " ").replace('"', "")
         return option_name(found[1]) + value

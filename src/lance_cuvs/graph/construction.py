@@ -24,6 +24,7 @@ from lance_cuvs.graph.steps import CANDIDATES, Among, Cells, Pruning, Steps
 _EARLY_SHARE, _EARLIER_STEP = 4, 8
 """One row in so many has long edges. No `m` is less, so level 1 is among those."""
 _ITERATIONS, _SAMPLE_RATE = 3, 64
+_SMALLEST_CELL = 128
 _LARGEST_CELL = 2
 """The most rows in a cell, over the mean. It bounds the work, whatever the data."""
 
@@ -38,8 +39,8 @@ class Probing(NamedTuple):
         scanned = max(scanned, 1024)
         if rows <= 2 * scanned:
             return None
-        # In small cells, tiles are partly empty; with many, finding them costs more than they do.
-        cell_rows = max(6 * math.isqrt(scanned), scanned // CANDIDATES, math.isqrt(rows) // 2)
+        # Small cells find more, but leave tiles partly empty, and finding them has its own cost.
+        cell_rows = max(_SMALLEST_CELL, scanned // CANDIDATES, math.isqrt(rows) // 2)
         return cls(rows // cell_rows, min(max(scanned // cell_rows, 4), CANDIDATES))
 
 
@@ -58,10 +59,10 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, params: GraphParams, by_dot: bool) -> Sizes:
         def scaled(at_20: int, least: int) -> int:
-            return max(at_20 * params.m // 20, least)
+            return max(at_20 * params.built_m // 20, least)
 
-        width = min(2 * params.m, CANDIDATES)
-        near, denser = 4 * width // 5 - (width < 16), max(params.m / 20, 1) ** 0.2
+        width = min(2 * params.built_m, CANDIDATES)
+        near, denser = 4 * width // 5 - (width < 16), max(params.built_m / 20, 1) ** 0.2
         # Under dot, rows that are near but hidden are of no use, and long edges are of more.
         alpha, fill, long = (
             (1.0, 0, scaled(12, 3)) if by_dot else (1.08, scaled(7, 2), scaled(6, 3))
@@ -85,48 +86,47 @@ class Construction:
     def graph(self, points: Any, rows: int) -> Graph:
         steps, sizes = self.steps, Sizes.of(self.params, self.by_dot)
         order = self._sample(rows, -(-rows // _EARLY_SHARE))
-        earlier = self._earlier_neighbours(points, order, sizes.earlier)
+        scanned = self._scanned_rows(rows)
+        earlier = self._earlier_neighbours(points, order, sizes.earlier, scanned // _EARLY_SHARE)
 
-        lists = steps.prune(points, self._candidates(points, rows, Among.OTHERS), sizes.nearest)
+        lists = self._candidates(points, rows, Among.OTHERS, Probing.of(rows, scanned))
+        lists = steps.prune(points, lists, sizes.nearest)
         lists = steps.prune(points, steps.link_back(lists), sizes.crowded)
         bottom = steps.rows_of(lists, sizes.width)
         add_both_ways(bottom, order, earlier, sizes.width - SPARE_PLACES)
         connect(bottom, int(order[0]))
 
         levels = [Level(np.arange(rows, dtype=np.int32), bottom)]
-        while (rows := rows // self.params.m) > 1 and len(levels) < MAX_LEVELS:
+        while (rows := rows // self.params.built_m) > 1 and len(levels) < MAX_LEVELS:
             levels.append(_upper_level(order[:rows], earlier[:rows, : sizes.upper_keep], sizes))
         return Graph(int(order[0]), levels)
 
     def _earlier_neighbours(
-        self, points: Any, order: NDArray[np.int32], pruning: Pruning
+        self, points: Any, order: NDArray[np.int32], pruning: Pruning, scanned: int
     ) -> NDArray[np.int32]:
         """Link each of these rows to some before it. Rows are named by their place in `order`."""
         kept, size = np.empty((len(order), pruning.keep), np.int32), len(order)
         while True:
             early = self.steps.means(points, Cells.singly(order[:size]))
-            candidates = self._candidates(early, size, Among.EARLIER)
+            probing = Probing.of(size, scanned)
+            candidates = self._candidates(early, size, Among.EARLIER, probing)
             kept[:size] = self.steps.rows_of(
                 self.steps.prune(early, candidates, pruning), pruning.keep
             )
             self.steps.free(early)
-            if self._probing(size, Among.EARLIER) is None:
+            if probing is None:
                 return kept
             size //= _EARLIER_STEP  # the cells of so many hold too few of the very first
 
-    def _probing(self, rows: int, among: Among) -> Probing | None:
-        share = _EARLY_SHARE if among == Among.EARLIER else 1
-        return Probing.of(rows, self._scanned_rows() // share)
-
-    def _scanned_rows(self) -> int:
+    def _scanned_rows(self, rows: int) -> int:
         usual = GraphParams().ef_construction
-        return self.steps.scanned_rows * self.params.ef_construction // usual
+        return self.steps.scanned_rows(rows) * self.params.ef_construction // usual
 
-    def _candidates(self, points: Any, rows: int, among: Among) -> Any:
+    def _candidates(self, points: Any, rows: int, among: Among, probing: Probing | None) -> Any:
         """List each point's nearest: among all where they are few, else in its nearest cells."""
         steps = self.steps
         self.on_share(0)
-        if (probing := self._probing(rows, among)) is None:
+        if probing is None:
             return steps.nearest(points, points, CANDIDATES, among)
         cells = self._cells(points, rows, probing.cells)
         centres, count = steps.means(points, cells), min(probing.probes, len(cells.starts) - 1)

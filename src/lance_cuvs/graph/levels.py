@@ -13,7 +13,7 @@ from lance_cuvs.runtime.errors import InvalidArgumentError
 
 MAX_LEVELS = 7
 """Lance's `max_level`."""
-MAX_M = 64
+LEAST_M, _MOST_BUILT_M = 4, 64
 _MAX_EF_CONSTRUCTION = 1 << 16
 MAX_ROWS = 1 << 27
 """The most rows in a partition, so that a place in any list of rows fits 32 bits."""
@@ -28,12 +28,17 @@ class GraphParams:
 
     def __post_init__(self) -> None:
         # Lance searches with lower values, but fails when it later merges the index.
-        whole_number("m", self.m, least=4, most=MAX_M)
+        whole_number("m", self.m, least=LEAST_M)
         whole_number("ef_construction", self.ef_construction, most=_MAX_EF_CONSTRUCTION)
         if self.ef_construction < self.m:
             raise InvalidArgumentError(
                 f"ef_construction={self.ef_construction} is below m={self.m}; raise it."
             )
+
+    @property
+    def built_m(self) -> int:
+        """The `m` of our graphs. A higher one only steers those that Lance builds for the index."""
+        return min(self.m, _MOST_BUILT_M)
 
     def __str__(self) -> str:
         return f"graphs with m={self.m} and ef_construction={self.ef_construction}"

@@ -43,6 +43,8 @@ class Frame(NamedTuple):
     """What is subtracted from each stored row, to make it a point."""
     origin: NDArray[np.float64] | None
     """The point of the zero vector, if rows are compared by dot product."""
+    by_differences: bool = False
+    """Whether distances come from differences, as products would round them away. CPU only."""
 
 
 class Cells(NamedTuple):
@@ -72,8 +74,8 @@ class Pruning(NamedTuple):
 class Steps(Protocol[Points, Lists]):
     """One thread's steps. Each takes over the lists that it is given."""
 
-    scanned_rows: int
-    """How many rows it is worth comparing each row with, at the default `ef_construction`."""
+    def scanned_rows(self, rows: int) -> int:
+        """Return how many of `rows` to compare each with, at the default `ef_construction`."""
 
     def points(self, blocks: Iterable[NDArray[Any]], count: int, frame: Frame) -> Points:
         """Store `count` rows of bytes, or of float32 within float16's range."""

@@ -15,6 +15,7 @@ from lance_cuvs.index.gate import RecallGate
 from lance_cuvs.index.making import IndexTarget
 from lance_cuvs.index.opened import OpenIndex
 from lance_cuvs.lance_io.source import Source
+from lance_cuvs.model.index_types import has_graph
 from lance_cuvs.model.spec import CODE_SIZES, GRAPH_SIZES
 from lance_cuvs.runtime.arguments import MAX_PARTITIONS
 from lance_cuvs.runtime.errors import InvalidArgumentError, InvalidArtifactError
@@ -93,6 +94,7 @@ def _scaled_partitions(index: OpenIndex) -> int | None:
     """Return a rebuild's number of partitions: the default, kept near the index's own scale.
 
     It lies between the present number times the table's growth, and times the square root of that.
+    Graphs are best few, so theirs need not grow at all.
     """
     if index.largest.is_readable:
         count, growth = index.num_partitions, health.growth(index)
@@ -101,7 +103,8 @@ def _scaled_partitions(index: OpenIndex) -> int | None:
     else:
         return None
     default = index.default_partitions(index.source.num_vectors)
-    choices = count * growth**0.5, default, count * growth
+    least_growth = 1 if has_graph(index.entry.index_type) else growth**0.5
+    choices = count * least_growth, default, count * growth
     return min(max(round(statistics.median(choices)), 1), MAX_PARTITIONS)
 
 

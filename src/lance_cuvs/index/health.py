@@ -9,7 +9,7 @@ import numpy as np
 
 from lance_cuvs.index.drift import Drift, Drifts, measure_drift
 from lance_cuvs.index.opened import OpenIndex
-from lance_cuvs.model.index_types import INDEX_TYPES
+from lance_cuvs.model.index_types import INDEX_TYPES, has_graph
 from lance_cuvs.runtime.errors import InvalidModelError
 from lance_cuvs.segment.live import ColumnIndexes
 
@@ -131,11 +131,17 @@ def _grounds_to_rebuild(index: OpenIndex, drift: Drift) -> str | None:
     clippable = 0 if index.metric.by_dot else _MOST_CLIPPED
     if drift.clipped_rows > clippable * index.source.num_rows:
         return f"about {drift.clipped_rows:,} new rows lie far outside the bounds of its codes"
-    if growth(index) >= _MOST_GROWTH:
+    if growth(index) >= _MOST_GROWTH and not _has_graphs_with_room(index):
         return f"its partitions hold {growth(index):.1f} times the rows that they were made for"
     if share > _MOST_TURNOVER:
         return f"{share:.0%} of the rows came or changed after its model was trained"
     return None
+
+
+def _has_graphs_with_room(index: OpenIndex) -> bool:
+    if not has_graph(index.entry.index_type) or index.chosen_partition_size:
+        return False
+    return index.num_partitions >= index.default_partitions(index.source.num_vectors)
 
 
 def _misfit(rows: int, drift: Drift) -> str:

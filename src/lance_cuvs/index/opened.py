@@ -31,6 +31,8 @@ from lance_cuvs.segment.live import LiveIndex, live_indexes
 from lance_cuvs.segment.stored import StoredSegment
 
 MAX_SEGMENTS = 3
+_MOST_GRAPHS = 2
+"""The most segments with graphs. A small graph costs a search nearly as much as a large one."""
 
 
 def vector_indexes(snapshot: Snapshot) -> list[tuple[LiveIndex, str]]:
@@ -53,7 +55,9 @@ class OpenIndex:
 
     def __init__(self, source: Source, live: LiveIndex, max_segments: int = MAX_SEGMENTS) -> None:
         self.source, self.entry, self.name = source, live, live.name
-        self.max_segments = max_segments
+        self.max_segments = (
+            min(max_segments, _MOST_GRAPHS) if has_graph(live.index_type) else max_segments
+        )
         self.stored = {
             uuid: StoredSegment(source.snapshot, uuid, each.base_id)
             for uuid, each in live.segments.items()

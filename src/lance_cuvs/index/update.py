@@ -34,8 +34,6 @@ _MOST_DEAD = 0.2
 _SECOND_RATIO = 32
 """A segment other than the largest is rewritten by an update at least a 32nd of its size."""
 _LARGEST_RATIO = 8
-_MOST_GRAPHS = 2
-"""The most segments with graphs. A small graph costs a search nearly as much as a large one."""
 
 
 def plan_update(target: IndexTarget) -> IvfTrainingOutput:
@@ -75,8 +73,9 @@ def run_update(
 
 def _contents(index: OpenIndex, earlier: Segment | None) -> tuple[Source, list[KeptRun]]:
     """Return the fragments that the new segment covers, and the codes that it can copy."""
-    most = min(index.max_segments, _MOST_GRAPHS) if index.model.graph else index.max_segments
-    merged = segments_to_merge(index.segment_rows, _must_go(index), index.unindexed_rows, most)
+    merged = segments_to_merge(
+        index.segment_rows, _must_go(index), index.unindexed_rows, index.max_segments
+    )
     merged = with_the_newer(merged, index.entry.segments)
     claims = {uuid: each.fragment_ids for uuid, each in index.entry.segments.items()}
     source = index.source.only(index.unindexed.union(*(claims[uuid] for uuid in merged)))

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from lance_cuvs.graph.levels import GraphParams
+from lance_cuvs.graph.levels import LEAST_M, GraphParams
 from lance_cuvs.lance_io.source import VectorColumn
 from lance_cuvs.model import ModelShape
 from lance_cuvs.model.index_types import INDEX_TYPES, has_graph, parse_index_type
@@ -56,7 +56,7 @@ class IndexSpec:
             INDEX_TYPES[given["index_type"]].check_options(given)
         most = {"num_partitions": MAX_PARTITIONS, "target_partition_size": 1 << 32}
         for name in [each for each in given if each not in ("index_type", "metric_type", "codes")]:
-            least = 0 if name == "seed" else 1
+            least = {"seed": 0, "m": LEAST_M}.get(name, 1)
             given[name] = whole_number(name, given[name], least=least, most=most.get(name))
         return cls(**given)
 
@@ -67,10 +67,11 @@ class IndexSpec:
     def resolve(self, live: IndexSpec, column: VectorColumn) -> ResolvedSpec:
         """Fill the open fields from the index that is being replaced, and then with defaults."""
         index_type, inherited = self.index_type or live.index_type, live.given()
-        if index_type is None and self.given().keys() & {*CODE_SIZES, "codes", "queries"}:
-            index_type = ProductQuantizer.index_type
+        means_pq = self.given().keys() & {*CODE_SIZES, "codes", "queries"}
         if index_type is None and self.given().keys() & GRAPH_SIZES:
-            index_type = "IVF_HNSW_SQ"
+            index_type = "IVF_HNSW_PQ" if means_pq else "IVF_HNSW_SQ"
+        if index_type is None and means_pq:
+            index_type = ProductQuantizer.index_type
         if has_graph(index_type) != has_graph(live.index_type):
             for name in (*GRAPH_SIZES, "target_partition_size"):
                 inherited.pop(name, None)
@@ -168,6 +169,11 @@ def default_partitions(num_vectors: int, like: ModelShape | None) -> int:
     few as the index cache allows: it must hold a partition, or each query reads that again.
     """
     if like and like.graph:
-        cached_bytes = num_vectors * (like.encoded_bytes + 8 * like.graph.m)
-        return max(-(-cached_bytes // GRAPH_PARTITION_BYTES), 1)
+        return max(-(-num_vectors // graph_partition_rows(like)), 1)
     return max(min(num_vectors // ROWS_PER_PARTITION, math.isqrt(4 * num_vectors)), 1)
+
+
+def graph_partition_rows(shape: ModelShape) -> int:
+    """Return the most rows that a type with graphs has in a partition by default, on average."""
+    assert shape.graph is not None
+    return GRAPH_PARTITION_BYTES // (shape.encoded_bytes + 8 * shape.graph.built_m)

@@ -31,7 +31,8 @@ def by_reason(counts: Mapping[str, int]) -> str:
 def search_settings(arguments: Mapping[str, int | None]) -> str:
     """Name the arguments of a search that are not left to Lance."""
     given = [f"{name}={value}" for name, value in arguments.items() if value is not None]
-    return " and ".join(given) or "Lance's default settings"
+    *most, last = given or ["Lance's default settings"]
+    return f"{', '.join(most)} and {last}" if most else last
 
 
 def candidate_name(row: Mapping[str, Any]) -> str:

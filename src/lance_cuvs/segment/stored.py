@@ -18,7 +18,7 @@ from lance_cuvs.runtime.errors import InvalidModelError, StorageError
 from lance_cuvs.runtime.threads import each_block
 from lance_cuvs.segment.files import Extent, are_intact
 from lance_cuvs.segment.format import layout
-from lance_cuvs.segment.format.graph_file import NEIGHBOURS, PAGE_ROWS
+from lance_cuvs.segment.format.graph_file import MOST_PAGE_ROWS, NEIGHBOURS
 from lance_cuvs.segment.format.layout import AUXILIARY_FILE, INDEX_FILE
 from lance_cuvs.segment.reader import SegmentReader
 
@@ -111,7 +111,9 @@ class StoredSegment(SegmentReader):
             return _has_zeros(lists.flatten())
 
         def any_has_zeros() -> bool:
-            with each_block(has_zeros, [*slices(rows, PAGE_ROWS)][self._parts_of(turn)]) as found:
+            with each_block(
+                has_zeros, [*slices(rows, MOST_PAGE_ROWS)][self._parts_of(turn)]
+            ) as found:
                 return any(found)
 
         return self._verdict(any_has_zeros, failed=True)

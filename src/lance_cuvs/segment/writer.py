@@ -23,7 +23,13 @@ from lance_cuvs.runtime.lanes import Lanes
 from lance_cuvs.runtime.threads import each_block
 from lance_cuvs.segment.files import Extent, SegmentFiles, new_files
 from lance_cuvs.segment.format import layout
-from lance_cuvs.segment.format.graph_file import GraphFile, GraphPage, StoredGraph, pages_of
+from lance_cuvs.segment.format.graph_file import (
+    GraphFile,
+    GraphPage,
+    StoredGraph,
+    page_rows_for,
+    pages_of,
+)
 from lance_cuvs.segment.merge import Merge, Page, SortedRun, Window
 
 _ROWS_WRITTEN_AT_ONCE = 1 << 18
@@ -122,13 +128,13 @@ def _write_graphs(
     descriptor: int, graphs: Iterable[Graph], sizes: NDArray[np.int64]
 ) -> tuple[GraphFile, list[Extent]]:
     """Check and write the partitions' graphs. Small ones are gathered, to fill pages."""
-    file, extents = GraphFile(), list[Extent]()
+    file, extents, page_rows = GraphFile(), list[Extent](), page_rows_for(int(sizes.sum()))
 
     def write(gathered: list[Graph]) -> None:
         # If a check fails, the file never gets its name.
         with ThreadPoolExecutor(1, "lance-cuvs-check") as checker:
             checked = checker.map(require_sound, gathered)
-            with each_block(GraphPage.of, pages_of(gathered)) as pages:
+            with each_block(GraphPage.of, pages_of(gathered, page_rows)) as pages:
                 placed = [(file.place(page), page.content) for page in pages]
             with each_block(lambda each: _write(descriptor, *each), placed) as written:
                 extents.extend(written)

@@ -10,6 +10,7 @@ import lance
 
 from lance_cuvs.lance_io.source import Provenance, Snapshot
 from lance_cuvs.model import Model, ModelShape
+from lance_cuvs.model.spec import graph_partition_rows
 from lance_cuvs.runtime.report import Report
 from lance_cuvs.segment.files import SegmentFiles
 from lance_cuvs.segment.format import layout
@@ -71,7 +72,8 @@ def default_partition_size(
     held to twice the real mean. Both are scaled up from the `source_rows` that were encoded.
 
     With graphs, it builds them all again if any partition is 4 times smaller or larger. So theirs
-    is midway, by ratio, between the smallest and the largest.
+    is midway, by ratio, between the smallest and the largest. It leaves a lone small one alone,
+    so that is given room to grow.
     """
     num_partitions = shape.num_partitions
     if not report.rows_indexed:
@@ -79,6 +81,7 @@ def default_partition_size(
     if shape.graph:
         largest = max(report.partition_sizes)
         smallest = max(min(report.partition_sizes), largest / 15)  # past that, let it join those
-        return math.ceil(math.sqrt(smallest * largest) * dataset_rows / source_rows)
+        midway = math.ceil(math.sqrt(smallest * largest) * dataset_rows / source_rows)
+        return midway if num_partitions > 1 else max(midway, graph_partition_rows(shape))
     vectors = report.rows_indexed + min(report.rows_left_out, report.rows_indexed)
     return -(-vectors * dataset_rows // (source_rows * num_partitions))

@@ -7,7 +7,6 @@ Lance's `optimize_indices` builds every graph again on the CPU, even with no new
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.training.kmeans import Partitions, Step
@@ -19,10 +18,6 @@ _NUDGE = 0.02
 _MOST_MOVES = 64
 
 
-def is_uneven(sizes: NDArray[np.int64]) -> bool:
-    return bool(sizes.max() > _MOST_RATIO * sizes.min())
-
-
 def even_out(partitions: Partitions, step: Step, metric: Metric, rng: np.random.Generator) -> Step:
     """Move the smallest partitions' centroids, to cut the largest in halves.
 
@@ -31,7 +26,7 @@ def even_out(partitions: Partitions, step: Step, metric: Metric, rng: np.random.
     best = step, partitions.stored().copy()
     for _ in range(_MOST_MOVES):
         sizes, centroids = step.counts[0], partitions.stored().astype(np.float64)
-        if not is_uneven(sizes):
+        if sizes.max() <= _MOST_RATIO * sizes.min():
             return step
         order = np.argsort(sizes, kind="stable")
         for small, large in zip(order[: len(order) // 2], order[::-1], strict=False):

@@ -83,11 +83,12 @@ def keep_nearest(
     length: Value,
     scratch: Array,
     chunk: Value,
+    by_differences: Value | None,
 ) -> None:
     """Offer targets to askers' heaps. A task is a range of `askers`, and then one of `targets`.
 
     `chunk` targets at a time are laid out in tiles, in `scratch`. That also holds their biases,
-    and a block of askers.
+    and a block of askers. `by_differences` gives half the squared distance, without the biases.
     """
     lanes, tile, block = vector_lanes(), tile_rows(), block_targets()
     asking = _Points(code, asker_rows, asker_centre, width)
@@ -99,7 +100,8 @@ def keep_nearest(
         for slot in code.range(0, (count + (tile - 1)) // tile * tile):
             row = targets[first + code.min(slot, count - 1)]
             offered.prefetch(targets[first + code.min(slot + 2, count - 1)])
-            biases[slot] = code.where(slot < count, target_biases[row], inf)
+            bias = target_biases[row] if by_differences is None else code.full(0, "float32")
+            biases[slot] = code.where(slot < count, bias, inf)
             for j in code.range(0, width, lanes):
                 values = offered.load(row, j)
                 place = (slot // tile * width + j) * tile + slot % tile
@@ -114,11 +116,17 @@ def keep_nearest(
             for number, pair in enumerate(sums):
                 component = own[width * number + j]
                 for total, values in zip(pair, halves, strict=True):
-                    total.value = code.multiply_add(values, component, total.value)
+                    one, other = values, component
+                    if by_differences is not None:
+                        one = other = values - component
+                    total.value = code.multiply_add(one, other, total.value)
         for number, (row, pair) in enumerate(zip(rows, sums, strict=True)):
             for at, total in zip((0, lanes), pair, strict=True):
-                both = biases.load(first_slot + at, lanes) + asker_biases[row]
-                costs[number * tile + at] = both - total.value
+                theirs = biases.load(first_slot + at, lanes)
+                if by_differences is None:
+                    costs[number * tile + at] = theirs + asker_biases[row] - total.value
+                else:
+                    costs[number * tile + at] = theirs + total.value * 0.5
 
     def offer(row: Value, first_target: Value, found: Array) -> None:
         heap = lists.after(row * length)
@@ -166,10 +174,11 @@ def prune(
     fill: Value,
     keep: Value,
     scratch: Array,
+    by_differences: Value | None,
 ) -> None:
-    """Prune the sorted lists from `first` to `last`, in place. `scratch` holds `keep` points."""
+    """Prune the sorted lists from `first` to `last`, in place. `scratch` has `keep + 1` points."""
     points, lanes = _Points(code, rows, centre, width), vector_lanes()
-    kept_rows = code.scratch(CANDIDATES, "int64")
+    kept_rows, owner = code.scratch(CANDIDATES, "int64"), scratch.after(keep * width)
 
     def product(one: Array, other: Array) -> Value:
         total = Variable(code.full(0, "float32", lanes))
@@ -177,12 +186,21 @@ def prune(
             total.value = code.multiply_add(one.load(j, lanes), other.load(j, lanes), total.value)
         return code.total(total.value)
 
+    def half_square(one: Array, other: Array) -> Value:
+        total = Variable(code.full(0, "float32", lanes))
+        for j in code.range(0, width, lanes):
+            difference = one.load(j, lanes) - other.load(j, lanes)
+            total.value = code.multiply_add(difference, difference, total.value)
+        return code.total(total.value) * 0.5
+
     def is_hidden(candidate: Value, point: Array, own: Value, count: Value) -> Value:
         rival = Variable(code.full(0, "int64"))
         for _ in code.repeat(lambda: rival.value < count):
-            other = kept_rows[rival.value]
-            between = product(point, scratch.after(rival.value * width))
-            between = code.max(halves[other] + halves[candidate] - between, 0)
+            other, theirs = kept_rows[rival.value], scratch.after(rival.value * width)
+            if by_differences is None:
+                between = code.max(halves[other] + halves[candidate] - product(point, theirs), 0)
+            else:
+                between = half_square(point, theirs)
             stays = alpha.astype("float32") * weights[other] * between > own
             rival.value = code.where(stays, rival.value + 1, CANDIDATES + 1)
         return rival.value > count
@@ -190,15 +208,20 @@ def prune(
     def choose(row: Value, keys: Array) -> tuple[Value, Value]:
         """Return a bit for each candidate that none hides, and their count."""
         chosen, count = Variable(code.full(0, "int64")), Variable(code.full(0, "int64"))
+        if by_differences is not None:
+            points.copy(row, owner)
         for place in code.range(0, CANDIDATES):
             key, later = keys[place], keys[code.min(place + 2, CANDIDATES - 1)]
             with code.when((key < EMPTY) & (count.value < keep)):
                 points.prefetch(_row_of(code.where(later < EMPTY, later, key), row))
                 candidate, point = _row_of(key, row), scratch.after(count.value * width)
                 points.copy(candidate, point)
-                own = biases[row] + biases[candidate] - _cost_of(key)
-                own = weights[row] * code.max(halves[row] + halves[candidate] - own, 0)
-                with code.when(~is_hidden(candidate, point, own, count.value)):
+                if by_differences is None:
+                    own = biases[row] + biases[candidate] - _cost_of(key)
+                    own = code.max(halves[row] + halves[candidate] - own, 0)
+                else:
+                    own = half_square(point, owner)
+                with code.when(~is_hidden(candidate, point, weights[row] * own, count.value)):
                     kept_rows[count.value] = candidate
                     chosen.value |= code.full(1, "int64") << place
                     count.value += 1

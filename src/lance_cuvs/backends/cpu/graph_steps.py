@@ -30,7 +30,7 @@ from lance_cuvs.runtime.threads import each_block, stage_threads
 
 Keys = NDArray[np.int64]
 
-SCANNED_ROWS = 8192
+_SCANNED_ROWS, _CHEAP_PAIRS = 8192, 1 << 30
 _CACHED_VALUES = 1 << 17
 _TASK_ROWS, _TASKS_AT_ONCE = 1024, 8
 
@@ -61,7 +61,9 @@ class HostPoints:
 
 
 class HostSteps:
-    scanned_rows = SCANNED_ROWS
+    @staticmethod
+    def scanned_rows(rows: int) -> int:
+        return max(_SCANNED_ROWS, _CHEAP_PAIRS // max(rows, 1))
 
     def points(self, blocks: Iterable[NDArray[Any]], count: int, frame: Frame) -> HostPoints:
         padding, rows, done = (0, -len(frame.centre) % vector_lanes()), None, 0
@@ -71,7 +73,8 @@ class HostSteps:
             rows[done : (done := done + len(block)), : block.shape[1]] = block
         assert rows is not None
         origin = None if frame.origin is None else np.pad(frame.origin, padding)
-        return HostPoints.of(rows, Frame(np.pad(frame.centre, padding), origin))
+        centre = np.pad(frame.centre, padding)
+        return HostPoints.of(rows, frame._replace(centre=centre, origin=origin))
 
     def means(self, points: HostPoints, cells: Cells) -> HostPoints:
         count, centre = len(cells.starts) - 1, points.frame.centre
@@ -126,7 +129,8 @@ class HostSteps:
                 graph_kernels.prune, rows=points.rows, centre=points.frame.centre, width=width,
                 halves=points.halves, biases=points.biases, weights=points.weights,
                 first=part.start, last=min(part.stop, count), lists=lists, **pruning._asdict(),
-                scratch=np.empty((pruning.keep, width), np.float32),
+                scratch=np.empty((pruning.keep + 1, width), np.float32),
+                by_differences=1 if points.frame.by_differences else None,
             )  # fmt: skip
 
         _each(prune, slices(count, _TASK_ROWS))
@@ -194,6 +198,7 @@ def _offer(
     tasks = np.column_stack([bounds[:-1], bounds[1:], cells.starts[asked], cells.starts[asked + 1]])
     width, tile = points.rows.shape[1], tile_rows()
     chunk = max(_CACHED_VALUES // width // tile, 1) * tile
+    by_differences = points.frame.by_differences and (by_distance or points.frame.origin is None)
 
     def offer(part: slice) -> None:
         run(
@@ -204,6 +209,7 @@ def _offer(
             width=width, tasks=tasks[part], num_tasks=len(tasks[part]),
             among=among.value, lists=lists, length=lists.shape[1], chunk=chunk,
             scratch=np.empty(chunk * (width + 1) + block_targets() * width, np.float32),
+            by_differences=1 if by_differences else None,
         )  # fmt: skip
 
     at_once = min(max(len(tasks) // (8 * stage_threads()), 1), _TASKS_AT_ONCE)

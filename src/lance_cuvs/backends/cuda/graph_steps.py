@@ -59,12 +59,13 @@ class DeviceLists:
 
 
 class DeviceSteps:
-    scanned_rows = SCANNED_ROWS
-
     def __init__(self, workspace: Workspace, launch: Launch, rows: int, most_bytes: int) -> None:
         """Make steps for up to `rows` rows, which take at most `most_bytes` of the GPU."""
         self._workspace, self._launch = workspace, launch
         self._memory = Allocator(workspace, most_bytes - least_device_bytes(rows))
+
+    def scanned_rows(self, rows: int) -> int:
+        return SCANNED_ROWS
 
     def points(self, blocks: Iterable[NDArray[Any]], count: int, frame: Frame) -> DevicePoints:
         dimension, done = len(frame.centre), 0

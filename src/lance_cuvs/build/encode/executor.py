@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lance_cuvs.build.encode.plan import shard_rows_for
 from lance_cuvs.build.encode.shard_log import ShardLog
 from lance_cuvs.build.encode.shards import EncodingJob, Shard
-from lance_cuvs.build.linking import Linking
+from lance_cuvs.build.link.local import Linking
 from lance_cuvs.build.tally import Tally
 from lance_cuvs.build.warnings import (
     balance_warnings,

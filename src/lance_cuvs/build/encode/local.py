@@ -25,7 +25,7 @@ from lance_cuvs.build.encode.shards import (
     plan_worker,
     shard_encoder,
 )
-from lance_cuvs.build.linking import LocalLinking
+from lance_cuvs.build.link.local import LocalLinking
 from lance_cuvs.build.resources import Resources
 from lance_cuvs.lance_io.source import Source
 from lance_cuvs.model import ModelShape

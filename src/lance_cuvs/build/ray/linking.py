@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import ray
 
-from lance_cuvs.build.linking import Graphs, LinkingJob, OnRows
+from lance_cuvs.build.link.local import Graphs, OnRows
+from lance_cuvs.build.link.partitions import LinkingJob
 from lance_cuvs.build.ray.pool import ActorPool, Member
 from lance_cuvs.build.ray.worker import JobHandle
 from lance_cuvs.graph.levels import Graph

@@ -24,7 +24,8 @@ from lance_cuvs.build.encode.shards import (
     plan_worker,
     shard_encoder,
 )
-from lance_cuvs.build.linking import SPILL_NOTE, Linker, LinkingJob
+from lance_cuvs.build.link.linker import Linker
+from lance_cuvs.build.link.partitions import LinkingJob
 from lance_cuvs.build.resources import Resources
 from lance_cuvs.graph.levels import Graph
 from lance_cuvs.lance_io.source import Source
@@ -101,7 +102,10 @@ class ShardActor:
     def link(self, job: JobHandle, partition: int) -> Reply:
         def work() -> Graph:
             linking, linker = self._linking = self._linking or self._plan_linking(job)
-            return linker.graph(linking, partition, lambda share: None)
+            graph = linker.graph(linking, partition, lambda share: None)
+            assert self._where is not None
+            self._where = replace(self._where, notes=sorted(linker.notes))
+            return graph
 
         return self._reply(work)
 
@@ -109,8 +113,6 @@ class ShardActor:
         linking: LinkingJob = pickle.loads(ray.get(job.pickled))
         shape = linking.model.shape
         linker = Linker.plan(self._choice(shape), 0, self._resources.limits, shape, job.most_rows)
-        assert self._where is not None
-        self._where = replace(self._where, notes=[SPILL_NOTE] * linker.spills)
         return linking, linker
 
     def _reply(self, work: Callable[[], object]) -> Reply:

@@ -127,7 +127,7 @@ class Quantizer(ABC):
         if options.get("codes") not in (None, *cls.code_choices):
             raise InvalidArgumentError(
                 f'codes="{options["codes"]}" does not apply to {index_type}; leave it out, or '
-                'use index_type="IVF_PQ".'
+                'use index_type="IVF_PQ" or "IVF_HNSW_PQ".'
             )
         bits = options.get("num_bits")
         if "num_bits" in options and not (isinstance(bits, Integral) and bits in cls.bit_choices):

@@ -19,7 +19,7 @@ from lance_cuvs.numerics.arrays import slices
 from lance_cuvs.segment.format.plain_file import StoredPage, file_tail, padding
 
 NEIGHBOURS = "__neighbors"
-PAGE_ROWS = 1 << 15
+_PAGES, _FEWEST_PAGE_ROWS, MOST_PAGE_ROWS = 32, 128, 1 << 15
 _FIELDS = [
     pa.field("__vector_id", pa.uint32()),
     pa.field(NEIGHBOURS, pa.list_(pa.uint32())),
@@ -44,12 +44,17 @@ class GraphPage(NamedTuple):
         return cls(len(members), edges, b"".join([*buffers, padding(4 * edges)]))  # type: ignore[list-item]
 
 
-def pages_of(graphs: Sequence[Graph]) -> Iterator[list[Level]]:
+def page_rows_for(rows: int) -> int:
+    """Return the rows in a page. The zeros are as large as one, so a small index has small ones."""
+    return min(max(rows // _PAGES, _FEWEST_PAGE_ROWS), MOST_PAGE_ROWS)
+
+
+def pages_of(graphs: Sequence[Graph], page_rows: int) -> Iterator[list[Level]]:
     """Cut the graphs' levels into the parts of each page. Small levels share a page."""
     page, rows = list[Level](), 0
     for level in (level for graph in graphs for level in graph.levels):
-        for part in slices(len(level.members), PAGE_ROWS):
-            if rows + len(members := level.members[part]) > PAGE_ROWS:
+        for part in slices(len(level.members), page_rows):
+            if rows + len(members := level.members[part]) > page_rows:
                 yield page
                 page, rows = [], 0
             page.append(Level(members, level.neighbours[part]))

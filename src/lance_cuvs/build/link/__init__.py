@@ -1,0 +1,1 @@
+"""Building the graphs of a segment whose codes are written."""
