@@ -3,7 +3,7 @@
 On level 0 a row keeps some of its nearest rows, and each of those links back. That alone would trap
 a search in any large cluster. So a share of the rows is put in random order, and each is also
 linked with its nearest *earlier* ones: the first rows get long edges, as they do by insertion. The
-levels above are the very first rows, with only those edges.
+levels above are the very first rows, with only such edges, and few of them.
 """
 
 from __future__ import annotations
@@ -52,8 +52,8 @@ class Sizes(NamedTuple):
     """For a row that too many link to. It leaves places for long edges."""
     earlier: Pruning
     width: int
-    upper_keep: int
-    upper_width: int
+    upper: Pruning
+    upper_crowded: Pruning
     """Few, as above level 0 a search only walks downhill, and pays for each edge at each step."""
 
     @classmethod
@@ -63,15 +63,16 @@ class Sizes(NamedTuple):
 
         width = min(2 * params.built_m, CANDIDATES)
         near, denser = 4 * width // 5 - (width < 16), max(params.built_m / 20, 1) ** 0.2
-        # Under dot, rows that are near but hidden are of no use, and long edges are of more.
-        alpha, fill, long = (
-            (1.0, 0, scaled(12, 3)) if by_dot else (1.08, scaled(7, 2), scaled(6, 3))
-        )
-        nearest = Pruning(alpha * denser, fill, min(scaled(24, 4), near))
+        # Under dot, rows that are near but hidden are of no use.
+        alpha, fill = (1.0, 0) if by_dot else (1.08, scaled(7, 2))
         return cls(
-            nearest, Pruning(denser, near, near), Pruning(1.1, 0, long), width,
-            upper_keep=scaled(6, 3), upper_width=scaled(14, 4),
-        )  # fmt: skip
+            nearest=Pruning(alpha * denser, fill, min(scaled(24, 4), near)),
+            crowded=Pruning(denser, near, near),
+            earlier=Pruning(1.2, 0, scaled(12, 3)),
+            width=width,
+            upper=Pruning(1.0, 0, scaled(16, 3)),
+            upper_crowded=Pruning(1.0, 0, scaled(20, 4)),
+        )
 
 
 @dataclass(frozen=True)
@@ -98,8 +99,20 @@ class Construction:
 
         levels = [Level(np.arange(rows, dtype=np.int32), bottom)]
         while (rows := rows // self.params.built_m) > 1 and len(levels) < MAX_LEVELS:
-            levels.append(_upper_level(order[:rows], earlier[:rows, : sizes.upper_keep], sizes))
+            levels.append(self._upper_level(points, order[:rows], sizes, scanned))
         return Graph(int(order[0]), levels)
+
+    def _upper_level(
+        self, points: Any, members: NDArray[np.int32], sizes: Sizes, scanned: int
+    ) -> Level:
+        steps, count = self.steps, len(members)
+        own = steps.means(points, Cells.singly(members))
+        lists = self._candidates(own, count, Among.EARLIER, Probing.of(count, scanned))
+        lists = steps.link_back(steps.prune(own, lists, sizes.upper))
+        lists = steps.prune(own, lists, sizes.upper_crowded)
+        places, ascending = steps.rows_of(lists, sizes.upper_crowded.keep), members.argsort()
+        steps.free(own)
+        return Level(members[ascending], np.append(members, np.int32(-1))[places[ascending]])
 
     def _earlier_neighbours(
         self, points: Any, order: NDArray[np.int32], pruning: Pruning, scanned: int
@@ -153,13 +166,6 @@ class Construction:
 
     def _sample(self, rows: int, count: int) -> NDArray[np.int32]:
         return self.rng.choice(rows, count, replace=False).astype(np.int32)
-
-
-def _upper_level(members: NDArray[np.int32], earlier: NDArray[np.int32], sizes: Sizes) -> Level:
-    places = np.full((len(members), sizes.upper_width), -1, np.int32)
-    add_both_ways(places, np.arange(len(members), dtype=np.int32), earlier, sizes.upper_width)
-    ascending = members.argsort()
-    return Level(members[ascending], np.append(members, np.int32(-1))[places[ascending]])
 
 
 def sorted_by_label(labels: NDArray[np.integer]) -> NDArray[np.int32]:
