@@ -63,8 +63,9 @@ class Sizes(NamedTuple):
 
         width = min(2 * params.built_m, CANDIDATES)
         near, denser = 4 * width // 5 - (width < 16), max(params.built_m / 20, 1) ** 0.2
-        # Under dot, rows that are near but hidden are of no use.
-        alpha, fill = (1.0, 0) if by_dot else (1.08, scaled(7, 2))
+        alpha, fill = 1.08, scaled(7, 2)
+        if by_dot:  # hidden rows are of no use, and the longest rows need room for long edges
+            alpha, fill, near = 1.03, 0, near - near // 5
         return cls(
             nearest=Pruning(alpha * denser, fill, min(scaled(24, 4), near)),
             crowded=Pruning(denser, near, near),
