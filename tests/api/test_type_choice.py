@@ -130,8 +130,8 @@ def test_a_rebuild_is_like_the_live_index(dataset, live, sizes, given, wanted):
 
 
 def test_live_sizes_that_we_do_not_build_are_not_replaced_unasked(dataset):
-    dataset.create_index("vector", "IVF_HNSW_SQ", num_partitions=1, m=80)
-    with pytest.raises(InvalidArgumentError, match="m=80 is past the limit; use at most 64"):
+    dataset.create_index("vector", "IVF_HNSW_SQ", num_partitions=1, ef_construction=70_000)
+    with pytest.raises(InvalidArgumentError, match="ef_construction=70.?000 is past the limit"):
         lance_cuvs.build_segment(dataset, "vector", **QUICK)
 
 

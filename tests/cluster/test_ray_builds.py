@@ -257,7 +257,7 @@ def test_workers_share_the_graphs_and_give_those_of_one_host(ray, job, tmp_path,
     options = {"index_type": "IVF_HNSW_RQ", "num_partitions": 30, "backend": "cpu"}
     shared = lance_cuvs.build_segment(
         job.uri, executor="ray", artifact_uri=tmp_path, **options,
-        progress=lambda stage, *_: kills and stage == "link" and kill(),
+        progress=lambda stage, *at: kills and stage == "link" and kill(stage, *at),
     )  # fmt: skip
     single = lance_cuvs.build_segment(job.uri, **options)
     assert kills or "2 devices shared the graphs." in shared.report.notes

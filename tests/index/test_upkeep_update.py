@@ -420,7 +420,7 @@ def test_the_index_is_named_only_where_there_are_several(dataset):
 @pytest.mark.parametrize(
     ("index_type", "options", "cause"),
     [
-        ("IVF_HNSW_SQ", {"m": 80}, "m=80 is past the limit"),
+        ("IVF_HNSW_SQ", {"ef_construction": 70_000}, "is past the limit"),
         ("IVF_PQ", {"num_sub_vectors": 2, "index_file_version": "Legacy"}, "legacy"),
         ("IVF_FLAT", {"train": False}, "untrained"),
     ],

@@ -175,8 +175,9 @@ class OpenIndex:
             model = self.largest.model
         except InvalidModelError as error:
             raise InvalidModelError(
-                f"The model of the index {self.name!r} is of no use to lance-cuvs: {error}. "
-                "Keep it up with Lance's optimize_indices, or rebuild it as a type of ours."
+                f"The model of the index {self.name!r} is of no use to lance-cuvs: "
+                f"{str(error).removesuffix('.')}. Keep it up with Lance's optimize_indices, or "
+                "rebuild it with a type and sizes that lance-cuvs builds."
             ) from None
         return with_loss(model.for_column(self.source.column), self._loss(model))
 
