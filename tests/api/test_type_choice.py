@@ -131,7 +131,7 @@ def test_a_rebuild_is_like_the_live_index(dataset, live, sizes, given, wanted):
 
 def test_live_sizes_that_we_do_not_build_are_not_replaced_unasked(dataset):
     dataset.create_index("vector", "IVF_HNSW_SQ", num_partitions=1, ef_construction=70_000)
-    with pytest.raises(InvalidArgumentError, match="ef_construction=70.?000 is past the limit"):
+    with pytest.raises(InvalidArgumentError, match=r"ef_construction=70,?000 is past the limit"):
         lance_cuvs.build_segment(dataset, "vector", **QUICK)
 
 

@@ -6,6 +6,7 @@ import pytest
 
 import lance_cuvs
 from graphs import as_dict, is_strongly_connected
+from lance_cuvs.graph import edges
 from lance_cuvs.graph.checks import fault_of
 from lance_cuvs.graph.construction import Probing, _grouped
 from lance_cuvs.graph.levels import Graph, Level
@@ -44,7 +45,8 @@ def test_each_mistake_is_named(graph, fault):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_any_lists_are_connected_without_losing_an_edge(seed):
+def test_any_lists_are_connected_without_losing_an_edge(seed, monkeypatch):
+    monkeypatch.setattr("lance_cuvs.graph.reach._FEWEST_SHARED", [1, 4, 1000][seed % 3])
     rng = np.random.default_rng(seed)
     rows, width = int(rng.integers(1, 200)), int(rng.integers(3, 9))
     groups = rng.integers(rng.choice([1, 3, rows]), size=rows)
@@ -59,6 +61,26 @@ def test_any_lists_are_connected_without_losing_an_edge(seed):
     connect(lists, root)
     assert is_strongly_connected(as_dict(lists)) and count_cut_off(lists, root) == 0
     np.testing.assert_array_equal(lists[:, :-2], before[:, :-2])
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+def test_long_edges_are_added_as_one_thread_would(threads, monkeypatch):
+    monkeypatch.setattr(edges, "stage_threads", lambda: threads)
+    monkeypatch.setattr(edges, "_FEWEST_ROWS", 4)
+    rng = np.random.default_rng(threads)
+    owners = rng.permutation(300)[:200].astype(np.int32)
+    kept = (rng.integers(-5, 40, (200, 3))).clip(-1).astype(np.int32)
+    wanted = [[*rng.choice(300, rng.integers(9), replace=False)] for _ in range(300)]
+    lists = np.int32([each + [-1] * (10 - len(each)) for each in wanted])
+
+    forth = [(source, target) for source in range(200) for target in kept[source]]
+    back = [(target, source) for column in kept.T for source, target in enumerate(column)]
+    for source, target in forth + back:
+        own = wanted[owners[source]]
+        if min(source, target) >= 0 and len(own) < 8 and owners[target] not in own:
+            own.append(owners[target])
+    edges.add_both_ways(lists, owners, kept, room=8)
+    assert [[*each[each >= 0]] for each in lists] == wanted
 
 
 def test_a_faulty_graph_leaves_no_files(tmp_path, monkeypatch):

@@ -88,7 +88,7 @@ class GraphTiling:
 
     @classmethod
     def of_top_k(cls, family: str) -> GraphTiling:
-        family, stages, blocks = ("turing", 1, 1) if family == "turing" else ("ampere", 2, 3)
+        family, stages, blocks = ("turing", 1, 1) if family == "turing" else ("ampere", 2, 2)
         # Beside the stages: two tiles' targets and biases, and each warp's strip.
         return cls(family, stages, TILE * (2 * stages * PANEL_BYTES + 16 + 4 * STRIP), blocks)
 

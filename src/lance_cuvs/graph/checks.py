@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lance_cuvs.graph.levels import MAX_LEVELS, Graph
 from lance_cuvs.graph.reach import count_cut_off
+from lance_cuvs.numerics.arrays import slices
 from lance_cuvs.runtime.errors import DeviceError
+from lance_cuvs.runtime.threads import each_block
+
+_BLOCK_VALUES = 1 << 20
 
 
 def require_sound(graph: Graph) -> None:
@@ -27,7 +32,7 @@ def fault_of(graph: Graph) -> str | None:
         return "level 0 does not list every row in order"
     below = graph.levels[0].members
     for number, (members, neighbours) in enumerate(graph.levels):
-        if len(neighbours) != len(members) or neighbours.min() < -1 or neighbours.max() >= rows:
+        if len(neighbours) != len(members) or not are_below(neighbours, rows):
             return f"level {number} has lists of rows that do not exist"
         if number and not (np.diff(members) > 0).all():
             return f"level {number} lists its rows out of order"
@@ -41,3 +46,11 @@ def fault_of(graph: Graph) -> str | None:
     if cut_off := count_cut_off(graph.levels[0].neighbours, graph.entry_point):
         return f"{cut_off:,} of its {rows:,} rows are cut off from the others"
     return None
+
+
+def are_below(lists: NDArray[np.int32], limit: int) -> bool:
+    """Whether the lists hold only padding, and rows below `limit`."""
+    values = lists.reshape(-1)
+    blocks = (values[part] for part in slices(len(values), _BLOCK_VALUES))
+    with each_block(lambda block: block.min() >= -1 and block.max() < limit, blocks) as verdicts:
+        return all(verdicts)

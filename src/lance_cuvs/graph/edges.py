@@ -9,7 +9,9 @@ from lance_cuvs.numerics.arrays import slices
 from lance_cuvs.numerics.compiler import Array, Code, Value, Variable, run
 from lance_cuvs.runtime.threads import each_block, stage_threads
 
-_FEWEST_ROWS = 1 << 14
+_FEWEST_ROWS, _ROWS_AHEAD = 1 << 14, 2
+_LANES = 4
+"""The places of a list that are compared at once. No list has less room."""
 
 
 def add_both_ways(
@@ -20,16 +22,24 @@ def add_both_ways(
     The list of `i` is `lists[owners[i]]`, and `owners[i]` also names it there. An edge is left out
     if its list has it, or has no free place among the first `room`.
     """
-    count, columns = len(kept), np.ascontiguousarray(kept.T)
+    count, keep = kept.shape
+    columns = np.empty((keep, count), np.int32)
 
-    def add(part: slice) -> None:
+    def transpose(part: slice) -> None:
+        columns[:, part] = kept[part].T
+
+    def add(part: int) -> None:
         run(
             _add, lists=lists, width=lists.shape[1], room=room, owners=owners, columns=columns,
-            count=count, keep=len(columns), first=part.start, last=min(part.stop, count),
+            count=count, keep=keep, part=part, parts=parts,
         )  # fmt: skip
 
-    # Each part reads every edge, so there are no more than threads.
-    with each_block(add, slices(count, max(-(-count // stage_threads()), _FEWEST_ROWS))) as done:
+    # Each part reads every edge, so there are no more than threads. The first rows get most of the
+    # edges back, so the parts take turns by row.
+    parts = 1 << min(stage_threads(), -(-count // _FEWEST_ROWS)).bit_length() - 1
+    with each_block(transpose, slices(count, _FEWEST_ROWS)) as done:
+        list(done)
+    with each_block(add, range(parts)) as done:
         list(done)
 
 
@@ -42,24 +52,30 @@ def _add(
     columns: Array,
     count: Value,
     keep: Value,
-    first: Value,
-    last: Value,
+    part: Value,
+    parts: Value,
 ) -> None:
     def append(source: Value, target: Value) -> None:
         own, row = lists.after(owners[source] * width), owners[target]
-        place = Variable(code.full(0, "int64"))
-        for _ in code.repeat(lambda: place.value < room):
-            is_its_place = (own[place.value] < 0) | own[place.value].equals(row)
-            with code.when(is_its_place):
-                own[place.value] = row
-            place.value = code.where(is_its_place, room, place.value + 1)
+        free, same = Variable(code.full(0, "int64")), Variable(code.full(0, "int64"))
+        for start in code.range(0, room, _LANES):
+            first = code.min(start, room - _LANES)
+            free.value |= (own.load(first, _LANES) < 0).bits() << first
+            same.value |= own.load(first, _LANES).equals(row).bits()
+        with code.when((free.value > 0) & same.value.equals(0)):
+            own[code.lowest_bit(free.value)] = row
 
-    for source in code.range(first, last):
+    def prefetch(source: Value) -> None:
+        for place in code.range(0, width + 15, 16):
+            lists.prefetch(owners[source] * width + code.min(place, width - 1))
+
+    for source in code.range(part, count, parts):
+        prefetch(code.min(source + parts * _ROWS_AHEAD, count - 1))
         for column in code.range(0, keep):
             with code.when(columns[column * count + source] >= 0):
                 append(source, columns[column * count + source])
     for column in code.range(0, keep):
         for source in code.range(0, count):
             target = columns[column * count + source]
-            with code.when((target >= first) & (target < last)):
+            with code.when((target >= 0) & (target & (parts - 1)).equals(part)):
                 append(target, source)

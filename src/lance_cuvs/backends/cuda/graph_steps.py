@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,9 +21,11 @@ from lance_cuvs.backends.cuda.graph_sizes import (
 )
 from lance_cuvs.backends.cuda.launching import DeviceArray
 from lance_cuvs.backends.cuda.workspace import Workspace
+from lance_cuvs.graph.checks import are_below
 from lance_cuvs.graph.steps import CANDIDATES, EMPTY, Among, Cells, Frame, Pruning
 from lance_cuvs.numerics.arrays import mapped, slices
 from lance_cuvs.runtime.errors import DeviceError
+from lance_cuvs.runtime.threads import each_block
 
 Launch = Callable[..., None]
 """A function that queues a kernel, as `launch(name, blocks, **arguments)`."""
@@ -164,12 +166,13 @@ class DeviceSteps:
         return lists
 
     def link_back(self, lists: DeviceLists) -> DeviceLists:
-        both = self._memory.large(lists.keys.size, np.int64)
-        self._workspace.copy(both.pointer, lists.keys.pointer, both.nbytes)
-        blocks = -(-both.size // THREADS)
-        self._launch("link_back", blocks, lists=lists.keys, count=lists.count, both=both)
-        self._memory.free(lists.keys)
-        return replace(lists, keys=both)
+        # The copy is the one to be read, as it may lie on the host, where atomics are very slow.
+        copy = self._memory.large(lists.keys.size, np.int64)
+        self._workspace.copy(copy.pointer, lists.keys.pointer, copy.nbytes)
+        blocks = -(-copy.size // THREADS)
+        self._launch("link_back", blocks, lists=copy, count=lists.count, both=lists.keys)
+        self._memory.free(copy)
+        return lists
 
     def rows_of(self, lists: DeviceLists, width: int) -> NDArray[np.int32]:
         return self._downloaded(lists, width, lists.count)
@@ -197,16 +200,19 @@ class DeviceSteps:
         """Download and free the lists. They are checked, as the host will use them as addresses."""
         rows = mapped((lists.count, width), np.int32)
         staging = self._memory.small(min(rows.size, STAGING_BYTES // 4), np.int32)
-        for part in slices(lists.count, staging.size // width):
+        parts = [*slices(lists.count, staging.size // width)]
+        with each_block(lambda part: rows[part].fill(0), parts) as done:  # CUDA would fault them in
+            list(done)
+        for part in parts:
             out = rows[part]
             self._launch(
                 "list_rows", -(-out.size // THREADS), lists=lists.keys, first=part.start,
                 count=len(out), length=lists.length, width=width, out=staging,
             )  # fmt: skip
             self._workspace.download(out, staging.pointer)
-            if out.min() < -1 or out.max() >= limit:
-                raise DeviceError("The GPU listed a row that a graph lacks; repeat the call.")
         self._memory.free(staging, lists.keys)
+        if not are_below(rows, limit):
+            raise DeviceError("The GPU listed a row that a graph lacks; repeat the call.")
         return rows
 
     def _empty_points(self, count: int, dimension: int, origin: DeviceArray | None) -> DevicePoints:
