@@ -58,10 +58,13 @@ def measure(workload: Workload, name: str, args: argparse.Namespace) -> dict:
     workload.drop_index()
     index_type, started = name.removeprefix(_LANCES), time.perf_counter()
     if name.startswith(_LANCES):
-        lance.dataset(workload.uri).create_index("vector", index_type, metric=workload.metric)
+        lance.dataset(workload.uri).create_index(
+            "vector", index_type, metric=workload.metric, num_partitions=args.partitions
+        )
     else:
         lance_cuvs.maintain_index(
             workload.uri, index_type=index_type, metric_type=workload.metric, backend=args.backend,
+            num_partitions=args.partitions,
             commit=lance.LanceDataset.commit_existing_index_segments,
         )  # fmt: skip
     figures = {"seconds": time.perf_counter() - started, "row_bytes": workload.index_bytes()}
@@ -98,7 +101,7 @@ def draw(results: dict[str, dict], path: Path) -> None:
         axes.plot(costs, style, label=name)
     axes.set(xlabel="Recall@10", ylabel="CPU milliseconds a query", yscale="log")
     axes.set_xticks(range(len(RECALLS)), map(str, RECALLS))
-    axes.set_yticks(ticks := [2, 5, 10, 20, 50], map(str, ticks))
+    axes.set_yticks(ticks := [2, 5, 10, 20, 50, 100], map(str, ticks))
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(frameon=False, loc="outside right center")
@@ -112,11 +115,14 @@ def main() -> None:
     add("--folder", type=Path, required=True, help="keeps the datasets, and the figures so far")
     add("--workload", choices=WORKLOADS, default="real")
     add("--indexes", nargs="*", default=[*INDEX_TYPES, f"{_LANCES}IVF_HNSW_SQ"])
+    add("--rows", type=int, help="fewer than the workload's")
+    add("--partitions", type=int, help="instead of each type's default")
     add("--backend", default="jit")
-    add("--queries", type=int, default=1000)
+    add("--queries", type=int, default=500)
     add("--plot", type=Path)
     args = parser.parse_args()
     workload = replace(WORKLOADS[args.workload], folder=args.folder)
+    workload = replace(workload, rows=args.rows or workload.rows)
     kept = args.folder / f"query-cost-{args.workload}.json"
     results = json.loads(kept.read_text()) if kept.exists() else {}
     for name in args.indexes:
