@@ -5,12 +5,14 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
+from lance_cuvs.backends.cpu import graph_kernels, graph_steps
 from lance_cuvs.backends.cpu.backend import CpuBackend
 from lance_cuvs.backends.flavours import flavour
 from lance_cuvs.graph.construction import Construction
 from lance_cuvs.graph.levels import GraphParams
 from lance_cuvs.graph.placing import Placing
 from lance_cuvs.graph.steps import CANDIDATES, MIXER, ROW_MASK, Among, Cells, Pruning
+from lance_cuvs.numerics import compiler, kernels
 from samples import blobs
 
 
@@ -59,6 +61,20 @@ def test_the_nearest_bytes_are_exact_even_in_ties(backend, rows, dimension, top,
     for row, listed in enumerate(lists_of(found)):
         allowed = range(row) if among == Among.EARLIER else set(range(rows)) - {row}
         assert listed == cheapest(costs, row, allowed)[:CANDIDATES]
+
+
+@pytest.mark.parametrize("dimension", [64, 384, 32_768, 40_000])
+def test_the_cpus_whole_numbers_do_not_overflow(dimension):
+    # Most rows are zero, so the centre is too, and the others are as far from it as can be.
+    levels = np.array([0] * 6 + [255, 255, 240, 240, 200], np.uint8)
+    data = levels[:, None].repeat(dimension, axis=1)
+    cells = Cells(np.arange(11, dtype=np.int32), np.array([0, 6, 8, 10, 11], np.int32))
+    with stored("cpu", data) as (steps, points):
+        labels = steps.nearest_labels(points, steps.means(points, cells))
+        nearest = steps.nearest(points, points, CANDIDATES, Among.OTHERS)
+        kept = lists_of(steps.rows_of(steps.prune(points, nearest, Pruning(1.0, 0, 9)), 9))
+    assert labels.tolist() == [0] * 6 + [1, 1, 2, 2, 3]
+    assert levels[kept[10]].tolist() == [240, 0]
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e14, 0), (1e-9, 0), (1, 300)])
@@ -145,6 +161,16 @@ def graph_by(name, data, scanned_rows=None, **options):
             points, len(data)
         )
     return [graph.entry_point, *(each for level in graph.levels for each in level)]
+
+
+@pytest.mark.each_environment
+def test_the_cpus_graph_of_bytes_is_the_same_at_both_widths_of_register(monkeypatch):
+    data, graphs = codes(500, 70), []
+    for lanes in (8, 16):
+        for module in (compiler, kernels, graph_kernels, graph_steps):
+            monkeypatch.setattr(module, "vector_lanes", lambda lanes=lanes: lanes)
+        graphs.append(graph_by("cpu", data))
+    np.testing.assert_equal(*graphs)
 
 
 def test_a_gpu_builds_the_cpus_graph_where_both_compare_all_pairs(gpu_backend):

@@ -23,6 +23,7 @@ _TYPES = {
     "float32": ir.FloatType(),
     "float64": ir.DoubleType(),
     "uint8": ir.IntType(8),
+    "int16": ir.IntType(16),
     "uint32": ir.IntType(32),
     "int32": ir.IntType(32),
     "int64": _INDEX,
@@ -96,6 +97,16 @@ class Value:
         """Return the float32 that has these `bits`."""
         builder = self.code.builder
         return Value(self.code, builder.bitcast(self.astype("uint32").raw, ir.FloatType()))
+
+    def paired(self) -> Value:
+        """Return a vector of int16 as half as many lanes, each of a pair."""
+        kind = _vector(ir.IntType(32), self.lanes // 2)
+        return Value(self.code, self.code.builder.bitcast(self.raw, kind))
+
+    def signed_float(self) -> Value:
+        """Convert from a signed integer type to float32."""
+        kind = _vector(ir.FloatType(), self.lanes)
+        return Value(self.code, self.code.builder.sitofp(self.raw, kind))
 
     def spread(self, lanes: int) -> Value:
         if lanes == self.lanes:
@@ -260,6 +271,16 @@ class Code:
     def multiply_add(self, first: Value, second: Value, addend: Value) -> Value:
         return self._intrinsic("fmuladd", *self.alike(first, second), addend)
 
+    def multiply_add_pairs(self, first: Value, second: Value, addend: Value) -> Value:
+        """Add to each lane both products of its `paired` values. LLVM has one instruction do it."""
+        builder, lanes = self.builder, addend.lanes
+        narrow, wide = (ir.VectorType(ir.IntType(bits), 2 * lanes) for bits in (16, 32))
+        factors = (builder.bitcast(each.raw, narrow) for each in self.alike(first, second))
+        products = builder.mul(*(builder.sext(each, wide) for each in factors))
+        places = (addend.raw.type([*range(start, 2 * lanes, 2)]) for start in (0, 1))
+        halves = (builder.shuffle_vector(products, products, each) for each in places)
+        return addend + Value(self, builder.add(*halves))
+
     def sqrt(self, value: Value) -> Value:
         return self._intrinsic("sqrt", value)
 
@@ -323,8 +344,11 @@ def _compile(kernel: Callable[..., None], kinds: list[tuple[str, Any]]) -> tuple
 def _machine_code(text: str) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    features = binding.get_host_cpu_features()
+    if features.get("avx512vnni"):  # or for Intel, LLVM splits `multiply_add_pairs` in two
+        features["fast-dpwssd"] = True
     machine = binding.Target.from_default_triple().create_target_machine(
-        binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), opt=2, jit=True
+        binding.get_host_cpu_name(), features.flatten(), opt=2, jit=True
     )
     module = binding.parse_assembly(text, binding.create_context())
     module.verify()

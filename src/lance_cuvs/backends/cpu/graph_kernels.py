@@ -1,18 +1,24 @@
 """The CPU's loops for the steps of a graph. graph/steps.py defines costs and keys.
 
-A point is a stored row less `centre`, and has `width` components, a multiple of `vector_lanes()`.
+A point is a stored row less `centre`, and has `width` words, a multiple of `vector_lanes()`. A word
+is a float32, or where `centre` is of int16 a pair of those, which multiply twice as fast.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import reduce
 from math import inf
+from operator import and_
 
 from lance_cuvs.graph.steps import CANDIDATES, EMPTY, MIXER, ROW_MASK, Among
 from lance_cuvs.numerics.compiler import Array, Code, Value, Variable, vector_lanes
 from lance_cuvs.numerics.kernels import block_targets, tile_rows
 
 _CACHE_LINE = 64
+_RIVALS = 4
+"""The kept rows that a candidate meets at once, as one sum alone waits for each addition."""
+_HIDDEN = 2 * CANDIDATES
 
 
 def _ordered(bits: Value) -> Value:
@@ -39,17 +45,36 @@ class _Points:
     centre: Array
     width: Value
 
+    @property
+    def in_pairs(self) -> bool:
+        return self.centre.itemsize == 2
+
+    @property
+    def word(self) -> str:
+        return "uint32" if self.in_pairs else "float32"
+
     def load(self, row: Value, j: Value) -> Value:
-        stored = self.rows.load(row * self.width + j, vector_lanes()).astype("float32")
-        return stored - self.centre.load(j, vector_lanes())
+        start, lanes = row * self.width + j, vector_lanes()
+        if not self.in_pairs:
+            return self.rows.load(start, lanes).astype("float32") - self.centre.load(j, lanes)
+        stored = self.rows.load(start * 2, 2 * lanes).astype("int16")
+        return (stored - self.centre.load(j * 2, 2 * lanes)).paired()
 
     def copy(self, row: Value, out: Array) -> None:
         for j in self.code.range(0, self.width, vector_lanes()):
             out[j] = self.load(row, j)
 
     def prefetch(self, row: Value) -> None:
-        for j in self.code.range(0, self.width, _CACHE_LINE // self.rows.itemsize):
-            self.rows.prefetch(row * self.width + j)
+        components = self.width * 2 if self.in_pairs else self.width
+        for j in self.code.range(0, components, _CACHE_LINE // self.rows.itemsize):
+            self.rows.prefetch(row * components + j)
+
+    def multiply_add(self, one: Value, other: Value, total: Value) -> Value:
+        emit = self.code.multiply_add_pairs if self.in_pairs else self.code.multiply_add
+        return emit(one, other, total)
+
+    def as_float(self, total: Value) -> Value:
+        return total.signed_float() if self.in_pairs else total
 
 
 def _replace_worst(code: Code, heap: Array, length: Value, key: Value) -> None:
@@ -74,6 +99,7 @@ def keep_nearest(
     target_rows: Array,
     target_centre: Array,
     target_biases: Array,
+    target_unit: Value,
     targets: Array,
     width: Value,
     tasks: Array,
@@ -93,7 +119,8 @@ def keep_nearest(
     lanes, tile, block = vector_lanes(), tile_rows(), block_targets()
     asking = _Points(code, asker_rows, asker_centre, width)
     offered = _Points(code, target_rows, target_centre, width)
-    biases, own = scratch.after(chunk * width), scratch.after(chunk * (width + 1))
+    tiles, biases = scratch.view(asking.word), scratch.after(chunk * width)
+    own = tiles.after(chunk * (width + 1))
     costs = code.scratch(block * tile, "float32")
 
     def lay_out(first: Value, count: Value) -> None:
@@ -106,10 +133,10 @@ def keep_nearest(
                 values = offered.load(row, j)
                 place = (slot // tile * width + j) * tile + slot % tile
                 for lane in range(lanes):
-                    scratch[place + lane * tile] = values[lane]
+                    tiles[place + lane * tile] = values[lane]
 
     def score(first_slot: Value, rows: list[Value]) -> None:
-        zero, columns = code.full(0, "float32", lanes), scratch.after(first_slot * width)
+        zero, columns = code.full(0, asking.word, lanes), tiles.after(first_slot * width)
         sums = [[Variable(zero), Variable(zero)] for _ in rows]
         for j in code.range(0, width):
             halves = [columns.load(j * tile + at, lanes) for at in (0, lanes)]
@@ -119,12 +146,13 @@ def keep_nearest(
                     one, other = values, component
                     if by_differences is not None:
                         one = other = values - component
-                    total.value = code.multiply_add(one, other, total.value)
+                    total.value = asking.multiply_add(one, other, total.value)
         for number, (row, pair) in enumerate(zip(rows, sums, strict=True)):
             for at, total in zip((0, lanes), pair, strict=True):
                 theirs = biases.load(first_slot + at, lanes)
                 if by_differences is None:
-                    costs[number * tile + at] = theirs + asker_biases[row] - total.value
+                    product = asking.as_float(total.value) * target_unit.astype("float32")
+                    costs[number * tile + at] = theirs + asker_biases[row] - product
                 else:
                     costs[number * tile + at] = theirs + total.value * 0.5
 
@@ -178,32 +206,35 @@ def prune(
 ) -> None:
     """Prune the sorted lists from `first` to `last`, in place. `scratch` has `keep + 1` points."""
     points, lanes = _Points(code, rows, centre, width), vector_lanes()
+    scratch = scratch.view(points.word)
     kept_rows, owner = code.scratch(CANDIDATES, "int64"), scratch.after(keep * width)
 
-    def product(one: Array, other: Array) -> Value:
-        total = Variable(code.full(0, "float32", lanes))
+    def sums(point: Array, others: list[Array]) -> list[Value]:
+        """Return its products with the others, or else its squared distances from them."""
+        totals = [Variable(code.full(0, points.word, lanes)) for _ in others]
         for j in code.range(0, width, lanes):
-            total.value = code.multiply_add(one.load(j, lanes), other.load(j, lanes), total.value)
-        return code.total(total.value)
-
-    def half_square(one: Array, other: Array) -> Value:
-        total = Variable(code.full(0, "float32", lanes))
-        for j in code.range(0, width, lanes):
-            difference = one.load(j, lanes) - other.load(j, lanes)
-            total.value = code.multiply_add(difference, difference, total.value)
-        return code.total(total.value) * 0.5
+            values = point.load(j, lanes)
+            for total, each in zip(totals, others, strict=True):
+                one, other = values, each.load(j, lanes)
+                if by_differences is not None:
+                    one = other = values - other
+                total.value = points.multiply_add(one, other, total.value)
+        return [points.as_float(code.total(each.value)) for each in totals]
 
     def is_hidden(candidate: Value, point: Array, own: Value, count: Value) -> Value:
-        rival = Variable(code.full(0, "int64"))
-        for _ in code.repeat(lambda: rival.value < count):
-            other, theirs = kept_rows[rival.value], scratch.after(rival.value * width)
-            if by_differences is None:
-                between = code.max(halves[other] + halves[candidate] - product(point, theirs), 0)
-            else:
-                between = half_square(point, theirs)
-            stays = alpha.astype("float32") * weights[other] * between > own
-            rival.value = code.where(stays, rival.value + 1, CANDIDATES + 1)
-        return rival.value > count
+        tried = Variable(code.full(0, "int64"))
+        for _ in code.repeat(lambda: tried.value < count):
+            rivals, stays = [code.min(tried.value + at, count - 1) for at in range(_RIVALS)], []
+            found = sums(point, [scratch.after(each * width) for each in rivals])
+            for rival, total in zip(rivals, found, strict=True):
+                other = kept_rows[rival]
+                if by_differences is None:
+                    between = code.max(halves[other] + halves[candidate] - total, 0)
+                else:
+                    between = total * 0.5
+                stays.append(alpha.astype("float32") * weights[other] * between > own)
+            tried.value = code.where(reduce(and_, stays), tried.value + _RIVALS, _HIDDEN)
+        return tried.value.equals(_HIDDEN)
 
     def choose(row: Value, keys: Array) -> tuple[Value, Value]:
         """Return a bit for each candidate that none hides, and their count."""
@@ -211,16 +242,19 @@ def prune(
         if by_differences is not None:
             points.copy(row, owner)
         for place in code.range(0, CANDIDATES):
-            key, later = keys[place], keys[code.min(place + 2, CANDIDATES - 1)]
+            key, later = keys[place], keys[code.min(place + 4, CANDIDATES - 1)]
             with code.when((key < EMPTY) & (count.value < keep)):
-                points.prefetch(_row_of(code.where(later < EMPTY, later, key), row))
+                coming = _row_of(code.where(later < EMPTY, later, key), row)
+                points.prefetch(coming)
+                for each in (halves, biases, weights):
+                    each.prefetch(coming)
                 candidate, point = _row_of(key, row), scratch.after(count.value * width)
                 points.copy(candidate, point)
                 if by_differences is None:
                     own = biases[row] + biases[candidate] - _cost_of(key)
                     own = code.max(halves[row] + halves[candidate] - own, 0)
                 else:
-                    own = half_square(point, owner)
+                    own = sums(point, [owner])[0] * 0.5
                 with code.when(~is_hidden(candidate, point, weights[row] * own, count.value)):
                     kept_rows[count.value] = candidate
                     chosen.value |= code.full(1, "int64") << place

@@ -32,24 +32,31 @@ Keys = NDArray[np.int64]
 
 _SCANNED_ROWS, _CHEAP_PAIRS = 8192, 1 << 30
 _CACHED_VALUES = 1 << 17
+_PAIRED_COMPONENTS = 1 << 15
+"""So many products of bytes sum within int32."""
+_FINEST_UNIT = 2.0**-7
+"""So small a step still spans a byte's range within int16."""
 _TASK_ROWS, _TASKS_AT_ONCE = 1024, 8
 
 
 @dataclass
 class HostPoints:
     rows: NDArray[Any]
-    """Bytes or float32, padded with zeros to whole registers."""
+    """Padded with zeros to whole registers: bytes, their means as int16, or float32."""
+    unit: float
+    """What a stored 1 stands for."""
     frame: Frame
     halves: NDArray[np.float32]
     biases: NDArray[np.float32]
     weights: NDArray[np.float32]
 
     @classmethod
-    def of(cls, rows: NDArray[Any], frame: Frame) -> HostPoints:
+    def of(cls, rows: NDArray[Any], frame: Frame, unit: float = 1.0) -> HostPoints:
         halves, biases, weights = np.ones((3, len(rows)), np.float32)
 
         def describe(part: slice) -> None:
             points = rows[part] - frame.centre
+            points *= unit
             halves[part] = biases[part] = np.vecdot(points, points) / 2
             if frame.origin is not None:
                 vectors = points - frame.origin
@@ -57,7 +64,20 @@ class HostPoints:
                 weights[part] = 1 / np.maximum(np.vecdot(vectors, vectors), LEAST_SQUARE)
 
         _each(describe, slices(len(rows), max(2 * _CACHED_VALUES // rows.shape[1], 1)))
-        return cls(rows, frame, halves, biases, weights)
+        return cls(rows, unit, frame, halves, biases, weights)
+
+    @property
+    def in_pairs(self) -> bool:
+        return self.rows.dtype.kind != "f" and self.rows.shape[1] <= _PAIRED_COMPONENTS
+
+    @property
+    def width(self) -> int:
+        """The words of a point, as the kernels count them."""
+        return int(self.rows.shape[1]) // (2 if self.in_pairs else 1)
+
+    @property
+    def centre(self) -> NDArray[Any]:
+        return self.frame.centre.astype(np.int16) if self.in_pairs else self.frame.centre
 
 
 class HostSteps:
@@ -66,12 +86,14 @@ class HostSteps:
         return max(_SCANNED_ROWS, _CHEAP_PAIRS // max(rows, 1))
 
     def points(self, blocks: Iterable[NDArray[Any]], count: int, frame: Frame) -> HostPoints:
-        padding, rows, done = (0, -len(frame.centre) % vector_lanes()), None, 0
+        dimension, rows, done = len(frame.centre), None, 0
         for block in blocks:
             if rows is None:
-                rows = mapped((count, len(frame.centre) + padding[1]), block.dtype)
+                register = vector_lanes() * (2 if block.dtype == np.uint8 else 1)
+                rows = mapped((count, dimension + -dimension % register), block.dtype)
             rows[done : (done := done + len(block)), : block.shape[1]] = block
         assert rows is not None
+        padding = (0, rows.shape[1] - dimension)
         origin = None if frame.origin is None else np.pad(frame.origin, padding)
         centre = np.pad(frame.centre, padding)
         return HostPoints.of(rows, frame._replace(centre=centre, origin=origin))
@@ -88,7 +110,11 @@ class HostSteps:
                 means[cell] = points.rows[members].mean(axis=0, dtype=np.float32) - centre
 
         _each(average, slices(count, 32))
-        return HostPoints.of(means, points.frame._replace(centre=np.zeros_like(centre)))
+        frame = points.frame._replace(centre=np.zeros_like(centre))
+        if not points.in_pairs:
+            return HostPoints.of(means, frame)
+        unit = max(len(centre) / _PAIRED_COMPONENTS, _FINEST_UNIT)
+        return HostPoints.of(np.rint(means / unit).astype(np.int16), frame, unit)
 
     def free(self, points: HostPoints) -> None:
         points.rows = points.rows[:0].copy()
@@ -121,12 +147,12 @@ class HostSteps:
         return lists
 
     def prune(self, points: HostPoints, lists: Keys, pruning: Pruning) -> Keys:
-        count, width = points.rows.shape
+        count, width = len(points.rows), points.width
 
         def prune(part: slice) -> None:
             lists[part].sort()
             run(
-                graph_kernels.prune, rows=points.rows, centre=points.frame.centre, width=width,
+                graph_kernels.prune, rows=points.rows, centre=points.centre, width=width,
                 halves=points.halves, biases=points.biases, weights=points.weights,
                 first=part.start, last=min(part.stop, count), lists=lists, **pruning._asdict(),
                 scratch=np.empty((pruning.keep + 1, width), np.float32),
@@ -163,7 +189,7 @@ class HostSteps:
 
 def steps_bytes(shape: ModelShape, rows: int) -> int:
     """Return the most memory that a partition's points, lists and threads take."""
-    point = (shape.dimension + vector_lanes()) * (
+    point = (shape.dimension + 2 * vector_lanes()) * (
         1 if shape.quantizer.index_type == "IVF_SQ" else 4
     )
     lists = 2 * 8 * CANDIDATES
@@ -196,15 +222,15 @@ def _offer(
     bounds = np.union1d(ends, np.arange(0, ends[-1], _TASK_ROWS))
     asked = ends.searchsorted(bounds[:-1], "right")
     tasks = np.column_stack([bounds[:-1], bounds[1:], cells.starts[asked], cells.starts[asked + 1]])
-    width, tile = points.rows.shape[1], tile_rows()
+    width, tile = points.width, tile_rows()
     chunk = max(_CACHED_VALUES // width // tile, 1) * tile
     by_differences = points.frame.by_differences and (by_distance or points.frame.origin is None)
 
     def offer(part: slice) -> None:
         run(
-            graph_kernels.keep_nearest, asker_rows=points.rows, asker_centre=points.frame.centre,
+            graph_kernels.keep_nearest, asker_rows=points.rows, asker_centre=points.centre,
             asker_biases=points.halves if by_distance else points.biases, askers=askers,
-            target_rows=targets.rows, target_centre=targets.frame.centre,
+            target_rows=targets.rows, target_centre=targets.centre, target_unit=targets.unit,
             target_biases=targets.halves if by_distance else targets.biases, targets=cells.members,
             width=width, tasks=tasks[part], num_tasks=len(tasks[part]),
             among=among.value, lists=lists, length=lists.shape[1], chunk=chunk,
