@@ -6,23 +6,20 @@ the distances itself, so a busy machine changes nothing.
 
 import argparse
 import json
-import multiprocessing
 import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import product
-from pathlib import Path
 
 import lance
 import numpy as np
 import pyarrow as pa
 
 import lance_cuvs
-from benchmarks.distributions import MADE_UP, SETS, TOKENS
-from benchmarks.recall import ALLOWED, METRICS, true_neighbours
+from benchmarks.distributions import SETS
+from benchmarks.recall import ALLOWED, each_case, suite_parser, true_neighbours
 from lance_cuvs.numerics.arrays import to_lists
 from lance_cuvs.runtime.device import usable_cores
 
@@ -110,28 +107,14 @@ def measure(args: argparse.Namespace, name: str, metric: str) -> dict[str, float
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.graphs", description=__doc__)
-    add = parser.add_argument
-    add("--folder", type=Path, required=True, help="keeps the downloads and Lance's figures")
-    add("--sets", nargs="+", choices=SETS, default=[each.name for each in MADE_UP + TOKENS])
-    add("--metrics", nargs="+", choices=METRICS, default=METRICS)
-    add("--backends", nargs="*", default=["cpu"])
-    add("--queries", type=int, default=500)
-    add("--seed", type=int, default=0)
-    add("--jobs", type=int, default=1, help="how many cases run at once")
-    args = parser.parse_args()
-    args.folder.mkdir(parents=True, exist_ok=True)
-    for name in args.sets:
-        SETS[name].vectors(args.folder)  # each download happens once
-
-    cases, faults = list(product(args.sets, args.metrics)), []
+    parser = suite_parser("graphs", __doc__)
+    parser.add_argument("--queries", type=int, default=500)
+    args, faults = parser.parse_args(), []
     print(f"The least lead in recall@10 over Lance's searches with ef of {LANCES_WIDTHS}")
-    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        measured = pool.map(partial(measure, args), *zip(*cases, strict=True))
-        for (name, metric), leads in zip(cases, measured, strict=True):
-            shown = (f"{backend} {each:+.3f}" for backend, each in leads.items())
-            print(f"{name:18} {metric:6}", *shown, sep="  ", flush=True)
-            faults += [f"{name}, {metric}: {who}" for who in leads if leads[who] < -ALLOWED]
+    for name, metric, leads in each_case(args, measure):
+        shown = (f"{backend} {each:+.3f}" for backend, each in leads.items())
+        print(f"{name:18} {metric:6}", *shown, sep="  ", flush=True)
+        faults += [f"{name}, {metric}: {who}" for who in leads if leads[who] < -ALLOWED]
     sys.exit("\n".join(faults) or None)
 
 

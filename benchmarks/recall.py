@@ -9,6 +9,7 @@ import multiprocessing
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
@@ -115,29 +116,43 @@ def shortfalls(recalls: Recalls) -> list[str]:
     return sorted(found)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.recall", description=__doc__)
+def suite_parser(module: str, description: str | None) -> argparse.ArgumentParser:
+    """Return a parser of the options that `each_case` needs."""
+    parser = argparse.ArgumentParser(f"python -m benchmarks.{module}", description=description)
     add = parser.add_argument
     add("--folder", type=Path, required=True, help="keeps the downloads and Lance's figures")
     add("--sets", nargs="+", choices=SETS, default=[each.name for each in MADE_UP + TOKENS])
     add("--metrics", nargs="+", choices=METRICS, default=METRICS)
     add("--backends", nargs="*", default=["cpu"])
-    add("--search-backends", nargs="*", default=[], help="these also build with search codes")
     add("--seed", type=int, default=0)
     add("--jobs", type=int, default=1, help="how many cases run at once")
-    args = parser.parse_args()
+    return parser
+
+
+def each_case(
+    args: argparse.Namespace, measure: Callable[[argparse.Namespace, str, str], dict]
+) -> Iterator[tuple[str, str, dict]]:
+    """Yield each set's name and metric, with what another process measured for them."""
     args.folder.mkdir(parents=True, exist_ok=True)
     for name in args.sets:
         SETS[name].vectors(args.folder)  # each download happens once
-
-    cases, faults = list(product(args.sets, args.metrics)), []
-    print(f"Recall@10, and in brackets with refine_factor={_REFINE_FACTOR}")
+    names, metrics = zip(*product(args.sets, args.metrics), strict=True)
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        measured = pool.map(partial(measure, args), *zip(*cases, strict=True))
-        for (name, metric), recalls in zip(cases, measured, strict=True):
-            shown = (f"{who} {each[0]:.3f} ({each[1]:.3f})" for who, each in recalls.items())
-            print(f"{name:18} {metric:6}", *shown, sep="  ", flush=True)
-            faults += [f"{name}, {metric}: {each}" for each in shortfalls(recalls)]
+        measured = pool.map(partial(measure, args), names, metrics)
+        yield from zip(names, metrics, measured, strict=True)
+
+
+def main() -> None:
+    parser = suite_parser("recall", __doc__)
+    parser.add_argument(
+        "--search-backends", nargs="*", default=[], help="these also build with search codes"
+    )
+    args, faults = parser.parse_args(), []
+    print(f"Recall@10, and in brackets with refine_factor={_REFINE_FACTOR}")
+    for name, metric, recalls in each_case(args, measure):
+        shown = (f"{who} {each[0]:.3f} ({each[1]:.3f})" for who, each in recalls.items())
+        print(f"{name:18} {metric:6}", *shown, sep="  ", flush=True)
+        faults += [f"{name}, {metric}: {each}" for each in shortfalls(recalls)]
     sys.exit("\n".join(faults) or None)
 
 
