@@ -1,7 +1,7 @@
 """Our graphs beside Lance's: recall@10 where searches compute equally many distances.
 
-Fails where a backend is more than 0.01 below Lance at any `ef` of Lance's searches. Lance counts
-the distances itself, so a busy machine changes nothing.
+Fails where a backend is more than 0.01 below the mean of three of Lance's builds, which have no
+seed, at any `ef` of Lance's searches. Lance counts the distances, so load changes nothing.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import pyarrow as pa
 
 import lance_cuvs
 from benchmarks.distributions import SETS
-from benchmarks.recall import ALLOWED, each_case, suite_parser, true_neighbours
+from benchmarks.recall import ALLOWED, LANCE_BUILDS, each_case, suite_parser, true_neighbours
 from lance_cuvs.numerics.arrays import to_lists
 from lance_cuvs.runtime.device import usable_cores
 
@@ -87,15 +87,20 @@ def measure(args: argparse.Namespace, name: str, metric: str) -> dict[str, float
     warnings.simplefilter("ignore", lance_cuvs.QualityWarning)
     queries, rows = SETS[name].split(args.folder)
     queries, leads = queries[: args.queries], {}
-    kept = args.folder / f"lance-{lance.__version__}-graph-{name}-{metric}-{len(queries)}.json"
+    kept = args.folder / f"lance-{lance.__version__}-graphs-{name}-{metric}-{len(queries)}.json"
     with tempfile.TemporaryDirectory() as uri:
         dataset = lance.write_dataset(pa.table({"vector": to_lists(rows)}), uri)
         searched = partial(curve_of, uri, queries, hits_with_ties(queries, rows, metric))
         # With whole vectors, only the graphs differ.
         if not kept.exists():
-            dataset.create_index("vector", "IVF_HNSW_FLAT", metric=metric, num_partitions=1)
-            kept.write_text(json.dumps(searched(LANCES_WIDTHS).tolist()))
-        lances = np.array(json.loads(kept.read_text()))
+            curves = []
+            for _ in range(LANCE_BUILDS):
+                dataset.create_index(
+                    "vector", "IVF_HNSW_FLAT", metric=metric, num_partitions=1, replace=True
+                )
+                curves.append(searched(LANCES_WIDTHS).tolist())
+            kept.write_text(json.dumps(curves))
+        lances = np.mean(json.loads(kept.read_text()), axis=0)
         for backend in args.backends:
             lance_cuvs.maintain_index(
                 uri, index_type="IVF_HNSW_FLAT", metric_type=metric, num_partitions=1,

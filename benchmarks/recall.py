@@ -25,7 +25,7 @@ from lance_cuvs.numerics.arrays import to_lists
 
 METRICS = ["l2", "cosine", "dot"]
 ALLOWED = 0.01
-_LANCE_BUILDS, _REFINE_FACTOR = 3, 5
+LANCE_BUILDS, _REFINE_FACTOR = 3, 5
 Recalls = dict[str, list[float]]
 """For each builder: without refining, and with."""
 
@@ -59,7 +59,7 @@ class Case:
 
     def by_lance(self) -> list[float]:
         recalls = []
-        for _ in range(_LANCE_BUILDS):
+        for _ in range(LANCE_BUILDS):
             lance.dataset(self.uri).create_index(
                 "vector", "IVF_PQ", metric=self.metric, replace=True, **self._sizes
             )
