@@ -133,6 +133,15 @@ def test_a_small_index_is_no_larger_than_lances(tmp_path):
     assert sizes[1] - sizes[0] <= sizes[0]
 
 
+def test_a_row_keeps_half_of_m_neighbours_where_one_hub_hides_them_all(tmp_path):
+    # With fewer, recall on MiniLM's tokens falls below Lance's in benchmarks/graphs.py.
+    rows = np.random.default_rng(0).standard_normal((1000, 256), np.float32)
+    rows[:100] *= 0.1
+    uri = write(tmp_path, rows)
+    ((_, levels),) = read_graphs(uri, indexed(uri, "IVF_HNSW_FLAT").uuid)
+    assert min(map(len, levels[0].values())) == 10
+
+
 def test_a_graph_from_cells_is_about_as_good_as_one_from_all_pairs(tmp_path, backend, monkeypatch):
     queries, rows = np.split(distributions.low_rank(np.random.default_rng(0), 12_400), [400])
     uri, recalls = write(tmp_path, rows.astype(np.float32)), []

@@ -63,7 +63,7 @@ class Sizes(NamedTuple):
 
         width = min(2 * params.built_m, CANDIDATES)
         near, denser = 4 * width // 5 - (width < 16), max(params.built_m / 20, 1) ** 0.2
-        alpha, fill = 1.08, scaled(7, 2)
+        alpha, fill = 1.08, scaled(10, 2)  # where hubs hide all other rows, few would be left
         if by_dot:  # hidden rows are of no use, and the longest rows need room for long edges
             alpha, fill, near = 1.03, 0, near - near // 5
         return cls(
