@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from lance_cuvs.numerics.arrays import slices
 from lance_cuvs.numerics.compiler import Array, Code, Value, Variable, run
-from lance_cuvs.runtime.threads import each_block, stage_threads
+from lance_cuvs.runtime.threads import run_blocks, stage_threads
 
 _FEWEST_ROWS, _ROWS_AHEAD = 1 << 14, 2
 _LANES = 4
@@ -37,10 +37,8 @@ def add_both_ways(
     # Each part reads every edge, so there are no more than threads. The first rows get most of the
     # edges back, so the parts take turns by row.
     parts = 1 << min(stage_threads(), -(-count // _FEWEST_ROWS)).bit_length() - 1
-    with each_block(transpose, slices(count, _FEWEST_ROWS)) as done:
-        list(done)
-    with each_block(add, range(parts)) as done:
-        list(done)
+    run_blocks(transpose, slices(count, _FEWEST_ROWS))
+    run_blocks(add, range(parts))
 
 
 def _add(
@@ -65,12 +63,9 @@ def _add(
         with code.when((free.value > 0) & same.value.equals(0)):
             own[code.lowest_bit(free.value)] = row
 
-    def prefetch(source: Value) -> None:
-        for place in code.range(0, width + 15, 16):
-            lists.prefetch(owners[source] * width + code.min(place, width - 1))
-
     for source in code.range(part, count, parts):
-        prefetch(code.min(source + parts * _ROWS_AHEAD, count - 1))
+        later = code.min(source + parts * _ROWS_AHEAD, count - 1)
+        lists.prefetch_span(owners[later] * width, width)
         for column in code.range(0, keep):
             with code.when(columns[column * count + source] >= 0):
                 append(source, columns[column * count + source])

@@ -84,11 +84,6 @@ class _Walk:
         return frontier
 
 
-def _prefetch(code: Code, neighbours: Array, width: Value, row: Value) -> None:
-    for place in code.range(0, width + 15, 16):
-        neighbours.prefetch(row * width + code.min(place, width - 1))
-
-
 def _visit(
     code: Code,
     neighbours: Array,
@@ -99,7 +94,7 @@ def _visit(
     found: Array,
 ) -> None:
     for at in code.range(0, count):
-        _prefetch(code, neighbours, width, rows[code.min(at + _ROWS_AHEAD, count - 1)])
+        neighbours.prefetch_span(rows[code.min(at + _ROWS_AHEAD, count - 1)] * width, width)
         row, seen = rows[at], Variable(code.full(_REACHED, "uint8"))
         for place in code.range(row * width, (row + 1) * width):
             seen.value |= marks[neighbours[place]]
@@ -119,7 +114,7 @@ def _drain(
 ) -> None:
     """Visit the queue's rows and all that they lead to, until none waits, or `wide` do."""
     for _ in code.repeat(lambda: (head.value < tail.value) & (tail.value - head.value < wide)):
-        _prefetch(code, neighbours, width, queue[head.value + _ROWS_AHEAD])
+        neighbours.prefetch_span(queue[head.value + _ROWS_AHEAD] * width, width)
         row = queue[head.value]
         seen = Variable(marks[row])
         for place in code.range(row * width, (row + 1) * width):
@@ -177,7 +172,7 @@ def _mark_returning(
     code: Code, neighbours: Array, width: Value, marks: Array, queue: Array, count: Value
 ) -> None:
     for at in code.range(0, count):
-        _prefetch(code, neighbours, width, queue[at + _ROWS_AHEAD])
+        neighbours.prefetch_span(queue[at + _ROWS_AHEAD] * width, width)
         row, seen = queue[at], Variable(code.full(_REACHED, "uint8"))
         for place in code.range(row * width, (row + 1) * width):
             seen.value |= marks[neighbours[place]]

@@ -18,6 +18,7 @@ import numpy as np
 from llvmlite import binding, ir
 
 _INDEX = ir.IntType(64)
+_CACHE_LINE = 64
 _TYPES = {
     "float16": ir.IntType(16),
     "float32": ir.FloatType(),
@@ -163,6 +164,12 @@ class Array:
         signature = ir.FunctionType(ir.VoidType(), [address.type, flag, flag, flag])
         function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], signature)
         builder.call(function, [address, flag(0), flag(3), flag(1)])  # to read, soon, as data
+
+    def prefetch_span(self, start: Value, count: Value) -> None:
+        """Start loading every cache line of `count` values, however they are aligned."""
+        step = _CACHE_LINE // self.itemsize
+        for place in self._code.range(0, count + (step - 1), step):
+            self.prefetch(start + self._code.min(place, count - 1))
 
     def _address(self, index: Value | int, lanes: int) -> Any:
         builder = self._code.builder

@@ -47,6 +47,12 @@ def each_block(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterato
         wait([future for future in futures if not future.cancel()])
 
 
+def run_blocks(work: Callable[[Item], object], items: Iterable[Item]) -> None:
+    """Run `work` on each item as `each_block` does, and wait for all of them."""
+    with each_block(work, items) as done:
+        list(done)
+
+
 def each_file(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int = MAX_THREADS
 ) -> list[Result]:

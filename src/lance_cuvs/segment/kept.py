@@ -14,7 +14,7 @@ from lance_cuvs.lance_io.source import Picks, Source
 from lance_cuvs.lance_io.source.provenance import live_offsets
 from lance_cuvs.model import Model
 from lance_cuvs.numerics.screening import RowStatus, screen
-from lance_cuvs.runtime.threads import each_block, each_file
+from lance_cuvs.runtime.threads import each_block, each_file, run_blocks
 from lance_cuvs.segment.merge import PartitionSlices, cut_into_groups
 from lance_cuvs.segment.sorting import EncodedRows
 from lance_cuvs.segment.stored import StoredSegment
@@ -51,8 +51,7 @@ class KeptRun:
                 self._starts += before
 
         if self.fragment_ids:
-            with each_block(find, range(0, stored_starts[-1], _IDS_AT_ONCE)) as done:
-                list(done)
+            run_blocks(find, range(0, stored_starts[-1], _IDS_AT_ONCE))
         self.partition_sizes = np.diff(self.locate(np.arange(len(sizes) + 1, dtype=np.uint32)))
 
     @property

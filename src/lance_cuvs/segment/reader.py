@@ -21,7 +21,7 @@ from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
 from lance_cuvs.numerics.arrays import Floats, to_bytes, unchunked
 from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.errors import InvalidModelError
-from lance_cuvs.runtime.threads import each_block
+from lance_cuvs.runtime.threads import run_blocks
 from lance_cuvs.segment.format import layout
 from lance_cuvs.segment.format.layout import AUXILIARY_FILE, INDEX_FILE, INDICES
 from lance_cuvs.segment.format.types import is_interleaved, quantizer_of
@@ -126,8 +126,7 @@ class SegmentReader:
                 partitions = np.repeat(parts.partitions[block].astype(np.uint32), sizes)
                 look_at(EncodedRows(row_ids, partitions, codes))
 
-        with each_block(show, blocks) as done:
-            list(done)
+        run_blocks(show, blocks)
 
     def _read(self, file: LanceFileReader, start: int, stop: int) -> list[pa.Array]:
         with self._reading():

@@ -15,9 +15,8 @@ from lance_cuvs.graph.steps import CANDIDATES, EMPTY, MIXER, ROW_MASK, Among
 from lance_cuvs.numerics.compiler import Array, Code, Value, Variable, vector_lanes
 from lance_cuvs.numerics.kernels import block_targets, tile_rows
 
-_CACHE_LINE = 64
 _RIVALS = 4
-"""The kept rows that a candidate meets at once, as one sum alone waits for each addition."""
+"""How many kept rows a candidate is compared with at once. A lone sum would stall the CPU."""
 _HIDDEN = 2 * CANDIDATES
 
 
@@ -66,8 +65,7 @@ class _Points:
 
     def prefetch(self, row: Value) -> None:
         components = self.width * 2 if self.in_pairs else self.width
-        for j in self.code.range(0, components, _CACHE_LINE // self.rows.itemsize):
-            self.rows.prefetch(row * components + j)
+        self.rows.prefetch_span(row * components, components)
 
     def multiply_add(self, one: Value, other: Value, total: Value) -> Value:
         emit = self.code.multiply_add_pairs if self.in_pairs else self.code.multiply_add
@@ -210,7 +208,7 @@ def prune(
     kept_rows, owner = code.scratch(CANDIDATES, "int64"), scratch.after(keep * width)
 
     def sums(point: Array, others: list[Array]) -> list[Value]:
-        """Return its products with the others, or else its squared distances from them."""
+        """Return the point's product with each other, or by differences the squared distance."""
         totals = [Variable(code.full(0, points.word, lanes)) for _ in others]
         for j in code.range(0, width, lanes):
             values = point.load(j, lanes)

@@ -26,16 +26,16 @@ from lance_cuvs.model import ModelShape
 from lance_cuvs.numerics.arrays import mapped, slices
 from lance_cuvs.numerics.compiler import run, vector_lanes
 from lance_cuvs.numerics.kernels import block_targets, tile_rows
-from lance_cuvs.runtime.threads import each_block, stage_threads
+from lance_cuvs.runtime.threads import run_blocks, stage_threads
 
 Keys = NDArray[np.int64]
 
 _SCANNED_ROWS, _CHEAP_PAIRS = 8192, 1 << 30
 _CACHED_VALUES = 1 << 17
 _PAIRED_COMPONENTS = 1 << 15
-"""So many products of bytes sum within int32."""
+"""The most components for which a product of two byte rows cannot overflow int32."""
 _FINEST_UNIT = 2.0**-7
-"""So small a step still spans a byte's range within int16."""
+"""The finest step in which int16 can hold a mean of bytes."""
 _TASK_ROWS, _TASKS_AT_ONCE = 1024, 8
 
 
@@ -44,7 +44,7 @@ class HostPoints:
     rows: NDArray[Any]
     """Padded with zeros to whole registers: bytes, their means as int16, or float32."""
     unit: float
-    """What a stored 1 stands for."""
+    """The size of one stored step: a fraction for means in int16, and otherwise 1."""
     frame: Frame
     halves: NDArray[np.float32]
     biases: NDArray[np.float32]
@@ -63,7 +63,7 @@ class HostPoints:
                 biases[part] = points @ frame.origin
                 weights[part] = 1 / np.maximum(np.vecdot(vectors, vectors), LEAST_SQUARE)
 
-        _each(describe, slices(len(rows), max(2 * _CACHED_VALUES // rows.shape[1], 1)))
+        run_blocks(describe, slices(len(rows), max(2 * _CACHED_VALUES // rows.shape[1], 1)))
         return cls(rows, unit, frame, halves, biases, weights)
 
     @property
@@ -109,7 +109,7 @@ class HostSteps:
                 members = cells.members[cells.starts[cell] : cells.starts[cell + 1]]
                 means[cell] = points.rows[members].mean(axis=0, dtype=np.float32) - centre
 
-        _each(average, slices(count, 32))
+        run_blocks(average, slices(count, 32))
         frame = points.frame._replace(centre=np.zeros_like(centre))
         if not points.in_pairs:
             return HostPoints.of(means, frame)
@@ -135,7 +135,7 @@ class HostSteps:
         on_probe: Callable[[], object],
     ) -> Keys:
         # The nearest cell first, as it leaves the others little to add.
-        _each(lambda part: probes[part].sort(), slices(len(probes), 16 * _TASK_ROWS))
+        run_blocks(lambda part: probes[part].sort(), slices(len(probes), 16 * _TASK_ROWS))
         lists = _empty_lists(len(probes), CANDIDATES)
         # In one round a row is in one task, so no two threads share a list.
         for column in probes.T:
@@ -159,7 +159,7 @@ class HostSteps:
                 by_differences=1 if points.frame.by_differences else None,
             )  # fmt: skip
 
-        _each(prune, slices(count, _TASK_ROWS))
+        run_blocks(prune, slices(count, _TASK_ROWS))
         return lists
 
     def link_back(self, lists: Keys) -> Keys:
@@ -173,7 +173,7 @@ class HostSteps:
             )
 
         # Each part reads every list, so there are no more than threads.
-        _each(link, slices(count, max(-(-count // stage_threads()), _TASK_ROWS)))
+        run_blocks(link, slices(count, max(-(-count // stage_threads()), _TASK_ROWS)))
         return both
 
     def rows_of(self, lists: Keys, width: int) -> NDArray[np.int32]:
@@ -183,7 +183,7 @@ class HostSteps:
             keys = lists[part, :width]
             rows[part] = np.where(keys < EMPTY, _rows_of(keys.T, part.start).T, -1)
 
-        _each(convert, slices(len(lists), 4 * _TASK_ROWS))
+        run_blocks(convert, slices(len(lists), 4 * _TASK_ROWS))
         return rows
 
 
@@ -239,12 +239,12 @@ def _offer(
         )  # fmt: skip
 
     at_once = min(max(len(tasks) // (8 * stage_threads()), 1), _TASKS_AT_ONCE)
-    _each(offer, slices(len(tasks), at_once))
+    run_blocks(offer, slices(len(tasks), at_once))
 
 
 def _empty_lists(count: int, width: int) -> Keys:
     lists = mapped((count, width), np.int64)
-    _each(lambda part: lists[part].fill(EMPTY), slices(count, 16 * _TASK_ROWS))
+    run_blocks(lambda part: lists[part].fill(EMPTY), slices(count, 16 * _TASK_ROWS))
     return lists
 
 
@@ -252,8 +252,3 @@ def _rows_of(keys: Keys, first: int = 0) -> NDArray[np.int32]:
     """Return the rows in keys. Along the last axis, they are of the lists from `first` on."""
     owners = np.arange(first, first + keys.shape[-1])
     return ((keys ^ owners * MIXER) & ROW_MASK).astype(np.int32)
-
-
-def _each(work: Callable[[slice], object], parts: Iterable[slice]) -> None:
-    with each_block(work, parts) as done:
-        list(done)
