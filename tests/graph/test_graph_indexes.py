@@ -133,6 +133,16 @@ def test_a_small_index_is_no_larger_than_lances(tmp_path):
     assert sizes[1] - sizes[0] <= sizes[0]
 
 
+def test_lance_builds_its_own_graphs_on_our_centroids(tmp_path):
+    dataset = lance.dataset(write(tmp_path, blobs(600, 16)))
+    model = lance_cuvs.train_ivf(
+        dataset, "vector", index_type="IVF_FLAT", num_partitions=3, backend="cpu"
+    )
+    given = {"num_partitions": model.num_partitions, "ivf_centroids": model.ivf_centroids()}
+    dataset.create_index("vector", "IVF_HNSW_SQ", **given)
+    assert dataset.centroids(index_name="vector_idx") == model.ivf_centroids()
+
+
 def test_a_row_keeps_half_of_m_neighbours_where_one_hub_hides_them_all(tmp_path):
     # With fewer, recall on MiniLM's tokens falls below Lance's in benchmarks/graphs.py.
     rows = np.random.default_rng(0).standard_normal((1000, 256), np.float32)
