@@ -74,8 +74,8 @@ def test_any_duplicate_counts(tmp_path, metric):
     dataset = create(tmp_path, np.tile(VECTORS[:40], (30, 1)))
     dataset.create_index("v", "IVF_FLAT", metric=metric, num_partitions=4)
     dataset.update({"id": "id + 1"}, "id < 600")
-    dataset.optimize.optimize_indices()
-    assert recall(dataset, nprobes=4) == 1
+    dataset.optimize.optimize_indices()  # may split partitions, by Lance's unseeded k-means
+    assert recall(dataset, nprobes=max(audits.partitions(dataset))) == 1
 
 
 def test_the_named_index_is_searched_whatever_its_type(tmp_path):
