@@ -81,6 +81,7 @@ def test_the_seed_draws_the_rotation(dataset):
         (16, {"index_type": "IVF_FLAT", "num_bits": 8}, "does not apply to IVF_FLAT"),
         (16, {"num_bits": 5}, "IVF_PQ; use 8 or 4"),
         (12, {"index_type": "IVF_RQ"}, "multiple of 8.*have 12.*IVF_SQ"),
+        (12, {"index_type": "IVF_HNSW_RQ"}, "IVF_HNSW_RQ need.*have 12.*IVF_HNSW_SQ"),
         (12_296, {"index_type": "IVF_RQ"}, "up to 12,288"),
     ],
 )

@@ -40,8 +40,9 @@ class RabitQuantizer(Quantizer):
     def __post_init__(self) -> None:
         if not self.takes(self.dimension):
             raise InvalidArgumentError(
-                f"IVF_RQ needs a dimension that is a multiple of 8, up to {MAX_DIMENSION:,}, and "
-                f"these vectors have {self.dimension:,}; use index_type=IVF_SQ, IVF_PQ or IVF_FLAT."
+                "IVF_RQ and IVF_HNSW_RQ need a dimension that is a multiple of 8, up to "
+                f"{MAX_DIMENSION:,}, and these vectors have {self.dimension:,}; use another "
+                "index_type, such as IVF_SQ or IVF_HNSW_SQ."
             )
 
     @staticmethod
