@@ -180,6 +180,21 @@ def give_every_worker_shards(monkeypatch):
     monkeypatch.setattr("lance_cuvs.build.ray.executor._GATHER_SECONDS", 60)
 
 
+def start_workers_together(ray, monkeypatch, most):
+    """No worker gets work before all of a pool, or `most` of them, have started."""
+    from lance_cuvs.build.ray.pool import ActorPool
+
+    def started(pool):
+        enter(pool)
+        pings = [member.ping for member in pool.members]
+        ray.wait(pings, num_returns=min(len(pings), most), timeout=60)
+        pool._check_pings()
+        return pool
+
+    enter = ActorPool.__enter__
+    monkeypatch.setattr(ActorPool, "__enter__", started)
+
+
 def stored_rows(dataset, segment, storage_options=None):
     """A segment's row ids and codes in the order of its file, as Lance reads them."""
     path = f"{dataset.uri}/_indices/{segment.uuid}/auxiliary.idx"

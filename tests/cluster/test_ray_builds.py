@@ -19,6 +19,7 @@ from local_ray import (
     once,
     rows_of,
     run_out_of_patience,
+    start_workers_together,
     stored_rows,
     workers,
 )
@@ -252,7 +253,10 @@ def copy_to(s3, job, name):
 
 
 @pytest.mark.parametrize("kills", [False, True])
-def test_workers_share_the_graphs_and_give_those_of_one_host(ray, job, tmp_path, kills):
+def test_workers_share_the_graphs_and_give_those_of_one_host(
+    ray, job, tmp_path, monkeypatch, kills
+):
+    start_workers_together(ray, monkeypatch, most=2)
     kill = once(lambda: os.kill(min(workers(ray)), signal.SIGKILL))
     options = {"index_type": "IVF_HNSW_RQ", "num_partitions": 30, "backend": "cpu"}
     shared = lance_cuvs.build_segment(
@@ -260,5 +264,6 @@ def test_workers_share_the_graphs_and_give_those_of_one_host(ray, job, tmp_path,
         progress=lambda stage, *at: kills and stage == "link" and kill(stage, *at),
     )  # fmt: skip
     single = lance_cuvs.build_segment(job.uri, **options)
-    assert kills or "2 devices shared the graphs." in shared.report.notes
+    assert "2 devices shared the graphs." in shared.report.notes
+    assert ("Ray restarted 1 of 2 workers." in shared.report.notes) == kills
     assert [*read_graphs(job.uri, shared.uuid)] == [*read_graphs(job.uri, single.uuid)]

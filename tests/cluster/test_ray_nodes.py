@@ -6,6 +6,7 @@ from local_ray import (
     give_every_worker_shards,
     local_ray,
     run_out_of_patience,
+    start_workers_together,
     stored_rows,
 )
 
@@ -20,24 +21,13 @@ def test_a_build_on_s3_outlives_a_lost_node(s3, monkeypatch):
     options = {"index_type": "IVF_RQ", "num_partitions": 16, "backend": "cpu", **remote}
     give_every_worker_shards(monkeypatch)
 
-    def started(pool):
-        """With a worker on every node that is left, so that each has work when one is lost."""
-        enter(pool)
-        pings = [member.ping for member in pool.members]
-        ray.wait(pings, num_returns=min(len(pings), 4), timeout=60)
-        pool._check_pings()
-        return pool
-
     def progress(stage, done, total):
         if stage in kills:
             lost = kills.pop(stage)()
             run_out_of_patience(monkeypatch, lost.values())
 
     with local_ray() as ray, another_node(ray) as kill, another_node(ray):
-        from lance_cuvs.build.ray.pool import ActorPool
-
-        enter = ActorPool.__enter__
-        monkeypatch.setattr(ActorPool, "__enter__", started)
+        start_workers_together(ray, monkeypatch, most=4)  # so each has work when a node is lost
         alone = lance_cuvs.build_segment(dataset, "vector", **options)
         kills = {"encode": kill}
         segment = lance_cuvs.build_segment(
