@@ -1,5 +1,6 @@
 """Keeping a graph index healthy, and what Lance's own upkeep does with our graphs."""
 
+import warnings
 from pathlib import Path
 
 import lance
@@ -17,6 +18,13 @@ from upkept import rows_encoded, update
 COMMIT = lance.LanceDataset.commit_existing_index_segments
 
 
+def is_left_alone(uri):
+    dataset = lance.dataset(uri)
+    before = segment_uuids(dataset, "vector_idx")
+    dataset.optimize.optimize_indices()
+    return segment_uuids(dataset, "vector_idx") == before
+
+
 @pytest.mark.parametrize("draw", ["blobs", "uneven_blobs", "heavy_tails", "outliers"])
 @pytest.mark.parametrize(("count", "metric"), [(1, "l2"), (6, "l2"), (3, "dot"), (17, "l2")])
 def test_lances_optimize_with_nothing_to_do_leaves_the_graphs_alone(
@@ -29,10 +37,32 @@ def test_lances_optimize_with_nothing_to_do_leaves_the_graphs_alone(
         if len(new):
             write(uri, new, mode="append")
             update(lance.dataset(uri))
-        dataset = lance.dataset(uri)
-        before = segment_uuids(dataset, "vector_idx")
-        dataset.optimize.optimize_indices()
-        assert segment_uuids(dataset, "vector_idx") == before
+        assert is_left_alone(uri)
+
+
+@pytest.mark.filterwarnings("error")
+def test_partitions_are_evened_out_to_suit_a_chosen_size(tmp_path, backend):
+    rows = distributions.heavy_tails(np.random.default_rng(0), 3000).astype(np.float32)
+    uri = write(tmp_path, rows)
+    indexed(uri, backend=backend, target_partition_size=170)
+    assert is_left_alone(uri)
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "is_kept"),
+    [(1, 99, False), (1, 100, True), (1, 9999, True), (2, 403, True), (2, 404, False)],
+)
+def test_a_chosen_size_warns_just_where_lance_would_build_again(tmp_path, count, size, is_kept):
+    rows = blobs(400, 8)
+    rows[:100] += 1000  # two partitions hold 100 and 300
+    uri = write(tmp_path, rows)
+    model = lance_cuvs.train_ivf(
+        uri, "vector", index_type="IVF_HNSW_SQ", num_partitions=count, backend="cpu"
+    )
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        indexed(uri, training=model, target_partition_size=size)
+    is_warned = any(f"target_partition_size={size:,}" in str(each.message) for each in caught)
+    assert (is_warned, is_left_alone(uri)) == (not is_kept, is_kept)
 
 
 def test_a_growing_table_keeps_its_one_partition(tmp_path):
@@ -44,10 +74,7 @@ def test_a_growing_table_keeps_its_one_partition(tmp_path):
         result = lance_cuvs.maintain_index(
             uri, rebuild_if_needed=True, backend="cpu", commit=COMMIT
         )
-        dataset = lance.dataset(uri)
-        before = segment_uuids(dataset, "vector_idx")
-        dataset.optimize.optimize_indices()
-        assert segment_uuids(dataset, "vector_idx") == before
+        assert is_left_alone(uri)
         assert (result.action, lance_cuvs.describe_index(uri).num_partitions) == (action, 1)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ from lance_cuvs.runtime.wording import by_reason
 
 _MAX_SHARE_LEFT_OUT = 0.1
 _MAX_IMBALANCE = 6
+_LANCES_REACH = 4
+"""Lance joins or splits a partition that is this many times below or above the target size."""
 _LANCES_RATIO = 15
 """The ratio of sizes past which no `target_partition_size` has Lance leave all partitions be."""
 
@@ -56,4 +58,16 @@ def graph_warnings(sizes: NDArray[np.int64]) -> list[str]:
         f"The partitions hold from {sizes.min():,} to {sizes.max():,} rows, so Lance's "
         "optimize_indices would join some, and build every graph again on the CPU; lower "
         "num_partitions, or keep the index up by maintain_index alone."
+    ]
+
+
+def target_size_warnings(sizes: Sequence[int], target: int) -> list[str]:
+    """Warn where a `target_partition_size` that the user chose would cost a segment its graphs."""
+    has_small = len(sizes) > 1 and min(sizes) < target // _LANCES_REACH
+    if not has_small and max(sizes) <= _LANCES_REACH * target:
+        return []
+    return [
+        f"The partitions hold from {min(sizes):,} to {max(sizes):,} rows, too far from "
+        f"target_partition_size={target:,}, so Lance's optimize_indices would build every graph "
+        "again on the CPU; give a size in that range, or give num_partitions instead."
     ]

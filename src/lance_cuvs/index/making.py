@@ -10,6 +10,7 @@ from functools import cached_property
 
 from lance_cuvs.build.planning import BuildRequest
 from lance_cuvs.build.segments import SegmentJob
+from lance_cuvs.build.warnings import target_size_warnings
 from lance_cuvs.index.drift import Drifts, measure_drift
 from lance_cuvs.index.opened import MAX_SEGMENTS, OpenIndex
 from lance_cuvs.index.segment import Segment
@@ -104,6 +105,9 @@ def make_segment(
         seed=training.report.options.get("seed", 0),
     )
     written, report = write(job)
+    is_whole = written.provenance.source_rows == written.provenance.dataset_rows
+    if model.graph and size and is_whole and not job.is_update:
+        warn(QualityWarning, *target_size_warnings(report.partition_sizes, size))
     seconds = {"train": training.report.seconds["total"]} if is_new_model else {}
     seconds["total"] = time.perf_counter() - started
     reasons = [note for note in training.report.notes if note.startswith(REASON)]

@@ -1,6 +1,6 @@
 """Evening out the partitions of a type with graphs.
 
-Lance's `optimize_indices` builds every graph again on the CPU, even with no new rows, unless one
+Lance's `optimize_indices` builds every graph again on the CPU, even with no new rows, unless the
 `target_partition_size` is within 4 times of every partition. k-means gives outliers far less.
 """
 
@@ -11,8 +11,11 @@ import numpy as np
 from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.training.kmeans import Partitions, Step
 
-_MOST_RATIO = 8
-"""The largest partition over the smallest. Half of Lance's 16 is left for chance and for growth."""
+_LEAST, _MOST = 1 / 3, 2.5
+"""The bounds on a partition's size over the mean, which is near any target that the user chose.
+
+The rest of Lance's range is left for chance and for growth.
+"""
 _NUDGE = 0.02
 """How far the halves of a split lie from its centroid, as a share of its rows' usual distance."""
 _MOST_MOVES = 64
@@ -25,12 +28,12 @@ def even_out(partitions: Partitions, step: Step, metric: Metric, rng: np.random.
     """
     best = step, partitions.stored().copy()
     for _ in range(_MOST_MOVES):
-        sizes, centroids = step.counts[0], partitions.stored().astype(np.float64)
-        if sizes.max() <= _MOST_RATIO * sizes.min():
+        if _evenness(step) >= 1:
             return step
-        order = np.argsort(sizes, kind="stable")
+        sizes, centroids = step.counts[0], partitions.stored().astype(np.float64)
+        order, mean = np.argsort(sizes, kind="stable"), sizes.mean()
         for small, large in zip(order[: len(order) // 2], order[::-1], strict=False):
-            if sizes[large] <= _MOST_RATIO * sizes[small]:
+            if sizes[small] >= _LEAST * mean and sizes[large] <= _MOST * mean:
                 break
             centre, way = centroids[large].copy(), rng.standard_normal(centroids.shape[1])
             if metric.by_dot:  # the halves must stay equally long
@@ -47,4 +50,6 @@ def even_out(partitions: Partitions, step: Step, metric: Metric, rng: np.random.
 
 
 def _evenness(step: Step) -> float:
-    return float(step.counts.min() / step.counts.max())
+    """Return 1 or more if every partition is within the bounds, and less the further one is out."""
+    shares = step.counts / step.counts.mean()
+    return float(min(shares.min() / _LEAST, _MOST / shares.max()))
