@@ -3,6 +3,7 @@
 A program of its own, because importing and adapting numba changes a process.
 """
 
+import gc
 import json
 import os
 
@@ -40,6 +41,7 @@ def architecture_of(cubin):
 
 
 if __name__ == "__main__":
+    gc.disable()  # collecting would take a tenth of the time
     lower_each_kernel_once()
     found = {}
     for capability in ARCHITECTURES:
