@@ -62,7 +62,7 @@ def graph_warnings(sizes: NDArray[np.int64]) -> list[str]:
 
 
 def target_size_warnings(sizes: Sequence[int], target: int) -> list[str]:
-    """Warn where a `target_partition_size` that the user chose would cost a segment its graphs."""
+    """Warn if the user's `target_partition_size` would make Lance build the graphs again."""
     has_small = len(sizes) > 1 and min(sizes) < target // _LANCES_REACH
     if not has_small and max(sizes) <= _LANCES_REACH * target:
         return []

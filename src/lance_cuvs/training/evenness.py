@@ -1,7 +1,8 @@
 """Evening out the partitions of a type with graphs.
 
 Lance's `optimize_indices` builds every graph again on the CPU, even with no new rows, unless the
-`target_partition_size` is within 4 times of every partition. k-means gives outliers far less.
+`target_partition_size` is within 4 times of every partition's size. k-means alone can give outliers
+a partition that is far smaller.
 """
 
 from __future__ import annotations
@@ -50,6 +51,6 @@ def even_out(partitions: Partitions, step: Step, metric: Metric, rng: np.random.
 
 
 def _evenness(step: Step) -> float:
-    """Return 1 or more if every partition is within the bounds, and less the further one is out."""
+    """Score the partitions' sizes: higher is more even, and from 1 on all are within the bounds."""
     shares = step.counts / step.counts.mean()
     return float(min(shares.min() / _LEAST, _MOST / shares.max()))

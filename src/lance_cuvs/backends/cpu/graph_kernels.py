@@ -208,7 +208,7 @@ def prune(
     kept_rows, owner = code.scratch(CANDIDATES, "int64"), scratch.after(keep * width)
 
     def sums(point: Array, others: list[Array]) -> list[Value]:
-        """Return the point's product with each other, or by differences the squared distance."""
+        """Return the point's product with each of `others`, or its squared distance from each."""
         totals = [Variable(code.full(0, points.word, lanes)) for _ in others]
         for j in code.range(0, width, lanes):
             values = point.load(j, lanes)
