@@ -25,7 +25,7 @@ from lance_cuvs.graph.checks import are_below
 from lance_cuvs.graph.steps import CANDIDATES, EMPTY, Among, Cells, Frame, Pruning
 from lance_cuvs.numerics.arrays import mapped, slices
 from lance_cuvs.runtime.errors import DeviceError
-from lance_cuvs.runtime.threads import each_block
+from lance_cuvs.runtime.threads import run_blocks
 
 Launch = Callable[..., None]
 """A function that queues a kernel, as `launch(name, blocks, **arguments)`."""
@@ -201,8 +201,7 @@ class DeviceSteps:
         rows = mapped((lists.count, width), np.int32)
         staging = self._memory.small(min(rows.size, STAGING_BYTES // 4), np.int32)
         parts = [*slices(lists.count, staging.size // width)]
-        with each_block(lambda part: rows[part].fill(0), parts) as done:  # CUDA would fault them in
-            list(done)
+        run_blocks(lambda part: rows[part].fill(0), parts)  # CUDA would fault them in
         for part in parts:
             out = rows[part]
             self._launch(
