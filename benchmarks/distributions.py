@@ -124,6 +124,12 @@ def flat(rng: np.random.Generator, rows: int) -> np.ndarray:
     return rng.standard_normal((rows, 2)) @ rng.standard_normal((2, 32)) + rng.standard_normal(32)
 
 
+def islands(rng: np.random.Generator, rows: int, size: int) -> np.ndarray:
+    """Tight clusters of about `size` rows, all about equally far apart, so little guides a walk."""
+    centres = rng.standard_normal((rows // size, 64))
+    return centres[rng.integers(len(centres), size=rows)] + rng.normal(0, 0.1, (rows, 64))
+
+
 @dataclass(frozen=True)
 class VectorSet:
     name: str
@@ -155,6 +161,10 @@ def _made_up(draw: Draw, num_sub_vectors: int = 8, is_lopsided: bool = False) ->
         return draw(np.random.default_rng(0), 8000 + QUERIES)
 
     return VectorSet(draw.__name__, vectors, 16, num_sub_vectors, 4, is_lopsided, draw)
+
+
+def _islands(size: int, folder: Path) -> np.ndarray:
+    return islands(np.random.default_rng(0), 100_000 + QUERIES, size)
 
 
 def _tokens(model: str, tensor: str, folder: Path) -> np.ndarray:
@@ -195,4 +205,6 @@ TOKENS = [
     VectorSet("gpt2_tokens", partial(_tokens, "openai-community/gpt2", "wte.weight"), 64, 96, 8),
 ]
 SENTENCES = VectorSet("sentences", _sentences, 64, 48, 8)
-SETS = {each.name: each for each in [*MADE_UP, *HARD, *TOKENS, SENTENCES]}
+ISLANDS = [VectorSet(f"islands_{n}", partial(_islands, n), 64, 8, 8) for n in (20, 130, 2000)]
+"""These strain a graph."""
+SETS = {each.name: each for each in [*MADE_UP, *HARD, *TOKENS, SENTENCES, *ISLANDS]}

@@ -9,6 +9,7 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import lance
@@ -84,8 +85,10 @@ def measure(workload: Workload, name: str, args: argparse.Namespace) -> dict:
         figures[str(target)] = best and best._asdict()
     if index_type == "IVF_HNSW_SQ":
         every = Searcher(workload, None)
-        curve = curve_of(workload.uri, every.queries, every.hits, _WIDTHS)
-        figures["distances"] = {str(each): distances_for(curve, each) for each in RECALLS}
+        searched = partial(curve_of, workload.uri, every.queries, every.hits)
+        curve, refined = searched(_WIDTHS), searched(_WIDTHS[2:], refine_factor=2)
+        figures["distances"] = {str(each): distances_for(curve, each) for each in (0.9, 0.95, 0.98)}
+        figures["distances"]["0.99, refined"] = distances_for(refined, 0.99)
     return figures
 
 

@@ -152,6 +152,15 @@ def test_a_row_keeps_half_of_m_neighbours_where_one_hub_hides_them_all(tmp_path)
     assert min(map(len, levels[0].values())) == 10
 
 
+def test_a_search_finds_the_right_one_of_many_tight_clusters(tmp_path, backend):
+    # Where the rows of a cluster all lead to the same few others, this is under 0.8.
+    vectors = distributions.islands(np.random.default_rng(0), 20_300, size=100).astype(np.float32)
+    queries, rows = np.split(vectors, [300])
+    indexed(uri := write(tmp_path, rows), "IVF_HNSW_FLAT", backend, m=8)
+    by_graph = found(lance.dataset(uri), queries, ef=20)
+    assert overlap(by_graph, true_neighbours(queries, rows, "l2")) > 0.84
+
+
 def test_a_graph_from_cells_is_about_as_good_as_one_from_all_pairs(tmp_path, backend, monkeypatch):
     queries, rows = np.split(distributions.low_rank(np.random.default_rng(0), 12_400), [400])
     uri, recalls = write(tmp_path, rows.astype(np.float32)), []

@@ -51,10 +51,11 @@ class Sizes(NamedTuple):
     crowded: Pruning
     """For a row that too many link to. It leaves places for long edges."""
     earlier: Pruning
+    """With no slack, so that the rows of one cluster lead to different others."""
     width: int
     upper: Pruning
-    upper_crowded: Pruning
-    """Few, as above level 0 a search only walks downhill, and pays for each edge at each step."""
+    """Little slack, as above level 0 a search pays for each edge at each step. With none, a row's
+    own cluster hides most ways out of it."""
 
     @classmethod
     def of(cls, params: GraphParams, by_dot: bool) -> Sizes:
@@ -69,10 +70,9 @@ class Sizes(NamedTuple):
         return cls(
             nearest=Pruning(alpha * denser, fill, min(scaled(24, 4), near)),
             crowded=Pruning(denser, near, near),
-            earlier=Pruning(1.2, 0, scaled(12, 3)),
+            earlier=Pruning(1.0, 0, scaled(12, 3)),
             width=width,
-            upper=Pruning(1.0, 0, scaled(16, 3)),
-            upper_crowded=Pruning(1.0, 0, scaled(20, 4)),
+            upper=Pruning(1.02, 0, near),
         )
 
 
@@ -100,18 +100,18 @@ class Construction:
 
         levels = [Level(np.arange(rows, dtype=np.int32), bottom)]
         while (rows := rows // self.params.built_m) > 1 and len(levels) < MAX_LEVELS:
-            levels.append(self._upper_level(points, order[:rows], sizes, scanned))
+            levels.append(self._upper_level(points, order[:rows], sizes.upper, scanned))
         return Graph(int(order[0]), levels)
 
     def _upper_level(
-        self, points: Any, members: NDArray[np.int32], sizes: Sizes, scanned: int
+        self, points: Any, members: NDArray[np.int32], pruning: Pruning, scanned: int
     ) -> Level:
         steps, count = self.steps, len(members)
         own = steps.means(points, Cells.singly(members))
         lists = self._candidates(own, count, Among.EARLIER, Probing.of(count, scanned))
-        lists = steps.link_back(steps.prune(own, lists, sizes.upper))
-        lists = steps.prune(own, lists, sizes.upper_crowded)
-        places, ascending = steps.rows_of(lists, sizes.upper_crowded.keep), members.argsort()
+        lists = steps.link_back(steps.prune(own, lists, pruning))
+        lists = steps.prune(own, lists, pruning)
+        places, ascending = steps.rows_of(lists, pruning.keep), members.argsort()
         steps.free(own)
         return Level(members[ascending], np.append(members, np.int32(-1))[places[ascending]])
 
