@@ -70,7 +70,7 @@ class Sizes(NamedTuple):
         return cls(
             nearest=Pruning(alpha * denser, fill, min(scaled(24, 4), near)),
             crowded=Pruning(denser, near, near),
-            earlier=Pruning(1.0, 0, scaled(12, 3)),
+            earlier=Pruning(1.0, fill, scaled(12, 3)),
             width=width,
             upper=Pruning(1.02, 0, near),
         )
@@ -95,7 +95,8 @@ class Construction:
         lists = steps.prune(points, lists, sizes.nearest)
         lists = steps.prune(points, steps.link_back(lists), sizes.crowded)
         bottom = steps.rows_of(lists, sizes.width)
-        add_both_ways(bottom, order, earlier, sizes.width - SPARE_PLACES)
+        # The longest first: where a list has no room for all, those lead out of its cluster.
+        add_both_ways(bottom, order, earlier[:, ::-1], sizes.width - SPARE_PLACES)
         connect(bottom, int(order[0]))
 
         levels = [Level(np.arange(rows, dtype=np.int32), bottom)]

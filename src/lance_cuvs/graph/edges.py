@@ -17,7 +17,7 @@ _LANES = 4
 def add_both_ways(
     lists: NDArray[np.int32], owners: NDArray[np.int32], kept: NDArray[np.int32], room: int
 ) -> None:
-    """Add an edge from each `i` to those in `kept[i]`, and then the edges back, nearest first.
+    """Add an edge from each `i` to those in `kept[i]`, and then the edges back, column by column.
 
     The list of `i` is `lists[owners[i]]`, and `owners[i]` also names it there. An edge is left out
     if its list has it, or has no free place among the first `room`.
