@@ -72,7 +72,7 @@ class Sizes(NamedTuple):
             crowded=Pruning(denser, near, near),
             earlier=Pruning(1.0, fill, scaled(12, 3)),
             width=width,
-            upper=Pruning(1.02, 0, near),
+            upper=Pruning(1.1 if by_dot else 1.02, 0, near),
         )
 
 
