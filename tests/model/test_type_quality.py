@@ -113,12 +113,19 @@ def test_sq_bounds_serve_the_many_where_tails_are_heavy(tmp_path):
 
 
 @pytest.mark.parametrize("metric", ["l2", "cosine"])
-def test_sq_bounds_shorten_no_unit_vector(tmp_path, metric):
-    """One that was clipped would be near to every query."""
+def test_sq_bounds_keep_the_peak_of_a_unit_vector(tmp_path, metric):
+    """One that lost it would be near to every query."""
     vectors = points_of(np.random.default_rng(0).standard_t(3, (5000, 256)), "cosine")
     np.testing.assert_allclose(
         bounds(tmp_path, vectors, metric), (vectors.min(), vectors.max()), 0.01
     )
+
+
+def test_sq_bounds_trim_dense_unit_vectors_for_finer_steps(tmp_path):
+    vectors = points_of(np.random.default_rng(0).standard_normal((4000, 768)), "cosine")
+    low, high = bounds(tmp_path, vectors, "cosine")
+    assert high - low < 0.9 * np.ptp(vectors)
+    assert np.square(vectors.clip(low, high)).sum(axis=1).min() > 0.97
 
 
 @pytest.mark.parametrize("metric", ["l2", "dot"])

@@ -17,6 +17,9 @@ _MOST_OUTLIERS = 4
 _FAR = 2.0
 """A row is far if it lies this many times as far from the middle as the usual rows."""
 _SHORT_ROWS = 0.05
+_HARMLESS = 0.25
+"""Any row may come nearer by this share of the spread of squared distances between unrelated rows.
+With none, no unit vector could be clipped."""
 _CLIPPING_WEIGHT = 16
 """The weight of a clipping error. A clipped component is about four times the typical size, and
 counts that much in a distance."""
@@ -48,6 +51,7 @@ def chosen_bounds(observed: Floats, dimension: int, metric: Metric) -> tuple[flo
     squares = dimension * np.maximum(sizes * sizes - middle * (2 * means - middle), 0)
     ordinary = squares <= _FAR**2 * np.median(squares)
     room = np.where(ordinary, np.maximum(squares - np.quantile(squares, _SHORT_ROWS), 0), np.inf)
+    room += _HARMLESS * 2 * np.median(squares) / dimension**0.5
     kept |= ordinary
     # A row whose error is a typical row's length is lost to searches, so more does not count.
     ruinous = float(np.sqrt(np.median(squares))) or np.inf
