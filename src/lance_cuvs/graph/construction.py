@@ -3,7 +3,7 @@
 On level 0 a row keeps some of its nearest rows, and each of those links back. That alone would trap
 a search in any large cluster. So a share of the rows is put in random order, and each is also
 linked with its nearest *earlier* ones: the first rows get long edges, as they do by insertion. The
-levels above are the very first rows, with only such edges, and few of them.
+levels above are the very first rows, with only such edges.
 """
 
 from __future__ import annotations
