@@ -11,9 +11,15 @@ Draw = Callable[[np.random.Generator, int], np.ndarray]
 QUERIES = 2000
 
 
+def clusters(
+    rng: np.random.Generator, rows: int, *, count: int, dimension: int, spread: float
+) -> np.ndarray:
+    centres = rng.standard_normal((count, dimension))
+    return centres[rng.integers(count, size=rows)] + rng.normal(0, spread, (rows, dimension))
+
+
 def blobs(rng: np.random.Generator, rows: int, dimension: int = 32) -> np.ndarray:
-    centres = rng.standard_normal((40, dimension))
-    return centres[rng.integers(40, size=rows)] + 0.5 * rng.standard_normal((rows, dimension))
+    return clusters(rng, rows, count=40, dimension=dimension, spread=0.5)
 
 
 def gaussian(rng: np.random.Generator, rows: int) -> np.ndarray:
@@ -126,8 +132,7 @@ def flat(rng: np.random.Generator, rows: int) -> np.ndarray:
 
 def islands(rng: np.random.Generator, rows: int, size: int) -> np.ndarray:
     """Tight clusters of about `size` rows, all about equally far apart, so little guides a walk."""
-    centres = rng.standard_normal((rows // size, 64))
-    return centres[rng.integers(len(centres), size=rows)] + rng.normal(0, 0.1, (rows, 64))
+    return clusters(rng, rows, count=rows // size, dimension=64, spread=0.1)
 
 
 @dataclass(frozen=True)

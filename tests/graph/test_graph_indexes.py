@@ -54,9 +54,7 @@ def test_a_search_finds_what_a_scan_of_the_same_codes_does(
 
 
 def tight_clusters(rng, rows):
-    return rng.standard_normal((6, 16))[rng.integers(6, size=rows)] + rng.normal(
-        0, 0.01, (rows, 16)
-    )
+    return distributions.clusters(rng, rows, count=6, dimension=16, spread=0.01)
 
 
 def all_equal(rng, rows):
