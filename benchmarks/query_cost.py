@@ -86,7 +86,8 @@ def measure(workload: Workload, name: str, args: argparse.Namespace) -> dict:
     if index_type == "IVF_HNSW_SQ":
         every = Searcher(workload, None)
         searched = partial(curve_of, workload.uri, every.queries, every.hits)
-        curve, refined = searched(_WIDTHS), searched(_WIDTHS[2:], refine_factor=2)
+        curve = searched(_WIDTHS)
+        refined = searched(_WIDTHS[2:], refine_factor=2)  # Lance needs an ef of at least 20
         figures["distances"] = {str(each): distances_for(curve, each) for each in (0.9, 0.95, 0.98)}
         figures["distances"]["0.99, refined"] = distances_for(refined, 0.99)
     return figures

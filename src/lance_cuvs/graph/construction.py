@@ -51,11 +51,11 @@ class Sizes(NamedTuple):
     crowded: Pruning
     """For a row that too many link to. It leaves places for long edges."""
     earlier: Pruning
-    """With no slack, so that the rows of one cluster lead to different others."""
+    """For long edges. An `alpha` of 1 makes the rows of one cluster link to different clusters."""
     width: int
     upper: Pruning
-    """Little slack, as above level 0 a search pays for each edge at each step. With none, a row's
-    own cluster hides most ways out of it."""
+    """For the levels above 0, where a search pays for each edge at each step. So `alpha` is low,
+    but at 1 a row's own cluster would hide most of the edges that leave it."""
 
     @classmethod
     def of(cls, params: GraphParams, by_dot: bool) -> Sizes:

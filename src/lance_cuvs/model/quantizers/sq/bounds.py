@@ -18,8 +18,8 @@ _FAR = 2.0
 """A row is far if it lies this many times as far from the middle as the usual rows."""
 _SHORT_ROWS = 0.05
 _HARMLESS = 0.25
-"""Any row may come nearer by this share of the spread of squared distances between unrelated rows.
-With none, no unit vector could be clipped."""
+"""The squared length that clipping may take from any row, so that unit vectors can be clipped too.
+It is in standard deviations of the squared distance between two unrelated rows."""
 _CLIPPING_WEIGHT = 16
 """The weight of a clipping error. A clipped component is about four times the typical size, and
 counts that much in a distance."""
