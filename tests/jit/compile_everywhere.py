@@ -1,11 +1,11 @@
-"""Compile the kernels for every architecture, and print what came of each as JSON.
+"""Compile the kernels for each architecture that is read, as "90", and print a line of JSON.
 
 A program of its own, because importing and adapting numba changes a process.
 """
 
-import gc
 import json
 import os
+import sys
 
 from lance_cuvs.model.quantizers import CODINGS
 from lance_cuvs_jit.compiler import ARCHITECTURES, compile_kernel, graph_specs, kernel_specs
@@ -40,20 +40,22 @@ def architecture_of(cubin):
     return cubin[49] if cubin[8] >= 8 else cubin[48]
 
 
+def compile_for(capability):
+    family = families_for(capability)[0]
+    tilings = {nearest_tiling(family, width) for width in (1, 4096)}
+    specs = {spec for each in tilings for kind in CODINGS for spec in kernel_specs(each, kind)}
+    specs |= {*graph_specs(family)}
+    specs = {each for each in specs if each.name == "nearest" or capability in FOR_EVERY_KERNEL}
+    cubins = {spec: compile_kernel(spec, capability).cubin for spec in specs}
+    assert all(f".text.{spec.name}".encode() in cubin for spec, cubin in cubins.items())
+    return {
+        "architectures": sorted({architecture_of(cubin) for cubin in cubins.values()}),
+        "kernels": sorted({spec.name for spec in specs}),
+        "shared_bytes": max(each.tiling.shared_bytes for each in specs if each.tiling),
+    }
+
+
 if __name__ == "__main__":
-    gc.disable()  # collecting would take a tenth of the time
     lower_each_kernel_once()
-    found = {}
-    for capability in ARCHITECTURES:
-        tilings = {nearest_tiling(families_for(capability)[0], width) for width in (1, 4096)}
-        specs = {spec for each in tilings for kind in CODINGS for spec in kernel_specs(each, kind)}
-        specs |= {*graph_specs(families_for(capability)[0])}
-        specs = {each for each in specs if each.name == "nearest" or capability in FOR_EVERY_KERNEL}
-        cubins = {spec: compile_kernel(spec, capability).cubin for spec in specs}
-        assert all(f".text.{spec.name}".encode() in cubin for spec, cubin in cubins.items())
-        found["{}{}".format(*capability)] = {
-            "architectures": sorted({architecture_of(cubin) for cubin in cubins.values()}),
-            "kernels": sorted({spec.name for spec in specs}),
-            "shared_bytes": max(each.tiling.shared_bytes for each in specs if each.tiling),
-        }
-    print(json.dumps(found))
+    for line in sys.stdin:
+        print(json.dumps(compile_for(divmod(int(line), 10))), flush=True)
