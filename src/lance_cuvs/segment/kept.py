@@ -14,7 +14,7 @@ from lance_cuvs.lance_io.source import Picks, Source
 from lance_cuvs.lance_io.source.provenance import live_offsets
 from lance_cuvs.model import Model
 from lance_cuvs.numerics.screening import RowStatus, screen
-from lance_cuvs.runtime.threads import each_block, each_file, run_blocks
+from lance_cuvs.runtime.threads import each_file, run_blocks
 from lance_cuvs.segment.merge import PartitionSlices, cut_into_groups
 from lance_cuvs.segment.sorting import EncodedRows
 from lance_cuvs.segment.stored import StoredSegment
@@ -74,8 +74,7 @@ class KeptRun:
             rows.row_ids[place], rows.partition_ids[place], rows.codes[place] = block
 
         cuts = cut_into_groups(self._parts.sizes[first:last], self._block_rows)
-        with each_block(read_block, pairwise(cuts)) as blocks:
-            list(blocks)
+        run_blocks(read_block, pairwise(cuts))
         return rows
 
     def _read_parts(self, first: int, last: int) -> EncodedRows:

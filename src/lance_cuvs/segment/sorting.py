@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lance_cuvs.model import ModelShape
 from lance_cuvs.numerics.arrays import pooled
 from lance_cuvs.runtime.errors import InvalidArgumentError
-from lance_cuvs.runtime.threads import each_block
+from lance_cuvs.runtime.threads import run_blocks
 
 PAGE_BYTES = 8 << 20
 
@@ -88,8 +88,7 @@ class PartitionSort:
         def gather(start: int) -> None:
             self._gather(start, rows.slice(start, start + self._page_rows))
 
-        with each_block(gather, self.page_starts) as gathered:
-            list(gathered)
+        run_blocks(gather, self.page_starts)
         return rows
 
     def sizes(self) -> Sizes:
