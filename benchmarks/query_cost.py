@@ -87,7 +87,8 @@ def measure(workload: Workload, name: str, args: argparse.Namespace) -> dict:
         every = Searcher(workload, None)
         searched = partial(curve_of, workload.uri, every.queries, every.hits)
         curve = searched(_WIDTHS)
-        refined = searched(_WIDTHS[2:], refine_factor=2)  # Lance needs an ef of at least 20
+        # Lance refuses an ef under k times the refine_factor.
+        refined = searched([ef for ef in _WIDTHS if ef >= 20], refine_factor=2)
         figures["distances"] = {str(each): distances_for(curve, each) for each in (0.9, 0.95, 0.98)}
         figures["distances"]["0.99, refined"] = distances_for(refined, 0.99)
     return figures

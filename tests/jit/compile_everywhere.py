@@ -1,4 +1,4 @@
-"""Compile the kernels for each architecture that is read, as "90", and print a line of JSON.
+"""Read architectures such as "90", one a line. Compile the kernels for each, and answer in JSON.
 
 A program of its own, because importing and adapting numba changes a process.
 """

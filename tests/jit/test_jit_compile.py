@@ -15,7 +15,7 @@ SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 @pytest.fixture(scope="module")
 def compiler():
-    """One process for all cases, as the first does much of the others' work."""
+    """The compiling process. All cases share it, so that numba lowers each kernel only once."""
     command = [sys.executable, Path(__file__).with_name("compile_everywhere.py")]
     with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True) as process:
         yield process
@@ -26,7 +26,7 @@ def test_every_architecture_has_a_case():
     assert [divmod(each, 10) for each in SHARED_KIB] == list(ARCHITECTURES)
 
 
-# As one case, they would outlast the timeout on a busy machine.
+# One test of all architectures would outlast the timeout on a busy machine.
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_the_kernels_compile_to_machine_code(compiler, architecture):
