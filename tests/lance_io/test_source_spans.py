@@ -42,6 +42,13 @@ def test_shards_spans_and_picks_hold_every_row_once_in_order():
         assert picked == [rows[at] for at in positions]
 
 
+@pytest.mark.parametrize(("stride", "tasks"), [(10, 8), (16, 8), (64, 8), (256, 4), (1024, 1)])
+def test_a_sparser_sample_never_takes_more_tasks(stride, tasks):
+    """The default number of partitions samples one row in 16, and each task costs a millisecond."""
+    rows = 1 << 20
+    assert len(list(group(np.arange(0, rows, stride), {0: rows}, rows, window=rows // 8))) == tasks
+
+
 @pytest.fixture
 def dataset(tmp_path):
     values = np.random.default_rng(0).random((20_000, 256), np.float32)

@@ -151,8 +151,10 @@ def pack(spans: Iterable[Span], max_rows: int) -> list[tuple[Span, ...]]:
 def group(
     positions: NDArray[np.int64], fragment_rows: Mapping[int, int], max_rows: int, window: int
 ) -> Iterator[Picks]:
-    """Group positions in the concatenated fragments into picks of at most `max_rows`. Dense picks
-    stretch over about `window` rows."""
+    """Group positions in the concatenated fragments into picks of at most `max_rows`.
+
+    Each stretches over about `window` rows, or further if it would have only a few runs.
+    """
     starts = np.cumsum([0, *fragment_rows.values()])
     bounds = pairwise(np.searchsorted(positions, starts).tolist())
     for (fragment_id, size), start, (first, last) in zip(
@@ -164,9 +166,8 @@ def group(
         if size <= window and whole.rows <= min(max_rows, _SPARSE_RUNS):
             yield whole
             continue
-        if whole.dense:
-            most = -(-window * whole.rows // whole.extent.rows)
-        else:
-            most = _SPARSE_RUNS * (whole.rows // (len(run_bounds(whole.positions)) - 1))
+        most = -(-window * whole.rows // whole.extent.rows)
+        if not whole.dense:
+            most = max(most, _SPARSE_RUNS * (whole.rows // (len(run_bounds(whole.positions)) - 1)))
         parts = -(-whole.rows // min(most, max_rows))
         yield from (Picks(fragment_id, part) for part in np.array_split(whole.positions, parts))
