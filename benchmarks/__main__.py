@@ -67,7 +67,7 @@ def measure(workload: Workload, args: argparse.Namespace) -> dict[str, Figures]:
                 workload.name,
                 workload.index_type,
                 name,
-                _shown(figures),
+                ours.shown([figures]),
                 file=sys.stderr,
                 flush=True,
             )
@@ -93,10 +93,6 @@ def _summary(runs: list[Figures]) -> Figures:
     medians = {key: statistics.median(run[key] for run in runs if key in run) for key in runs[0]}
     seconds = [run["seconds"] for run in runs]
     return {**medians, "fastest": min(seconds), "slowest": max(seconds), "runs": len(runs)}
-
-
-def _shown(figures: Figures) -> str:
-    return " ".join(f"{key}={value:.4g}" for key, value in figures.items())
 
 
 def regressions(
@@ -153,7 +149,7 @@ def main() -> None:
             for contender, figures in measure(workload, args).items():
                 key = f"{name}/{contender}" + f"/{code}" * (code != "IVF_PQ")
                 results[key] = figures
-                print(f"{key}: {_shown(figures)}", flush=True)
+                print(f"{key}: {ours.shown([figures])}", flush=True)
     baseline = json.loads(args.compare.read_text()) if args.compare else {}
     if args.save:
         args.save.write_text(json.dumps(results, indent=1))

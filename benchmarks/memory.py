@@ -13,6 +13,7 @@ import lance
 
 import lance_cuvs
 from benchmarks.__main__ import own_process
+from benchmarks.ours import shown
 from benchmarks.run import peak_memory
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -28,7 +29,7 @@ def measured(workload: Workload, backend: str, job: Callable[..., str]) -> str:
         label = job(workload, training, options)
         figures["seconds"] = time.perf_counter() - started
     workload.drop_index()
-    return f"{label}: " + " ".join(f"{key}={value:.3g}" for key, value in figures.items())
+    return f"{label}: {shown([figures])}"
 
 
 def encode(

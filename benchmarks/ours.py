@@ -16,6 +16,7 @@ from lance_cuvs.lance_io.source import Source, Task
 from lance_cuvs.runtime.lanes import Lanes
 
 _SUMMED_OVER_THREADS = ("lanes_reading", "lanes_computing", "writing")
+_LAST_STAGES = ("write", "link")
 
 
 def index(
@@ -42,14 +43,14 @@ def build_and_commit(
     started = time.perf_counter()
     dataset.commit_existing_index_segments(**segment.commit_options(dataset))
     stages = _stages(segment.training.report, segment.report)
-    stages |= {name: segment.report.seconds.get(name, 0) for name in ("write", "link")}
+    stages |= {name: each for name, each in segment.report.seconds.items() if name in _LAST_STAGES}
     return stages | {"commit": time.perf_counter() - started}
 
 
 def shown(runs: list[dict[str, float]]) -> str:
-    """The runs' medians, without those that are zero."""
+    """The runs' medians."""
     medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
-    return " ".join(f"{name}={value:.4g}" for name, value in medians.items() if value)
+    return " ".join(f"{name}={value:.4g}" for name, value in medians.items())
 
 
 def build(workload: Workload, out: str, *, backend: str) -> Outcome:
@@ -71,6 +72,7 @@ def _stages(trained: lance_cuvs.Report, built: lance_cuvs.Report) -> dict[str, f
         "loss": trained.seconds.get("train_search", 0),
         "encode": built.seconds["encode"],
     }
+    stages = {name: seconds for name, seconds in stages.items() if seconds}
     # These add up threads, and show what the lanes and the shards wait for.
     return stages | {name: built.seconds[name] for name in _SUMMED_OVER_THREADS}
 

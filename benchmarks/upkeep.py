@@ -3,7 +3,6 @@
 import argparse
 import os
 import shutil
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 import lance_cuvs
+from benchmarks.ours import shown
 from benchmarks.workloads import WORKLOADS, Workload, draw, on_host, query_ms
 
 
@@ -78,8 +78,7 @@ def one_update(uri: str, workload: Workload, backend: str, rounds: int) -> None:
                     if name == "ours":
                         runs["idle"].append(update(dataset.uri, backend))
     for name, (_, *timed) in runs.items():
-        medians = {key: statistics.median(run[key] for run in timed) for key in timed[0]}
-        print(f"{workload.name}/{name}: {shown(medians)}", flush=True)
+        print(f"{workload.name}/{name}: {shown(timed)}", flush=True)
 
 
 def nights(uri: str, workload: Workload, args: argparse.Namespace) -> None:
@@ -102,7 +101,7 @@ def nights(uri: str, workload: Workload, args: argparse.Namespace) -> None:
             }
             for name, ms in zip(("ratio", "compacted_ratio", "single_ratio"), times, strict=True):
                 figures[name] = ms / fresh_ms
-            print(f"{workload.name}/night {night}: {shown(figures)}", flush=True)
+            print(f"{workload.name}/night {night}: {shown([figures])}", flush=True)
 
 
 def compared_ms(workload: Workload, ef: int | None, *datasets: lance.LanceDataset) -> list[float]:
@@ -113,10 +112,6 @@ def compared_ms(workload: Workload, ef: int | None, *datasets: lance.LanceDatase
         for _ in range(2)
     )
     return np.median(times, axis=0).tolist()
-
-
-def shown(figures: dict[str, float]) -> str:
-    return " ".join(f"{key}={value:.3g}" for key, value in figures.items())
 
 
 def main() -> None:

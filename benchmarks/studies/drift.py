@@ -14,7 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 import lance_cuvs
-from benchmarks.upkeep import commit, shown
+from benchmarks.ours import shown
+from benchmarks.upkeep import commit
 
 Case = tuple[str, np.ndarray, np.ndarray]
 _QUERIES = 2000
@@ -74,7 +75,7 @@ def drift(case: Case, args: argparse.Namespace) -> None:
         build(dataset, args, num_partitions=count)
         gains = dict(zip(("gain", "gain_on_new", "skew_change"), measures() - updated, strict=True))
     figures = {"share": len(new) / (len(old) + len(new)), "drift": said.drift, "recall": updated[0]}
-    print(f"{name}: {said.advice} {shown(figures | gains)}", flush=True)
+    print(f"{name}: {said.advice} {shown([figures | gains])}", flush=True)
 
 
 def growth(vectors: np.ndarray, factor: int, args: argparse.Namespace) -> None:
@@ -94,7 +95,7 @@ def growth(vectors: np.ndarray, factor: int, args: argparse.Namespace) -> None:
         updated = milliseconds()
         build(dataset, args)
         figures = {"updated_ms": updated, "rebuilt_ms": milliseconds()}
-    print(f"grown {factor} times: {shown(figures)}", flush=True)
+    print(f"grown {factor} times: {shown([figures])}", flush=True)
 
 
 def main() -> None:

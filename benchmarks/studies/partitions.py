@@ -11,6 +11,7 @@ import numpy as np
 
 import lance_cuvs
 from benchmarks.__main__ import own_process
+from benchmarks.ours import shown
 from benchmarks.run import peak_memory
 from benchmarks.workloads import NPROBES, QUERIES, WORKLOADS, Workload, query_ms
 
@@ -35,8 +36,7 @@ def build(workload: Workload, args: argparse.Namespace, seed: int) -> str:
     trained = segment.training.report
     figures |= {stage: segment.report.seconds[stage] for stage in ("train", "encode", "write")}
     figures |= {stage: trained.seconds[stage] for stage in ("sample", "train_ivf", "train_pq")}
-    shown = " ".join(f"{key}={value:.3g}" for key, value in figures.items())
-    return f"{shown} {trained.iterations} {trained.notes + segment.report.notes}"
+    return f"{shown([figures])} {trained.iterations} {trained.notes + segment.report.notes}"
 
 
 def search(workload: Workload, args: argparse.Namespace, nprobes: int) -> str:
