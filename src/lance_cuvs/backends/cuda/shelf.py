@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 
 from lance_cuvs.backends.cuda.workspace import Workspace, open_workspace, using
 from lance_cuvs.lance_io.source import VectorColumn
-from lance_cuvs.lance_io.source.slots import Slots, Take, by_block, shifted, take_rows
+from lance_cuvs.lance_io.source.slots import (
+    Slots,
+    Take,
+    are_consecutive,
+    by_block,
+    shifted,
+    take_rows,
+)
 from lance_cuvs.numerics.arrays import slices
 from lance_cuvs.runtime.device import Device
 
@@ -47,11 +54,11 @@ class DeviceShelf:
                 lane.upload(self._address(first + part.start), rows)
 
     def take(self, slots: Slots, out: NDArray[Any]) -> None:
-        first, count = int(slots[0]), int(slots[-1] - slots[0]) + 1
+        first, last = int(slots[0]), int(slots[-1])
         with self._stage() as (lane, buffer):
-            if count == len(slots):
+            if are_consecutive(slots):
                 return lane.download(out, self._address(first))
-            starts = np.arange(0, count + self._stage_rows, self._stage_rows)
+            starts = np.arange(0, last - first + 1 + self._stage_rows, self._stage_rows)
             for block, place, own in by_block(shifted(slots, -first), starts):
                 lane.download(buffer[: own[-1] + 1], self._address(first + int(starts[block])))
                 take_rows(buffer, own, out[place])

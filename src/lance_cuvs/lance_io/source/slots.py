@@ -49,12 +49,12 @@ def run_bounds(slots: Slots) -> NDArray[np.int64]:
     return np.concatenate([[0], np.flatnonzero(slots[1:] - slots[:-1] != 1) + 1, [len(slots)]])
 
 
-def _are_consecutive(slots: Slots) -> bool:
+def are_consecutive(slots: Slots) -> bool:
     return bool(slots[-1] - slots[0] + 1 == len(slots))
 
 
 def has_long_runs(slots: Slots, row_bytes: int) -> bool:
-    if _are_consecutive(slots):
+    if are_consecutive(slots):
         return True
     most = len(slots) * row_bytes // LONG_RUN_BYTES
     return len(run_bounds(slots)) - 1 <= most
@@ -62,7 +62,7 @@ def has_long_runs(slots: Slots, row_bytes: int) -> bool:
 
 def runs_of(slots: Slots) -> list[tuple[int, slice]]:
     """Return each run's first slot, and its place among the slots."""
-    bounds = [0, len(slots)] if _are_consecutive(slots) else run_bounds(slots).tolist()
+    bounds = [0, len(slots)] if are_consecutive(slots) else run_bounds(slots).tolist()
     return [(int(slots[start]), slice(start, stop)) for start, stop in pairwise(bounds)]
 
 
