@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.lance_io.source.slots import Slots, has_long_runs, runs_of, shifted
+from lance_cuvs.lance_io.source.slots import Slots, has_long_runs, runs_of
 from lance_cuvs.lance_io.storage import read_exactly
 
 Bytes = NDArray[np.uint8]
@@ -40,18 +40,17 @@ class LocalFile(NamedTuple):
                 for position, place, own in pages
                 for first, run in runs_of(own)
             )
-        start = min(position + int(own[0]) * size for position, _, own in pages)
+        start = min(position for position, _, _ in pages)
         stop = max(position + (int(own[-1]) + 1) * size for position, _, own in pages)
-        mapped = self._mapped(start, stop - start, len(slots))
+        is_close = int(slots[-1] - slots[0]) * size <= len(slots) * SEQUENTIAL_GAP_BYTES
+        mapped = self._mapped(start, stop - start, is_close=is_close)
         for position, place, own in pages:
-            first, count = int(own[0]), int(own[-1] - own[0]) + 1
-            rows = np.ndarray((count, size), np.uint8, mapped, position + first * size - start)
+            rows = np.ndarray((int(own[-1]) + 1, size), np.uint8, mapped, position - start)
             # The default mode gathers into a temporary array first. No slot is out of range.
-            np.take(rows, shifted(own, -first), axis=0, out=out[place].view(np.uint8), mode="clip")
+            np.take(rows, own, axis=0, out=out[place].view(np.uint8), mode="clip")
 
-    def _mapped(self, position: int, size: int, visits: int) -> Bytes:
-        """Return a range of the file, of which only so many places will be looked at."""
-        is_close = size <= visits * SEQUENTIAL_GAP_BYTES
+    def _mapped(self, position: int, size: int, *, is_close: bool) -> Bytes:
+        """Return a range of the file. `is_close` says that the places to be read lie close."""
         skipped, descriptor = position % mmap.ALLOCATIONGRANULARITY, os.open(self.path, os.O_RDONLY)
         try:
             # Touching a mapping past the end of its file kills the process; `mmap` checks this

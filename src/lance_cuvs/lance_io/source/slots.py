@@ -19,6 +19,7 @@ If it finds out only then that some are null, it leaves those out, and returns t
 
 LONG_RUN_BYTES = 128 << 10
 """The length from which consecutive rows are worth a call of their own."""
+_GLANCE = 64
 
 
 def as_array(slots: Slots) -> NDArray[np.int64]:
@@ -56,6 +57,9 @@ def are_consecutive(slots: Slots) -> bool:
 def has_long_runs(slots: Slots, row_bytes: int) -> bool:
     if are_consecutive(slots):
         return True
+    # A glance settles it for a uniform sample. A pass over all slots would give up the GIL.
+    if len(run_bounds(slots[:_GLANCE])) > _GLANCE // 2:
+        return False
     most = len(slots) * row_bytes // LONG_RUN_BYTES
     return len(run_bounds(slots)) - 1 <= most
 
