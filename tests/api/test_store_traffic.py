@@ -150,7 +150,8 @@ def test_a_segment_is_neither_staged_nor_downloaded_but_damage_is_refused(
         storage.write_file(path, storage.read_file(path, options), options)
         segment.commit_options(dataset)
         assert store.bytes_read("auxiliary.idx") > COLUMN_BYTES * 0.99
-        return
+        # The small file is read whatever the store lists.
+        path, damage = path.replace("auxiliary.idx", "index.idx"), "flip"
     content = bytearray(storage.read_file(path, options))
     content[len(content) // 2] ^= 1
     if damage == "lose":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -60,7 +61,7 @@ def plan_build(target: IndexTarget, source: Source, request: BuildRequest) -> Bu
 
 def run_build(plan: BuildPlan, progress: Progress, started: float) -> Segment:
     source, request = plan.source, plan.request
-    require_writes_taken(source.snapshot)
+    _try_the_store(plan)
     if request.artifact is None and isinstance(plan.model.origin, TrainingJob):
         shape = plan.model.origin.shape  # before the type is chosen, its codes count as empty
         require_room_for_codes(
@@ -92,6 +93,15 @@ def run_build(plan: BuildPlan, progress: Progress, started: float) -> Segment:
             is_part=source.fragment_ids is not None,
             is_new_model=isinstance(plan.model.origin, TrainingJob),
         )
+
+
+def _try_the_store(plan: BuildPlan) -> None:
+    """Refuse a store that takes no writes. Meanwhile, fetch the manifests that name its readers."""
+    spec, snapshot = plan.model.spec, plan.source.snapshot
+    with ThreadPoolExecutor(1, "lance-cuvs-readers") as pool:
+        if snapshot.is_on_a_store:  # a failure recurs where the answer is needed
+            pool.submit(plan.target.readers.fault, spec.index_type or "IVF_RQ", spec.metric_type)
+        require_writes_taken(snapshot)
 
 
 def _version_to_finish(target: IndexTarget, source: Source, root: Root) -> Source:

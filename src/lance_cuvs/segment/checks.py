@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from lance_cuvs.lance_io import storage
@@ -11,7 +12,7 @@ from lance_cuvs.lance_io.source.column import path_of
 from lance_cuvs.lance_io.source.provenance import current_in
 from lance_cuvs.model import Model
 from lance_cuvs.model.quantizers.search_codes import with_loss
-from lance_cuvs.runtime.errors import InvalidSegmentError, StaleDatasetError
+from lance_cuvs.runtime.errors import InvalidSegmentError, StaleDatasetError, StorageError
 from lance_cuvs.runtime.wording import listed
 from lance_cuvs.segment import history
 from lance_cuvs.segment.live import ColumnIndexes, LiveIndex, segment_uuids
@@ -55,10 +56,10 @@ def plan_commit(
     With `catch_up`, whatever else the commit would leave unindexed is to be encoded too.
     """
     _require_siblings(segments)
-    latest, first = _latest_of(handle), segments[0]
+    (latest, faults), first = _latest_and_faults(handle, segments), segments[0]
     committed = segment_uuids(latest)
-    for segment in segments:
-        _require_uncommitted_files(segment, handle, latest, committed)
+    for segment, fault in zip(segments, faults, strict=True):
+        _require_uncommitted_files(segment, fault, handle, latest, committed)
     field_id = first.provenance.field_id
     column = path_of(handle.dataset.lance_schema, field_id)
     coverage = current_in(handle, [each.provenance for each in segments])
@@ -138,6 +139,20 @@ def _kind(model: Model) -> str:
     return f"{model.shape.index_type} for {model.metric} distance"
 
 
+def _latest_and_faults(
+    handle: Snapshot, segments: Sequence[WrittenSegment]
+) -> tuple[Snapshot, list[str | None]]:
+    """Open the latest version while the files are checked, as both wait for a store."""
+    with ThreadPoolExecutor(1, "lance-cuvs-open") as pool:
+        opening = pool.submit(_latest_of, handle)
+        try:
+            faults = [each.files.fault(handle) for each in segments]
+        except StorageError:
+            opening.result()  # which may know the cause
+            raise
+        return opening.result(), faults
+
+
 def _latest_of(handle: Snapshot) -> Snapshot:
     """Open the latest version, and raise unless the handle's own is still stored.
 
@@ -158,10 +173,14 @@ def _latest_of(handle: Snapshot) -> Snapshot:
 
 
 def _require_uncommitted_files(
-    segment: WrittenSegment, handle: Snapshot, latest: Snapshot, committed: set[str]
+    segment: WrittenSegment,
+    fault: str | None,
+    handle: Snapshot,
+    latest: Snapshot,
+    committed: set[str],
 ) -> None:
     uuid = segment.files.uuid
-    if fault := segment.files.fault(handle):
+    if fault:
         raise InvalidSegmentError(
             f"Segment {uuid} is not intact in {storage.shown(handle.uri)}: {fault}. If it was "
             "built for another dataset or branch, commit it there. If it was discarded, cleaned "

@@ -67,17 +67,17 @@ class SegmentFiles:
         """
         with snapshot.guarded(f"check {self._shown(snapshot)}"):
             folder = self.folder(snapshot)
-            now = snapshot.listed(self.listings) if self.listings and snapshot.is_on_a_store else {}
+            is_listed = self.listings and snapshot.is_on_a_store
+            now = snapshot.listed(map(self._path, self.extents)) if is_listed else {}
             for name, extents in self.extents.items():
                 path, written = self._path(name), self.size(name)
-                if path in now and now[path] == self.listings[path] and now[path][0] == written:
-                    continue
-                size = folder.size(name)
+                size = now[path][0] if path in now else folder.size(name)
                 if size is None:
                     return f"{name} is missing"
                 if size != written:
                     return f"{name} has {size:,} bytes instead of {written:,}"
-                if not are_intact(folder, name, extents):
+                is_unchanged = path in now and now[path] == self.listings.get(path)
+                if not (is_unchanged or are_intact(folder, name, extents)):
                     return f"{name} no longer matches its checksum"
         return None
 
