@@ -25,7 +25,6 @@ AHEAD_BYTES = _COPIES * DEPTH * _MOST_REQUEST_BYTES
 """The memory with which reading ahead is at its fastest."""
 _FIRST_WINDOW_BYTES, _LEAST_WINDOW_BYTES = 32 << 20, 8 << 20
 _PROMPT_SECONDS, _LATE_SECONDS = 1.0, 2.0
-_MOST_GROWTH = 8
 
 
 def request_bytes(room: int) -> int:
@@ -130,9 +129,7 @@ class ReadAhead:
         with self._lock:
             self._in_flight -= fetch.size
             if seconds < _PROMPT_SECONDS:
-                # The quicker the answer, the more the link can carry in the time that is prompt.
-                growth = _PROMPT_SECONDS / max(seconds, _PROMPT_SECONDS / _MOST_GROWTH)
-                self._window = min(self._window + growth * fetch.size, self._room)
+                self._window = min(self._window + 2 * fetch.size, self._room)
             elif seconds > _LATE_SECONDS:
                 self._window = max(self._window - fetch.size, _LEAST_WINDOW_BYTES)
             self._start_more()
