@@ -99,7 +99,9 @@ def _try_the_store(plan: BuildPlan) -> None:
     """Refuse a store that takes no writes. Meanwhile, fetch the manifests that name its readers."""
     spec, snapshot = plan.model.spec, plan.source.snapshot
     with ThreadPoolExecutor(1, "lance-cuvs-readers") as pool:
-        if snapshot.is_on_a_store:  # a failure recurs where the answer is needed
+        if snapshot.is_on_a_store:
+            # This only fills a cache, so a failure is left to the call that needs the answer.
+            # Where no type is named, choosing one asks about IVF_RQ.
             pool.submit(plan.target.readers.fault, spec.index_type or "IVF_RQ", spec.metric_type)
         require_writes_taken(snapshot)
 

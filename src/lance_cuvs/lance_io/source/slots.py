@@ -20,6 +20,7 @@ If it finds out only then that some are null, it leaves those out, and returns t
 LONG_RUN_BYTES = 128 << 10
 """The length from which consecutive rows are worth a call of their own."""
 _GLANCE = 64
+"""The first slots, which are looked at before all are."""
 
 
 def as_array(slots: Slots) -> NDArray[np.int64]:
@@ -57,7 +58,7 @@ def are_consecutive(slots: Slots) -> bool:
 def has_long_runs(slots: Slots, row_bytes: int) -> bool:
     if are_consecutive(slots):
         return True
-    # A glance settles it for a uniform sample. A pass over all slots would give up the GIL.
+    # A uniform sample shows in its first slots. A pass over all of them would give up the GIL.
     if len(run_bounds(slots[:_GLANCE])) > _GLANCE // 2:
         return False
     most = len(slots) * row_bytes // LONG_RUN_BYTES
