@@ -27,7 +27,7 @@ QUERIES, NPROBES = 2000, 32
 
 
 @cache
-def _array_module() -> ModuleType:
+def array_module() -> ModuleType:
     try:
         import cupy
 
@@ -43,7 +43,7 @@ def on_host(array: Any) -> np.ndarray:
 
 def draw(rows: int, dimension: int, seed: int) -> Any:
     """`(rows, dimension)` float32, on the GPU if there is one. Seed 0 is kept for queries."""
-    xp, world = _array_module(), np.random.default_rng(dimension)
+    xp, world = array_module(), np.random.default_rng(dimension)
     centres = xp.asarray(world.standard_normal((_CLUSTERS, _LATENT)), dtype=xp.float32)
     spectrum = np.arange(1, _LATENT + 1)[:, None] ** -0.5
     basis = xp.asarray(world.standard_normal((_LATENT, dimension)) * spectrum, dtype=xp.float32)
@@ -66,7 +66,7 @@ def _scores(queries: Any, vectors: Any, metric: str) -> Any:
 
 def _tenth_best(scores: Any) -> Any:
     for _ in range(9):
-        scores[_array_module().arange(len(scores)), scores.argmax(axis=1)] = -np.inf
+        scores[array_module().arange(len(scores)), scores.argmax(axis=1)] = -np.inf
     return scores.max(axis=1, keepdims=True)
 
 
@@ -114,7 +114,7 @@ class Workload:
         if self.name != "real":
             queries = draw(QUERIES, self.dimension, 0)
             return queries, lambda at: draw(min(_CHUNK, self.rows - at), self.dimension, at + 1)
-        vectors, xp = np.load(self.folder / "real.npy")[: self.rows + QUERIES], _array_module()
+        vectors, xp = np.load(self.folder / "real.npy")[: self.rows + QUERIES], array_module()
         held_out = np.random.default_rng(0).choice(len(vectors), QUERIES, replace=False)
         rows = np.delete(vectors, held_out, axis=0)
         return xp.asarray(vectors[held_out]), lambda at: xp.asarray(rows[at : at + _CHUNK])

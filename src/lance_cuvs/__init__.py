@@ -40,7 +40,7 @@ if TYPE_CHECKING:
         warm_cache,
     )
     from lance_cuvs.api.maintenance import maintain_index
-    from lance_cuvs.api.neighbours import nearest_exact
+    from lance_cuvs.api.neighbours import knn_graph, nearest_exact
     from lance_cuvs.api.segments import build_segment, update_segment
     from lance_cuvs.api.training import train_ivf, train_ivf_pq
     from lance_cuvs.api.tuning import tune
@@ -90,6 +90,7 @@ __all__ = [
     "devices",
     "encode_vectors",
     "evaluate_index",
+    "knn_graph",
     "maintain_index",
     "nearest_exact",
     "read_model",
@@ -119,6 +120,7 @@ _HOMES = {
     "devices": "api.machine",
     "encode_vectors": "api.artifacts",
     "evaluate_index": "api.evaluation",
+    "knn_graph": "api.neighbours",
     "maintain_index": "api.maintenance",
     "nearest_exact": "api.neighbours",
     "read_model": "api.indexes",

@@ -26,6 +26,7 @@ from lance_cuvs.model.spec import default_partitions
 from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.device import CPU
 from lance_cuvs.training.kmeans import share_centroids
+from quality_data import bits
 from reference import arrays_of
 from samples import METRICS, blobs, encoded, write
 from searching import SIZES, flat_data
@@ -152,6 +153,15 @@ def test_a_streamed_sample_fits_as_well_as_a_resident_one(
     assert streamed.report.rows_indexed == len(vectors)
     assert error_of(vectors, streamed) < 1.02 * error_of(vectors, resident)
     assert_sizes_are_true(vectors, streamed, backend)
+
+
+def test_a_streamed_sample_of_bits_gives_centroids_of_bits(tmp_path, monkeypatch, backend):
+    rows = bits(6000, 16)
+    with_room_for(monkeypatch, 1500)
+    model = lance_cuvs.train_ivf(write(tmp_path, rows), num_partitions=24, backend=backend)
+    assert any("streamed" in note for note in model.report.notes)
+    distances = np.bitwise_count(rows[:, None] ^ model.to_model().centroids).sum(axis=2)
+    assert distances.min(axis=1).mean() < 0.11 * 128  # a tenth of each row's bits are noise
 
 
 def test_search_codes_are_learnt_from_a_streamed_sample(tmp_path, monkeypatch, exact_backend):

@@ -1,22 +1,25 @@
 import threading
 import tracemalloc
+from functools import partial
 
+import lance
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 
 from histories import random_history, vector_array
 from lance_cuvs import (
     InvalidArgumentError,
-    InvalidColumnError,
     InvalidDataError,
+    InvalidInputError,
     MemoryLimitError,
     nearest_exact,
 )
 from quality_data import (
     METRICS,
+    bits,
     lance_search,
-    multivectors,
     normal,
     plain_neighbours,
     report_of,
@@ -25,14 +28,17 @@ from quality_data import (
 
 ROWS = 3000  # several batches, so that most rows meet finite thresholds
 each_metric = pytest.mark.parametrize("metric", METRICS)
+pytestmark = pytest.mark.usefixtures("small_batches")
 
 
-def assert_exact(dataset, queries, metric, backend, k=10, column="v"):
-    table = nearest_exact(dataset, column, queries, k=k, metric_type=metric, backend=backend)
-    row_ids, distances = plain_neighbours(dataset, queries, k, metric, column)
+def assert_exact(dataset, queries, metric, backend, k=10, column="v", filter=None):
+    table = nearest_exact(
+        dataset, column, queries, k=k, metric_type=metric, filter=filter, backend=backend
+    )
+    row_ids, distances = plain_neighbours(dataset, queries, k, metric, column, filter)
     assert table["query"].to_pylist() == np.repeat(range(len(queries)), row_ids.shape[1]).tolist()
     np.testing.assert_array_equal(table["_rowid"], row_ids.ravel())
-    slack = {"l2": 0, "cosine": 1e-15, "dot": 1e-13}[metric]
+    slack = {"cosine": 1e-15, "dot": 1e-13}.get(metric, 0)
     np.testing.assert_allclose(table["_distance"], distances.ravel(), rtol=1e-11, atol=slack)
     assert report_of(table).backend == backend
     return report_of(table)
@@ -237,9 +243,120 @@ def test_bad_queries_are_refused_by_position(small, queries, message):
         nearest_exact(small, "v", queries, metric_type="cosine", backend="cpu")
 
 
-def test_multivectors_are_refused(tmp_path):
-    with pytest.raises(InvalidColumnError, match="several vectors a row"):
-        nearest_exact(written(tmp_path, multivectors(9)), "v", normal(1), backend="cpu")
+@each_metric
+@pytest.mark.parametrize("stable", [False, True])
+@pytest.mark.parametrize("filter", ["id % 7 = 3", "id >= 2995", pc.field("id") < 1200], ids=str)
+@pytest.mark.pairwise
+def test_only_rows_that_pass_the_filter_are_neighbours(tmp_path, backend, metric, stable, filter):
+    rows = normal(ROWS)
+    rows[[3, 4, 2996]] = np.nan
+    dataset = written(tmp_path, rows, max_rows_per_file=700, enable_stable_row_ids=stable)
+    dataset.delete("id % 5 = 0")
+    dataset.update({"id": "id"}, "id % 11 = 0")  # which moves rows, and with them stable ids
+    report = assert_exact(dataset, normal(5, seed=1), metric, backend, filter=filter)
+    assert report.rows_indexed + report.rows_left_out == dataset.count_rows(filter)
+
+
+def test_a_filter_that_no_row_passes_gives_no_neighbours(small, backend):
+    table = nearest_exact(small, "v", normal(2, 3), filter="id < 0", columns="id", backend=backend)
+    assert table.to_pydict() == {"query": [], "_rowid": [], "_distance": [], "id": []}
+
+
+@each_metric
+def test_a_neighbour_may_be_exactly_at_the_greatest_distance(tmp_path, backend, metric):
+    dataset, queries = written(tmp_path, normal(ROWS)), normal(6, seed=1)
+    search = partial(nearest_exact, dataset, "v", queries, metric_type=metric, backend=backend)
+    every = search()
+    for place in (0, 17, 59):
+        most = np.sort(every["_distance"])[place]
+        assert search(max_distance=most) == every.filter(pc.field("_distance") <= most)
+        assert len(search(max_distance=np.nextafter(most, -np.inf))) == place
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_distance_of_zero_finds_the_copies(tmp_path, backend, metric, dtype):
+    rows = normal(700, 35, dtype=dtype)
+    dataset = written(tmp_path, np.vstack([rows, rows[:2]]))
+    table = nearest_exact(
+        dataset, "v", rows[:3].tolist(), metric_type=metric, max_distance=0, backend=backend
+    )
+    assert table["_rowid"].to_pylist() == [0, 700, 1, 701, 2]
+
+
+@pytest.mark.parametrize("stable", [False, True])
+def test_columns_come_beside_each_neighbour(tmp_path, stable):
+    ids = np.arange(60)
+    columns = {"id": ids, "id + 1": -ids, "query": [f"text {each}" for each in ids]}
+    nested = [{"a": each, "b": str(each)} if each % 3 else None for each in ids.tolist()]
+    source = pa.table({"v": vector_array(normal(60)), "meta": nested, **columns})
+    dataset = lance.write_dataset(
+        source, tmp_path, max_rows_per_file=25, enable_stable_row_ids=stable
+    )
+    dataset.delete("id % 4 = 0")
+    search = partial(nearest_exact, dataset, "v", normal(9, seed=1), backend="cpu")
+    table = search(columns=["id", "id + 1", "meta.b", "meta", "v"])
+    assert table.column_names == [
+        "query",
+        "_rowid",
+        "_distance",
+        "id",
+        "id + 1",
+        "meta.b",
+        "meta",
+        "v",
+    ]
+    assert table.select(range(3)) == search()
+    live = dataset.to_table(["id"], with_row_id=True)
+    assert table["id"] == live["id"].take(
+        pc.index_in(table["_rowid"], live["_rowid"].combine_chunks())
+    )
+    rows = source.take(table["id"])
+    assert table.select(["id + 1", "meta", "v"]) == rows.select(["id + 1", "meta", "v"])
+    assert table["meta.b"] == pc.struct_field(rows["meta"], "b")
+    assert search(columns={"text": "query"})["text"] == rows["query"]
+    with pytest.raises(InvalidArgumentError, match=r"columns={'table_query': 'query'}"):
+        search(columns=["query"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"columns": ["id * 2"]}, r"'id \* 2' is no column.*'v', 'id'"),
+        ({"columns": [1]}, "must list the names"),
+        ({"filter": "colour = 1"}, "Lance does not take filter"),
+        ({"filter": 1}, "must be SQL"),
+        ({"max_distance": np.nan}, "max_distance=nan must be a number"),
+        ({"max_distance": "0.1"}, "must be a number"),
+        ({"metric_type": "hamming"}, "is for uint8, and column 'v' holds float32"),
+    ],
+)
+def test_bad_options_are_refused_before_a_row_is_read(small, options, message):
+    with pytest.raises(InvalidInputError, match=message):
+        nearest_exact(small, "v", normal(1, 3), progress=lambda *_: 1 / 0, backend="cpu", **options)
+
+
+@pytest.mark.parametrize("size", [1, 7, 19, 128])
+def test_binary_neighbours_are_those_of_a_count_and_of_lance(tmp_path, backend, size):
+    dataset, queries = written(tmp_path, bits(ROWS, size)), bits(6, size, seed=1)
+    assert_exact(dataset, queries, "hamming", backend)
+    table = nearest_exact(dataset, "v", queries.tolist(), backend=backend)
+    flat = pa.concat_tables(lance_search(dataset, each, 10) for each in queries)
+    assert table["_distance"].to_pylist() == flat["_distance"].to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("queries", "metric", "message"),
+    [
+        ([[1, -2]], None, "must hold bytes"),
+        ([[0.5, 2]], None, "numpy.packbits"),
+        (np.ones((1, 16), np.uint8), None, "8 bits to a byte"),
+        ([[1, 2]], "cosine", "only by hamming distance, not Cosine"),
+    ],
+)
+def test_binary_queries_must_be_bytes(tmp_path, queries, metric, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        nearest_exact(written(tmp_path, bits(9, 2)), "v", queries, metric_type=metric)
 
 
 def test_progress_rises_to_every_row_and_its_error_stops_the_lanes(tmp_path, backend):

@@ -36,7 +36,7 @@ def lance_rows(dataset, column):
         for vector in row if multivector else [row]:
             row_ids.append(row_id)
             vectors.append(vector or [None] * width)
-    matrix = np.array(vectors, f"f{vector_type.value_type.byte_width}").reshape(-1, width)
+    matrix = np.array(vectors, f"f{max(vector_type.value_type.byte_width, 2)}").reshape(-1, width)
     return np.array(row_ids, np.uint64), matrix, np.array(null_row_ids, np.uint64)
 
 

@@ -54,21 +54,39 @@ def report_of(table):
     return lance_cuvs.Report.from_dict(json.loads(table.schema.metadata[b"lance_cuvs.report"]))
 
 
-def plain_neighbours(dataset, queries, k, metric, column="v"):
-    """Row ids and Lance's distances, each `(queries, k)`."""
+def bits(rows, size=8, seed=0, clusters=12):
+    """Packed bits: each row is one of some patterns, with a tenth of its bits flipped."""
+    patterns, rng = (
+        np.random.default_rng(size).random((clusters, 8 * size)),
+        np.random.default_rng(seed),
+    )
+    chosen = patterns[rng.integers(clusters, size=rows)] < 0.5
+    return np.packbits(chosen ^ (rng.random(chosen.shape) < 0.1), axis=1)
+
+
+def plain_distances(dataset, queries, metric, column="v", filter=None):
+    """The valid rows' ids, and `(queries, rows)` costs and distances. None means every row."""
     row_ids, rows, _ = lance_rows(dataset, column)
     valid = np.isfinite(rows).all(axis=1) & (rows.any(axis=1) | (metric != "cosine"))
+    if filter is not None:
+        valid &= np.isin(row_ids, dataset.to_table([], filter=filter, with_row_id=True)["_rowid"])
     row_ids, rows = row_ids[valid], rows[valid].astype(np.float64)
-    queries = np.asarray(queries, np.float64)
+    queries = rows if queries is None else np.asarray(queries, np.float64)
     if metric == "cosine":
         rows, queries = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (rows, queries))
-    found, distances = [], []
-    for query in queries:
-        costs = (-rows * query if metric == "dot" else np.square(rows - query)).sum(axis=1)
-        best = np.lexsort((row_ids, costs))[:k]
-        found.append(row_ids[best])
-        distances.append({"l2": costs, "cosine": costs / 2, "dot": 1 + costs}[metric][best])
-    return np.array(found), np.array(distances)
+    if metric == "hamming":
+        rows, queries = (np.unpackbits(x.astype(np.uint8), axis=1) * 1.0 for x in (rows, queries))
+    costs = np.array(
+        [(-rows * q if metric == "dot" else np.square(rows - q)).sum(axis=1) for q in queries]
+    )
+    return row_ids, costs, {"cosine": costs / 2, "dot": 1 + costs}.get(metric, costs)
+
+
+def plain_neighbours(dataset, queries, k, metric, column="v", filter=None):
+    """Row ids and Lance's distances, each `(queries, k)`."""
+    row_ids, costs, distances = plain_distances(dataset, queries, metric, column, filter)
+    best = np.lexsort((np.broadcast_to(row_ids, costs.shape), costs))[:, :k]
+    return row_ids[best], np.take_along_axis(distances, best, axis=1)
 
 
 def lance_search(dataset, query, k, **settings):

@@ -179,15 +179,3 @@ class Assigner:
             "settle", blocks_of(count, BLOCK_THREADS), **rows, **listed, **results,
             centroids=table.values,
         )  # fmt: skip
-
-    def mark_within(
-        self, table: CentroidTable, biases: DeviceArray, largest_bias: float, marks: DeviceArray
-    ) -> None:
-        """Write for each row whether it may be within some query's threshold."""
-        self.shortlist(table, biases)
-        self._launch(
-            "mark_within", blocks_of(self._count, BLOCK_THREADS),
-            count=self._count, dimension=table.dimension, by_dot=table.by_dot, status=self._status,
-            lengths=self._lengths, losses=self._losses, maxima=table.maxima,
-            largest_bias=largest_bias, best=self._best, marks=marks,
-        )  # fmt: skip

@@ -10,12 +10,14 @@ from functools import cached_property, partial
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.backends.contract import Queries
+from lance_cuvs.backends.contract import Queries, SearchShape
+from lance_cuvs.backends.cuda.bit_encoder import BitModel
 from lance_cuvs.backends.cuda.driver import gpus
 from lance_cuvs.backends.cuda.graph_sizes import linking_memory
 from lance_cuvs.backends.cuda.graph_steps import DeviceSteps
 from lance_cuvs.backends.cuda.launching import DeviceArray, row_arguments
 from lance_cuvs.backends.cuda.sample import DeviceSample
+from lance_cuvs.backends.cuda.shortlister import DeviceQueries, searching_memory
 from lance_cuvs.backends.cuda.workspace import open_workspace
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.runtime.device import Device, DeviceRows
@@ -27,9 +29,14 @@ from lance_cuvs_jit import cache
 from lance_cuvs_jit.clusters import GROUP_LANES, GROUP_SIZE, DevicePartitions, training_memory
 from lance_cuvs_jit.compiler import ARCHITECTURES
 from lance_cuvs_jit.encoder import JitModel, encoding_memory
-from lance_cuvs_jit.launcher import Kernels, capability_of, graph_launcher, kernels_for
+from lance_cuvs_jit.launcher import (
+    Kernels,
+    capability_of,
+    graph_launcher,
+    kernels_for,
+    search_launcher,
+)
 from lance_cuvs_jit.sample import JitSample
-from lance_cuvs_jit.shortlister import JitQueries
 from lance_cuvs_jit.toolchain import toolchain
 
 
@@ -42,6 +49,7 @@ class JitBackend:
     training_memory = staticmethod(training_memory)
     encoding_memory = staticmethod(encoding_memory)
     linking_memory = staticmethod(linking_memory)
+    searching_memory = staticmethod(searching_memory)
 
     def devices(self) -> list[Device]:
         found = gpus(toolchain().cuda[0])
@@ -54,8 +62,14 @@ class JitBackend:
             )
         return usable
 
-    def prepare(self, shape: ModelShape, device: Device) -> None:
-        kernels_for(device, shape.quantizer)
+    def prepare(self, shape: ModelShape | SearchShape, device: Device) -> None:
+        if isinstance(shape, SearchShape):
+            search_launcher(device)
+            return
+        if shape.metric.on_bits:
+            search_launcher(device)
+        else:
+            kernels_for(device, shape.quantizer)
         if shape.graph:
             graph_launcher(device)
 
@@ -65,14 +79,17 @@ class JitBackend:
             yield _Trainer(workspace, shape, capacity, device)
 
     @contextmanager
-    def load(self, model: Model, device: Device) -> Iterator[JitModel]:
+    def load(self, model: Model, device: Device) -> Iterator[JitModel | BitModel]:
         with open_workspace(device) as workspace:
-            yield JitModel(workspace, model, device)
+            if model.metric.on_bits:
+                yield BitModel(workspace, search_launcher(device), model, device)
+            else:
+                yield JitModel(workspace, model, device)
 
     @contextmanager
-    def load_queries(self, queries: Queries, device: Device) -> Iterator[JitQueries]:
+    def load_queries(self, queries: Queries, device: Device) -> Iterator[DeviceQueries]:
         with open_workspace(device) as workspace:
-            yield JitQueries(workspace, queries, device)
+            yield DeviceQueries(workspace, search_launcher(device), queries, device)
 
     @contextmanager
     def graph_steps(self, rows: int, device: Device, most_bytes: int) -> Iterator[DeviceSteps]:

@@ -24,6 +24,7 @@ from lance_cuvs_jit.compiler import (
     compile_all,
     graph_specs,
     kernel_specs,
+    search_specs,
     tiling_for,
 )
 from lance_cuvs_jit.toolchain import toolchain
@@ -56,8 +57,9 @@ class DiskCache:
             )
         tilings = dict.fromkeys(tiling_for(capability, dimension) for dimension in dimensions)
         jobs = product(tilings, codings)
-        specs = list(dict.fromkeys(spec for job in jobs for spec in kernel_specs(*job)))
-        specs += graph_specs(next(iter(tilings)).family) if graphs else []
+        family = next(iter(tilings)).family
+        specs = search_specs(family) + [spec for job in jobs for spec in kernel_specs(*job)]
+        specs = list(dict.fromkeys(specs + (graph_specs(family) if graphs else [])))
         # Unlike a job, this is pointless unless it can write, and load-only does not apply.
         with guarded(f"write the kernel cache in {directory()}", None):
             directory().mkdir(parents=True, exist_ok=True)

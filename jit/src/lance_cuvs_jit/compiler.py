@@ -91,7 +91,6 @@ def kernel_specs(tiling: NearestTiling, coding: str) -> list[KernelSpec]:
         KernelSpec("narrow", "narrow_rows"),
         KernelSpec("narrow", "screen_rows"),
         KernelSpec("sample", "gather_quantized"),
-        KernelSpec("settle", "mark_within"),
     ]
 
 
@@ -116,6 +115,13 @@ def graph_specs(family: str) -> list[KernelSpec]:
         for module, names in modules.items()
         for name in names
     ]
+
+
+def search_specs(family: str) -> list[KernelSpec]:
+    """List the kernels of an exact search, which also assign binary vectors."""
+    names = ["store_vectors", "list_pairs", "fill_lists"]
+    around = [KernelSpec("shortlists", name, KERNEL_THREADS[name]) for name in names]
+    return [graph_specs(family)[0], *around]
 
 
 def compile_kernel(spec: KernelSpec, capability: Capability) -> Binary:

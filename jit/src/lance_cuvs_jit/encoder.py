@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from lance_cuvs.backends.contract import Encoded, Memory
+from lance_cuvs.backends.cuda.bit_encoder import bit_encoding_memory
 from lance_cuvs.backends.cuda.launching import DeviceArray, Transfer
 from lance_cuvs.backends.cuda.workspace import Workspace, open_workspace
 from lance_cuvs.model import Model, ModelShape
@@ -32,6 +33,8 @@ def _scratch_values(shape: ModelShape, batch_rows: int) -> int:
 
 
 def encoding_memory(shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
+    if shape.metric.on_bits:
+        return bit_encoding_memory(shape, batch_rows, lanes)
     model = CentroidTable.memory(shape.num_partitions, shape.dimension)
     coder = CODERS[shape.quantizer.coding].memory(shape)
     copied = batch_rows * (shape.row_bytes + _result_bytes(shape))

@@ -12,6 +12,7 @@ from cuda.bindings import driver
 
 from lance_cuvs.backends.cuda.driver import checked
 from lance_cuvs.backends.cuda.launching import REAL, Parameters, bound
+from lance_cuvs.backends.cuda.points import Launcher
 from lance_cuvs.backends.cuda.workspace import Workspace, using
 from lance_cuvs.model.quantizers.base import Quantizer
 from lance_cuvs.runtime.device import Device
@@ -22,6 +23,7 @@ from lance_cuvs_jit.compiler import (
     KernelSpec,
     graph_specs,
     kernel_specs,
+    search_specs,
     tiling_for,
 )
 from lance_cuvs_jit.tiling import NearestTiling
@@ -67,10 +69,17 @@ def kernels_for(device: Device, quantizer: Quantizer) -> Kernels:
     return Kernels(tiling, _functions(device, kernel_specs(tiling, quantizer.coding)))
 
 
-def graph_launcher(device: Device) -> Callable[..., None]:
-    """Load the kernels of a graph, and return their `launch`, which takes a workspace first."""
+def graph_launcher(device: Device) -> Launcher:
+    return _launcher(device, graph_specs)
+
+
+def search_launcher(device: Device) -> Launcher:
+    return _launcher(device, search_specs)
+
+
+def _launcher(device: Device, specs_of: Callable[[str], list[KernelSpec]]) -> Launcher:
     tiling = tiling_for(capability_of(device), 1)
-    specs = graph_specs(tiling.family)
+    specs = specs_of(tiling.family)
     shared = {spec.name: spec.tiling.shared_bytes if spec.tiling else 0 for spec in specs}
     kernels = Kernels(tiling, _functions(device, specs))
 

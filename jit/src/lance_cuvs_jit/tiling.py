@@ -19,7 +19,6 @@ PADDING = 256
 """Panels hold a multiple of this many vectors, so that no tile is partial."""
 PADDING_BIAS = -3e38
 """The bias of padding: below any real one, but finite, as a tagged infinity is a NaN."""
-LARGEST_HALF = 65504.0
 
 GROUPS = 8
 """The groups of centroids, by `index % 8`. A row's shortlist has the two best scores of each."""

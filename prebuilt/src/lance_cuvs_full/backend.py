@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 
 from cuda import pathfinder
@@ -14,10 +15,13 @@ from lance_cuvs.backends.contract import (
     LoadedModel,
     LoadedQueries,
     Queries,
+    SearchShape,
 )
+from lance_cuvs.backends.cuda.bit_encoder import BitModel
 from lance_cuvs.backends.cuda.driver import gpus
-from lance_cuvs.backends.cuda.graph_sizes import KERNEL_THREADS, linking_memory
+from lance_cuvs.backends.cuda.graph_sizes import linking_memory
 from lance_cuvs.backends.cuda.graph_steps import DeviceSteps
+from lance_cuvs.backends.cuda.shortlister import DeviceQueries, searching_memory
 from lance_cuvs.backends.cuda.workspace import open_workspace, using
 from lance_cuvs.backends.flavours import import_failure
 from lance_cuvs.model import Model, ModelShape
@@ -39,11 +43,12 @@ class PrebuiltBackend:
     training_memory = staticmethod(training_memory)
     encoding_memory = staticmethod(encoding_memory)
     linking_memory = staticmethod(linking_memory)
+    searching_memory = staticmethod(searching_memory)
 
     def devices(self) -> list[Device]:
         cuda_major = installed().cuda_major
         try:
-            for module in ("native", "encoder", "trainer", "shortlister"):  # cuVS before CuPy
+            for module in ("native", "encoder", "trainer"):  # cuVS before CuPy
                 import_module(f"lance_cuvs_full.{module}")
         except Exception as error:
             raise import_failure(self.name, error) from error
@@ -57,26 +62,17 @@ class PrebuiltBackend:
             ) from error
         return gpus(cuda_major)
 
-    def prepare(self, shape: ModelShape, device: Device) -> None:
-        from lance_cuvs_full.graph_kernels import KERNELS, OLDEST_GPU
+    def prepare(self, shape: ModelShape | SearchShape, device: Device) -> None:
+        from lance_cuvs_full.graph_kernels import KERNELS
         from lance_cuvs_full.kernels import MODULE
 
-        installed().require_shape(shape)
-        if shape.quantizer.codes == "search":
-            raise BackendUnavailableError(
-                "unsupported_shape",
-                'cuVS finds only the nearest codewords; for codes="search" use lance-cuvs-jit, or '
-                'backend="cpu".',
-            )
-        if shape.graph and (device.compute_capability or OLDEST_GPU) < OLDEST_GPU:
-            raise BackendUnavailableError(
-                "unsupported_shape",
-                f"{device.name} is older than compute capability 7.5 (Turing), which graphs need; "
-                'use a newer GPU, or backend="cpu".',
-            )
+        modules = [KERNELS.module]
+        if isinstance(shape, ModelShape):
+            _require_supported(shape)
+            modules = [MODULE, KERNELS.module] if shape.graph or shape.metric.on_bits else [MODULE]
         with using(device):
             try:
-                for module in [MODULE, KERNELS.module] if shape.graph else [MODULE]:
+                for module in modules:
                     module.compile()
             except Exception as error:
                 raise BackendUnavailableError(
@@ -91,29 +87,38 @@ class PrebuiltBackend:
         with open_workspace(device) as workspace:
             yield CuvsTrainer(workspace, shape, capacity, device)
 
-    def load(self, model: Model, device: Device) -> AbstractContextManager[LoadedModel]:
+    @contextmanager
+    def load(self, model: Model, device: Device) -> Iterator[LoadedModel]:
         from lance_cuvs_full.encoder import open_model
+        from lance_cuvs_full.graph_kernels import launch
 
-        return open_model(model, device)
+        if model.metric.on_bits:
+            with open_workspace(device) as workspace:
+                yield BitModel(workspace, launch, model, device)
+        else:
+            with open_model(model, device) as loaded:
+                yield loaded
 
     @contextmanager
     def load_queries(self, queries: Queries, device: Device) -> Iterator[LoadedQueries]:
-        from lance_cuvs_full.array_thread import open_array_thread
-        from lance_cuvs_full.shortlister import CuvsQueries
+        from lance_cuvs_full.graph_kernels import launch
 
-        with open_workspace(device) as workspace, open_array_thread(device) as thread:
-            yield CuvsQueries(workspace, queries, device, thread)
+        with open_workspace(device) as workspace:
+            yield DeviceQueries(workspace, launch, queries, device)
 
     @contextmanager
     def graph_steps(self, rows: int, device: Device, most_bytes: int) -> Iterator[DeviceSteps]:
-        import cupy
+        from lance_cuvs_full.graph_kernels import launch
 
-        from lance_cuvs_full.arrays import reporting_failures
-        from lance_cuvs_full.graph_kernels import KERNELS
+        with open_workspace(device) as workspace:
+            yield DeviceSteps(workspace, partial(launch, workspace), rows, most_bytes)
 
-        def launch(name: str, blocks: int, /, **arguments: object) -> None:
-            with reporting_failures("linking"):
-                KERNELS.launch(name, blocks, KERNEL_THREADS[name], arguments)
 
-        with open_workspace(device) as workspace, cupy.cuda.Stream.from_external(workspace.stream):
-            yield DeviceSteps(workspace, launch, rows, most_bytes)
+def _require_supported(shape: ModelShape) -> None:
+    installed().require_shape(shape)
+    if shape.quantizer.codes == "search":
+        raise BackendUnavailableError(
+            "unsupported_shape",
+            'cuVS finds only the nearest codewords; for codes="search" use lance-cuvs-jit, or '
+            'backend="cpu".',
+        )

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import cupy
 
-from lance_cuvs.backends.cuda.graph_sizes import ARITY, PANEL_WIDTH, THREADS, TILE
+from lance_cuvs.backends.cuda.graph_sizes import ARITY, KERNEL_THREADS, PANEL_WIDTH, THREADS, TILE
+from lance_cuvs.backends.cuda.workspace import Workspace
 from lance_cuvs.graph.steps import CANDIDATES, EMPTY, LEAST_SQUARE, MIXER, ROW_MASK, Among
+from lance_cuvs_full import search_kernels
+from lance_cuvs_full.arrays import reporting_failures
 from lance_cuvs_full.launching import Kernels
-
-OLDEST_GPU = (7, 5)
 
 _CONSTANTS = f"""
 constexpr int ARITY = {ARITY}, PANEL_WIDTH = {PANEL_WIDTH}, THREADS = {THREADS}, TILE = {TILE};
@@ -108,6 +109,10 @@ template <int ROWS> struct Panel {
         for (int i = 0; i < 8; i++) chunks[first + i * ROWS / 8][chunk ^ first % 8] = held[i];
     }
 
+    __device__ float value(int row, int j) const {
+        return widened(((const unsigned short*)&chunks[row][j / 8 ^ row % 8])[j % 8]);
+    }
+
     // A chunk of each of 32 rows, as the tensor cores take them.
     __device__ void load(unsigned (&out)[4], int first, int chunk) const {
         const uint4* at = &chunks[first + threadIdx.x % 32][chunk ^ threadIdx.x % 8];
@@ -121,6 +126,13 @@ template <int ROWS> struct Panel {
 // `8 * eight + 2 * (lane % 4) + c`.
 template <int ROWS> __device__ void add_products(
         float (&sums)[ROWS / 8][8], const Panel<ROWS>& rows, const Panel<ROWS>& columns) {
+#if __CUDA_ARCH__ < 750  // no `ldmatrix`
+    for (int j = 0, lane = threadIdx.x % 32; j < PANEL_WIDTH; j++)
+        #pragma unroll
+        for (int at = 0; at < ROWS; at++)
+            sums[at / 8][at % 8] += rows.value(threadIdx.x - lane + lane / 4 + at % 8 / 2 * 8, j)
+                * columns.value(at / 8 * 8 + lane % 4 * 2 + at % 2, j);
+#else
     #pragma unroll
     for (int chunk = 0; chunk < 8; chunk += 2) {
         unsigned a[2][4], b[2][4];
@@ -146,6 +158,7 @@ template <int ROWS> __device__ void add_products(
 #endif
         }
     }
+#endif
 }
 """
 
@@ -170,7 +183,7 @@ extern "C" __global__ __launch_bounds__(TILE, 3) void keep_nearest(
         const char* points, const float* biases, long long count, const char* targets,
         const float* target_biases, long long num_targets, long long panels, long long among,
         long long in_cells, const int* askers, const int* tile_cells, const int* members,
-        const int* starts, long long* lists, long long length) {
+        const int* starts, long long by_place, long long* lists, long long length) {
     __shared__ Panel<TILE> asking, offered;
     __shared__ int asker_rows[TILE], target_rows[TILE];
     __shared__ float tile_biases[TILE], strip[TILE][17];
@@ -182,7 +195,8 @@ extern "C" __global__ __launch_bounds__(TILE, 3) void keep_nearest(
         first = starts[cell], last = starts[cell + 1], asker = askers[asker];
     }
     bool asks = 0 <= asker && asker < count;
-    long long* heap = lists + (asker_rows[thread] = asks ? asker : 0) * length;
+    asker_rows[thread] = asks ? asker : 0;
+    long long* heap = lists + (by_place ? blockIdx.x * TILE + thread : asker) * length;
     long long highest = asks ? heap[0] : 0;
     float limit = asks ? cost_of(highest) : -INF, bias = asks ? biases[asker] : 0;
 
@@ -225,7 +239,7 @@ extern "C" __global__ __launch_bounds__(TILE, 3) void keep_nearest(
             for (int i = 0; i < 16; i++) close |= (strip[thread][i] <= limit) << i;
             for (; close; close &= close - 1) {
                 int column = __ffs(close) - 1, row = target_rows[start + column];
-                long long key = key_of(strip[thread][column], row, asker);
+                long long key = key_of(strip[thread][column], row, by_place ? 0 : asker);
                 if (key < highest && !(among == EARLIER ? row >= asker : among && row == asker))
                     limit = cost_of(highest = replace_worst(heap, length, key));
             }
@@ -348,6 +362,10 @@ extern "C" __global__ void list_rows(
 }
 """
 
-KERNELS = Kernels(
-    cupy.RawModule(code=_CONSTANTS + _KEYS + _POINTS + _PRODUCTS + _TOP_K + _PRUNING + _LISTS)
-)
+_SOURCES = [_CONSTANTS, _KEYS, _POINTS, _PRODUCTS, _TOP_K, _PRUNING, _LISTS, search_kernels.SOURCE]
+KERNELS = Kernels(cupy.RawModule(code="".join(_SOURCES)))
+
+
+def launch(workspace: Workspace, name: str, blocks: int, /, **arguments: object) -> None:
+    with cupy.cuda.Stream.from_external(workspace.stream), reporting_failures(f"running {name}"):
+        KERNELS.launch(name, blocks, KERNEL_THREADS[name], arguments)

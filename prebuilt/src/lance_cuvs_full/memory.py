@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from lance_cuvs.backends.contract import Memory
+from lance_cuvs.backends.cuda.bit_encoder import bit_encoding_memory
 from lance_cuvs.model import ModelShape
 from lance_cuvs.model.quantizers.base import NARROWEST_CODED
 from lance_cuvs.training.hubs import poll_bytes
@@ -48,6 +49,8 @@ def _model_bytes(shape: ModelShape) -> int:
 
 
 def encoding_memory(shape: ModelShape, batch_rows: int, lanes: int) -> Memory:
+    if shape.metric.on_bits:
+        return bit_encoding_memory(shape, batch_rows, lanes)
     copied = batch_rows * (shape.row_bytes + result_bytes(shape))
     scaled = 4 * batch_rows * (shape.dimension + 1)
     scratch = min(batch_rows, transform_rows(shape)) * _scratch_per_row(shape) + _LIBRARY_BYTES

@@ -141,7 +141,8 @@ class _Training:
     def _fit(self, partitions: CuvsPartitions, points: Any) -> NDArray[np.int64]:
         """Fit the partitions' centroids, and return the partitions' sizes."""
         shape, options, size = self._shape, self._options, self._shape.num_partitions
-        if options.centroids is not None or 2 * points.size * size <= _OPERATIONS_FOR_THE_LOOP:
+        is_small = 2 * points.size * size <= _OPERATIONS_FOR_THE_LOOP
+        if options.centroids is not None or options.on_bits or is_small:
             step, self._iterations["train_ivf"] = fit_partitions(
                 partitions, shape, options, self._rng
             )

@@ -25,6 +25,7 @@ from lance_cuvs.index.segment import Segment
 from lance_cuvs.lance_io import storage
 from lance_cuvs.lance_io.source import Dataset, Snapshot, Source
 from lance_cuvs.lance_io.source.column import path_of
+from lance_cuvs.lance_io.source.queries import refuse_multivectors
 from lance_cuvs.model.spec import IndexSpec
 from lance_cuvs.model.trained import IvfTrainingOutput
 from lance_cuvs.runtime.arguments import optional_number
@@ -252,6 +253,7 @@ class IvfPqArtifactOutput:
         asked, resources = QueryRequest(queries, k, num_queries, seed), Resources.parse(backend)
         with reporting(progress) as report_progress:
             source = source_version.encoded_source(self._stored.origin, self._latest(dataset_uri))
+            refuse_multivectors(source.column, "evaluate", "commit it, and use evaluate_index")
             trial = asked.trial(source, self.training.to_model().metric)
             self._stored.check_files()
             return predict_recall(self._stored, trial, settings, factor, resources, report_progress)

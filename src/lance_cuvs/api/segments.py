@@ -38,6 +38,7 @@ def build_segment(
     target_partition_size: int | None = None,
     metric_type: str | None = None,
     num_partitions: int | None = None,
+    ivf_centroids: Any = None,
     num_sub_vectors: int | None = None,
     num_bits: int | None = None,
     m: int | None = None,
@@ -76,7 +77,7 @@ def build_segment(
             sizes. Without either it is chosen from a sample, and `report.notes` says why: usually
             `IVF_RQ`. A call with `num_sub_vectors`, `num_bits`, `codes` or `queries` then means
             `IVF_PQ`, and one with `m` or `ef_construction` means `IVF_HNSW_SQ`, or with both
-            `IVF_HNSW_PQ`.
+            `IVF_HNSW_PQ`. Binary vectors get `IVF_FLAT`, or with `m` `IVF_HNSW_FLAT`.
         name: By default that of the column's vector index, which the commit then replaces, or
             else `<column>_idx`. Required where the column has several.
         training: A model to use instead of training one.
@@ -87,8 +88,8 @@ def build_segment(
         target_partition_size: The rows in a partition, which Lance's upkeep then maintains. It
             sets `num_partitions` unless that is given. By default one that was chosen for the
             column's vector index, or else the mean of this build.
-        metric_type: By default that of the column's vector index. Without one, `L2`, or `cosine`
-            for multivectors.
+        metric_type: By default that of the column's vector index. Without one, as for
+            `train_ivf`.
         codes: By default as was asked for the column's vector index. Without one, `nearest`.
     """
     started = time.perf_counter()
@@ -104,7 +105,9 @@ def build_segment(
     )  # fmt: skip
     own_options = artifact_options(storage_options, artifact_storage_options)
     root = None if artifact_uri is None else Root(artifact_uri, own_options)
-    request = BuildRequest(spec, resources, filter_nan, training, queries, root, overwrite)
+    request = BuildRequest(
+        spec, resources, filter_nan, training, queries, root, overwrite, ivf_centroids
+    )
     with reporting(progress) as report_progress:
         source = Source.open(
             dataset, column, storage_options=storage_options, fragment_ids=fragment_ids

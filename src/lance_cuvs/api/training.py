@@ -22,9 +22,10 @@ def train_ivf(
     dataset: Dataset,
     column: str | None = None,
     *,
-    index_type: str = "IVF_PQ",
-    metric_type: str = "L2",
+    index_type: str | None = None,
+    metric_type: str | None = None,
     num_partitions: int | None = None,
+    ivf_centroids: Any = None,
     num_sub_vectors: int | None = None,
     sample_rate: int = 256,
     max_iters: int = 50,
@@ -49,13 +50,17 @@ def train_ivf(
 
     Args:
         dataset: A path or URI; or an open dataset or LanceDB table, whose version is then used.
-        column: A column of float16, float32 or float64 vectors; `a.b` names a nested one.
-            It is needed only among several.
-        index_type: `IVF_PQ`, `IVF_RQ`, `IVF_SQ` or `IVF_FLAT`, in any letter case; or the same
-            codes with a graph in each partition, as in `IVF_HNSW_SQ`.
-        metric_type: `L2` (or `euclidean`), `cosine` or `dot`, in any letter case.
+        column: A column of float16, float32 or float64 vectors, or of bits packed in uint8; `a.b`
+            names a nested one. It is needed only among several.
+        index_type: `IVF_PQ`, the default, `IVF_RQ`, `IVF_SQ` or `IVF_FLAT`, in any letter case; or
+            the same codes with a graph in each partition, as in `IVF_HNSW_SQ`. Bits take only
+            `IVF_FLAT`, their default, and `IVF_HNSW_FLAT`.
+        metric_type: `L2` (or `euclidean`), the default, `cosine` or `dot`, in any letter case.
+            Multivectors take only `cosine`, and bits only `hamming`, which are their defaults.
         num_partitions: By default one for each 4,096 valid rows, but at most twice the
             square root of the rows. With graphs, one for each GiB of the index.
+        ivf_centroids: `(partitions, dimension)` in NumPy or Arrow, as for Lance's `create_index`.
+            They are used as they are, in the column's type, and only the quantizer is trained.
         num_sub_vectors: For `IVF_PQ`. Must divide the dimension. By default the count nearest to
             one bit of code per component: `dimension / 8` at 8 bits.
         sample_rate: Valid rows in the sample for each partition, or for each PQ codeword.
@@ -88,13 +93,21 @@ def train_ivf(
         max_iters=max_iters, seed=seed, m=m, ef_construction=ef_construction,
     )  # fmt: skip
     resources = Resources.parse(backend, devices, memory_limit, host_memory_limit)
-    request = BuildRequest(spec, resources, filter_nan, queries=queries, overwrite=overwrite)
+    request = BuildRequest(
+        spec,
+        resources,
+        filter_nan,
+        queries=queries,
+        overwrite=overwrite,
+        ivf_centroids=ivf_centroids,
+    )
     own_options = artifact_options(storage_options, artifact_storage_options)
     with reporting(progress) as report_progress:
         source = Source.open(dataset, column, storage_options=storage_options)
         if model_uri is not None:
             _check_model_file(model_uri, source, own_options, overwrite)
-        plan = plan_model(source, request, IndexSpec(index_type="IVF_PQ"))
+        usual = IndexSpec(index_type=None if source.column.is_binary else "IVF_PQ")
+        plan = plan_model(source, request, usual)
         training = plan.model(resources, report_progress)
     if model_uri is not None:
         training.save(model_uri, storage_options=own_options)

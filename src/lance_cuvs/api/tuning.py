@@ -16,7 +16,8 @@ from lance_cuvs.evaluation.tuning import Goal, run_tuning
 from lance_cuvs.evaluation.tuning.bench import MOST_QUERIES
 from lance_cuvs.lance_io import storage
 from lance_cuvs.lance_io.source import Dataset, Source
-from lance_cuvs.numerics.metric import Metric, parse_metric
+from lance_cuvs.lance_io.source.queries import refuse_multivectors
+from lance_cuvs.numerics.metric import parse_metric
 from lance_cuvs.runtime.arguments import optional_number, share, whole_number
 from lance_cuvs.runtime.errors import QualityWarning, warn
 from lance_cuvs.runtime.progress import Progress, reporting
@@ -89,7 +90,8 @@ def tune(
     with reporting(progress) as report_progress:
         source = Source.open(dataset, column, storage_options=storage_options)
         indexes = ColumnIndexes.of(source)
-        metric = metric or indexes.metric_for(None) or Metric.L2
+        refuse_multivectors(source.column, "tune", "build an index, and use evaluate_index")
+        metric = source.column.metric(metric or indexes.metric_for(None))
         tuned = run_tuning(asked.trial(source, metric), goal, resources, report_progress)
 
     nearest = shortfall = None

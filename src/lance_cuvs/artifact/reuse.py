@@ -75,6 +75,8 @@ def differences(model: IvfTrainingOutput, asked: IndexSpec) -> str:
     """Say in words what the model contradicts. Warn of fields that it does not record."""
     facts = model.report.options | {name: getattr(model, name) for name in _SHAPE}
     facts["codes"] = model.codes if asked.codes == model.codes else model.codes_asked
+    if asked.ivf_centroids not in (None, facts.get("ivf_centroids")):
+        return "other centroids than ivf_centroids"
     given = replace(asked, target_partition_size=None).given()  # which any model can have
     if unknown := [f"{name}={value}" for name, value in given.items() if name not in facts]:
         warn(

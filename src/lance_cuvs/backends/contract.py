@@ -7,6 +7,7 @@ context manager here is entered and left on one thread. A `LoadedModel`, `Loaded
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -18,6 +19,7 @@ from lance_cuvs.graph.steps import Steps
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.numerics.arrays import Floats
 from lance_cuvs.numerics.metric import Metric
+from lance_cuvs.numerics.pairs import Pairs, Vectors
 from lance_cuvs.runtime.device import Device, DeviceRows
 from lance_cuvs.training.contract import Trained, TrainingOptions
 from lance_cuvs.training.kmeans import Partitions
@@ -82,33 +84,51 @@ class DeviceTrainer(Trainer, Protocol):
         """Open up to `size` clusters of the first `rows` rows. Other rows may be stored later."""
 
 
+@dataclass(frozen=True)
+class SearchShape:
+    """The sizes of an exact search. The dimension and the element type are the column's."""
+
+    metric: Metric
+    dimension: int
+    dtype: np.dtype[Any]
+    queries: int
+    k: int
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dimension * self.dtype.itemsize
+
+    @property
+    def components(self) -> int:
+        return self.metric.components(self.dimension)
+
+
+@dataclass(frozen=True)
+class Queries:
+    shape: SearchShape
+    vectors: Vectors
+    examples: Vectors
+    """A few rows of the column, or none. They show its position and scale."""
+
+
 class Shortlister(Protocol):
     """One lane's first pass of an exact search."""
 
-    buffer: Floats
+    buffer: NDArray[Any]
 
-    def shortlist(
-        self, count: int, thresholds: NDArray[np.float64]
-    ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
-        """Return the status of the first `count` rows of `buffer`, and which are shortlisted.
+    def shortlists(
+        self, rows: Vectors, row_ids: NDArray[np.uint64], thresholds: NDArray[np.float64]
+    ) -> Iterator[Pairs]:
+        """Yield, once each, the pairs that may rank, of the rows at the start of `buffer`.
 
-        A valid row is rejected only if its cost provably exceeds every query's threshold, which may
-        be infinite. The cost is the squared distance (between unit vectors, for cosine), or minus
-        the dot product.
+        A pair is left out only if its cost provably exceeds its query's threshold, or `k` other
+        rows beat it. The caller ranks each yield before it takes the next, and so lowers the
+        `thresholds` in place.
         """
 
 
 class LoadedQueries(Protocol):
     def shortlister(self, batch_rows: int) -> AbstractContextManager[Shortlister]: ...
-
-
-@dataclass(frozen=True)
-class Queries:
-    metric: Metric
-    vectors: NDArray[np.float64]
-    """The `(queries, dimension)` query vectors: finite, and of unit length for cosine."""
-    examples: Floats
-    """A few valid rows of the column, in its element type: they show its position and scale."""
 
 
 @dataclass(frozen=True)
@@ -148,7 +168,7 @@ class Backend(Protocol):
     def devices(self) -> list[Device]:
         """Return one or more devices, or raise `BackendUnavailableError` with cause and remedy."""
 
-    def prepare(self, shape: ModelShape, device: Device) -> None:
+    def prepare(self, shape: ModelShape | SearchShape, device: Device) -> None:
         """Get ready for a job, or decline it with `BackendUnavailableError`."""
 
     def training_memory(
@@ -164,6 +184,9 @@ class Backend(Protocol):
 
     def linking_memory(self, shape: ModelShape, rows: int) -> Memory:
         """Estimate the peak memory of the steps of a graph of `rows` rows."""
+
+    def searching_memory(self, shape: SearchShape, batch_rows: int, lanes: int) -> Memory:
+        """Estimate the peak memory of loaded queries, their shortlisters and the pairs yielded."""
 
     def trainer(
         self, shape: ModelShape, capacity: int, device: Device

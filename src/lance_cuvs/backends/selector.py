@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from dataclasses import dataclass, field
 
-from lance_cuvs.backends.contract import Backend
+from lance_cuvs.backends.contract import Backend, SearchShape
 from lance_cuvs.backends.cpu.backend import CpuBackend
 from lance_cuvs.backends.flavours import (
     devices_of,
@@ -44,7 +44,7 @@ class Choice:
         )
 
 
-def choose(request: Request, shape: ModelShape, cpu_seconds: float) -> Choice:
+def choose(request: Request, shape: ModelShape | SearchShape, cpu_seconds: float) -> Choice:
     """Choose a job's backend and devices. `auto` takes the CPU if `cpu_seconds` is small."""
     if request.backend == "cpu":
         return Choice(CpuBackend(), request.allowed([CPU]))

@@ -18,7 +18,7 @@ def core_seconds(shape: ModelShape, *, coding: bool = True) -> float:
     With `coding` that is to encode the row, and without it to assign it in a k-means iteration.
     """
     scores = shape.num_partitions + shape.sub_spaces.count * shape.sub_spaces.size
-    finding = 1e-9 * (shape.dimension * (shape.num_partitions / 40 + 10) + scores)
+    finding = 1e-9 * (shape.components * (shape.num_partitions / 40 + 10) + scores)
     return finding + shape.quantizer.coding_seconds if coding else finding
 
 
@@ -30,13 +30,13 @@ def cpu_seconds(shape: ModelShape, rows: int, *, coding: bool = True) -> float:
 def linking_seconds(shape: ModelShape, sizes: NDArray[np.int64]) -> float:
     """Estimate the CPU's seconds for the graphs of partitions of these sizes."""
     pairs = sum(rows * min(rows, 2 * HostSteps.scanned_rows(rows)) for rows in sizes.tolist())
-    one_core = pairs * (shape.dimension + 64) * 1e-11 + 2e-5 * float(sizes.sum())
+    one_core = pairs * (shape.components + 64) * 1e-11 + 2e-5 * float(sizes.sum())
     return float(one_core / min(usable_cores(), 4) ** 0.7)
 
 
 def worthwhile_devices(shape: ModelShape, rows: int, most: int) -> int:
     """Return how many GPUs to use, up to `most`. Each must save more time than its start-up."""
-    per_row = max(shape.row_bytes / 25e9, 2 * shape.dimension * shape.num_partitions / 400e12)
+    per_row = max(shape.row_bytes / 25e9, 2 * shape.components * shape.num_partitions / 400e12)
     count = 1
     while count < most and rows * per_row / (count * (count + 1)) > _GPU_START_SECONDS:
         count += 1

@@ -17,10 +17,19 @@ from lance_cuvs.build.train import TrainingJob, available_rows, train
 from lance_cuvs.lance_io import storage
 from lance_cuvs.lance_io.source import Source, VectorColumn
 from lance_cuvs.lance_io.source.queries import parse_queries
+from lance_cuvs.model import rounded
 from lance_cuvs.model.spec import IndexSpec, ResolvedSpec
 from lance_cuvs.model.trained import IvfTrainingOutput
-from lance_cuvs.runtime.arguments import boolean
-from lance_cuvs.runtime.errors import InvalidArgumentError, QualityWarning, if_interrupted, warn
+from lance_cuvs.numerics.matrices import to_bytes_matrix, to_matrix
+from lance_cuvs.numerics.screening import as_points
+from lance_cuvs.runtime.arguments import MAX_PARTITIONS, boolean
+from lance_cuvs.runtime.errors import (
+    InvalidArgumentError,
+    QualityWarning,
+    UsageError,
+    if_interrupted,
+    warn,
+)
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.segment.old_releases import Readers
 from lance_cuvs.training.search_codes.training import FEWEST_QUERIES
@@ -37,12 +46,15 @@ class BuildRequest:
     queries: Any = None
     artifact: Root | None = None
     overwrite: bool = False
+    ivf_centroids: Any = None
 
     def __post_init__(self) -> None:
         boolean("filter_nan", self.filter_nan)
         boolean("overwrite", self.overwrite)
         if self.model is not None:
             require_model(self.model)
+            if self.ivf_centroids is not None:
+                raise UsageError("A trained model has its centroids; leave out ivf_centroids.")
 
     @property
     def model_defaults(self) -> IndexSpec | None:
@@ -79,7 +91,11 @@ def plan_model(
     live, queries = request.model_defaults or live, None
     if request.queries is not None:
         queries = _training_queries(request, asked.resolve(live, column), column)
-        asked = replace(asked, queries=hashlib.sha256(queries.data).hexdigest()[:16])
+        asked = replace(asked, queries=_digest(queries))
+    centroids = None
+    if request.ivf_centroids is not None:
+        centroids = _given_centroids(request.ivf_centroids, asked.num_partitions, column)
+        asked = replace(asked, num_partitions=len(centroids), ivf_centroids=_digest(centroids))
     spec = asked.resolve(live, column)
 
     if model is not None and (contradictions := differences(model, asked)):
@@ -93,7 +109,7 @@ def plan_model(
             model = reusable_model(root, source, asked, spec, overwrite=request.overwrite)
     if model is not None:
         return ModelPlan(spec, rounded_for(column, model))
-    job = TrainingJob(source.whole(), spec, request.filter_nan, queries=queries, readers=readers)
+    job = TrainingJob(source.whole(), spec, request.filter_nan, centroids, queries, readers)
     available_rows(job)
     return ModelPlan(spec, job)
 
@@ -119,6 +135,31 @@ def artifact_options(storage_options: dict[str, str] | None, own: object) -> dic
     return storage.checked_options(own, "artifact_storage_options")
 
 
+def _digest(values: NDArray[Any]) -> str:
+    return hashlib.sha256(values.data).hexdigest()[:16]
+
+
+def _given_centroids(given: Any, num_partitions: int | None, column: VectorColumn) -> NDArray[Any]:
+    """Check the caller's centroids, and return a copy in the column's type."""
+    if column.is_binary:
+        values, nulls = to_bytes_matrix("ivf_centroids", given)
+    else:
+        values, nulls = to_matrix("ivf_centroids", given, takes_integers=True)
+    if values.shape[1:] != (column.dimension,) or not 0 < len(values) <= MAX_PARTITIONS:
+        raise InvalidArgumentError(
+            f"ivf_centroids has shape {values.shape}; for column {column.path!r} it must be "
+            f"(partitions, {column.dimension}), with 1 to {MAX_PARTITIONS:,} partitions."
+        )
+    if nulls is not None:
+        raise InvalidArgumentError(f"Row {nulls.argmax()} of ivf_centroids is null; remove it.")
+    if num_partitions not in (None, len(values)):
+        raise InvalidArgumentError(
+            f"ivf_centroids has {len(values):,} rows, but num_partitions={num_partitions}; leave "
+            "that out."
+        )
+    return (values if column.is_binary else rounded("ivf_centroids", values, column.dtype)).copy()
+
+
 def _training_queries(
     request: BuildRequest, spec: ResolvedSpec, column: VectorColumn
 ) -> NDArray[np.float64]:
@@ -126,7 +167,7 @@ def _training_queries(
         raise InvalidArgumentError(
             'queries are only for training search codes; pass codes="search", or leave them out.'
         )
-    vectors = parse_queries(request.queries, column, spec.metric_type)
+    vectors = as_points(parse_queries(request.queries, column, spec.metric_type), spec.metric_type)
     if len(vectors) < FEWEST_QUERIES:
         raise InvalidArgumentError(
             f"{len(vectors):,} queries are too few to train search codes on; pass at least "

@@ -34,6 +34,8 @@ class Tally:
     """The report's `bytes_read` and `requests`."""
     seconds: defaultdict[str, float] = field(default_factory=partial(defaultdict, float))
     rechecked: int = 0
+    rows_compared: int = 0
+    """In an exact search, the valid vectors that pass the filter."""
     bytes_uploaded: int = 0
 
     @property
@@ -52,6 +54,7 @@ class Tally:
         for stage, seconds in other.seconds.items():
             self.seconds[stage] += seconds
         self.rechecked += other.rechecked
+        self.rows_compared += other.rows_compared
         self.bytes_uploaded += other.bytes_uploaded
 
     def admit(

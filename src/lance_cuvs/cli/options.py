@@ -86,7 +86,8 @@ class Training(Group):
         str | None,
         option(
             "NAME",
-            "L2, cosine or dot; `index` keeps the live one. [default: L2]",
+            "L2, cosine, dot or hamming; `index` keeps the live one. [default: L2, or the "
+            "column's only one]",
             *METRIC_FLAGS,
         ),
     ] = None

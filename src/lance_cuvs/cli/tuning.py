@@ -36,7 +36,7 @@ def tune(
         str | None,
         option(
             "NAME",
-            "L2, cosine or dot. [default: the index's, or L2]",
+            "L2, cosine, dot or hamming. [default: the index's, or L2]",
             *METRIC_FLAGS,
         ),
     ] = None,

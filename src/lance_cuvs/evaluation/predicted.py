@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from lance_cuvs.artifact import StoredArtifact
+from lance_cuvs.backends.contract import Memory
 from lance_cuvs.build.resources import Resources
 from lance_cuvs.evaluation.recall import GroundTruth, Trial
+from lance_cuvs.numerics.screening import widened
 from lance_cuvs.runtime.arguments import one_or_several, whole_number
 from lance_cuvs.runtime.device import CPU
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.report import REPORT_KEY
 from lance_cuvs.runtime.threads import single_threaded_blas
-from lance_cuvs.search.exact import require_ranking_memory
 from lance_cuvs.search.index_search import IndexSearch
+from lance_cuvs.search.plan import ranking_bytes, require_memory
 
 
 def parse_nprobes(nprobes: Any, num_partitions: int) -> list[int]:
@@ -35,13 +38,13 @@ def predict_recall(
     search = trial.search
     kept = min(search.k * refine_factor, search.source.num_rows)
     places = (kept + trial.spare_places) * (len(nprobes) + 1) + nprobes[-1]
-    require_ranking_memory(
-        search, places, resources.limits.budget(CPU), "or lower k or refine_factor"
-    )
+    shape = replace(search.shape, k=places)
+    need, budget = Memory(ranking_bytes(shape)), resources.limits.budget(CPU)
+    require_memory(shape, need, budget, "pass fewer queries, or lower k or refine_factor")
     truth = GroundTruth(trial, resources, progress)
     with single_threaded_blas():
         depth = kept + int(truth.copy_counts.max())
-        index = IndexSearch(stored.training.to_model(), search.queries, nprobes, depth)
+        index = IndexSearch(stored.training.to_model(), widened(search.matrix), nprobes, depth)
         index.scan(stored, progress)
     recalls = [truth.recall(found, kept).value for found in index.results()]
     return pa.table(

@@ -10,31 +10,33 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import lance
 import numpy as np
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lance_cuvs.build.resources import Resources
 from lance_cuvs.lance_io.source import Source
-from lance_cuvs.lance_io.source.queries import (
-    MAX_QUERIES,
-    draw_queries,
-    parse_queries,
-    refuse_multivectors,
+from lance_cuvs.lance_io.source.filtering import (
+    Filter,
+    check_filter,
+    passing_rows,
+    require_filter_type,
 )
+from lance_cuvs.lance_io.source.queries import MAX_QUERIES, draw_queries, parse_searches
 from lance_cuvs.numerics.arrays import slices
 from lance_cuvs.numerics.metric import Metric
+from lance_cuvs.numerics.multivectors import Multivectors
+from lance_cuvs.numerics.pairs import Pairs
+from lance_cuvs.numerics.screening import RowStatus, as_points, screen
 from lance_cuvs.numerics.ties import float32_tie
 from lance_cuvs.runtime.arguments import whole_number
-from lance_cuvs.runtime.errors import InvalidArgumentError, InvalidDataError
+from lance_cuvs.runtime.errors import InvalidDataError
 from lance_cuvs.runtime.progress import Progress
-from lance_cuvs.search.exact import ExactSearch, search_exactly
+from lance_cuvs.search.exact import Candidates, ExactSearch, search_exactly
 from lance_cuvs.search.ranking import Entries
 
 _CLOSE_ROWS, _COPY = 50, 0.01
 """A row is a query's copy if it is 100 times nearer, by cost, than the query's 50th neighbour."""
-_VALUES_PER_READ = 1 << 21
+_BYTES_PER_READ = 8 << 20
 
 
 class Recall(NamedTuple):
@@ -64,45 +66,29 @@ class QueryRequest:
     k: int = 10
     num_queries: int = 500
     seed: int = 0
-    filter: str | pc.Expression | None = None
+    filter: Filter = None
 
     def __post_init__(self) -> None:
         whole_number("k", self.k)
         whole_number("num_queries", self.num_queries, most=MAX_QUERIES)
         whole_number("seed", self.seed, least=0)
-        if not isinstance(self.filter, str | pc.Expression | None):
-            raise InvalidArgumentError(
-                f"filter={self.filter!r} must be SQL, such as \"label = 'a'\"."
-            )
+        require_filter_type(self.filter)
 
     def check(self, source: Source) -> None:
         """Refuse what does not suit the column, without reading a row."""
-        refuse_multivectors(source.column)
-        if self.filter is not None:
-            self._passing_rows(source)
+        check_filter(source.snapshot, self.filter)
 
     def trial(self, source: Source, metric: Metric) -> Trial:
-        refuse_multivectors(source.column)
-        among = own_ids = None
-        if self.filter is not None:
-            with source.snapshot.reading():
-                among = np.sort(self._passing_rows(source).to_table()["_rowid"].to_numpy())
+        candidates = Candidates(source, metric, passing_rows(source.snapshot, self.filter))
+        own_ids = None
         if self.queries is None:
-            vectors, own_ids = draw_queries(source, metric, int(self.num_queries), int(self.seed))
+            queries, own_ids = draw_queries(source, metric, int(self.num_queries), int(self.seed))
         else:
-            vectors = parse_queries(self.queries, source.column, metric)
+            queries = parse_searches(self.queries, source.column, metric)
+        if not (metric.on_bits or isinstance(queries, Multivectors)):
+            queries = as_points(queries, metric)
         k = min(int(self.k), max(source.num_rows, 1))
-        return Trial(ExactSearch(source, metric, vectors, k, among), own_ids)
-
-    def _passing_rows(self, source: Source) -> lance.LanceScanner:
-        try:
-            scanner = source.snapshot.dataset.scanner([], filter=self.filter, with_row_id=True)
-            scanner.explain_plan()
-        except (OSError, ValueError) as error:
-            raise InvalidArgumentError(
-                f"Lance does not take filter={self.filter!r}: {error}"
-            ) from None
-        return scanner
+        return Trial(ExactSearch(candidates, queries, k), own_ids)
 
 
 class GroundTruth:
@@ -132,6 +118,8 @@ class GroundTruth:
         kth_costs = np.full(count, -np.inf)
         np.maximum.at(kth_costs, best.queries, best.costs)
         tie = float32_tie(np.nan_to_num(kth_costs, neginf=0), search.metric)
+        if isinstance(search.queries, Multivectors):  # each of a query's vectors rounds
+            tie *= search.queries.sizes
         self._limits = kth_costs + tie
         self._neighbours = self.near.at(self.near.costs <= self._limits[self.near.queries])
         self._untied = best.at(best.costs < (kth_costs - tie)[best.queries])
@@ -172,8 +160,8 @@ class GroundTruth:
         return self.recall_of_hits(found.at(self.are_neighbours(found)))
 
     def _copies_among(self, listed: Entries, own_ids: NDArray[np.uint64]) -> Entries:
-        queries, by_dot = self.search.queries, self.search.metric.by_dot
-        own_costs = -np.vecdot(queries, queries) if by_dot else np.zeros(len(queries))
+        by_dot = self.search.metric.by_dot
+        own_costs = -np.square(self.search.matrix).sum(axis=1) if by_dot else np.zeros(len(own_ids))
         gaps = np.abs(listed.costs - own_costs[listed.queries])
         is_close = listed.places() <= _CLOSE_ROWS
         reach = 1e-12 * np.abs(own_costs)  # float64's rounding
@@ -187,13 +175,14 @@ class GroundTruth:
     def _costs(self, pairs: Entries, *, by_dot: bool) -> NDArray[np.float64]:
         """Read the rows of these entries, and return their squared distances or minus products."""
         search, costs = self.search, np.full(len(pairs.queries), np.inf)
-        for part in slices(len(costs), max(_VALUES_PER_READ // search.queries.shape[1], 1)):
-            row_ids, vectors = search.source.vectors_of(np.unique(pairs.row_ids[part]))
+        for part in slices(len(costs), max(int(_BYTES_PER_READ / search.source.row_bytes), 1)):
+            owners, vectors = search.source.vectors_of(np.unique(pairs.row_ids[part]))
+            valid = screen(vectors, search.metric) == RowStatus.VALID
+            row_ids, firsts = np.unique(owners[valid], return_index=True)
             read = part.start + np.flatnonzero(np.isin(pairs.row_ids[part], row_ids))
-            order = np.argsort(row_ids)
-            rows = search.compared(vectors)[order[row_ids[order].searchsorted(pairs.row_ids[read])]]
-            queries = search.queries[pairs.queries[read]]
-            costs[read] = (-rows * queries if by_dot else np.square(rows - queries)).sum(axis=1)
+            places = firsts.argsort().argsort()[row_ids.searchsorted(pairs.row_ids[read])]
+            rows = owners[valid], vectors[valid]
+            costs[read] = search.costs(Pairs(pairs.queries[read], places), rows, by_dot=by_dot)
         return costs
 
 
@@ -205,5 +194,5 @@ def _no_neighbours(search: ExactSearch, *, has_copies: bool) -> InvalidDataError
         )
     return InvalidDataError(
         "No query has a neighbour, as there are too few valid rows, or too few pass the filter.",
-        is_too_few_rows=search.among is None,
+        is_too_few_rows=search.candidates.among is None,
     )

@@ -16,7 +16,7 @@ from lance_cuvs.lance_io.source import Job, Source
 from lance_cuvs.lance_io.source.ahead import AHEAD_BYTES
 from lance_cuvs.lance_io.source.batches import NO_ROW_IDS
 from lance_cuvs.numerics.arrays import Floats, slices
-from lance_cuvs.numerics.screening import RowStatus, as_points, screen
+from lance_cuvs.numerics.screening import RowStatus, as_points, screen, widened
 from lance_cuvs.numerics.ties import Targets
 from lance_cuvs.runtime.errors import InvalidArtifactError
 from lance_cuvs.runtime.lanes import Lanes
@@ -82,7 +82,7 @@ class _Verifier:
         model = stored.training.to_model()
         self._uri, self._source = stored.uri, source
         self._metric, self._checker = model.metric, model.quantizer.checker(model)
-        self._centroids = Targets(model.centroids[None], by_dot=model.metric.by_dot)
+        self._centroids = Targets(widened(model.centroids)[None], by_dot=model.metric.by_dot)
         self._stride = max(source.num_vectors // _SAMPLE_VECTORS, 1)
 
     def refuse(self, faults: dict[str, NDArray[np.uint64]]) -> None:
@@ -113,7 +113,7 @@ class _Verifier:
         """
         first, last = (shard.row_ids.searchsorted(row_ids, side) for side in ("left", "right"))
         placed, matched = np.zeros((2, len(row_ids)), bool)
-        stride = max(_VALUES_PER_JUDGEMENT // vectors.shape[1], 1)
+        stride = max(_VALUES_PER_JUDGEMENT // self._metric.components(vectors.shape[1]), 1)
         for step in range(int((last - first).max(initial=0))):
             pending = np.flatnonzero(~matched & (first + step < last))
             for part in slices(len(pending), stride):

@@ -20,7 +20,7 @@ from lance_cuvs.model.index_types import plain_type
 from lance_cuvs.numerics.arrays import Floats, slices
 from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.nearest import Scores
-from lance_cuvs.numerics.screening import RowStatus, as_points, screen, unit_rows
+from lance_cuvs.numerics.screening import RowStatus, as_points, screen, unit_rows, widened
 from lance_cuvs.runtime.errors import InvalidModelError
 from lance_cuvs.runtime.threads import each_block, each_file, single_threaded_blas
 from lance_cuvs.segment.hints import PastDrift
@@ -152,7 +152,7 @@ def _read(index: OpenIndex, positions: NDArray[np.int64]) -> Floats:
     source, rows = index.source, index.source.num_rows
     by_age = {each: source.fragment_rows[each] for each in index.turnover.fragments_by_age}
     picks = spans.group(positions, by_age, max_rows=rows, window=rows)
-    empty = np.empty((0, source.column.dimension))
+    empty = np.empty((0, index.metric.components(source.column.dimension)))
     return np.concatenate([empty, *each_file(partial(_take, source, index.metric), picks)])
 
 
@@ -172,7 +172,7 @@ def _distances(measured: Floats, references: Floats, index: OpenIndex) -> Floats
 
     The result is `(2, points)`. A reference that is a copy of the point is passed over.
     """
-    centroids, by_dot = index.largest.centroids, index.metric.by_dot
+    centroids, by_dot = widened(index.largest.centroids), index.metric.by_dot
     to_centroids, to_references = Scores(centroids, by_dot), Scores(references)
     keys, reference_keys = (
         np.array([hash(point.tobytes()) for point in each]) for each in (measured, references)

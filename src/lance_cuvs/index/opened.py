@@ -20,7 +20,6 @@ from lance_cuvs.model.trained import IvfTrainingOutput
 from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.errors import (
     InvalidArgumentError,
-    InvalidColumnError,
     InvalidModelError,
     InvalidSegmentError,
     NoIndexError,
@@ -87,11 +86,6 @@ class OpenIndex:
             for each, path in every
             if wanted in (None, path) and name in (None, each.name)
         ]
-        if len(found) == 1 and found[0][0].is_hamming:
-            raise InvalidColumnError(
-                f"The index {found[0][0].name!r} is for hamming distance, which lance-cuvs does "
-                "not handle; keep it up with Lance's optimize_indices."
-            )
         if len(found) == 1:
             return cls(Source(snapshot, found[0][1], None), found[0][0], max_segments)
         choices = ", ".join(f"{each.name!r} on {path!r}" for each, path in every)

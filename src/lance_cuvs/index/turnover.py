@@ -20,7 +20,7 @@ from lance_cuvs.lance_io.source.drawing import draw_rows
 from lance_cuvs.model import Model
 from lance_cuvs.model.quantizers.base import Codes
 from lance_cuvs.numerics.nearest import Scores
-from lance_cuvs.numerics.screening import as_points
+from lance_cuvs.numerics.screening import as_points, widened
 from lance_cuvs.runtime.errors import InvalidModelError
 from lance_cuvs.segment.hints import Age
 from lance_cuvs.segment.sorting import EncodedRows
@@ -49,7 +49,7 @@ def moved_rows(later: Source, segments: Sequence[StoredSegment], model: Model) -
     if not len(rows):
         return Moved(0.0, set())
     points = as_points(rows, model.metric)
-    labels = Scores(model.centroids, model.metric.by_dot).best(points).astype(np.uint32)
+    labels = Scores(widened(model.centroids), model.metric.by_dot).best(points).astype(np.uint32)
     # IVF_RQ's other fields differ from one encoder to the next.
     wanted = model.shape.split(model.quantizer.coder(model, np).encode(points, labels)[0])[0]
     is_found, by_chance = np.zeros(len(rows), bool), np.zeros(len(rows), bool)

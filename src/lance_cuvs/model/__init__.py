@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from lance_cuvs.model.quantizers.base import Quantizer, SubSpaces
     from lance_cuvs.model.quantizers.search_codes.loss import SearchLoss
 
-_GRAPH_FORMAT = 5
+_GRAPHS_AND_BITS_FORMAT = 5
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,11 @@ class ModelShape:
     @property
     def dimension(self) -> int:
         return self.quantizer.dimension
+
+    @property
+    def components(self) -> int:
+        """The numbers that a row is compared by: its `dimension` values, or their bits."""
+        return self.metric.components(self.dimension)
 
     @property
     def row_bytes(self) -> int:
@@ -85,8 +90,8 @@ class ModelShape:
 @dataclass(frozen=True, eq=False)
 class Model:
     metric: Metric
-    centroids: Floats
-    """The partitions' centroids, `(partitions, dimension)`, C-contiguous."""
+    centroids: NDArray[Any]
+    """The partitions' centroids, `(partitions, dimension)`, C-contiguous. Bytes, for hamming."""
     quantizer: Quantizer
     codebook: NDArray[Any]
     """What the quantizer has learnt or drawn, C-contiguous."""
@@ -103,7 +108,9 @@ class Model:
     @property
     def format_version(self) -> int:
         """The lowest of our formats, for models and for artifacts, that holds this model."""
-        return _GRAPH_FORMAT if self.graph else self.quantizer.format_version
+        if self.graph or self.metric.on_bits:
+            return _GRAPHS_AND_BITS_FORMAT
+        return self.quantizer.format_version
 
     def fingerprint(self) -> str:
         """Return a digest that is equal for models with the same values in the same shape."""
@@ -123,14 +130,16 @@ class Model:
 
     def stored_as(self, dtype: DTypeLike) -> Model:
         """Round to the element type of a column, as Lance will store and search the model."""
-        centroids, codebook = _rounded("centroids", self.centroids, dtype), self.codebook
+        if self.metric.on_bits:
+            return self
+        centroids, codebook = rounded("centroids", self.centroids, dtype), self.codebook
         if self.quantizer.sub_spaces.count:  # codewords
-            codebook = _rounded("codebook", codebook, dtype)
+            codebook = rounded("codebook", codebook, dtype)
         return replace(self, centroids=centroids, codebook=codebook)
 
     def for_column(self, column: VectorColumn) -> Model:
         """Return the model as an index of this column stores it, or raise if it does not fit."""
-        require_metric_of_column(self.metric, column)
+        column.metric(self.metric)
         return self.for_vectors(f"column {column.path!r}", column.dimension, column.dtype)
 
     def for_vectors(self, what: str, dimension: int, dtype: DTypeLike) -> Model:
@@ -139,18 +148,15 @@ class Model:
                 f"The model has dimension {self.centroids.shape[1]}, but {what} has {dimension}; "
                 "train a model on these vectors."
             )
+        if self.metric.on_bits != (dtype == np.uint8):
+            raise InvalidModelError(
+                f"The model is for {self.metric} distance, but {what} has type {np.dtype(dtype)}; "
+                "hamming takes uint8 on the host, and the other metrics take floats."
+            )
         return self if self.centroids.dtype == dtype else self.stored_as(dtype)
 
 
-def require_metric_of_column(metric: Metric, column: VectorColumn) -> None:
-    if column.multivector and metric != Metric.COSINE:
-        raise InvalidArgumentError(
-            f"Column {column.path!r} holds multivectors, which Lance indexes only by cosine, not "
-            f'{metric}; train with metric_type="cosine".'
-        )
-
-
-def _rounded(name: str, values: Floats, dtype: Any) -> Floats:
+def rounded(name: str, values: Floats, dtype: Any) -> Floats:
     largest = max(float(values.max()), -float(values.min()))
     if not np.isfinite(largest):
         raise InvalidModelError(f"NaN or infinity in the {name}; a model must be finite.")

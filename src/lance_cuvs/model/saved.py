@@ -82,7 +82,8 @@ def _parsed(stored: bytes, origin: str) -> tuple[Model, Report]:
     row = reader.get_batch(0)
     row.validate(full=True)
 
-    centroids, lists = to_matrix("centroids", row["centroids"].values)[0], row["codebook"].values
+    centroids = to_matrix("centroids", row["centroids"].values, takes_bytes=True)[0]
+    lists = row["codebook"].values
     codebook = lists.flatten().to_numpy().reshape(len(lists), lists.type.list_size)
     kind = INDEX_TYPES[description.get("index_type", ProductQuantizer.index_type)]
     quantizer = kind.restored(centroids.shape[1], description["num_bits"], codebook)

@@ -10,7 +10,7 @@ from typing import Any
 from lance_cuvs.graph.levels import LEAST_M, GraphParams
 from lance_cuvs.lance_io.source import VectorColumn
 from lance_cuvs.model import ModelShape
-from lance_cuvs.model.index_types import INDEX_TYPES, has_graph, parse_index_type
+from lance_cuvs.model.index_types import INDEX_TYPES, has_graph, parse_index_type, plain_type
 from lance_cuvs.model.quantizers.base import Quantizer
 from lance_cuvs.model.quantizers.pq import ProductQuantizer
 from lance_cuvs.model.quantizers.search_codes import SearchQuantizer
@@ -42,6 +42,8 @@ class IndexSpec:
     seed: int | None = None
     queries: str | None = None
     """A digest of the queries that search codes learn from."""
+    ivf_centroids: str | None = None
+    """A digest of the centroids that the caller gave."""
 
     @classmethod
     def parse(cls, **arguments: Any) -> IndexSpec:
@@ -68,10 +70,18 @@ class IndexSpec:
         """Fill the open fields from the index that is being replaced, and then with defaults."""
         index_type, inherited = self.index_type or live.index_type, live.given()
         means_pq = self.given().keys() & {*CODE_SIZES, "codes", "queries"}
-        if index_type is None and self.given().keys() & GRAPH_SIZES:
+        means_graph = self.given().keys() & GRAPH_SIZES
+        if index_type is None and column.is_binary:
+            index_type = "IVF_HNSW_FLAT" if means_graph else "IVF_FLAT"
+        elif index_type is None and means_graph:
             index_type = "IVF_HNSW_PQ" if means_pq else "IVF_HNSW_SQ"
-        if index_type is None and means_pq:
+        elif index_type is None and means_pq:
             index_type = ProductQuantizer.index_type
+        if column.is_binary and plain_type(index_type or "") != "IVF_FLAT":
+            raise InvalidArgumentError(
+                f"Column {column.path!r} holds binary vectors, for which Lance has no "
+                f"{index_type}; use IVF_FLAT or IVF_HNSW_FLAT."
+            )
         if has_graph(index_type) != has_graph(live.index_type):
             for name in (*GRAPH_SIZES, "target_partition_size"):
                 inherited.pop(name, None)
@@ -80,8 +90,8 @@ class IndexSpec:
                 inherited.pop(name, None)
         if self.num_partitions:
             inherited.pop("target_partition_size", None)
-        if column.multivector:
-            inherited["metric_type"] = Metric.COSINE
+        if column.multivector or column.is_binary:  # which have only one
+            inherited["metric_type"] = column.metric(self.metric_type)
         sizes = _default_sizes(index_type)
         return ResolvedSpec(**{**sizes, **inherited, **self.given(), "index_type": index_type})
 
@@ -152,6 +162,7 @@ class ResolvedSpec(IndexSpec):
             **{name: getattr(self, name) for name in (*sizes, "sample_rate", "max_iters", "seed")},
             **({"codes": "search"} if self.codes == "search" else {}),
             **({"queries": self.queries} if self.queries else {}),
+            **({"ivf_centroids": self.ivf_centroids} if self.ivf_centroids else {}),
         }
 
 

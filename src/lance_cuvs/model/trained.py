@@ -35,7 +35,7 @@ class IvfTrainingOutput:
 
     @property
     def metric_type(self) -> str:
-        """The metric: `"L2"`, `"Cosine"` or `"Dot"`."""
+        """The metric: `"L2"`, `"Cosine"`, `"Dot"` or `"Hamming"`."""
         return self._model.metric.value
 
     @property
@@ -180,6 +180,10 @@ class IvfPqTrainingOutput(IvfTrainingOutput):
         """
         ProductQuantizer.check_options({"num_bits": num_bits})
         metric, num_bits = parse_metric(metric_type), whole_number("num_bits", num_bits)
+        if metric.on_bits:
+            raise InvalidModelError(
+                "IVF_PQ has no hamming distance; use IVF_FLAT, with ivf_centroids."
+            )
         num_codes = 1 << num_bits
         coarse, fine = _copied("centroids", centroids), _copied("codebook", codebook)
         if coarse.ndim != 2 or not coarse.size:

@@ -23,6 +23,14 @@ def slices(count: int, length: int) -> Iterator[slice]:
     return (slice(start, start + length) for start in range(0, count, length))
 
 
+def expanded(
+    firsts: NDArray[np.int64], counts: NDArray[np.int64], step: int = 1
+) -> NDArray[np.int64]:
+    """Return `counts` numbers from each of `firsts` on, `step` apart."""
+    before = counts.cumsum() - counts
+    return np.repeat(firsts - step * before, counts) + step * np.arange(counts.sum())
+
+
 def pooled(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Allocate an array from Arrow's pool, which reuses pages that NumPy would fault in anew."""
     buffer = pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize)

@@ -56,6 +56,7 @@ class Value:
     __mod__, __lshift__ = _operator("urem", ""), _operator("shl", "")
     __and__, __or__ = _operator("and_", ""), _operator("or_", "")
     __xor__, __rshift__ = _operator("xor", ""), _operator("ashr", "")
+    __truediv__ = _operator("", "fdiv")
     equals = _operator("icmp_signed", "fcmp_ordered", "==")
     __lt__ = _operator("icmp_signed", "fcmp_ordered", "<")
     __gt__ = _operator("icmp_signed", "fcmp_ordered", ">")
@@ -274,6 +275,9 @@ class Code:
 
     def lowest_bit(self, bits: Value) -> Value:
         return Value(self, self.builder.cttz(bits.raw, ir.IntType(1)(1)))
+
+    def count_bits(self, bits: Value) -> Value:
+        return self._intrinsic("ctpop", bits)
 
     def multiply_add(self, first: Value, second: Value, addend: Value) -> Value:
         return self._intrinsic("fmuladd", *self.alike(first, second), addend)

@@ -18,15 +18,16 @@ Nulls = NDArray[np.bool_] | None
 
 
 def to_matrix(
-    name: str, vectors: Any, *, takes_integers: bool = False
+    name: str, vectors: Any, *, takes_integers: bool = False, takes_bytes: bool = False
 ) -> tuple[NDArray[Any], Nulls]:
     """Return host vectors as a float array, and which rows are null (None if none are).
 
-    Nothing is copied where the layout allows. Null components become NaN.
+    Nothing is copied where the layout allows. Null components become NaN. With `takes_bytes`,
+    uint8 stays as it is, and there a null component makes its row null.
     """
     try:
         if isinstance(vectors, pa.Array | pa.ChunkedArray):
-            values, nulls = _from_arrow(vectors)
+            values, nulls = _from_arrow(vectors, takes_bytes)
         else:
             values, nulls = _from_numpy(vectors)
     except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
@@ -34,6 +35,8 @@ def to_matrix(
             f"{name} is not an array of equally long vectors ({error}); pass a NumPy array, or "
             "of a table only its column of vectors."
         ) from error
+    if takes_bytes and values.dtype == np.uint8:
+        return values, nulls
     if takes_integers and values.dtype.kind in "iu":
         return values.astype(np.float64), nulls
     native = values.dtype.newbyteorder("=")
@@ -53,7 +56,7 @@ def _from_numpy(vectors: Any) -> tuple[NDArray[Any], Nulls]:
     return values, None
 
 
-def _from_arrow(vectors: Any) -> tuple[NDArray[Any], Nulls]:
+def _from_arrow(vectors: Any, takes_bytes: bool = False) -> tuple[NDArray[Any], Nulls]:
     if isinstance(vectors, pa.ChunkedArray):
         vectors = unchunked(vectors)
     if isinstance(vectors, pa.ExtensionArray):
@@ -66,6 +69,23 @@ def _from_arrow(vectors: Any) -> tuple[NDArray[Any], Nulls]:
     width = vectors.type.list_size
     # `values` keeps the slots of null rows, which `flatten` would drop, but ignores slicing.
     flat = vectors.values.slice(vectors.offset * width, len(vectors) * width)
-    values = flat.to_numpy(zero_copy_only=False).reshape(len(vectors), width)
     nulls = vectors.is_null().to_numpy(zero_copy_only=False) if vectors.null_count else None
-    return values, nulls
+    if takes_bytes and pa.types.is_uint8(flat.type) and flat.null_count:
+        lacking = flat.is_null().to_numpy(zero_copy_only=False).reshape(-1, width).any(axis=1)
+        flat, nulls = flat.fill_null(0), lacking if nulls is None else nulls | lacking
+    return flat.to_numpy(zero_copy_only=False).reshape(len(vectors), width), nulls
+
+
+def to_bytes_matrix(name: str, vectors: Any) -> tuple[NDArray[Any], Nulls]:
+    """Return binary vectors as uint8. Any type serves, if it holds whole numbers up to 255."""
+    values, nulls = to_matrix(name, vectors, takes_integers=True, takes_bytes=True)
+    if values.dtype == np.uint8:
+        return values, nulls
+    if nulls is not None:
+        values = np.where(nulls[:, None], 0, values)
+    if not ((values >= 0) & (values <= 255) & (values == np.rint(values))).all():
+        raise InvalidArgumentError(
+            f"{name} must hold bytes, from 0 to 255, as hamming distance compares packed bits; "
+            "pack them as the column's were, for example by numpy.packbits(x > 0, axis=-1)."
+        )
+    return values.astype(np.uint8), nulls

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from enum import StrEnum
 from typing import Self
 
@@ -12,7 +13,7 @@ from lance_cuvs.runtime.arguments import one_of
 class Metric(StrEnum):
     """A distance by which Lance searches.
 
-    Code asks for a property and does not compare metrics, so a new one has to state them all.
+    Code asks for a property and does not compare metrics, and each names those that it has.
     """
 
     normalises: bool
@@ -23,16 +24,24 @@ class Metric(StrEnum):
     """Whether a row's partition depends only on its direction."""
     codes_residuals: bool
     """Whether IVF_PQ codes a row's offset from its centroid, and not the row."""
+    on_bits: bool
+    """Whether a row is bytes, each bit of which is a component of 0 or 1."""
 
-    L2 = "L2", False, False, False, True
-    COSINE = "Cosine", True, False, True, True
-    DOT = "Dot", False, True, True, False
+    L2 = "L2", "codes_residuals"
+    COSINE = "Cosine", "normalises", "by_direction", "codes_residuals"
+    DOT = "Dot", "by_dot", "by_direction"
+    HAMMING = "Hamming", "on_bits"
 
-    def __new__(cls, name: str, *properties: bool) -> Self:
+    def __new__(cls, name: str, *properties: str) -> Self:
         metric = str.__new__(cls, name)
         metric._value_ = name
-        metric.normalises, metric.by_dot, metric.by_direction, metric.codes_residuals = properties
+        for each in cls.__annotations__:
+            setattr(metric, each, each in properties)
         return metric
+
+    def components(self, dimension: int) -> int:
+        """Return the components of a row that has `dimension` values."""
+        return 8 * dimension if self.on_bits else dimension
 
     def distances(self, costs: Floats) -> Floats:
         """Convert a search's costs, squared distances or minus dot products, to Lance's."""
@@ -40,8 +49,14 @@ class Metric(StrEnum):
             return 1 + costs
         return costs / 2 if self.normalises else costs
 
+    def highest_cost(self, distance: float) -> float:
+        """Return a cost above any that `distances` rounds to at most `distance`."""
+        if self.by_dot:
+            return distance - 1 + (abs(distance) + 1) * 2.0**-50
+        return math.nextafter(distance * 2 if self.normalises else distance, math.inf)
 
-_SPELLINGS = {"l2": Metric.L2, "euclidean": Metric.L2, "cosine": Metric.COSINE, "dot": Metric.DOT}
+
+_SPELLINGS = {each.lower(): each for each in Metric} | {"euclidean": Metric.L2}
 
 
 def parse_metric(metric_type: object) -> Metric:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,8 @@ class RowStatus(IntEnum):
 def screen(rows: Floats, metric: Metric) -> NDArray[np.uint8]:
     """Each row's `RowStatus`."""
     status = np.zeros(len(rows), np.uint8)
+    if metric.on_bits:
+        return status
     with np.errstate(all="ignore"):
         # One quick pass clears nearly every row; only the rest are looked at closely.
         if rows.dtype == np.float16:
@@ -70,4 +73,9 @@ def inverse_norms(rows: Floats) -> NDArray[np.float64]:
 
 def as_points(rows: Floats, metric: Metric) -> NDArray[np.float64]:
     """Return valid rows as they are compared and coded: float64, of unit length for cosine."""
-    return unit_rows(rows) if metric.normalises else rows.astype(np.float64)
+    return unit_rows(rows) if metric.normalises else widened(rows)
+
+
+def widened(rows: NDArray[Any]) -> NDArray[np.float64]:
+    """Return a float64 copy of rows. Bytes give their bits, whose squared distance is hamming's."""
+    return (np.unpackbits(rows, axis=-1) if rows.dtype == np.uint8 else rows).astype(np.float64)

@@ -1,61 +1,169 @@
-"""Exact search of a source: the backend shortlists rows, and the host ranks them."""
+"""Exact search of a source: the backend shortlists pairs, and the host ranks them in float64."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import islice
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.backends.contract import Queries, Shortlister
-from lance_cuvs.backends.memory import Budget
+from lance_cuvs.backends.contract import Backend, Queries, SearchShape, Shortlister
+from lance_cuvs.backends.request import Request
 from lance_cuvs.backends.selector import Choice, choose
-from lance_cuvs.build.costs import cpu_seconds
-from lance_cuvs.build.encode.plan import EncodingPlan, plan_encoding
 from lance_cuvs.build.resources import Resources
 from lance_cuvs.build.tally import Tally
-from lance_cuvs.lance_io.source import Bundle, Job, Source, Task, split
+from lance_cuvs.lance_io.source import Job, Source
 from lance_cuvs.lance_io.source.drawing import draw_rows
-from lance_cuvs.model import ModelShape
-from lance_cuvs.model.quantizers.flat import FlatQuantizer
-from lance_cuvs.numerics.arrays import Floats
+from lance_cuvs.lance_io.source.filtering import RowSet
+from lance_cuvs.numerics.arrays import mapped
 from lance_cuvs.numerics.metric import Metric
+from lance_cuvs.numerics.multivectors import MultivectorComparison, Multivectors, multivector_costs
+from lance_cuvs.numerics.pairs import Pairs, Vectors, costs_of
 from lance_cuvs.numerics.scaler import EXAMPLES
-from lance_cuvs.numerics.screening import unit_rows
-from lance_cuvs.runtime.errors import MemoryLimitError
+from lance_cuvs.numerics.screening import screen
+from lance_cuvs.runtime.device import Device
 from lance_cuvs.runtime.lanes import Lanes
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.report import DeviceReport, Report
 from lance_cuvs.runtime.threads import single_threaded_blas
-from lance_cuvs.runtime.wording import format_bytes
-from lance_cuvs.search.comparison import SCRATCH_BYTES
-from lance_cuvs.search.nearest import NearestRows
-from lance_cuvs.search.ranking import ENTRY_BYTES, Entries
+from lance_cuvs.search.plan import SearchPlan, cpu_seconds, plan_search
+from lance_cuvs.search.ranking import Entries, Ranking
 
-_FIRST_ROWS = 512
+Rows = tuple[NDArray[np.uint64], NDArray[Any]]
+"""Row ids, and those rows' vectors."""
+Task = Callable[[Job, Any], Tally]
+
+_ON_THE_CPU = "Multivectors are compared on the CPU."
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The rows that may be neighbours: the source's valid ones, and with a filter only `among`."""
+
+    source: Source
+    metric: Metric
+    among: RowSet | None = None
+
+    def read(self, job: Job, buffer: NDArray[Any], tally: Tally) -> Iterator[Rows]:
+        """Yield a job's rows, a batch at a time, at the start of `buffer`."""
+        for batch in self.source.read(job, buffer):
+            rows = buffer[: len(batch.row_ids)]
+            if self.among is not None:
+                passes, nulls = self.among.holds(batch.row_ids), batch.null_row_ids
+                rows = _moved_up(rows, passes)
+                batch = replace(
+                    batch,
+                    row_ids=batch.row_ids[passes],
+                    null_row_ids=nulls[self.among.holds(nulls)],
+                )
+            valid = tally.admit(batch, screen(rows, self.metric), filter_nan=True)
+            if len(row_ids := batch.row_ids[valid]):
+                tally.rows_compared += len(row_ids)
+                yield row_ids, rows if isinstance(valid, slice) else _moved_up(rows, valid)
+
+    @property
+    def most_rows(self) -> int:
+        """A bound on their number, which is at least 1."""
+        return max(self.source.num_rows if self.among is None else len(self.among), 1)
+
+    @cached_property
+    def examples(self) -> Vectors:
+        rows, _ = draw_rows(self.source, self.metric, EXAMPLES, 0, most_reads=32 * EXAMPLES)
+        return Vectors.of(rows, self.metric)
+
+    def shape(self, queries: int, k: int) -> SearchShape:
+        column = self.source.column
+        return SearchShape(self.metric, column.dimension, column.dtype, queries, k)
+
+
+def _moved_up(rows: NDArray[Any], kept: NDArray[np.bool_]) -> NDArray[Any]:
+    count = int(np.count_nonzero(kept))
+    if count < len(rows):
+        rows[:count] = rows[kept]
+    return rows[:count]
 
 
 @dataclass(frozen=True)
 class ExactSearch:
-    source: Source
-    metric: Metric
-    queries: NDArray[np.float64]
-    """The valid query vectors, as `(queries, dimension)`; of unit length for cosine."""
+    candidates: Candidates
+    queries: NDArray[Any] | Multivectors
+    """The valid queries, as `(queries, dimension)`, or for a column of multivectors as such."""
     k: int
-    among: NDArray[np.uint64] | None = None
-    """The ids, rising, of the only rows that may be neighbours."""
+    max_distance: float = np.inf
 
-    def admits(self, row_ids: NDArray[np.uint64]) -> NDArray[np.bool_]:
-        if self.among is None:
-            return np.ones(len(row_ids), bool)
-        return self.among.searchsorted(row_ids, "right") > self.among.searchsorted(row_ids)
+    @property
+    def source(self) -> Source:
+        return self.candidates.source
 
-    def compared(self, rows: Floats) -> Floats:
-        return unit_rows(rows) if self.metric.normalises else rows
+    @property
+    def metric(self) -> Metric:
+        return self.candidates.metric
+
+    @property
+    def matrix(self) -> NDArray[Any]:
+        """The queries, for a caller that has refused multivectors."""
+        assert not isinstance(self.queries, Multivectors)
+        return self.queries
+
+    @property
+    def shape(self) -> SearchShape:
+        queries = self.queries.vectors if isinstance(self.queries, Multivectors) else self.queries
+        return self.candidates.shape(len(queries), self.k)
+
+    def run(
+        self, backend: Backend, device: Device, plan: SearchPlan, on_rows: Callable[[int], object]
+    ) -> tuple[Entries, Tally]:
+        """Return each query's nearest rows. `on_rows` gets how many rows have been read so far."""
+        source, tally = self.source, Tally()
+        ranking = Ranking(len(self.queries), self.k, self.metric.highest_cost(self.max_distance))
+        tasks = source.all_tasks(
+            max(int(plan.batch_rows * self.shape.row_bytes / source.row_bytes), 1)
+        )
+        # Shuffled, because in sorted data each batch could beat all before it.
+        order = np.random.default_rng(0).permutation(len(tasks))
+        with (
+            single_threaded_blas(),
+            self._loaded(backend, device, plan.batch_rows, ranking) as (open_lane, task),
+            source.read_ahead(plan.ahead_bytes) as ahead,
+            Lanes(plan.lanes, open_lane) as lanes,
+        ):
+            for part in lanes.map(task, ahead.begin(tasks[at] for at in order)):
+                tally.add(part)
+                on_rows(tally.rows_read.total())
+        best = ranking.best()
+        if self.max_distance < np.inf:
+            best = best.at(self.metric.distances(best.costs) <= self.max_distance)
+        return best, tally
+
+    @contextmanager
+    def _loaded(
+        self, backend: Backend, device: Device, batch_rows: int, ranking: Ranking
+    ) -> Iterator[tuple[Callable[[], AbstractContextManager[Any]], Task]]:
+        """Load the queries. Give the functions that open a lane, and that do its tasks."""
+        shape, candidates = self.shape, self.candidates
+        if isinstance(self.queries, Multivectors):
+            comparison = MultivectorComparison(self.queries, self.k)
+            yield (
+                lambda: nullcontext(mapped((batch_rows, shape.dimension), shape.dtype)),
+                partial(_rank_multivectors, candidates, self.queries, comparison, ranking),
+            )
+            return
+        queries = Queries(shape, Vectors.of(self.queries, self.metric), candidates.examples)
+        with backend.load_queries(queries, device) as loaded:
+            task = partial(_rank_vectors, candidates, queries.vectors, ranking)
+            yield partial(loaded.shortlister, batch_rows), task
+
+    def costs(self, pairs: Pairs, rows: Rows, *, by_dot: bool) -> NDArray[np.float64]:
+        """Price pairs of a query and one of these valid rows. Multivectors repeat their ids."""
+        vectors = Vectors.of(rows[1], self.metric)
+        if isinstance(self.queries, Multivectors):
+            return multivector_costs(pairs, self.queries, Multivectors.by_row(vectors, rows[0])[0])
+        return costs_of(pairs, Vectors.of(self.queries, self.metric), vectors, by_dot=by_dot)
 
 
 def search_exactly(
@@ -65,127 +173,73 @@ def search_exactly(
 
     Costs are squared distances (between unit vectors, for cosine), or minus dot products.
     """
-    source, metric, tally = search.source, search.metric, Tally()
-    with tally.timing("total"):
-        count, dimension = search.queries.shape
-        shape = ModelShape(metric, count, FlatQuantizer(dimension), source.column.dtype)
-        choice = choose(resources.request, shape, cpu_seconds(shape, source.num_rows))
-        device = choice.devices[0]
-        plan = _plan(search, choice, shape, resources.limits.budget(device))
-        examples, _ = draw_rows(source, metric, EXAMPLES, 0, most_reads=32 * EXAMPLES)
-        by_dot = metric.by_dot
-        nearest = NearestRows(search.queries, search.compared(examples), search.k, by_dot)
-        shortlist = partial(_search_span, search, nearest, device.index is not None)
-        with (
-            single_threaded_blas(),
-            choice.backend.load_queries(Queries(metric, search.queries, examples), device) as held,
-            source.read_ahead(plan.ahead_bytes) as ahead,
-            Lanes(plan.lanes, partial(held.shortlister, plan.batch_rows)) as lanes,
-        ):
-            spans = iter(ahead.begin(_growing_spans(source, plan)))
-            for wave in (islice(spans, 1), spans):  # the first goes alone, to set the thresholds
-                for part in lanes.map(shortlist, wave):
-                    tally.add(part)
-                    progress("search", tally.rows_read.total(), source.num_rows)
-        best = nearest.best()
+    source, shape, started = search.source, search.shape, time.perf_counter()
+    request = Request("cpu", {}) if source.column.multivector else resources.request
+    choice = choose(request, shape, cpu_seconds(shape, source.num_rows))
+    device = choice.devices[0]
+    plan = plan_search(choice.backend, shape, device, resources.limits.budget(device), source)
+    best, tally = search.run(
+        choice.backend, device, plan, lambda rows: progress("search", rows, source.num_rows)
+    )
+    tally.seconds["total"] = time.perf_counter() - started
     tally.traffic.update(source.meter.since_last())
-    return best, _report(choice, tally)
+    return best, _report(search, choice, tally)
 
 
-def require_ranking_memory(search: ExactSearch, places: int, budget: Budget, remedy: str) -> int:
-    """Return the host memory left after ranking `places` rows a query. Raise if they do not fit."""
-    count = len(search.queries)
-    need = count * places * ENTRY_BYTES + 3 * search.queries.nbytes
-    if need > budget.allowed.host:
-        raise MemoryLimitError(
-            f"Ranking {places:,} rows for each of {count:,} queries needs {format_bytes(need)} "
-            f"of host memory, but {format_bytes(budget.allowed.host)} is allowed and free; pass "
-            f"fewer queries at a time, {remedy}."
-        )
-    return budget.allowed.host - need
-
-
-def _plan(search: ExactSearch, choice: Choice, shape: ModelShape, budget: Budget) -> EncodingPlan:
-    """Plan the shortlisters as encoders, in half the host's memory. Ranking gets the rest."""
-    remedy = "lower k, or raise host_memory_limit"
-    half = require_ranking_memory(search, search.k, budget, remedy) // 2
-    try:
-        plan = plan_encoding(
-            choice.backend, shape, choice.devices[0], Budget(replace(budget.allowed, host=half)),
-            num_vectors=search.source.num_rows, batch_size=None, shard_rows=0,
-            is_remote=search.source.is_remote,
-        )  # fmt: skip
-    except MemoryLimitError:
-        on_gpu = (
-            f" and {format_bytes(budget.allowed.device)} on the GPU"
-            if budget.allowed.device
-            else ""
-        )
-        raise MemoryLimitError(
-            f"A search for {shape.num_partitions:,} queries does not fit in "
-            f"{format_bytes(budget.allowed.host)} on the host{on_gpu}; raise host_memory_limit"
-            f"{' or memory_limit' if on_gpu else ''}, or pass fewer queries at a time."
-        ) from None
-    return replace(plan, lanes=min(plan.lanes, max(half // SCRATCH_BYTES, 1)))
-
-
-def _growing_spans(source: Source, plan: EncodingPlan) -> Iterator[Task]:
-    """Yield every row once, in spans that start small and grow.
-
-    The lanes then never hold many more rows than their thresholds were drawn from.
-
-    The order is shuffled, because in sorted data each batch could beat all before it.
-    """
-    whole = source.all_tasks(plan.batch_rows)
-    given = 0
-    for at in np.random.default_rng(0).permutation(len(whole)):
-        rest = whole[at]
-        if isinstance(rest, Bundle):
-            spans = [part.extent for part in rest.parts]
-            yield from source.tasks(spans, max(given // plan.lanes, _FIRST_ROWS))
-            given += rest.rows
-            continue
-        rest = rest.extent
-        while rest.rows:
-            span = next(split([rest], max(given // plan.lanes, _FIRST_ROWS)))
-            rest, given = replace(rest, start=span.stop), given + span.rows
-            yield span
-
-
-def _search_span(
-    search: ExactSearch,
-    nearest: NearestRows,
-    uploads: bool,
-    span: Job,
-    shortlister: Shortlister,
+def _rank_vectors(
+    candidates: Candidates, queries: Vectors, ranking: Ranking, job: Job, shortlister: Shortlister
 ) -> Tally:
-    tally, started = Tally(), time.perf_counter()
-    for batch in search.source.read(span, shortlister.buffer):
-        if not (count := len(batch.row_ids)):
-            tally.admit(batch, np.empty(0, np.uint8), filter_nan=True)
-            continue
-        with tally.timing("lanes_sifting"):
-            status, shortlisted = shortlister.shortlist(count, nearest.thresholds())
-        tally.admit(batch, status, filter_nan=True)
-        if uploads:
-            tally.bytes_uploaded += shortlister.buffer[:count].nbytes
-        with tally.timing("lanes_ranking"):
-            shortlist = np.flatnonzero(shortlisted)
-            shortlist = shortlist[
-                (status[shortlist] == 0) & search.admits(batch.row_ids[shortlist])
-            ]
-            for block in nearest.blocks(len(shortlist)):
-                rows = search.compared(shortlister.buffer[shortlist[block]])
-                tally.rechecked += nearest.offer(rows, batch.row_ids[shortlist[block]])
-    tally.seconds["lanes_reading"] = time.perf_counter() - started - sum(tally.seconds.values())
+    tally, metric, started = Tally(), candidates.metric, time.perf_counter()
+    for row_ids, values in candidates.read(job, shortlister.buffer, tally):
+        rows, is_priced = Vectors.of(values, metric), np.zeros(len(values), bool)
+        with tally.timing("lanes_computing"):
+            for pairs in shortlister.shortlists(rows, row_ids, ranking.thresholds):
+                with tally.timing("lanes_ranking"):
+                    costs = costs_of(pairs, queries, rows, by_dot=metric.by_dot)
+                    ranking.offer(Entries(pairs.queries, costs, row_ids[pairs.rows]))
+                    is_priced[pairs.rows] = True
+        tally.rechecked += int(np.count_nonzero(is_priced))
+    computing = tally.seconds.pop("lanes_computing", 0)
+    tally.seconds["lanes_sifting"] = computing - tally.seconds["lanes_ranking"]
+    tally.seconds["lanes_reading"] = time.perf_counter() - started - computing
     return tally
 
 
-def _report(choice: Choice, tally: Tally) -> Report:
-    device, valid = choice.devices[0], tally.rows_read.total() - tally.left_out.total()
-    used = DeviceReport(device.id, device.name, valid, tally.bytes_uploaded, tally.seconds["total"])
-    return tally.added_to(
-        choice.report([used]),
-        rows_indexed=valid,
-        notes=[],  # a backend's caveats are about training and encoding
-    )
+def _rank_multivectors(
+    candidates: Candidates,
+    queries: Multivectors,
+    comparison: MultivectorComparison,
+    ranking: Ranking,
+    job: Job,
+    buffer: NDArray[Any],
+) -> Tally:
+    tally = Tally()
+    for owners, values in _whole_rows(candidates.read(job, buffer, tally)):
+        rows, row_ids = Multivectors.by_row(Vectors(values).of_unit_length(), owners)
+        for pairs in comparison.shortlists(rows, ranking.thresholds):
+            costs = multivector_costs(pairs, queries, rows)
+            ranking.offer(Entries(pairs.queries, costs, row_ids[pairs.rows]))
+    return tally
+
+
+def _whole_rows(batches: Iterator[Rows]) -> Iterator[Rows]:
+    """Cut batches of vectors between rows, as a row's vectors may go on in the next."""
+    rest: Rows | None = None
+    for batch in batches:
+        parts = [batch] if rest is None else [rest, batch]
+        owners, values = (np.concatenate(each) for each in zip(*parts, strict=True))
+        last = len(owners) - int(np.count_nonzero(owners == owners[-1]))
+        if last:
+            yield owners[:last], values[:last]
+        rest = owners[last:], values[last:]
+    if rest:
+        yield rest
+
+
+def _report(search: ExactSearch, choice: Choice, tally: Tally) -> Report:
+    device, rows = choice.devices[0], tally.rows_compared
+    tally.bytes_uploaded = 0 if device.index is None else rows * search.shape.row_bytes
+    used = DeviceReport(device.id, device.name, rows, tally.bytes_uploaded, tally.seconds["total"])
+    # A backend's caveats are about training and encoding.
+    notes = [_ON_THE_CPU] if search.source.column.multivector else []
+    return tally.added_to(choice.report([used]), rows_indexed=rows, notes=notes)

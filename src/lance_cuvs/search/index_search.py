@@ -15,14 +15,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.artifact import StoredArtifact
+from lance_cuvs.backends.contract import Queries, SearchShape
+from lance_cuvs.backends.cpu.shortlister import HostQueries
 from lance_cuvs.model import Model
 from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.numerics.comparison import QUERIES_AT_ONCE, Comparison
+from lance_cuvs.numerics.pairs import Vectors, costs_of
 from lance_cuvs.numerics.scaler import EXAMPLES, Scaler
+from lance_cuvs.numerics.screening import widened
 from lance_cuvs.runtime.lanes import Lanes
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.threads import stage_threads
-from lance_cuvs.search.comparison import QUERIES_AT_ONCE, Comparison
-from lance_cuvs.search.nearest import NearestRows
 from lance_cuvs.search.ranking import Entries, Ranking
 
 _GROUP_BYTES = 256 << 20
@@ -98,9 +101,11 @@ class IndexSearch:
             for block in comparison.blocks(len(row_ids)):
                 thresholds = self._thresholds(queries, settings)
                 rows = decoder.rows(codes[block])
-                entries = comparison.contenders(rows, row_ids[block], thresholds, self._k)[1]
-                if len(entries.costs):
-                    self._ranking.offer(entries._replace(queries=rankings[entries.queries]))
+                pairs = comparison.contenders(rows, row_ids[block], thresholds, self._k)
+                asking, offered = (Vectors(np.ascontiguousarray(each)) for each in (vectors, rows))
+                costs = costs_of(pairs, asking, offered, by_dot=decoder.by_dot)
+                found = row_ids[block][pairs.rows]
+                self._ranking.offer(Entries(rankings[pairs.queries], costs, found))
         return len(row_ids)
 
     def _thresholds(
@@ -113,12 +118,14 @@ class IndexSearch:
 
 def _nearest_partitions(model: Model, queries: NDArray[np.float64], count: int) -> NDArray[np.intp]:
     """Return each query's nearest partitions, nearest first, as `(queries, count)`."""
-    centroids = model.centroids
-    nearest = NearestRows(queries, centroids, count, model.metric.by_dot)
-    ids = np.arange(len(centroids), dtype=np.uint64)
-    for block in nearest.blocks(len(ids)):
-        nearest.offer(centroids[block], ids[block])
-    return nearest.best().row_ids.astype(np.intp).reshape(len(queries), count)
+    asking, centroids = Vectors(queries), Vectors(widened(model.centroids))
+    shape = SearchShape(model.metric, queries.shape[1], queries.dtype, len(queries), count)
+    loaded = HostQueries(Queries(shape, asking, centroids[:: -(-len(centroids) // EXAMPLES)]))
+    ids, ranking = np.arange(len(centroids), dtype=np.uint64), Ranking(len(queries), count)
+    for pairs in loaded.shortlists(centroids, ids, ranking.thresholds):
+        costs = costs_of(pairs, asking, centroids, by_dot=model.metric.by_dot)
+        ranking.offer(Entries(pairs.queries, costs, ids[pairs.rows]))
+    return ranking.best().row_ids.astype(np.intp).reshape(len(queries), count)
 
 
 def _shard_groups(stored: StoredArtifact, num_partitions: int) -> Iterator[list[_Shard]]:

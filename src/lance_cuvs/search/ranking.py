@@ -8,12 +8,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-ENTRY_BYTES = 128
-"""The peak memory for each place of a ranking, which is reached while merging."""
+from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.runtime.threads import MAX_THREADS, run_blocks
+
+ENTRY_BYTES = 80
+"""The peak memory for each place of a ranking: its heap's, and the results' with their copies."""
+_NO_ROW = np.iinfo(np.int64).max
+_FEWEST_IN_STRIPE, _FEWEST_FOR_THREADS = 1024, 1 << 16
+"""The fewest queries that share a lock, and the fewest entries that repay several threads."""
 
 
 class Entries(NamedTuple):
-    queries: NDArray[np.intp]
+    queries: NDArray[np.signedinteger]
     costs: NDArray[np.float64]
     row_ids: NDArray[np.uint64]
 
@@ -37,44 +43,56 @@ class Entries(NamedTuple):
 
 
 class Ranking:
-    """Keeps each query's `k` cheapest rows. Safe to share between threads.
+    """Keeps each query's `k` cheapest rows, up to a cost of `highest`. Threads may share it.
 
     Ties go to the lowest row id, so the order of offers does not matter.
     """
 
-    def __init__(self, num_queries: int, k: int) -> None:
-        self.thresholds = np.full(num_queries, np.inf)
+    def __init__(self, num_queries: int, k: int, highest: float = np.inf) -> None:
+        self.thresholds = np.full(num_queries, highest)
         """An upper bound on each query's k-th cost. They only fall, so reading needs no lock."""
-        self._k = k
-        self._last_ids = np.zeros(num_queries, np.uint64)
-        self._kept = Entries(np.empty(0, np.intp), np.empty(0), np.empty(0, np.uint64))
-        self._offered: list[Entries] = []
-        self._num_offered = 0
-        self._lock = threading.Lock()
+        self._costs = np.full((num_queries, k), highest)
+        self._row_ids = np.full((num_queries, k), _NO_ROW)
+        self._stripe = max(-(-num_queries // MAX_THREADS), _FEWEST_IN_STRIPE)
+        self._locks = [threading.Lock() for _ in range(0, num_queries, self._stripe)]
 
     def offer(self, entries: Entries) -> None:
-        queries, costs, row_ids = entries
-        with self._lock:
-            thresholds = self.thresholds[queries]
-            better = (costs < thresholds) | (costs == thresholds) & (
-                row_ids < self._last_ids[queries]
-            )
-            self._offered.append(entries.at(better))
-            self._num_offered += len(self._offered[-1].costs)
-            # A merge sorts all that is kept, so it waits until enough has come to repay that.
-            if 3 * self._num_offered > len(self._kept.costs):
-                self._merge()
+        """Rank entries, none of which was offered before."""
+        from lance_cuvs.numerics import compiler, search_kernels
+
+        if not len(entries.costs):
+            return
+        queries = np.ascontiguousarray(entries.queries, np.int32)
+        costs = np.ascontiguousarray(entries.costs, np.float64)
+        row_ids = np.ascontiguousarray(entries.row_ids, np.uint64).view(np.int64)
+        count, k = self._costs.shape
+
+        def offer(stripe: int) -> None:
+            first = stripe * self._stripe
+            with self._locks[stripe]:
+                compiler.run(
+                    search_kernels.offer_entries, queries=queries, costs=costs, row_ids=row_ids,
+                    count=len(costs), first=first, last=min(first + self._stripe, count), k=k,
+                    kept_costs=self._costs, kept_ids=self._row_ids, thresholds=self.thresholds,
+                )  # fmt: skip
+
+        stripes = range(int(queries.min()) // self._stripe, int(queries.max()) // self._stripe + 1)
+        if len(costs) >= _FEWEST_FOR_THREADS:
+            return run_blocks(offer, stripes)
+        for stripe in stripes:
+            offer(stripe)
 
     def best(self) -> Entries:
-        """Return the rows that are kept: query by query, cheapest first."""
-        with self._lock:
-            self._merge()
-            return self._kept
+        """Return the rows that are kept: query by query, cheapest first. No offer may be open."""
+        costs, row_ids = self._costs, self._row_ids
 
-    def _merge(self) -> None:
-        entries = Entries.joined([self._kept, *self._offered])
-        self._offered, self._num_offered = [], 0
-        entries = entries.at(np.lexsort((entries.row_ids, entries.costs, entries.queries)))
-        places = entries.places()
-        self._kept, last = entries.at(places < self._k), entries.at(places == self._k - 1)
-        self.thresholds[last.queries], self._last_ids[last.queries] = last.costs, last.row_ids
+        def sort(part: slice) -> None:
+            # Worst first, which is still a heap.
+            order = np.lexsort((row_ids[part], costs[part]))[:, ::-1]
+            for each in (costs, row_ids):
+                each[part] = np.take_along_axis(each[part], order, axis=1)
+
+        run_blocks(sort, slices(len(costs), self._stripe))
+        is_kept = row_ids[:, ::-1] != _NO_ROW
+        queries = np.repeat(np.arange(len(costs)), np.count_nonzero(is_kept, axis=1))
+        return Entries(queries, costs[:, ::-1][is_kept], row_ids[:, ::-1][is_kept].view(np.uint64))

@@ -44,7 +44,6 @@ class LiveIndex:
     segments: dict[str, LiveSegment]
     """The index's segments by UUID, in the manifest's order."""
     target_partition_size: int | None
-    is_hamming: bool
     hints: dict[str, str]
     """The runtime hints. Like the details above, they come from the first segment."""
 
@@ -69,7 +68,6 @@ def live_indexes(snapshot: Snapshot) -> dict[str, LiveIndex]:
                 _sizes(each.details),
                 {part.uuid: _segment(part, present) for part in each.segments},
                 each.details.get("target_partition_size"),
-                each.details.get("metric_type") == "HAMMING",
                 each.details.get("runtime_hints") or {},
             )
             for each in snapshot.dataset.describe_indices()

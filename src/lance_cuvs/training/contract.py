@@ -30,6 +30,8 @@ class TrainingOptions:
     """Centroids to use instead of training any."""
     notes: list[str] = field(default_factory=list)
     """The report's notes, to which each refinement that changed the model adds a sentence."""
+    on_bits: bool = False
+    """Whether every component is 0 or 1, as those of the centroids then must be."""
 
 
 SHORTLIST = 8

@@ -19,6 +19,8 @@ The rest of Lance's range is left for chance and for growth.
 """
 _NUDGE = 0.02
 """How far the halves of a split lie from its centroid, as a share of its rows' usual distance."""
+_BIT_NUDGE = 0.25
+"""The same for each bit, which flips about one in 40 when the halves are rounded."""
 _MOST_MOVES = 64
 
 
@@ -40,7 +42,7 @@ def even_out(partitions: Partitions, step: Step, metric: Metric, rng: np.random.
             if metric.by_dot:  # the halves must stay equally long
                 way -= centre * (way @ centre) / (centre @ centre or 1)
             distance = np.sqrt(step.errors[0, large] / sizes[large])
-            way *= _NUDGE * distance / (np.linalg.norm(way) or 1)
+            way *= _BIT_NUDGE if metric.on_bits else _NUDGE * distance / (np.linalg.norm(way) or 1)
             centroids[small], centroids[large] = centre + way, centre - way
         partitions.adopt(centroids)
         step = partitions.step()

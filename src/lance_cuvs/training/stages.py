@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.model import ModelShape
+from lance_cuvs.training.bits import round_to_bits
 from lance_cuvs.training.contract import Trained, TrainingOptions
 from lance_cuvs.training.evenness import even_out
 from lance_cuvs.training.groups import Groups, run_two_levels, start_from
@@ -63,6 +64,8 @@ def fit_partitions(
             partitions, size, balanced=True, max_iters=most, rng=rng, on_iteration=on_iteration,
             fewest_seeds=_THEIR_FEWEST_SEEDS if is_grown else _FEWEST_PARTITION_SEEDS,
         )  # fmt: skip
+    if options.on_bits:
+        return round_to_bits(partitions, step, shape, rng), iterations
     step = repair(partitions, step, rng)
     if shape.graph:
         return even_out(partitions, step, shape.metric, rng), iterations

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from lance_cuvs.backends.cuda.cost_bounds import LARGEST_HALF
 from lance_cuvs.numerics.screening import MIN_LENGTH
 from lance_cuvs_jit.kernels import ptx
 from lance_cuvs_jit.kernels.ptx import (
@@ -21,7 +22,7 @@ from lance_cuvs_jit.kernels.ptx import (
     cuda,
     device,
 )
-from lance_cuvs_jit.tiling import BLOCK_THREADS, BLOCK_WARPS, LARGEST_HALF
+from lance_cuvs_jit.tiling import BLOCK_THREADS, BLOCK_WARPS
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 

@@ -2,6 +2,7 @@
 
 import math
 
+from lance_cuvs.backends.cuda.cost_bounds import LARGEST_HALF
 from lance_cuvs.numerics.screening import MAX_MAGNITUDE, MIN_LENGTH, RowStatus
 from lance_cuvs_jit.kernels import ptx
 from lance_cuvs_jit.kernels.ptx import (
@@ -19,7 +20,7 @@ from lance_cuvs_jit.kernels.ptx import (
     device,
     f32,
 )
-from lance_cuvs_jit.tiling import BLOCK_WARPS, LARGEST_HALF, PADDING_BIAS, PANEL_WIDTH
+from lance_cuvs_jit.tiling import BLOCK_WARPS, PADDING_BIAS, PANEL_WIDTH
 
 _NON_FINITE, _ZERO_NORM = int(RowStatus.NON_FINITE), int(RowStatus.ZERO_NORM)
 _TOO_LARGE = int(RowStatus.TOO_LARGE)

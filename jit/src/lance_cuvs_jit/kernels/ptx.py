@@ -214,6 +214,9 @@ def rounded(value: float, itemsize: int) -> float:
     return _to_half(value) if itemsize == 2 else np.float64(f32(value)) if itemsize == 4 else value
 
 
+product = _instruction("mul.rn.f64 $0, $1, $2;", "d", "dd", pure=True)
+"""Multiply and round, as the host does. A plain product could be fused with the next sum."""
+
 # numba would work these out in 64 bits.
 floor = _instruction("cvt.rmi.f32.f32 $0, $1;", "f", "f", pure=True)
 quotient = _instruction("div.u32 $0, $1, $2;", "r", "rr", pure=True)

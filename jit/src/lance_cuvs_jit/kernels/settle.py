@@ -2,6 +2,7 @@
 
 import math
 
+from lance_cuvs.backends.cuda.cost_bounds import LARGEST_HALF
 from lance_cuvs_jit.kernels import ptx
 from lance_cuvs_jit.kernels.ptx import (
     WARP,
@@ -11,20 +12,19 @@ from lance_cuvs_jit.kernels.ptx import (
     I32Address,
     I32s,
     Int,
-    Real,
     U8s,
     cuda,
     device,
     f32,
     i32,
 )
-from lance_cuvs_jit.tiling import BLOCK_THREADS, GROUPS, LARGEST_HALF
+from lance_cuvs_jit.tiling import BLOCK_THREADS, GROUPS
 
 _COMPONENTS_PER_CHECK = 64
 
 
 @device
-def score_error(
+def _score_error(
     length: float, loss: float, longest: float, bias: float, maxima: F32s, dimension: int
 ) -> float:
     """The most that a row's score can be out by, for any centroid no longer than `longest`."""
@@ -122,7 +122,7 @@ def find_close(
         # By the triangle inequality no longer centroid is nearer than the leader.
         longest = min(longest, f32(2) * lengths[row] + centroid_lengths[leader])
         bias = longest * longest / f32(2) if longest < f32(1e18) else f32(math.inf)
-    floor = top - f32(2) * score_error(lengths[row], losses[row], longest, bias, maxima, dimension)
+    floor = top - f32(2) * _score_error(lengths[row], losses[row], longest, bias, maxima, dimension)
     valid = row < count and status[row] == 0
     # Negated, so that a bound that overflowed to NaN keeps every candidate.
     close = valid and not best[slot] < floor and shortlist[slot] < num_centroids
@@ -179,29 +179,3 @@ def settle(
             )  # fmt: skip
         if lane == 0:
             labels[row] = label
-
-
-def mark_within(
-    count: Int,
-    dimension: Int,
-    by_dot: Int,
-    status: U8s,
-    lengths: F32s,
-    losses: F32s,
-    maxima: F32s,
-    largest_bias: Real,
-    best: F32s,
-    marks: U8s,
-) -> None:
-    """Mark the rows that may be within a query's threshold (see `QueryScaler`), a thread each."""
-    row = cuda.blockIdx.x * BLOCK_THREADS + cuda.threadIdx.x
-    if row >= count:
-        return
-    top, length = best[row * GROUPS], lengths[row]
-    for group in range(1, GROUPS):
-        top = max(top, best[row * GROUPS + group])
-    needed = f32(0) if by_dot else length * length / f32(2)
-    error = score_error(
-        length, losses[row], maxima[0], f32(largest_bias) + needed, maxima, dimension
-    )
-    marks[row] = status[row] == 0 and not top + error < needed

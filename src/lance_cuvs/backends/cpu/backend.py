@@ -10,16 +10,16 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.backends.contract import Encoded, KernelCache, Memory, Queries
+from lance_cuvs.backends.contract import Encoded, KernelCache, Memory, Queries, SearchShape
 from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions
 from lance_cuvs.backends.cpu.graph_steps import HostSteps, steps_bytes
 from lance_cuvs.backends.cpu.sample import HostSample
+from lance_cuvs.backends.cpu.shortlister import HostQueries, searching_memory
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.model.quantizers.base import NARROWEST_CODED, Coder
 from lance_cuvs.numerics.arrays import Floats, mapped, slices
-from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.nearest import Nearest, scratch_bytes
-from lance_cuvs.numerics.screening import as_points, screen
+from lance_cuvs.numerics.screening import as_points, screen, widened
 from lance_cuvs.runtime.device import CPU, Device, DeviceRows
 from lance_cuvs.runtime.threads import Threads, open_threads, single_threaded_blas
 from lance_cuvs.training.contract import Trained, TrainingOptions
@@ -37,11 +37,12 @@ class CpuBackend:
     group_size = 256
     kernel_cache: KernelCache | None = None
     caveats: tuple[str, ...] = ()
+    searching_memory = staticmethod(searching_memory)
 
     def devices(self) -> list[Device]:
         return [CPU]
 
-    def prepare(self, shape: ModelShape, device: Device) -> None:
+    def prepare(self, shape: ModelShape | SearchShape, device: Device) -> None:
         """Do nothing: the CPU needs no preparation."""
 
     def training_memory(
@@ -72,13 +73,13 @@ class CpuBackend:
     @contextmanager
     def load(self, model: Model, device: Device) -> Iterator[_LoadedModel]:
         with single_threaded_blas():
-            partitions = Nearest(model.centroids[None], by_dot=model.metric.by_dot)
+            partitions = Nearest(widened(model.centroids)[None], by_dot=model.metric.by_dot)
             yield _LoadedModel(model.shape, partitions, model.quantizer.coder(model, np))
 
     @contextmanager
-    def load_queries(self, queries: Queries, device: Device) -> Iterator[_LoadedQueries]:
+    def load_queries(self, queries: Queries, device: Device) -> Iterator[HostQueries]:
         with single_threaded_blas():
-            yield _LoadedQueries(queries)
+            yield HostQueries(queries)
 
     @contextmanager
     def graph_steps(self, rows: int, device: Device, most_bytes: int) -> Iterator[HostSteps]:
@@ -87,12 +88,12 @@ class CpuBackend:
 
 
 def _float64_model_bytes(shape: ModelShape) -> int:
-    return 8 * (shape.num_partitions + shape.sub_spaces.size) * shape.dimension
+    return 8 * (shape.num_partitions + shape.sub_spaces.size) * shape.components
 
 
 def _thread_bytes(shape: ModelShape) -> int:
     arrays = 8 if shape.quantizer.codes == "search" else 6
-    return arrays * 8 * VALUES_PER_TASK + scratch_bytes(shape.dimension)
+    return arrays * 8 * VALUES_PER_TASK + scratch_bytes(shape.components)
 
 
 class HostLoader:
@@ -159,7 +160,7 @@ class _Encoder:
         codes = np.zeros((rows, shape.code_bytes), np.uint8)
         rechecked = 0
         valid = np.flatnonzero(status == 0)
-        stride = max(1, VALUES_PER_TASK // max(shape.dimension, NARROWEST_CODED))
+        stride = max(1, VALUES_PER_TASK // max(shape.components, NARROWEST_CODED))
         for part in slices(len(valid), stride):
             block = valid[part]
             points = as_points(self.buffer[block], shape.metric)
@@ -169,29 +170,3 @@ class _Encoder:
                 codes[block], settled_codes = self.model.coder.encode(points, labels)
             rechecked += int((settled if settled_codes is None else settled | settled_codes).sum())
         return Encoded(partition_ids, codes, status, rechecked)
-
-
-@dataclass
-class _LoadedQueries:
-    queries: Queries
-
-    @contextmanager
-    def shortlister(self, batch_rows: int) -> Iterator[_Shortlister]:
-        examples = self.queries.examples
-        yield _Shortlister(
-            self.queries.metric, mapped((batch_rows, examples.shape[1]), examples.dtype)
-        )
-
-
-@dataclass
-class _Shortlister:
-    """A shortlister that keeps every valid row: the host's ranking would repeat its arithmetic."""
-
-    metric: Metric
-    buffer: Floats
-
-    def shortlist(
-        self, count: int, thresholds: NDArray[np.float64]
-    ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
-        status = screen(self.buffer[:count], self.metric)
-        return status, status == 0

@@ -189,11 +189,11 @@ class HostSteps:
 
 def steps_bytes(shape: ModelShape, rows: int) -> int:
     """Return the most memory that a partition's points, lists and threads take."""
-    point = (shape.dimension + 2 * vector_lanes()) * (
+    point = (shape.components + 2 * vector_lanes()) * (
         1 if shape.quantizer.index_type == "IVF_SQ" else 4
     )
     lists = 2 * 8 * CANDIDATES
-    scratch = 32 * max(_CACHED_VALUES, tile_rows() * shape.dimension)
+    scratch = 32 * max(_CACHED_VALUES, tile_rows() * shape.components)
     return rows * (point + max(point // 4 + lists // 4, lists) + 48) + stage_threads() * scratch
 
 

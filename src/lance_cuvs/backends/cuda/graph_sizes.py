@@ -23,6 +23,7 @@ KERNEL_THREADS = {
     "prune": CANDIDATES,
     **dict.fromkeys(["link_back", "list_rows", "rank_probes", "count_askers"], THREADS),
     **dict.fromkeys(["lay_tiles", "place_askers", "store_points", "average_points"], THREADS),
+    **dict.fromkeys(["store_vectors", "fill_lists", "list_pairs"], THREADS),
 }
 STAGING_BYTES = 8 << 20
 """The GPU's buffer for rows on their way in, and for neighbours on their way out."""
@@ -39,6 +40,6 @@ def least_device_bytes(rows: int) -> int:
 
 def linking_memory(shape: ModelShape, rows: int) -> Memory:
     """Return the most that a partition takes: its points, and the lists of two steps."""
-    point, lists = 2 * PANEL_WIDTH * panels_of(shape.dimension), 2 * 8 * CANDIDATES
+    point, lists = 2 * PANEL_WIDTH * panels_of(shape.components), 2 * 8 * CANDIDATES
     # Before those, the early rows have a copy and lists, or k-means has its sample.
     return Memory(0, rows * (point + max((point + lists) // 4, lists)) + least_device_bytes(rows))

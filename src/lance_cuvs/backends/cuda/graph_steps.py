@@ -140,7 +140,7 @@ class DeviceSteps:
         counts = memory.small(num_cells + 1, np.int32)  # the last is that of the tiles
         # In one round a row is in one tile, so no two threads share a list.
         for rank in range(probes.length):
-            own = DeviceArray(labels.pointer + 4 * rank * count, labels.dtype, count)
+            own = labels.after(rank * count)
             grouping = {"labels": own, "count": count, "counts": counts}
             for array, byte in ((counts, 0), (askers, 0xFF), (tile_cells, 0xFF)):
                 self._workspace.fill(array.pointer, array.nbytes, byte)
@@ -193,7 +193,7 @@ class DeviceSteps:
             targets=targets.values, target_biases=target_biases, num_targets=targets.count,
             panels=points.panels, among=among, in_cells=bool(cells),
             **cells or dict.fromkeys(["askers", "tile_cells", "members", "starts"]),
-            lists=lists.keys, length=lists.length,
+            by_place=False, lists=lists.keys, length=lists.length,
         )  # fmt: skip
 
     def _downloaded(self, lists: DeviceLists, width: int, limit: int) -> NDArray[np.int32]:

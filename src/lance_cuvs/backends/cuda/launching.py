@@ -35,9 +35,20 @@ class DeviceArray(NamedTuple):
     def of(cls, workspace: Workspace, values: NDArray[Any], dtype: DTypeLike) -> DeviceArray:
         return cls(workspace.to_device(values, dtype), np.dtype(dtype), values.size)
 
+    @classmethod
+    def several(cls, workspace: Workspace, *parts: tuple[int, DTypeLike]) -> list[DeviceArray]:
+        """Allocate arrays of these sizes and types together, as each free waits for the GPU."""
+        size = sum(size * np.dtype(dtype).itemsize + _ALIGNMENT for size, dtype in parts)
+        return cls.empty(workspace, size, np.uint8).carve(*parts)
+
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    def after(self, start: int) -> DeviceArray:
+        return DeviceArray(
+            self.pointer + start * self.dtype.itemsize, self.dtype, self.size - start
+        )
 
     def carve(self, *parts: tuple[int, DTypeLike]) -> list[DeviceArray]:
         """Cut aligned arrays of these sizes and types from the start, so one copy moves all."""

@@ -125,13 +125,13 @@ def plan_encoding(
         ("batch_rows", _FEWEST_BATCH_ROWS),
     ]
     for name, floor in floors:
-        plan = budget.fit(plan, need, name, _halvings(getattr(plan, name), floor))
+        plan = budget.fit(plan, need, name, halvings(getattr(plan, name), floor))
     budget.require("Encoding", need(plan))
     return replace(plan, spare_host_bytes=max(spare(plan), 0))
 
 
-def _halvings(size: int, floor: int) -> list[int]:
-    return [size] if size <= floor else [size, *_halvings(max(size // 2, floor), floor)]
+def halvings(size: int, floor: int) -> list[int]:
+    return [size] if size <= floor else [size, *halvings(max(size // 2, floor), floor)]
 
 
 def _left_by_writing(plan: EncodingPlan, shape: ModelShape) -> int:

@@ -20,7 +20,8 @@ from lance_cuvs.build.encode.plan import plan_encoding
 from lance_cuvs.build.tally import Tally, refuse_too_large
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.numerics.arrays import Floats, from_bytes
-from lance_cuvs.numerics.matrices import to_matrix
+from lance_cuvs.numerics.matrices import to_bytes_matrix, to_matrix
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.screening import RowStatus
 from lance_cuvs.runtime.device import Device, DeviceRows
 from lance_cuvs.runtime.errors import InvalidArgumentError
@@ -41,7 +42,7 @@ class _Input:
 
 
 def encode_in_memory(vectors: Any, model: Model, request: Request) -> pa.Table:
-    given, tally = _input(vectors), Tally()
+    given, tally = _input(vectors, model.metric), Tally()
     model = model.for_vectors("vectors", given.dimension, given.rows.dtype)
     shape = model.shape
     partition_ids = np.zeros(given.count, np.uint32)
@@ -69,7 +70,7 @@ def encode_in_memory(vectors: Any, model: Model, request: Request) -> pa.Table:
                 encoded = encoder.encode(rows.slice(start, stop))
             else:
                 encoder.buffer[: stop - start] = rows[start:stop]
-                if given.nulls is not None:
+                if given.nulls is not None and not shape.metric.on_bits:
                     encoder.buffer[: stop - start][given.nulls[start:stop]] = np.nan
                 encoded = encoder.encode(stop - start)
             partition_ids[start:stop], codes[start:stop] = encoded.partition_ids, encoded.codes
@@ -102,7 +103,7 @@ def _typed(codes: NDArray[np.uint8], shape: ModelShape) -> pa.Array:
     return pa.StructArray.from_arrays(columns, fields=shape.fields) if columns[1:] else columns[0]
 
 
-def _input(vectors: Any) -> _Input:
+def _input(vectors: Any, metric: Metric) -> _Input:
     if interface := getattr(vectors, "__cuda_array_interface__", None):
         try:
             from lance_cuvs.backends.cuda.arrays import borrow
@@ -110,7 +111,7 @@ def _input(vectors: Any) -> _Input:
             raise import_failure("jit", error) from error
         rows, device = borrow("vectors", interface)
         return _Input(rows, rows.count, rows.dimension, device=device)
-    matrix, nulls = to_matrix("vectors", vectors)
+    matrix, nulls = (to_bytes_matrix if metric.on_bits else to_matrix)("vectors", vectors)
     if matrix.ndim != 2:
         raise InvalidArgumentError(
             f"vectors has shape {matrix.shape}; pass (rows, dimension), or for one vector "

@@ -81,7 +81,7 @@ class Partition:
         examples = placer.points(_drawn(blocks, EXAMPLES, rng))
         placing = Placing.fit(examples, placer.origin if model.metric.by_dot else None)
         if not (are_bytes := examples.dtype == np.uint8):
-            count = min(rows // _THIN_SHARE, _THIN_VALUES // model.shape.dimension)
+            count = min(rows // _THIN_SHARE, _THIN_VALUES // model.shape.components)
             others = _parts([_drawn(blocks, count, rng)], model.shape)
             if count and placing.blurs(examples, map(placer.points, others)):
                 placing = placing.by_differences()
@@ -91,7 +91,8 @@ class Partition:
     def stored(self, threads: int) -> Iterator[Iterator[NDArray[Any]]]:
         """Give up the codes, for blocks of rows as `Steps.points` takes them."""
         if self.are_bytes:
-            yield _drained(self.blocks)
+            # Bits take 8 times the room, so only a block at a time is unpacked.
+            yield map(self.placer.points, _drained(self.blocks))
             return
         with Lanes(threads, nullcontext) as lanes:
             parts = _parts(_drained(self.blocks), self.model.shape)
@@ -108,7 +109,7 @@ def _drawn(blocks: list[Codes], count: int, rng: np.random.Generator) -> Codes:
 
 
 def _parts(blocks: Iterable[Codes], shape: ModelShape) -> Iterator[Codes]:
-    step = max(_DECODED_VALUES // shape.dimension, 1)
+    step = max(_DECODED_VALUES // shape.components, 1)
     return (each[part] for each in blocks for part in slices(len(each), step))
 
 

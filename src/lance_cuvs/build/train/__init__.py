@@ -5,7 +5,8 @@ from __future__ import annotations
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ from lance_cuvs.build.train.residence import Needs, keep_resident
 from lance_cuvs.build.train.sample_place import SamplePlace
 from lance_cuvs.build.train.sampling import Sampler, share_read
 from lance_cuvs.build.train.survey import Survey, own_sample_rows
+from lance_cuvs.build.train.unpacking import trained_shape, unpacking_loader
 from lance_cuvs.build.warnings import (
     balance_warnings,
     emptiness_warnings,
@@ -26,12 +28,12 @@ from lance_cuvs.build.warnings import (
     left_out_warnings,
 )
 from lance_cuvs.lance_io.source import Source
-from lance_cuvs.model import Model, ModelShape, require_metric_of_column
+from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.model.quantizers import QUANTIZERS
 from lance_cuvs.model.quantizers.base import Learnt
 from lance_cuvs.model.spec import ResolvedSpec
 from lance_cuvs.model.trained import IvfTrainingOutput
-from lance_cuvs.numerics.arrays import Floats
+from lance_cuvs.numerics.screening import widened
 from lance_cuvs.runtime.device import CPU, usable_cores
 from lance_cuvs.runtime.errors import InvalidDataError
 from lance_cuvs.runtime.progress import Progress
@@ -54,10 +56,10 @@ class TrainingJob:
     source: Source
     spec: ResolvedSpec
     filter_nan: bool = True
-    centroids: Floats | None = None
-    """Centroids to use instead of training any."""
+    centroids: NDArray[Any] | None = None
+    """Centroids to use instead of training any, in the column's type."""
     queries: NDArray[np.float64] | None = None
-    """The queries that search codes learn from, as `parse_queries` gives them."""
+    """The queries that search codes learn from, as points."""
     readers: Readers | None = None
     """The Lance releases that read the table. A type that they search wrongly is not chosen."""
     residence: ExitStack | None = None
@@ -66,7 +68,7 @@ class TrainingJob:
     @cached_property
     def shape(self) -> ModelShape:
         spec, column = self.spec, self.source.column
-        require_metric_of_column(spec.metric_type, column)
+        column.metric(spec.metric_type)
         width = column.dimension
         quantizer = spec.quantizer_for(width) if spec.index_type else Undecided(width)
         shape = ModelShape(spec.metric_type, 1, quantizer, column.dtype, spec.graph())
@@ -100,6 +102,7 @@ def _train(
 ) -> tuple[Model, Report, list[str]]:
     source, spec, shape, tally = job.source, job.spec, job.shape, Tally()
     notes: list[str] = []
+    on_bits, given = shape.metric.on_bits, job.centroids
     with tally.timing("total"):
         with tally.timing("start"):
             choice = _choose(job, resources)
@@ -114,7 +117,9 @@ def _train(
             notes += [kept] if kept else []
         with tally.timing("start"):
             limits = resources.limits.beside(source.shelf)
-            place = SamplePlace(choice, shape, limits, wanted_rows(job), _codebook_rows(job))
+            place = SamplePlace(
+                choice, trained_shape(shape), limits, wanted_rows(job), _codebook_rows(job)
+            )
         plan = place.plan
         with place.trainer() as trainer:
             with tally.timing("sample"), single_threaded_blas():
@@ -124,23 +129,35 @@ def _train(
                     survey = Survey(source, shape, plan, available_rows(job), spec.seed)
                     onlookers.append(survey.look_at)
                 sampler = Sampler(source, plan, shape, job.filter_nan, onlookers)
-                rows = sampler.fill(trainer.loader, spec.seed, tally, progress)
+                loader = partial(unpacking_loader, trainer) if on_bits else trainer.loader
+                rows = sampler.fill(loader, spec.seed, tally, progress)
             _follow_valid_rows(job, rows, tally)
             if sampler.run_rows > 1:
                 notes.append(f"The sample was drawn in runs of {sampler.run_rows:,} rows.")
             _require_rows(job, rows, tally)
 
             with ThreadPoolExecutor(1, "lance-cuvs-poll") as pool:
-                voters = polled.among_first(
-                    rows if job.centroids is None and not shape.graph else 0
-                )
+                may_move = given is None and not (shape.graph or on_bits)
+                voters = polled.among_first(rows if may_move else 0)
                 votes = pool.submit(hubs.poll, voters, source.num_vectors, shape.metric, spec.seed)
                 options = TrainingOptions(
                     plan.codebook_rows, spec.max_iters, spec.seed, progress, votes.result,
-                    plan.threads, job.centroids, notes,
+                    plan.threads, None if given is None else widened(given), notes, on_bits,
                 )  # fmt: skip
                 trained = trainer.train(rows, options)
-            learnt = Learnt(trained.centroids, trained.codewords, sampler.observed(), spec.seed)
+            centroids = (
+                np.packbits(trained.centroids > 0.5, axis=1) if on_bits else trained.centroids
+            )
+            if spec.ivf_centroids:
+                assert given is not None
+                centroids = given
+            learnt = Learnt(
+                centroids,
+                trained.codewords,
+                sampler.observed(),
+                spec.seed,
+                bool(spec.ivf_centroids),
+            )
 
             if survey:
                 misread = (job.readers or Readers(source.snapshot)).fault
@@ -166,8 +183,9 @@ def _train(
             notes.insert(0, chosen.reason)
     else:
         warnings += shape.quantizer.warnings(model, learnt.observed)
-    warnings += emptiness_warnings(trained.partition_sizes)
-    warnings += balance_warnings(trained.partition_sizes, "look for duplicate vectors")
+    if not spec.ivf_centroids:  # whose sample is too small to judge by, so encoding does
+        warnings += emptiness_warnings(trained.partition_sizes)
+        warnings += balance_warnings(trained.partition_sizes, "look for duplicate vectors")
     warnings += place.warnings(rows)
     tally.traffic.update(source.meter.since_last())
     used = place.reports(rows, tally.seconds["total"])
@@ -186,7 +204,7 @@ def _train(
 
 def _choose(job: TrainingJob, resources: Resources) -> Choice:
     """Choose the backend, by the time that the CPU would take."""
-    shape, spec, wanted = job.shape, job.spec, wanted_rows(job)
+    shape, spec, wanted = trained_shape(job.shape), job.spec, wanted_rows(job)
     seconds = cpu_seconds(shape, wanted * min(spec.max_iters, _TYPICAL_ITERATIONS), coding=False)
     if spec.codes == "search":
         seconds += cpu_seconds(shape, search.TYPICAL_TRIALS * min(wanted, search.MOST_PAIRS))
@@ -202,7 +220,7 @@ def _codebook_rows(job: TrainingJob) -> int:
 
 
 def _needs(job: TrainingJob, choice: Choice) -> Needs:
-    shape, samples = job.shape, [wanted_rows(job)]
+    shape, samples = trained_shape(job.shape), [wanted_rows(job)]
     memory = choice.backend.training_memory(shape, samples[0], _codebook_rows(job), usable_cores())
     if job.spec.index_type is None:
         samples.append(own_sample_rows(samples[0], available_rows(job)))
@@ -222,6 +240,8 @@ def _model(shape: ModelShape, learnt: Learnt) -> Model:
 def wanted_rows(job: TrainingJob) -> int:
     """Return the number of rows that the training sample should have, if memory allows."""
     quantizer, wanted = job.shape.quantizer, job.spec.sample_rate * fewest_sample_rows(job.shape)
+    if job.spec.ivf_centroids:  # only the quantizer learns
+        wanted = min(wanted, max(_codebook_rows(job), _FEWEST_CODEBOOK_ROWS))
     observed = quantizer.observed_rows if job.spec.index_type else FEWEST_ROWS
     if job.shape.graph:  # so few partitions would get too small a sample to come out even
         wanted = max(wanted, _FEWEST_GRAPH_ROWS * (job.shape.num_partitions > 1))
@@ -247,6 +267,8 @@ def _follow_valid_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
 def _require_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
     shape = job.shape
     is_choosing = job.spec.index_type is None
+    if job.spec.ivf_centroids:
+        shape = replace(shape, num_partitions=1)
     if rows >= (needed := max(fewest_sample_rows(shape), FEWEST_ROWS if is_choosing else 0)):
         return
     left_out = left_out_aside(tally.left_out)
@@ -256,7 +278,7 @@ def _require_rows(job: TrainingJob, rows: int, tally: Tally) -> None:
     if 16 <= rows < shape.sub_spaces.size:
         remedies.append("use num_bits=4")
     bits = f" and num_bits={shape.sub_spaces.bits}" if shape.sub_spaces.size else ""
-    task = f"Training with num_partitions={shape.num_partitions}{bits}"
+    task = f"Training with num_partitions={job.shape.num_partitions}{bits}"
     if is_choosing and shape.num_partitions < needed:
         task, remedies = "Choosing the type", [*remedies, "name an index_type"]
     raise InvalidDataError(

@@ -58,7 +58,7 @@ class Bench:
         if not self.is_sampled:
             depth, count, even_rows = 0, min(len(search.queries), MOST_QUERIES), source.num_rows
         order = np.random.default_rng(0).permutation(len(search.queries))[:count]
-        self.queries = search.queries[order]
+        self.queries = search.matrix[order]
         own_ids = None if trial.own_ids is None else trial.own_ids[order]
         trial = Trial(replace(search, queries=self.queries), own_ids)
         self._truth = GroundTruth(trial, resources, progress, depth + 1)

@@ -12,6 +12,7 @@ from lance_cuvs.lance_io.source import Source, VectorColumn
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.model.quantizers import QUANTIZERS
 from lance_cuvs.model.quantizers.base import Quantizer
+from lance_cuvs.model.quantizers.flat import FlatQuantizer
 from lance_cuvs.model.quantizers.pq import ProductQuantizer, sub_vector_choices
 from lance_cuvs.model.quantizers.search_codes import SearchQuantizer
 from lance_cuvs.model.quantizers.sq import ScalarQuantizer
@@ -36,15 +37,30 @@ class Candidate(NamedTuple):
 
 def candidates(column: VectorColumn, most_bytes: int | None) -> list[Candidate]:
     """Return the candidates that fit `most_bytes` a row: largest first, and then the graph."""
-    dimension, quantizers = column.dimension, list[Quantizer]()
-    for index_type, bits in [("IVF_FLAT", None), ("IVF_SQ", 8), ("IVF_RQ", 4), ("IVF_RQ", 1)]:
-        with suppress(InvalidArgumentError):  # not for this dimension
-            quantizers.append(QUANTIZERS[index_type](dimension, bits))
 
     def sized(quantizer: Quantizer) -> Candidate:
         shape = ModelShape(Metric.L2, 1, quantizer, column.dtype)
         return Candidate(quantizer, shape.code_bytes + _ROW_ID_BYTES)
 
+    flat = FlatQuantizer(column.dimension)
+    quantizers = [flat] if column.is_binary else [flat, *_coded(column.dimension, most_bytes)]
+    every = sorted(map(sized, dict.fromkeys(quantizers)), key=lambda each: -each.bytes_per_row)
+    linked = sized(flat if column.is_binary else ScalarQuantizer(column.dimension, 8))
+    every.append(Candidate(linked.quantizer, linked.bytes_per_row + _GRAPH_BYTES, has_graph=True))
+    if fitting := [each for each in every if each.bytes_per_row <= (most_bytes or 1 << 62)]:
+        return fitting
+    least = every[0].bytes_per_row if column.is_binary else _ROW_ID_BYTES + 1
+    raise InvalidArgumentError(
+        f"No index fits max_bytes_per_row={most_bytes}, as a row's id alone takes "
+        f"{_ROW_ID_BYTES}; allow at least {least}."
+    )
+
+
+def _coded(dimension: int, most_bytes: int | None) -> list[Quantizer]:
+    quantizers = list[Quantizer]()
+    for index_type, bits in [("IVF_SQ", 8), ("IVF_RQ", 4), ("IVF_RQ", 1)]:
+        with suppress(InvalidArgumentError):  # not for this dimension
+            quantizers.append(QUANTIZERS[index_type](dimension, bits))
     # From two bits a component, or the most that is allowed, down by halves.
     code_bytes = max(dimension // 4, 1)
     if most_bytes is not None:
@@ -53,15 +69,7 @@ def candidates(column: VectorColumn, most_bytes: int | None) -> list[Candidate]:
     for bits, most in [*sizes, (4, 2 * code_bytes)]:
         if counts := [each for each in sub_vector_choices(dimension, bits) if each <= most]:
             quantizers.append(ProductQuantizer(dimension, bits, counts[-1]))
-    every = sorted(map(sized, dict.fromkeys(quantizers)), key=lambda each: -each.bytes_per_row)
-    scalar = sized(ScalarQuantizer(dimension, 8))
-    every.append(Candidate(scalar.quantizer, scalar.bytes_per_row + _GRAPH_BYTES, has_graph=True))
-    if fitting := [each for each in every if each.bytes_per_row <= (most_bytes or 1 << 62)]:
-        return fitting
-    raise InvalidArgumentError(
-        f"No index fits max_bytes_per_row={most_bytes}, as a row's id alone takes "
-        f"{_ROW_ID_BYTES}; allow at least {_ROW_ID_BYTES + 1}."
-    )
+    return quantizers
 
 
 class CandidateTrainer:
@@ -80,7 +88,8 @@ class CandidateTrainer:
     def model(self, candidate: Candidate) -> Model:
         """Train a candidate's model, with search codes where the backend has them."""
         if candidate.has_graph:  # which has far fewer partitions
-            asked = IndexSpec(index_type="IVF_HNSW_SQ", metric_type=self._spec.metric_type)
+            index_type = candidate.quantizer.index_type.replace("IVF_", "IVF_HNSW_")
+            asked = IndexSpec(index_type=index_type, metric_type=self._spec.metric_type)
             job = TrainingJob(self._source, asked.resolve(IndexSpec(), self._source.column))
             return train(job, self._resources, silent)[0].to_model()
         quantizer = candidate.quantizer

@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lance_cuvs.lance_io.source.slots import Slots, Take, as_array, expanded, take_rows
+from lance_cuvs.lance_io.source.slots import Slots, Take, as_array, take_rows
+from lance_cuvs.numerics.arrays import expanded
 from lance_cuvs.numerics.matrices import to_matrix
 
 NO_ROW_IDS = np.empty(0, np.uint64)
@@ -69,7 +70,7 @@ def unpack(batch: pa.RecordBatch, route: Route) -> Decoded:
         if nulls is not None:
             matrix = np.where(nulls[:, None], np.nan, matrix)
         return Decoded(row_ids, counts, range(len(matrix)), partial(take_rows, matrix), route)
-    matrix, nulls = to_matrix("The column", column)
+    matrix, nulls = to_matrix("The column", column, takes_bytes=True)
     return without_nulls(row_ids, nulls, range(len(matrix)), partial(take_rows, matrix), route)
 
 

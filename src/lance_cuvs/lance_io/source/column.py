@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 from lance_cuvs.lance_io.source.batches import leaf_of
 from lance_cuvs.lance_io.source.snapshot import Snapshot
 from lance_cuvs.numerics.arrays import unchunked
+from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.runtime.arguments import MAX_DIMENSION
-from lance_cuvs.runtime.errors import InvalidColumnError
+from lance_cuvs.runtime.errors import InvalidArgumentError, InvalidColumnError
 
 _PACKED_KEYS = ("packed", "lance-encoding:packed")
 _TRUE = ("true", "1", "yes", "on", "y")
@@ -31,6 +32,32 @@ class VectorColumn:
     @property
     def vector_bytes(self) -> int:
         return self.dimension * self.dtype.itemsize
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether a vector is bytes, which Lance takes for bits. `dimension` counts the bytes."""
+        return bool(self.dtype == np.uint8)
+
+    def metric(self, asked: Metric | None = None) -> Metric:
+        """Return the metric that was asked for, or the default. Raise if Lance cannot use it."""
+        only = Metric.HAMMING if self.is_binary else Metric.COSINE if self.multivector else None
+        if asked is None or asked == only or not (only or asked.on_bits):
+            return asked or only or Metric.L2
+        if self.is_binary:
+            raise InvalidArgumentError(
+                f"Column {self.path!r} holds uint8, which Lance takes for bits and compares only "
+                f'by hamming distance, not {asked}; pass metric_type="hamming", or if each byte is '
+                "a number of its own, write the column again as floats."
+            )
+        if self.multivector:
+            raise InvalidArgumentError(
+                f"Column {self.path!r} holds multivectors, which Lance indexes only by cosine, not "
+                f'{asked}; pass metric_type="cosine".'
+            )
+        raise InvalidArgumentError(
+            f'metric_type="hamming" is for uint8, and column {self.path!r} holds {self.dtype}; use '
+            "L2, cosine or dot, or store its bits, as numpy.packbits(x > 0, axis=-1) gives them."
+        )
 
 
 @dataclass(frozen=True)
@@ -93,8 +120,11 @@ def find_field(lance_schema: Any, column: str | None) -> Field:
     fields = list(_walk(lance_schema.fields()))
     vectors = [field for field in fields if _fault(field.type) is None]
     if column is None:
-        # A column of plain lists is chosen too, to be told how it can be cast.
-        if len(only := vectors or [each for each in fields if _list_depth(each.type)]) == 1:
+        # A column of plain lists is chosen too, to be told how it can be cast. Bytes may be
+        # hashes or pixels, so they come last.
+        floats = [each for each in vectors if _vector_type(each.type).value_type != pa.uint8()]
+        lists = [each for each in fields if _list_depth(each.type)]
+        if len(only := floats or lists or vectors) == 1:
             return only[0]
         problem = "No column was named"
     elif not isinstance(column, str):
@@ -116,6 +146,16 @@ def find_field(lance_schema: Any, column: str | None) -> Field:
     )
 
 
+def any_field(lance_schema: Any, column: str) -> Field:
+    """Return the field, of any type, that `column` names."""
+    fields = list(_walk(lance_schema.fields()))
+    if len(found := _named(lance_schema, fields, column)) != 1:
+        problem = "could mean several columns" if found else "is no column of the dataset"
+        raise InvalidColumnError(f"{column!r} {problem}; name one of {_listed(found or fields)}.")
+    _require_readable(found[0])
+    return found[0]
+
+
 def path_of(lance_schema: Any, field_id: int) -> str | None:
     """Return the current path of the field with this id, or None if it was dropped."""
     fields = _walk(lance_schema.fields())
@@ -125,10 +165,18 @@ def path_of(lance_schema: Any, field_id: int) -> str | None:
 def describe(field: Field) -> VectorColumn:
     if fault := _fault(field.type):
         raise InvalidColumnError(f"Column {field.path!r} has type {field.type}: {fault}.")
+    _require_readable(field)
+    vector = _vector_type(field.type)
+    kind = "f" if pa.types.is_floating(vector.value_type) else "u"
+    dtype = np.dtype(f"{kind}{vector.value_type.byte_width}")
+    return VectorColumn(field.path, vector.list_size, dtype, pa.types.is_list(field.type))
+
+
+def _require_readable(field: Field) -> None:
     if field.packed:
         # Asked for one child of such a struct, Lance returns the bytes of another, silently.
         raise InvalidColumnError(
-            f"Column {field.path!r} is inside a packed struct, where Lance cannot index it "
+            f"Column {field.path!r} is inside a packed struct, where Lance cannot read it "
             "correctly; write it again without the struct's 'packed' metadata."
         )
     if "`" in field.names[0]:
@@ -136,9 +184,6 @@ def describe(field: Field) -> VectorColumn:
             f"Lance cannot read the column {field.names[0]!r}, because of its backtick; write it "
             "again under another name."
         )
-    vector = _vector_type(field.type)
-    dtype = np.dtype(f"f{vector.value_type.byte_width}")
-    return VectorColumn(field.path, vector.list_size, dtype, pa.types.is_list(field.type))
 
 
 def _walk(
@@ -204,15 +249,14 @@ def _fault(column_type: pa.DataType) -> str | None:
     if not pa.types.is_fixed_size_list(vector):
         return "that is not a vector; name a column of type pa.list_(pa.float32(), dimension)"
     if pa.types.is_uint8(vector.value_type):
+        if pa.types.is_list(column_type):
+            return "Lance indexes several vectors a row only if they are floats"
+        if not 1 <= vector.list_size <= MAX_DIMENSION // 8:
+            return f"its size is past the limit; use vectors of 1 to {MAX_DIMENSION // 8:,} bytes"
+    elif not pa.types.is_floating(vector.value_type):
         return (
-            "Lance takes its bytes for bits, to be compared by hamming distance, which lance-cuvs "
-            "does not handle; leave it to Lance's create_index, or if each byte is a number of "
-            "its own, write it again as such"
-        )
-    if not pa.types.is_floating(vector.value_type):
-        return (
-            "lance-cuvs builds only on float16, float32 and float64; convert it to "
-            f"pa.list_(pa.float32(), {vector.list_size}) and write it again"
+            "lance-cuvs builds only on float16, float32 and float64, or on bits packed in uint8; "
+            f"convert it to pa.list_(pa.float32(), {vector.list_size}) and write it again"
         )
     if not 1 <= vector.list_size <= MAX_DIMENSION:
         return f"its dimension is past the limit; use vectors of 1 to {MAX_DIMENSION:,} values"

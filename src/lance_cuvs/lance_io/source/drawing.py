@@ -56,10 +56,10 @@ def _draw_runs(rng: np.random.Generator, rows: int, count: int, runs: int) -> ND
 
 
 def draw_rows(
-    source: Source, metric: Metric, count: int, seed: int, *, most_reads: int
+    source: Source, metric: Metric, count: int, seed: int, *, most_reads: int, whole: bool = False
 ) -> tuple[Floats, NDArray[np.uint64]]:
     """Draw `count` valid rows uniformly, and return their vectors and ids. There are fewer if
-    about `most_reads` rows hold fewer."""
+    about `most_reads` rows hold fewer. A multivector's vectors count as rows, unless `whole`."""
     rng = np.random.default_rng([seed, 2])
     buffer = np.empty((min(count, _ROWS_PER_TAKE), source.column.dimension), source.column.dtype)
     vectors, row_ids = [buffer[:0]], [np.empty(0, np.uint64)]
@@ -73,10 +73,13 @@ def draw_rows(
         for ids, rows in chain(*each_file(read, source.pick(positions, len(buffer)))):
             vectors.append(rows)
             row_ids.append(ids)
-            found += len(ids)
+        owners = np.concatenate(row_ids)
+        found = len(np.unique(owners) if whole else owners)
         taken = np.sort(np.concatenate([taken, positions]))
-    kept = np.sort(rng.permutation(found)[:count])
-    return np.concatenate(vectors)[kept], np.concatenate(row_ids)[kept]
+    owners = np.concatenate(row_ids)
+    numbers = np.unique(owners, return_inverse=True)[1] if whole else np.arange(found)
+    kept = np.isin(numbers, rng.permutation(found)[:count])
+    return np.concatenate(vectors)[kept], owners[kept]
 
 
 def valid_rows_at(

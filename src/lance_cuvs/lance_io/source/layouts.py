@@ -191,12 +191,19 @@ def _plain_page(
     if (bitmaps := _plain_encodings(column).get(encoding)) is None:
         return None
     has_rows, has_components = bitmaps
+    _require_no_null_bytes(column, has_components)
     bits = [rows] * has_rows + [rows * column.dimension] * has_components
     sizes = [*(-(-each // 8) for each in bits), rows * column.vector_bytes]
     if [size for _, size in buffers] != sizes:
         return None
     row_bitmap = buffers[0][0] if has_rows else None
     return PlainPage(buffers[-1][0], row_bitmap, buffers[-2][0] if has_components else None)
+
+
+def _require_no_null_bytes(column: VectorColumn, has_bitmap: bool) -> None:
+    """Leave these to Lance: a null component is marked by NaN, which a byte cannot hold."""
+    if has_bitmap and column.is_binary:
+        raise Unfamiliar("some bytes of the vectors are null")
 
 
 def _ends_page(encoding: bytes, buffers: Buffers, rows: int) -> EndsPage | None:
@@ -223,6 +230,7 @@ def _zipped_page(
     layers = list(given.pop(_LAYERS, b""))
     if bitmap_bytes is None or len(buffers) != 1 + column.multivector:
         return None
+    _require_no_null_bytes(column, bitmap_bytes > 0)
     numbers = _BITS_REP, _BITS_DEF, _BITS_PER_VALUE, _ITEMS, _VISIBLE
     rep, null_bits, bits, items, visible = (integers(given.pop(at, b"\0"))[0] for at in numbers)
     ways = _LIST_LAYERS[layers.pop(1)] if column.multivector else 0

@@ -25,8 +25,8 @@ from lance_cuvs.lance_io.source.layouts import (
 )
 from lance_cuvs.lance_io.source.local_file import Bytes, LocalFile
 from lance_cuvs.lance_io.source.records import Records, Rows, Stretch
-from lance_cuvs.lance_io.source.slots import Slots, as_array, by_block, expanded
-from lance_cuvs.numerics.arrays import slices
+from lance_cuvs.lance_io.source.slots import Slots, as_array, by_block
+from lance_cuvs.numerics.arrays import expanded, slices
 
 _COMPONENTS_AT_ONCE = 1 << 18
 

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.lance_io.source.batches import SCANNER, Decoded
-from lance_cuvs.lance_io.source.slots import Slots, Take, expanded, joined, shifted, take_rows
+from lance_cuvs.lance_io.source.slots import Slots, Take, joined, shifted, take_rows
 from lance_cuvs.lance_io.source.spans import Task, parts_of
+from lance_cuvs.numerics.arrays import expanded
 from lance_cuvs.runtime.lanes import Lanes
 from lance_cuvs.runtime.threads import MAX_THREADS
 

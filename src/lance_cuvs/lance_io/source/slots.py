@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lance_cuvs.numerics.arrays import expanded
+
 Slots = range | NDArray[np.int64]
 """Rising places in an array. Consecutive ones are a `range`, which costs nothing to handle."""
 Take = Callable[[Slots, NDArray[Any]], NDArray[np.int64] | None]
@@ -29,14 +31,6 @@ def as_array(slots: Slots) -> NDArray[np.int64]:
 
 def shifted(slots: Slots, by: int) -> Slots:
     return range(slots.start + by, slots.stop + by) if isinstance(slots, range) else slots + by
-
-
-def expanded(
-    firsts: NDArray[np.int64], counts: NDArray[np.int64], step: int = 1
-) -> NDArray[np.int64]:
-    """Return `counts` slots from each of `firsts` on, `step` apart."""
-    before = counts.cumsum() - counts
-    return np.repeat(firsts - step * before, counts) + step * np.arange(counts.sum())
 
 
 def joined(parts: Sequence[Slots]) -> NDArray[np.int64]:

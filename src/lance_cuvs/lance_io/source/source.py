@@ -184,13 +184,17 @@ class Source:
             self._resident = None
 
     def vectors_of(self, row_ids: NDArray[np.uint64]) -> tuple[NDArray[np.uint64], NDArray[Any]]:
-        """Fetch a few rows by id. Return the ids and vectors of those live and not null."""
+        """Fetch a few rows by id. Return the vectors of those live and not null, and their ids."""
         columns = [self._field.quoted_path, "_rowid"]
         with self.snapshot.reading():
             table = take_by_row_id(self.snapshot.dataset, row_ids, columns)
-        vectors, nulls = to_matrix("The column", leaf_of(unchunked(table.column(0))))
+        column, owners = leaf_of(unchunked(table.column(0))), table["_rowid"].to_numpy()
+        if self.column.multivector:
+            owners = np.repeat(owners, column.value_lengths().fill_null(0))
+            column = column.flatten()
+        vectors, nulls = to_matrix("The column", column, takes_bytes=True)
         present = slice(None) if nulls is None else ~nulls
-        return table["_rowid"].to_numpy()[present], vectors[present]
+        return owners[present], vectors[present]
 
     def addresses_of(self, row_ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
         """Return the rows' addresses. A dead row's stable id gets an address in no fragment."""

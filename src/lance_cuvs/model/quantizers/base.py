@@ -45,12 +45,14 @@ class SubSpaces:
 class Learnt:
     """What training found."""
 
-    centroids: Floats
+    centroids: NDArray[Any]
     codewords: Floats
     """The trained codewords, in the shape of `Quantizer.sub_spaces`."""
     observed: Floats
     """What `Quantizer.observe` made of rows from all over the sample."""
     seed: int
+    are_given: bool = False
+    """Whether the centroids are the caller's, and so must stay as they are."""
 
 
 NARROWEST_CODED = 64

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -11,8 +12,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lance_cuvs.model import Model, ModelShape
-from lance_cuvs.model.quantizers.base import Codes, Learnt, Quantizer
+from lance_cuvs.model.quantizers.base import Codes, Learnt, Placer, Quantizer
 from lance_cuvs.numerics.arrays import Floats
+from lance_cuvs.numerics.screening import widened
 
 LANCES_ROUNDINGS = 16
 """Rounding errors allowed in Lance's codes, as it scales rows to length 1 in the column's type."""
@@ -47,6 +49,11 @@ class FlatQuantizer(Quantizer):
     def decoder(self, model: Model) -> _Vectors:
         return _Vectors(model)
 
+    def placer(self, model: Model, partition: int) -> Placer:
+        if model.metric.on_bits:
+            return Placer(partial(np.unpackbits, axis=1))
+        return super().placer(model, partition)
+
 
 @dataclass(frozen=True)
 class NoCodes(FlatQuantizer):
@@ -74,6 +81,8 @@ class _Vectors:
         self._shape, self.by_dot = model.shape, model.metric.by_dot
 
     def encode(self, points: Any, partition_ids: Any) -> tuple[Any, None]:
+        if self._shape.metric.on_bits:
+            return np.packbits(points.astype(np.uint8), axis=1), None
         return points.astype(self._shape.dtype, order="C").view(np.uint8), None
 
     def faults(
@@ -84,6 +93,8 @@ class _Vectors:
         return np.asarray(~close.all(axis=1))
 
     def rows(self, codes: Codes) -> Floats:
+        if self._shape.metric.on_bits:
+            return widened(codes)
         return codes.view(self._shape.dtype)
 
     def queries(self, queries: NDArray[np.float64], partition: int) -> NDArray[np.float64]:

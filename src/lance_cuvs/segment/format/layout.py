@@ -39,8 +39,8 @@ LOSS_KEY, EXTENTS_KEY = "lance_cuvs:search_loss", "lance_cuvs:auxiliary_checksum
 CHECKSUM_KEY = "lance_cuvs:checksum"
 GRAPHS_KEY, GRAPH_EXTENTS_KEY = "lance:hnsw", "lance_cuvs:graph_checksums"
 
-_METRIC_NUMBERS = {Metric.L2: 0, Metric.COSINE: 1, Metric.DOT: 2}
-TENSOR_TYPES = {"float16": 1, "float32": 2, "float64": 3}
+_METRIC_NUMBERS = {Metric.L2: 0, Metric.COSINE: 1, Metric.DOT: 2, Metric.HAMMING: 3}
+TENSOR_TYPES = {"float16": 1, "float32": 2, "float64": 3, "uint8": 4}
 # Field numbers in Lance's messages `IVF`, `Tensor` and `VectorIndexDetails`.
 _IVF_OFFSETS, _IVF_LENGTHS, _IVF_CENTROIDS, _IVF_LOSS = 2, 3, 4, 5
 _TENSOR_TYPE, _TENSOR_SHAPE, _TENSOR_DATA = 1, 2, 3

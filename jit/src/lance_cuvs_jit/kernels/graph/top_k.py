@@ -123,10 +123,14 @@ def specialised(tiling: GraphTiling) -> Kernel:
         tile_cells: I32s,
         members: I32s,
         starts: I32s,
+        by_place: Int,
         lists: I64s,
         length: Int,
     ) -> None:
-        """Offer all targets to a tile of points; or `in_cells`, a cell's to a tile of `askers`."""
+        """Offer all targets to a tile of points; or `in_cells`, a cell's to a tile of `askers`.
+
+        With `by_place`, lists are in the askers' order, and no key is mixed with its owner.
+        """
         thread, lane, first_asker = cuda.threadIdx.x, cuda.threadIdx.x & 31, cuda.blockIdx.x * TILE
         first, last = i32(0), i32(num_targets)
         if in_cells:
@@ -135,9 +139,10 @@ def specialised(tiling: GraphTiling) -> Kernel:
                 return
             first, last = starts[cell], starts[cell + 1]
         asker = listed(in_cells, askers, first_asker + thread)
+        own_list = i32(first_asker + thread if by_place else asker)
         highest, limit, bias = 0, f32(-inf), f32(0)
         if 0 <= asker < count:
-            highest, bias = lists[asker * length], biases[asker]
+            highest, bias = lists[own_list * length], biases[asker]
             limit = cost_of(highest)
         sums = cuda.local.array(TILE, np.float32)
         own, worst = cuda.local.array(4, np.float32), cuda.local.array(4, np.float32)
@@ -211,12 +216,13 @@ def specialised(tiling: GraphTiling) -> Kernel:
                     column = cuda.ffs(i32(close)) - 1
                     close &= close - 1
                     target = ptx.bits_of(ptx.load_shared(targets_at + 4 * (strip * STRIP + column)))
-                    key = key_of(ptx.load_shared(_place(strip_at, lane, column)), target, asker)
+                    cost = ptx.load_shared(_place(strip_at, lane, column))
+                    key = key_of(cost, target, 0 if by_place else asker)
                     is_barred = (
                         target >= asker if among == _EARLIER else (among != 0) & (target == asker)
                     )
                     if key < highest and not is_barred:
-                        highest = _replace_worst(lists, asker * length, length, key)
+                        highest = _replace_worst(lists, own_list * length, length, key)
                         limit = cost_of(highest)
                 cuda.syncwarp()
                 for r in range(4):

@@ -70,7 +70,7 @@ class RabitQuantizer(Quantizer):
 
     def trained(self, shape: ModelShape, learnt: Learnt) -> tuple[Floats, NDArray[np.uint8]]:
         centroids = learnt.centroids
-        if shape.metric.by_dot:
+        if shape.metric.by_dot and not learnt.are_given:
             centroids = placement.centroids_for_dot(learnt.observed, centroids)
         rng = np.random.default_rng([learnt.seed, 2])
         return centroids, rng.integers(256, size=self.codebook_shape, dtype=np.uint8)

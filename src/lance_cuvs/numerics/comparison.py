@@ -1,4 +1,4 @@
-"""Comparing rows with queries: float32 BLAS rules pairs out, and float64 gives the rest's costs.
+"""Comparing rows with queries: float32 BLAS rules out the pairs that cannot rank.
 
 With `x' = (x - centre) * scale`, a pair's score is `|x'|^2 - 2 x' . q'` by distance, and
 `-x' . q'` by dot product, where `q'` is of unit length. Either is `cost * factor - offset`. Two
@@ -14,15 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.numerics.arrays import Floats, slices
+from lance_cuvs.numerics.pairs import Pairs, surplus_copies
 from lance_cuvs.numerics.screening import MIN_LENGTH
-from lance_cuvs.search.ranking import Entries
 
 QUERIES_AT_ONCE = 1024
 SCRATCH_BYTES = 40 << 20
 """One thread's peak memory, which it reaches when no pair of a block can be ruled out."""
 
 _SCORES_PER_BLOCK = 1 << 19  # 2 MiB, which stays in the cache
-_VALUES_PER_PRICING = 1 << 16
 _LARGEST_SQUARE = 1e36
 _SHORTEST = 1e-15  # covers lengths whose squares underflow float32
 
@@ -39,7 +38,7 @@ class Comparison:
     ) -> None:
         count, width = queries.shape
         self.block_rows = max(_SCORES_PER_BLOCK // max(count, 2 * width), 16)
-        self._queries, self._centre, self._scale, self._by_dot = queries, centre, scale, by_dot
+        self._centre, self._scale = centre, scale
         # The product, the row's own square and the rounding of both sides: under 3 * width + 16.
         self._error = (4 * width + 32) * 2.0**-24
         self._table = np.empty((count, width + 2), np.float32)
@@ -63,8 +62,8 @@ class Comparison:
 
     def contenders(
         self, rows: Floats, row_ids: NDArray[np.uint64], thresholds: NDArray[np.float64], k: int
-    ) -> tuple[NDArray[np.intp], Entries]:
-        """Return the pairs that may rank: their rows' positions, and entries with float64 costs.
+    ) -> Pairs:
+        """Return the pairs that may rank.
 
         They include every pair that is within its query's threshold and among the query's `k` best
         of these rows, and perhaps a few more. The rows must be valid.
@@ -79,10 +78,9 @@ class Comparison:
                 own_bounds = self._kth_highest_possible(narrow, scores, k)
                 ruled_out |= scores > self._widened(own_bounds)
                 if np.count_nonzero(ruled_out) < crowd:
-                    ruled_out[_surplus_copies(rows, row_ids, k)] = True
+                    ruled_out[surplus_copies(rows, row_ids, k)] = True
         positions, queries = np.divmod(np.flatnonzero(~ruled_out), len(thresholds))
-        costs = self._costs(rows, positions, queries)
-        return positions, Entries(queries, costs, row_ids[positions])
+        return Pairs(queries.astype(np.int32), positions.astype(np.int32))
 
     def blocks(self, count: int) -> Iterator[slice]:
         """Cut `count` rows into blocks of the size that `contenders` takes."""
@@ -110,21 +108,6 @@ class Comparison:
         highest.partition(k - 1, axis=1)  # NaN goes last
         return highest[:, k - 1].astype(np.float64)
 
-    def _costs(
-        self, rows: Floats, positions: NDArray[np.intp], queries: NDArray[np.intp]
-    ) -> NDArray[np.float64]:
-        costs = np.empty(len(positions))
-        stride = max(_VALUES_PER_PRICING // rows.shape[1], 1)
-        for pairs in slices(len(costs), stride):
-            left, right = self._queries[queries[pairs]], rows[positions[pairs]]
-            if self._by_dot:
-                right = np.negative(right, dtype=np.float64)
-            else:
-                right = np.subtract(left, right, out=left)
-            # Not BLAS, whose order of summing may depend on the address: copies have to tie.
-            np.einsum("pw,pw->p", left, right, out=costs[pairs])
-        return costs
-
 
 def _lengths(vectors: Floats) -> Floats:
     return np.sqrt(np.vecdot(vectors, vectors))
@@ -132,13 +115,3 @@ def _lengths(vectors: Floats) -> Floats:
 
 def _tamed(squares: Floats) -> Floats:
     return np.where(squares < _LARGEST_SQUARE, squares, np.nan)
-
-
-def _surplus_copies(rows: Floats, row_ids: NDArray[np.uint64], k: int) -> NDArray[np.intp]:
-    """Return the positions of rows that have `k` copies with lower ids, and so lose every tie."""
-    keys = rows[:, :64] @ np.sqrt(np.arange(2, 2 + min(64, rows.shape[1])))
-    order = np.lexsort((row_ids, keys))
-    ordered = rows[order]
-    rising = row_ids[order[1:]] > row_ids[order[:-1]]  # the keys of copies may round differently
-    groups = np.cumsum(np.r_[True, ~(rising & (ordered[1:] == ordered[:-1]).all(axis=1))])
-    return order[k:][groups[k:] == groups[:-k]]

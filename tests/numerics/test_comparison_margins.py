@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from lance_cuvs.search.comparison import Comparison
+from lance_cuvs.numerics.comparison import Comparison
+from lance_cuvs.numerics.pairs import Vectors, costs_of
 
 
 @pytest.mark.parametrize("by_dot", [False, True])
@@ -18,9 +19,9 @@ def test_no_pair_that_matters_is_ruled_out_in_any_frame(seed, by_dot):
     comparison, ids = Comparison(queries, centre, scale, by_dot), np.arange(60, dtype=np.uint64)
 
     def contenders(thresholds, k):
-        positions, entries = comparison.contenders(rows, ids, thresholds, k)
+        pairs = comparison.contenders(rows, ids, thresholds, k)
         costs = np.full((60, 5), np.inf)
-        costs[positions, entries.queries] = entries.costs
+        costs[pairs[::-1]] = costs_of(pairs, Vectors(queries), Vectors(rows), by_dot=by_dot)
         return costs
 
     costs = contenders(np.full(5, np.inf), 60)

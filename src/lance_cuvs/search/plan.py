@@ -1,0 +1,88 @@
+"""Planning an exact search's batches and lanes within a budget. Nothing here allocates or reads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from lance_cuvs.backends.contract import Backend, Memory, SearchShape
+from lance_cuvs.backends.memory import Budget
+from lance_cuvs.build.encode.plan import SCANNER_BYTES, halvings
+from lance_cuvs.lance_io.source import Source
+from lance_cuvs.lance_io.source.ahead import AHEAD_BYTES
+from lance_cuvs.runtime.device import Device, usable_cores
+from lance_cuvs.runtime.errors import MemoryLimitError
+from lance_cuvs.runtime.threads import MAX_THREADS
+from lance_cuvs.runtime.wording import format_bytes
+from lance_cuvs.search.ranking import ENTRY_BYTES
+
+_BATCH_BYTES, _BATCH_VALUES = 16 << 20, 1 << 26
+_FEWEST_BATCH_ROWS = 256
+_CPU_BATCH_SECONDS = 0.2  # keeps Ctrl-C and progress prompt
+_QUERIES_IN_FLIGHT, _FEWEST_GPU_LANES = 1 << 19, 4
+"""The queries, summed over the lanes, that keep a GPU busy while lanes read and rank."""
+
+
+@dataclass(frozen=True)
+class SearchPlan:
+    batch_rows: int
+    lanes: int
+    ahead_bytes: int
+
+
+def core_seconds(shape: SearchShape) -> float:
+    """Estimate the seconds that one core takes to compare a row with every query."""
+    return 1e-9 * (shape.components * (shape.queries / 40 + 10) + shape.queries)
+
+
+def cpu_seconds(shape: SearchShape, rows: int) -> float:
+    return float(rows * core_seconds(shape) / min(usable_cores(), 4) ** 0.7)
+
+
+def ranking_bytes(shape: SearchShape) -> int:
+    return shape.queries * (shape.k * ENTRY_BYTES + 2 * shape.row_bytes + 32)
+
+
+def plan_search(
+    backend: Backend, shape: SearchShape, device: Device, budget: Budget, source: Source
+) -> SearchPlan:
+    """Plan the search, shrinking its batches and lanes until they fit. Raise if they never do."""
+    rows = min(_BATCH_BYTES // shape.row_bytes, _BATCH_VALUES // shape.components)
+    if device.index is None:
+        rows, lanes = min(rows, int(_CPU_BATCH_SECONDS / core_seconds(shape))), usable_cores()
+    else:
+        lanes = max(min(_QUERIES_IN_FLIGHT // shape.queries, MAX_THREADS), _FEWEST_GPU_LANES)
+    rows = max(min(max(rows, _FEWEST_BATCH_ROWS), source.num_vectors), 1)
+    ahead = min(AHEAD_BYTES, 2 * source.num_vectors * shape.row_bytes) if source.is_remote else 0
+    plan = SearchPlan(rows, max(min(lanes, -(-source.num_vectors // rows)), 1), ahead)
+
+    def need(plan: SearchPlan) -> Memory:
+        lanes = backend.searching_memory(shape, plan.batch_rows, plan.lanes)
+        scanners = plan.lanes * min(4 * plan.batch_rows * shape.row_bytes, SCANNER_BYTES)
+        return replace(
+            lanes, host=lanes.host + max(scanners, plan.ahead_bytes) + ranking_bytes(shape)
+        )
+
+    for name, floor in [
+        ("ahead_bytes", AHEAD_BYTES // 8),
+        ("lanes", 4),
+        ("batch_rows", max((1 << 20) // shape.row_bytes, _FEWEST_BATCH_ROWS)),
+        ("lanes", 1),
+        ("ahead_bytes", 0),
+        ("batch_rows", _FEWEST_BATCH_ROWS),
+    ]:
+        plan = budget.fit(plan, need, name, halvings(getattr(plan, name), floor))
+    require_memory(shape, need(plan), budget, "or lower k or the number of queries")
+    return plan
+
+
+def require_memory(shape: SearchShape, need: Memory, budget: Budget, remedy: str) -> None:
+    for setting, where, needed, allowed in (
+        ("memory_limit", "GPU", need.device, budget.allowed.device),
+        ("host_memory_limit", "host", need.host, budget.allowed.host),
+    ):
+        if needed > allowed:
+            raise MemoryLimitError(
+                f"Ranking {shape.k:,} rows for each of {shape.queries:,} queries needs "
+                f"{format_bytes(needed)} of {where} memory, but {format_bytes(allowed)} is allowed "
+                f"and free; raise {setting}, {remedy}."
+            )
