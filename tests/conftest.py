@@ -116,9 +116,8 @@ def pretend_cores(monkeypatch):
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    """An exact search reads the fewest rows at a time, on few lanes, as if the table were large."""
+    """An exact search reads the fewest rows at a time, as if the table were large."""
     monkeypatch.setattr("lance_cuvs.search.plan._BATCH_BYTES", 1)
-    monkeypatch.setattr("lance_cuvs.search.plan._QUERIES_IN_FLIGHT", 1)
 
 
 @pytest.fixture(params=INDEX_TYPES)

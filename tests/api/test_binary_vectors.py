@@ -155,7 +155,7 @@ def test_a_model_and_an_artifact_hold_bits(tmp_path, backend):
     assert artifact.evaluate(nprobes=4, num_queries=20, backend=backend)["recall"].to_pylist() == [
         1
     ]
-    COMMIT(dataset, **artifact.write_segment(dataset).commit_options(dataset))
+    COMMIT(dataset, **artifact.write_segment().commit_options(dataset))
     assert_holds_every_row(dataset)
 
 

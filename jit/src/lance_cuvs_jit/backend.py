@@ -17,7 +17,7 @@ from lance_cuvs.backends.cuda.graph_sizes import linking_memory
 from lance_cuvs.backends.cuda.graph_steps import DeviceSteps
 from lance_cuvs.backends.cuda.launching import DeviceArray, row_arguments
 from lance_cuvs.backends.cuda.sample import DeviceSample
-from lance_cuvs.backends.cuda.shortlister import DeviceQueries, searching_memory
+from lance_cuvs.backends.cuda.searcher import DeviceQueries, searching_memory
 from lance_cuvs.backends.cuda.workspace import open_workspace
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.runtime.device import Device, DeviceRows

@@ -119,8 +119,8 @@ def graph_specs(family: str) -> list[KernelSpec]:
 
 def search_specs(family: str) -> list[KernelSpec]:
     """List the kernels of an exact search, which also assign binary vectors."""
-    names = ["store_vectors", "list_pairs", "fill_lists"]
-    around = [KernelSpec("shortlists", name, KERNEL_THREADS[name]) for name in names]
+    names = ["rank_lists", "store_vectors", "fill_lists"]
+    around = [KernelSpec("search", name, KERNEL_THREADS[name]) for name in names]
     return [graph_specs(family)[0], *around]
 
 

@@ -21,7 +21,7 @@ from lance_cuvs.backends.cuda.bit_encoder import BitModel
 from lance_cuvs.backends.cuda.driver import gpus
 from lance_cuvs.backends.cuda.graph_sizes import linking_memory
 from lance_cuvs.backends.cuda.graph_steps import DeviceSteps
-from lance_cuvs.backends.cuda.shortlister import DeviceQueries, searching_memory
+from lance_cuvs.backends.cuda.searcher import DeviceQueries, searching_memory
 from lance_cuvs.backends.cuda.workspace import open_workspace, using
 from lance_cuvs.backends.flavours import import_failure
 from lance_cuvs.model import Model, ModelShape

@@ -7,7 +7,6 @@ context manager here is entered and left on one thread. A `LoadedModel`, `Loaded
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -19,7 +18,8 @@ from lance_cuvs.graph.steps import Steps
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.numerics.arrays import Floats
 from lance_cuvs.numerics.metric import Metric
-from lance_cuvs.numerics.pairs import Pairs, Vectors
+from lance_cuvs.numerics.pairs import Vectors
+from lance_cuvs.numerics.ranking import Entries
 from lance_cuvs.runtime.device import Device, DeviceRows
 from lance_cuvs.training.contract import Trained, TrainingOptions
 from lance_cuvs.training.kmeans import Partitions
@@ -109,26 +109,27 @@ class Queries:
     vectors: Vectors
     examples: Vectors
     """A few rows of the column, or none. They show its position and scale."""
+    highest: float = np.inf
+    """The cost above which a row is no neighbour."""
 
 
-class Shortlister(Protocol):
-    """One lane's first pass of an exact search."""
+class Searcher(Protocol):
+    """One lane of an exact search."""
 
     buffer: NDArray[Any]
 
-    def shortlists(
-        self, rows: Vectors, row_ids: NDArray[np.uint64], thresholds: NDArray[np.float64]
-    ) -> Iterator[Pairs]:
-        """Yield, once each, the pairs that may rank, of the rows at the start of `buffer`.
-
-        A pair is left out only if its cost provably exceeds its query's threshold, or `k` other
-        rows beat it. The caller ranks each yield before it takes the next, and so lowers the
-        `thresholds` in place.
-        """
+    def offer(self, rows: Vectors, row_ids: NDArray[np.uint64]) -> int:
+        """Rank valid rows, which lie at the start of `buffer`. Return how many needed float64."""
 
 
 class LoadedQueries(Protocol):
-    def shortlister(self, batch_rows: int) -> AbstractContextManager[Shortlister]: ...
+    def searcher(self, batch_rows: int) -> AbstractContextManager[Searcher]: ...
+
+    def best(self) -> Entries:
+        """Return each query's `k` cheapest of the rows offered, by `numerics.pairs.costs_of`.
+
+        They come query by query, cheapest first, with ties by row id.
+        """
 
 
 @dataclass(frozen=True)
@@ -186,7 +187,7 @@ class Backend(Protocol):
         """Estimate the peak memory of the steps of a graph of `rows` rows."""
 
     def searching_memory(self, shape: SearchShape, batch_rows: int, lanes: int) -> Memory:
-        """Estimate the peak memory of loaded queries, their shortlisters and the pairs yielded."""
+        """Estimate the peak memory of loaded queries and their searchers, but for a `Ranking`."""
 
     def trainer(
         self, shape: ModelShape, capacity: int, device: Device

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from lance_cuvs.evaluation.recall import GroundTruth, Recall
 from lance_cuvs.evaluation.settings import Setting
 from lance_cuvs.lance_io.source import Snapshot
+from lance_cuvs.numerics.ranking import Entries
 from lance_cuvs.runtime.device import usable_cores
 from lance_cuvs.runtime.threads import each_file
-from lance_cuvs.search.ranking import Entries
 from lance_cuvs.segment.live import ColumnIndexes
 
 TIMED_QUERIES = 32

@@ -26,13 +26,13 @@ from lance_cuvs.numerics.arrays import slices
 from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.multivectors import Multivectors
 from lance_cuvs.numerics.pairs import Pairs
+from lance_cuvs.numerics.ranking import Entries
 from lance_cuvs.numerics.screening import RowStatus, as_points, screen
 from lance_cuvs.numerics.ties import float32_tie
 from lance_cuvs.runtime.arguments import whole_number
 from lance_cuvs.runtime.errors import InvalidDataError
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.search.exact import Candidates, ExactSearch, search_exactly
-from lance_cuvs.search.ranking import Entries
 
 _CLOSE_ROWS, _COPY = 50, 0.01
 """A row is a query's copy if it is 100 times nearer, by cost, than the query's 50th neighbour."""

@@ -17,7 +17,6 @@ from lance_cuvs.numerics.arrays import expanded
 from lance_cuvs.numerics.pairs import Pairs, Vectors, costs_of
 
 _PAIRS_AT_ONCE = 1 << 18
-_QUERY_VECTORS_AT_ONCE, _ROW_VECTORS_AT_ONCE = 1024, 2048
 
 
 @dataclass(frozen=True)
@@ -57,29 +56,6 @@ class Multivectors:
             starts = self.starts[part.start : part.stop + 1]
             points = self.vectors[starts[0] : starts[-1]].points().astype(np.float32)
             yield part, points, starts[:-1] - starts[0]
-
-
-class MultivectorComparison:
-    """Compares rows with queries in float32 BLAS. Safe to share between threads."""
-
-    def __init__(self, queries: Multivectors, k: int) -> None:
-        self._tiles, self._k = [*queries.parts(_QUERY_VECTORS_AT_ONCE)], k
-        self._sizes = queries.sizes
-        self._errors = self._sizes * (queries.vectors.values.shape[1] + 8) * 2.0**-22
-
-    def shortlists(self, rows: Multivectors, thresholds: NDArray[np.float64]) -> Iterator[Pairs]:
-        """Yield the pairs that may rank, as a `Shortlister` does."""
-        for block, points, firsts in rows.parts(_ROW_VECTORS_AT_ONCE):
-            for tile, asking, own_firsts in self._tiles:
-                nearest = np.maximum.reduceat(points @ asking.T, firsts)
-                sums = np.add.reduceat(nearest, own_firsts, axis=1, dtype=np.float64)
-                costs, errors = 2 * (self._sizes[tile] - sums), self._errors[tile]
-                limits = thresholds[tile]
-                if len(costs) > self._k:
-                    kth = np.partition(costs, self._k - 1, axis=0)[self._k - 1]
-                    limits = np.minimum(limits, kth + errors)
-                found, queries = np.nonzero(costs - errors <= limits)
-                yield Pairs(queries + tile.start, found + block.start)
 
 
 def multivector_costs(

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from lance_cuvs.numerics.compiler import Array, Code, Value, Variable
 from lance_cuvs.numerics.screening import MIN_LENGTH
 
-_LANES = 16
+_LANES = 32
+"""As many as a GPU's warp has, which adds in the same order."""
 _PAIRS_AHEAD = 2
 
 Term = Callable[[Value, int], Value]
@@ -82,14 +83,12 @@ def offer_entries(
     costs: Array,
     row_ids: Array,
     count: Value,
-    first: Value,
-    last: Value,
     k: Value,
     kept_costs: Array,
     kept_ids: Array,
     thresholds: Array,
 ) -> None:
-    """Offer the entries of the queries `first` to `last - 1` to their heaps of `k` places."""
+    """Offer entries to their queries' heaps of `k` places."""
 
     def is_worse(cost: Value, row_id: Value, other_cost: Value, other_id: Value) -> Value:
         return (cost > other_cost) | cost.equals(other_cost) & (row_id > other_id)
@@ -109,8 +108,7 @@ def offer_entries(
 
     for entry in code.range(0, count):
         query = queries[entry]
-        with code.when((query >= first) & (query < last)):
-            heap, ids = kept_costs.after(query * k), kept_ids.after(query * k)
-            with code.when(is_worse(heap[0], ids[0], costs[entry], row_ids[entry])):
-                replace_worst(heap, ids, costs[entry], row_ids[entry])
-                thresholds[query] = heap[0]
+        heap, ids = kept_costs.after(query * k), kept_ids.after(query * k)
+        with code.when(is_worse(heap[0], ids[0], costs[entry], row_ids[entry])):
+            replace_worst(heap, ids, costs[entry], row_ids[entry])
+            thresholds[query] = heap[0]

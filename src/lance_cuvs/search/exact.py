@@ -1,10 +1,10 @@
-"""Exact search of a source: the backend shortlists pairs, and the host ranks them in float64."""
+"""Exact search of a source: lanes read its rows, and offer them to a backend's queries."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lance_cuvs.backends.contract import Backend, Queries, SearchShape, Shortlister
+from lance_cuvs.backends.contract import Backend, LoadedQueries, Queries, Searcher, SearchShape
+from lance_cuvs.backends.cpu.multivectors import MultivectorQueries
 from lance_cuvs.backends.request import Request
 from lance_cuvs.backends.selector import Choice, choose
 from lance_cuvs.build.resources import Resources
@@ -20,10 +21,10 @@ from lance_cuvs.build.tally import Tally
 from lance_cuvs.lance_io.source import Job, Source
 from lance_cuvs.lance_io.source.drawing import draw_rows
 from lance_cuvs.lance_io.source.filtering import RowSet
-from lance_cuvs.numerics.arrays import mapped
 from lance_cuvs.numerics.metric import Metric
-from lance_cuvs.numerics.multivectors import MultivectorComparison, Multivectors, multivector_costs
+from lance_cuvs.numerics.multivectors import Multivectors, multivector_costs
 from lance_cuvs.numerics.pairs import Pairs, Vectors, costs_of
+from lance_cuvs.numerics.ranking import Entries
 from lance_cuvs.numerics.scaler import EXAMPLES
 from lance_cuvs.numerics.screening import screen
 from lance_cuvs.runtime.device import Device
@@ -32,11 +33,9 @@ from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.report import DeviceReport, Report
 from lance_cuvs.runtime.threads import single_threaded_blas
 from lance_cuvs.search.plan import SearchPlan, cpu_seconds, plan_search
-from lance_cuvs.search.ranking import Entries, Ranking
 
 Rows = tuple[NDArray[np.uint64], NDArray[Any]]
 """Row ids, and those rows' vectors."""
-Task = Callable[[Job, Any], Tally]
 
 _ON_THE_CPU = "Multivectors are compared on the CPU."
 
@@ -120,43 +119,40 @@ class ExactSearch:
     ) -> tuple[Entries, Tally]:
         """Return each query's nearest rows. `on_rows` gets how many rows have been read so far."""
         source, tally = self.source, Tally()
-        ranking = Ranking(len(self.queries), self.k, self.metric.highest_cost(self.max_distance))
         tasks = source.all_tasks(
             max(int(plan.batch_rows * self.shape.row_bytes / source.row_bytes), 1)
         )
         # Shuffled, because in sorted data each batch could beat all before it.
         order = np.random.default_rng(0).permutation(len(tasks))
-        with (
-            single_threaded_blas(),
-            self._loaded(backend, device, plan.batch_rows, ranking) as (open_lane, task),
-            source.read_ahead(plan.ahead_bytes) as ahead,
-            Lanes(plan.lanes, open_lane) as lanes,
-        ):
-            for part in lanes.map(task, ahead.begin(tasks[at] for at in order)):
-                tally.add(part)
-                on_rows(tally.rows_read.total())
-        best = ranking.best()
+        with single_threaded_blas(), self._loaded(backend, device) as loaded:
+            with (
+                source.read_ahead(plan.ahead_bytes) as ahead,
+                Lanes(plan.lanes, partial(loaded.searcher, plan.batch_rows)) as lanes,
+            ):
+                for part in lanes.map(self._offer, ahead.begin(tasks[at] for at in order)):
+                    tally.add(part)
+                    on_rows(tally.rows_read.total())
+            best = loaded.best()
         if self.max_distance < np.inf:
             best = best.at(self.metric.distances(best.costs) <= self.max_distance)
         return best, tally
 
-    @contextmanager
-    def _loaded(
-        self, backend: Backend, device: Device, batch_rows: int, ranking: Ranking
-    ) -> Iterator[tuple[Callable[[], AbstractContextManager[Any]], Task]]:
-        """Load the queries. Give the functions that open a lane, and that do its tasks."""
-        shape, candidates = self.shape, self.candidates
+    def _loaded(self, backend: Backend, device: Device) -> AbstractContextManager[LoadedQueries]:
+        highest = self.metric.highest_cost(self.max_distance)
         if isinstance(self.queries, Multivectors):
-            comparison = MultivectorComparison(self.queries, self.k)
-            yield (
-                lambda: nullcontext(mapped((batch_rows, shape.dimension), shape.dtype)),
-                partial(_rank_multivectors, candidates, self.queries, comparison, ranking),
-            )
-            return
-        queries = Queries(shape, Vectors.of(self.queries, self.metric), candidates.examples)
-        with backend.load_queries(queries, device) as loaded:
-            task = partial(_rank_vectors, candidates, queries.vectors, ranking)
-            yield partial(loaded.shortlister, batch_rows), task
+            return nullcontext(MultivectorQueries(self.shape, self.queries, highest))
+        vectors, examples = Vectors.of(self.queries, self.metric), self.candidates.examples
+        return backend.load_queries(Queries(self.shape, vectors, examples, highest), device)
+
+    def _offer(self, job: Job, searcher: Searcher) -> Tally:
+        tally, started = Tally(), time.perf_counter()
+        batches = self.candidates.read(job, searcher.buffer, tally)
+        for row_ids, values in _whole_rows(batches) if self.source.column.multivector else batches:
+            rows = Vectors.of(values, self.metric)
+            with tally.timing("lanes_computing"):
+                tally.rechecked += searcher.offer(rows, row_ids)
+        tally.seconds["lanes_reading"] = time.perf_counter() - started - sum(tally.seconds.values())
+        return tally
 
     def costs(self, pairs: Pairs, rows: Rows, *, by_dot: bool) -> NDArray[np.float64]:
         """Price pairs of a query and one of these valid rows. Multivectors repeat their ids."""
@@ -184,42 +180,6 @@ def search_exactly(
     tally.seconds["total"] = time.perf_counter() - started
     tally.traffic.update(source.meter.since_last())
     return best, _report(search, choice, tally)
-
-
-def _rank_vectors(
-    candidates: Candidates, queries: Vectors, ranking: Ranking, job: Job, shortlister: Shortlister
-) -> Tally:
-    tally, metric, started = Tally(), candidates.metric, time.perf_counter()
-    for row_ids, values in candidates.read(job, shortlister.buffer, tally):
-        rows, is_priced = Vectors.of(values, metric), np.zeros(len(values), bool)
-        with tally.timing("lanes_computing"):
-            for pairs in shortlister.shortlists(rows, row_ids, ranking.thresholds):
-                with tally.timing("lanes_ranking"):
-                    costs = costs_of(pairs, queries, rows, by_dot=metric.by_dot)
-                    ranking.offer(Entries(pairs.queries, costs, row_ids[pairs.rows]))
-                    is_priced[pairs.rows] = True
-        tally.rechecked += int(np.count_nonzero(is_priced))
-    computing = tally.seconds.pop("lanes_computing", 0)
-    tally.seconds["lanes_sifting"] = computing - tally.seconds["lanes_ranking"]
-    tally.seconds["lanes_reading"] = time.perf_counter() - started - computing
-    return tally
-
-
-def _rank_multivectors(
-    candidates: Candidates,
-    queries: Multivectors,
-    comparison: MultivectorComparison,
-    ranking: Ranking,
-    job: Job,
-    buffer: NDArray[Any],
-) -> Tally:
-    tally = Tally()
-    for owners, values in _whole_rows(candidates.read(job, buffer, tally)):
-        rows, row_ids = Multivectors.by_row(Vectors(values).of_unit_length(), owners)
-        for pairs in comparison.shortlists(rows, ranking.thresholds):
-            costs = multivector_costs(pairs, queries, rows)
-            ranking.offer(Entries(pairs.queries, costs, row_ids[pairs.rows]))
-    return tally
 
 
 def _whole_rows(batches: Iterator[Rows]) -> Iterator[Rows]:

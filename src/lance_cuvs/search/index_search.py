@@ -16,17 +16,17 @@ from numpy.typing import NDArray
 
 from lance_cuvs.artifact import StoredArtifact
 from lance_cuvs.backends.contract import Queries, SearchShape
-from lance_cuvs.backends.cpu.shortlister import HostQueries
+from lance_cuvs.backends.cpu.searcher import HostQueries
 from lance_cuvs.model import Model
 from lance_cuvs.numerics.arrays import slices
 from lance_cuvs.numerics.comparison import QUERIES_AT_ONCE, Comparison
 from lance_cuvs.numerics.pairs import Vectors, costs_of
+from lance_cuvs.numerics.ranking import Entries, Ranking
 from lance_cuvs.numerics.scaler import EXAMPLES, Scaler
 from lance_cuvs.numerics.screening import widened
 from lance_cuvs.runtime.lanes import Lanes
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.threads import stage_threads
-from lance_cuvs.search.ranking import Entries, Ranking
 
 _GROUP_BYTES = 256 << 20
 
@@ -121,11 +121,8 @@ def _nearest_partitions(model: Model, queries: NDArray[np.float64], count: int) 
     asking, centroids = Vectors(queries), Vectors(widened(model.centroids))
     shape = SearchShape(model.metric, queries.shape[1], queries.dtype, len(queries), count)
     loaded = HostQueries(Queries(shape, asking, centroids[:: -(-len(centroids) // EXAMPLES)]))
-    ids, ranking = np.arange(len(centroids), dtype=np.uint64), Ranking(len(queries), count)
-    for pairs in loaded.shortlists(centroids, ids, ranking.thresholds):
-        costs = costs_of(pairs, asking, centroids, by_dot=model.metric.by_dot)
-        ranking.offer(Entries(pairs.queries, costs, ids[pairs.rows]))
-    return ranking.best().row_ids.astype(np.intp).reshape(len(queries), count)
+    loaded.offer(centroids, np.arange(len(centroids), dtype=np.uint64))
+    return loaded.best().row_ids.astype(np.intp).reshape(len(queries), count)
 
 
 def _shard_groups(stored: StoredArtifact, num_partitions: int) -> Iterator[list[_Shard]]:

@@ -9,17 +9,19 @@ from lance_cuvs.backends.memory import Budget
 from lance_cuvs.build.encode.plan import SCANNER_BYTES, halvings
 from lance_cuvs.lance_io.source import Source
 from lance_cuvs.lance_io.source.ahead import AHEAD_BYTES
+from lance_cuvs.numerics.ranking import ENTRY_BYTES
 from lance_cuvs.runtime.device import Device, usable_cores
 from lance_cuvs.runtime.errors import MemoryLimitError
 from lance_cuvs.runtime.threads import MAX_THREADS
 from lance_cuvs.runtime.wording import format_bytes
-from lance_cuvs.search.ranking import ENTRY_BYTES
 
-_BATCH_BYTES, _BATCH_VALUES = 16 << 20, 1 << 26
+_BATCH_BYTES, _BATCH_VALUES = 32 << 20, 1 << 26
 _FEWEST_BATCH_ROWS = 256
 _CPU_BATCH_SECONDS = 0.2  # keeps Ctrl-C and progress prompt
 _QUERIES_IN_FLIGHT, _FEWEST_GPU_LANES = 1 << 19, 4
-"""The queries, summed over the lanes, that keep a GPU busy while lanes read and rank."""
+"""The queries, summed over the lanes, that keep a GPU busy while lanes read."""
+_BATCHES_PER_LANE = 6
+"""The fewest that repay pinning a lane's memory."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ def plan_search(
     if device.index is None:
         rows, lanes = min(rows, int(_CPU_BATCH_SECONDS / core_seconds(shape))), usable_cores()
     else:
-        lanes = max(min(_QUERIES_IN_FLIGHT // shape.queries, MAX_THREADS), _FEWEST_GPU_LANES)
+        lanes = min(source.num_vectors // max(rows, 1) // _BATCHES_PER_LANE, MAX_THREADS)
+        lanes = max(min(_QUERIES_IN_FLIGHT // shape.queries, lanes), _FEWEST_GPU_LANES)
     rows = max(min(max(rows, _FEWEST_BATCH_ROWS), source.num_vectors), 1)
     ahead = min(AHEAD_BYTES, 2 * source.num_vectors * shape.row_bytes) if source.is_remote else 0
     plan = SearchPlan(rows, max(min(lanes, -(-source.num_vectors // rows)), 1), ahead)

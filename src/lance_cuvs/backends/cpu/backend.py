@@ -14,7 +14,7 @@ from lance_cuvs.backends.contract import Encoded, KernelCache, Memory, Queries, 
 from lance_cuvs.backends.cpu.clusters import VALUES_PER_TASK, HostPartitions
 from lance_cuvs.backends.cpu.graph_steps import HostSteps, steps_bytes
 from lance_cuvs.backends.cpu.sample import HostSample
-from lance_cuvs.backends.cpu.shortlister import HostQueries, searching_memory
+from lance_cuvs.backends.cpu.searcher import HostQueries, searching_memory
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.model.quantizers.base import NARROWEST_CODED, Coder
 from lance_cuvs.numerics.arrays import Floats, mapped, slices

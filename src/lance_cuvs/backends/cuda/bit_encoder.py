@@ -45,7 +45,7 @@ class BitModel:
             len(model.centroids),
         )
         self.centroids = Points(workspace, launch, count, self.narrowing)
-        self.centroids.store(0, count, DeviceArray.of(workspace, model.centroids, np.uint8))
+        self.centroids.store(count, DeviceArray.of(workspace, model.centroids, np.uint8))
         workspace.wait()  # the lanes' streams do not wait for this one
 
     @contextmanager
@@ -72,7 +72,7 @@ class _Encoder:
         lane.fill(self._lists.pointer, 8 * rows, EMPTY & 0xFF)
         for first in range(0, rows, self._step):
             vectors = self._uploaded.after(first * shape.dimension)
-            self._points.store(0, min(self._step, rows - first), vectors)
+            self._points.store(min(self._step, rows - first), vectors)
             self._points.keep_nearest(lane, self._model.centroids, self._lists.after(first), 1)
         lane.queue_download(self._keys[:rows], self._lists.pointer)
         lane.sleep_until_done()

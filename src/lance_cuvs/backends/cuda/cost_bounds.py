@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.backends.contract import Queries
-from lance_cuvs.graph.steps import ROW_MASK
 from lance_cuvs.numerics.pairs import Pairs, Vectors, costs_of
 from lance_cuvs.numerics.scaler import EXAMPLES, TYPICAL_LENGTH, Scaler, typical_length
 
@@ -22,8 +21,7 @@ OUTLIER_BIAS = -1e35
 """The bias of a vector that float16 cannot hold. It is below every ceiling."""
 NO_ROW = 0xFFFF_FFFF
 """The lower half of a ceiling's key, which is above that of any row."""
-
-_LOWEST_CEILING, _HIGHEST_CEILING = -1e30, 3e38
+LOWEST_CEILING, HIGHEST_CEILING = -1e30, 3e38
 _FLOAT32_ERROR = 2.0**-21
 """What rounding the biases and adding them in float32 can lose, as a share of the terms."""
 
@@ -40,55 +38,41 @@ class Narrowing:
 
 
 class CostBounds:
-    """The narrowing of one search's queries and rows, and its thresholds as the GPU's keys."""
+    """The narrowing of one search's queries and rows, and how a threshold carries over to points.
+
+    A query's *ceiling* is `threshold * scale * slope + offset`, rounded up: no row within the
+    threshold has a higher cost as a point.
+    """
 
     def __init__(self, queries: Queries) -> None:
-        self.vectors = vectors = queries.vectors
+        vectors = queries.vectors
         some = vectors[:: -(-len(vectors) // EXAMPLES)].points()
         scaler = Scaler.fit((queries.examples.points() if len(queries.examples) else some)[None])
         centre, scale, width = scaler.centre[0], float(scaler.scale[0]), some.shape[1]
         # Each factor is rounded to 11 bits, and tensor cores truncate each float32 addition.
         error = 1.01 * (2.0**-10 + (width + 64) * 2.0**-23)
         underflow = width**0.5 * 2.0**-25
-        self._scale, self._offsets = scale, np.zeros(1)
         with np.errstate(all="ignore"):
             if queries.shape.metric.by_dot:  # a query's length changes no ranking
-                self.vectors = unit = vectors.of_unit_length()
-                assert unit.factors is not None
-                self._factors = unit.factors * TYPICAL_LENGTH
+                vectors = vectors.of_unit_length()
+                assert vectors.factors is not None
+                self.slopes = vectors.factors * TYPICAL_LENGTH
                 self.queries = Narrowing(np.zeros(width), TYPICAL_LENGTH, square=0.0)
                 linear = (error + _FLOAT32_ERROR) * TYPICAL_LENGTH + 2 * underflow
                 self.rows = Narrowing(centre, scale, 0.0, linear, 3 * underflow * TYPICAL_LENGTH)
-                self._offsets = _centring_offsets(unit, centre * scale * TYPICAL_LENGTH)
+                offsets = _centring_offsets(vectors, centre * scale * TYPICAL_LENGTH)
             else:
-                self._factors = np.array([scale / 2])
+                self.slopes, offsets = np.full(len(vectors), scale / 2), np.zeros(1)
                 # For any ratio r, |q| |x| <= (|q|^2 / r + |x|^2 r) / 2. It is tight at |q| / |x|.
                 length = float(typical_length(((some - centre) * scale)[None])[0])
                 ratio = float(np.clip(length / TYPICAL_LENGTH, 1e-2, 1e2))
+                squares = (0.5 - _FLOAT32_ERROR - error * each / 2 for each in (1 / ratio, ratio))
                 self.queries, self.rows = (
-                    Narrowing(
-                        centre, scale, 0.5 - _FLOAT32_ERROR - error * share / 2, 2 * underflow,
-                        underflow**2,
-                    )
-                    for share in (1 / ratio, ratio)
-                )  # fmt: skip
+                    Narrowing(centre, scale, each, 2 * underflow, underflow**2) for each in squares
+                )
             # Costs may also underflow in float64.
-            self._offsets = self._offsets + width * 2.0**-1073 * scale * self._factors + 1e-30
-        self._factors, self._offsets = (
-            np.broadcast_to(each, len(vectors)) for each in (self._factors, self._offsets)
-        )
-
-    def ceilings(
-        self, thresholds: NDArray[np.float64], queries: NDArray[np.int32] | slice
-    ) -> NDArray[np.int64]:
-        """Return, for these queries, a key above that of every row within the query's threshold."""
-        with np.errstate(all="ignore"):
-            limits = thresholds[queries] * self._scale * self._factors[queries]
-            limits += np.abs(limits) * 2.0**-40 + self._offsets[queries]
-            limits += np.abs(limits) * 2.0**-22
-        limits = np.maximum(np.fmin(limits, _HIGHEST_CEILING), _LOWEST_CEILING)  # NaN goes high
-        bits = limits.astype(np.float32).view(np.int32)
-        return (bits ^ (bits >> 31 & ROW_MASK)).astype(np.int64) << 32 | NO_ROW
+            self.offsets = offsets + width * 2.0**-1073 * scale * self.slopes + 1e-30
+        self.query_factors = vectors.factors
 
 
 def _centring_offsets(unit: Vectors, centre: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -23,7 +23,7 @@ KERNEL_THREADS = {
     "prune": CANDIDATES,
     **dict.fromkeys(["link_back", "list_rows", "rank_probes", "count_askers"], THREADS),
     **dict.fromkeys(["lay_tiles", "place_askers", "store_points", "average_points"], THREADS),
-    **dict.fromkeys(["store_vectors", "fill_lists", "list_pairs"], THREADS),
+    **dict.fromkeys(["store_vectors", "fill_lists", "rank_lists"], THREADS),
 }
 STAGING_BYTES = 8 << 20
 """The GPU's buffer for rows on their way in, and for neighbours on their way out."""

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lance_cuvs.backends.cuda.cost_bounds import Narrowing
 from lance_cuvs.backends.cuda.graph_sizes import PANEL_WIDTH, THREADS, TILE, panels_of
@@ -36,17 +35,15 @@ class Points:
         self._biases = DeviceArray.empty(workspace, capacity, np.float32)
         self._centre = DeviceArray.of(workspace, narrowing.centre, np.float64)
 
-    def store(
-        self, first: int, count: int, vectors: DeviceArray, factors: DeviceArray | None = None
-    ) -> None:
-        """Queue the narrowing of packed vectors into the points from `first` on, as the last."""
-        narrowing, self.count = self._narrowing, first + count
+    def store(self, count: int, vectors: DeviceArray, factors: DeviceArray | None = None) -> None:
+        """Queue the narrowing of `count` packed vectors, in place of the points so far."""
+        narrowing, self.count = self._narrowing, count
         self._launch(
             self._workspace, "store_vectors", -(-32 * count // THREADS), vectors=vectors,
             itemsize=vectors.dtype.itemsize, factors=factors, has_factors=factors is not None,
             count=count, dimension=self._centre.size, centre=self._centre, scale=narrowing.scale,
             square=narrowing.square, linear=narrowing.linear, constant=narrowing.constant,
-            first=first, points=self._values, panels=self._panels, biases=self._biases,
+            points=self._values, panels=self._panels, biases=self._biases,
         )  # fmt: skip
 
     def keep_nearest(
@@ -63,10 +60,3 @@ class Points:
             num_targets=targets.count, panels=self._panels, among=Among.ALL, in_cells=bool(cell),
             **cell or _EVERY_ROW, by_place=True, lists=lists, length=length,
         )  # fmt: skip
-
-
-def uploaded(workspace: Workspace, room: DeviceArray, values: NDArray[Any]) -> DeviceArray:
-    """Upload values to the start of `room`, and wait."""
-    assert values.size <= room.size
-    workspace.upload(room.pointer, values.astype(room.dtype, copy=False))
-    return room._replace(size=values.size)

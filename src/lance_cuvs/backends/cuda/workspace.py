@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import mmap
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -146,3 +147,20 @@ class Workspace:
     def _copy_out(self, values: NDArray[Any], pointer: int) -> None:
         queued = driver.cuMemcpyDtoHAsync(values.ctypes.data, pointer, values.nbytes, self.stream)
         checked(queued, "downloading")
+
+
+class Turns:
+    """An order for work that several streams queue: each turn's runs after the last turn's."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        flags = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        self._event = checked(driver.cuEventCreate(flags), "creating an event")
+        self._lock = threading.Lock()
+        workspace.on_close(driver.cuEventDestroy, self._event)
+
+    @contextmanager
+    def taken(self, lane: Workspace) -> Iterator[None]:
+        with self._lock:
+            checked(driver.cuStreamWaitEvent(lane.stream, self._event, 0), "ordering kernels")
+            yield
+            checked(driver.cuEventRecord(self._event, lane.stream), "ordering kernels")

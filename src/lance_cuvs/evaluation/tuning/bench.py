@@ -26,8 +26,8 @@ from lance_cuvs.model.quantizers.search_codes import with_loss
 from lance_cuvs.model.spec import ResolvedSpec
 from lance_cuvs.numerics.arrays import Floats
 from lance_cuvs.numerics.metric import Metric
+from lance_cuvs.numerics.ranking import Entries
 from lance_cuvs.runtime.progress import Progress, silent
-from lance_cuvs.search.ranking import Entries
 
 TUNED_FACTORS = [each for each in REFINE_FACTORS if (each or 1) <= 20]
 MOST_QUERIES = 1000

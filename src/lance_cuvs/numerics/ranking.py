@@ -9,13 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.numerics.arrays import slices
-from lance_cuvs.runtime.threads import MAX_THREADS, run_blocks
+from lance_cuvs.runtime.threads import run_blocks
 
 ENTRY_BYTES = 80
 """The peak memory for each place of a ranking: its heap's, and the results' with their copies."""
 _NO_ROW = np.iinfo(np.int64).max
-_FEWEST_IN_STRIPE, _FEWEST_FOR_THREADS = 1024, 1 << 16
-"""The fewest queries that share a lock, and the fewest entries that repay several threads."""
+_SORTED_AT_ONCE = 1 << 17
 
 
 class Entries(NamedTuple):
@@ -51,10 +50,10 @@ class Ranking:
     def __init__(self, num_queries: int, k: int, highest: float = np.inf) -> None:
         self.thresholds = np.full(num_queries, highest)
         """An upper bound on each query's k-th cost. They only fall, so reading needs no lock."""
-        self._costs = np.full((num_queries, k), highest)
-        self._row_ids = np.full((num_queries, k), _NO_ROW)
-        self._stripe = max(-(-num_queries // MAX_THREADS), _FEWEST_IN_STRIPE)
-        self._locks = [threading.Lock() for _ in range(0, num_queries, self._stripe)]
+        self.costs = np.full((num_queries, k), highest)
+        self.row_ids = np.full((num_queries, k), _NO_ROW)
+        """With `costs`, each query's binary heap, worst first."""
+        self._lock = threading.Lock()
 
     def offer(self, entries: Entries) -> None:
         """Rank entries, none of which was offered before."""
@@ -65,26 +64,18 @@ class Ranking:
         queries = np.ascontiguousarray(entries.queries, np.int32)
         costs = np.ascontiguousarray(entries.costs, np.float64)
         row_ids = np.ascontiguousarray(entries.row_ids, np.uint64).view(np.int64)
-        count, k = self._costs.shape
-
-        def offer(stripe: int) -> None:
-            first = stripe * self._stripe
-            with self._locks[stripe]:
-                compiler.run(
-                    search_kernels.offer_entries, queries=queries, costs=costs, row_ids=row_ids,
-                    count=len(costs), first=first, last=min(first + self._stripe, count), k=k,
-                    kept_costs=self._costs, kept_ids=self._row_ids, thresholds=self.thresholds,
-                )  # fmt: skip
-
-        stripes = range(int(queries.min()) // self._stripe, int(queries.max()) // self._stripe + 1)
-        if len(costs) >= _FEWEST_FOR_THREADS:
-            return run_blocks(offer, stripes)
-        for stripe in stripes:
-            offer(stripe)
+        if queries.view(np.uint32).max() >= len(self.costs):
+            raise IndexError("an entry names a query that does not exist")
+        with self._lock:
+            compiler.run(
+                search_kernels.offer_entries, queries=queries, costs=costs, row_ids=row_ids,
+                count=len(costs), k=self.costs.shape[1], kept_costs=self.costs,
+                kept_ids=self.row_ids, thresholds=self.thresholds,
+            )  # fmt: skip
 
     def best(self) -> Entries:
         """Return the rows that are kept: query by query, cheapest first. No offer may be open."""
-        costs, row_ids = self._costs, self._row_ids
+        costs, row_ids = self.costs, self.row_ids
 
         def sort(part: slice) -> None:
             # Worst first, which is still a heap.
@@ -92,7 +83,7 @@ class Ranking:
             for each in (costs, row_ids):
                 each[part] = np.take_along_axis(each[part], order, axis=1)
 
-        run_blocks(sort, slices(len(costs), self._stripe))
+        run_blocks(sort, slices(len(costs), _SORTED_AT_ONCE // costs.shape[1] + 1))
         is_kept = row_ids[:, ::-1] != _NO_ROW
         queries = np.repeat(np.arange(len(costs)), np.count_nonzero(is_kept, axis=1))
         return Entries(queries, costs[:, ::-1][is_kept], row_ids[:, ::-1][is_kept].view(np.uint64))
