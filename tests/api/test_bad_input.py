@@ -31,7 +31,8 @@ def build(uri, training=MODEL, **options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"metric_type": "hamming"}, "'hamming'.*l2, euclidean, cosine, dot"),
+        ({"metric_type": "manhattan"}, "'manhattan'.*l2, cosine, dot, hamming, euclidean"),
+        ({"metric_type": "hamming"}, "hamming.* is for uint8"),
         ({"num_bits": 6}, "num_bits=6.*8 or 4"),
         ({"num_sub_vectors": 5}, "num_sub_vectors=5.*1, 2, 3, 4, 6, 12"),
         ({"num_sub_vectors": 3, "num_bits": 4}, "even.*2, 4, 6, 12"),

@@ -19,7 +19,7 @@ ARTIFACT = lance_cuvs.IvfPqArtifactOutput
 RENAMED = {"artifact_uri": "output", "model_uri": "output", "training": "model"}
 FOR_TRAINING = (
     "index_type metric_type num_partitions num_sub_vectors num_bits sample_rate max_iters seed "
-    "codes queries m ef_construction"
+    "codes queries ivf_centroids m ef_construction"
 )
 pytestmark = pytest.mark.each_environment
 

@@ -320,7 +320,35 @@ def test_the_search_that_status_prints_is_not_spoilt_by_a_filter(cli):
     narrow = {"filter": "id % 75 = 0", "prefilter": True}
     line = document["lance"].removesuffix(")") + ", **narrow)"
     assert len(eval(line, {"dataset": dataset, "query": query, "narrow": narrow})) == 10
-    assert f".minimum_nprobes({document['setting']['nprobes']})" in document["lancedb"]
+    nprobes, effort = (document["setting"][name] for name in ("nprobes", "search_effort"))
+    call = f".minimum_nprobes({nprobes})" if nprobes else f".search_effort({effort})"
+    assert call in document["lancedb"]
+
+
+@pytest.mark.parametrize(
+    ("quicker", "in_lance", "in_lancedb"),
+    [
+        ("search_effort", "'search_effort'", ".search_effort("),
+        ("approx_mode", "'approx_mode'", ".approx_mode('"),
+        ("quantized_refine_factor", "'quantized_refine_factor'", ".minimum_nprobes("),
+        (None, "'minimum_nprobes'", ".minimum_nprobes("),
+    ],
+)
+def test_status_advises_a_further_setting_only_where_it_is_quicker(
+    cli, monkeypatch, quicker, in_lance, in_lancedb
+):
+    def milliseconds(_, setting):
+        is_quick = quicker and getattr(setting, quicker) is not None
+        return 1 if is_quick else 10 - 0.1 * any(each is not None for each in setting[3:])
+
+    monkeypatch.setattr("lance_cuvs.evaluation.measured.LanceSearcher.milliseconds", milliseconds)
+    cli("index d.lance --index-type IVF_RQ --num-partitions 4")
+    document = cli("status d.lance --target-recall 0.7 --num-queries 8 --json").document
+    assert in_lance in document["lance"] and in_lancedb in document["lancedb"]
+    assert "quantized" not in document["lancedb"]
+    scope = {"dataset": lance.dataset("d.lance"), "query": vectors()[77]}
+    scope["table"] = pytest.importorskip("lancedb").connect(".").open_table("d")
+    assert len(eval(document["lance"], scope)) == len(eval(document["lancedb"], scope)) == 10
 
 
 @pytest.mark.parametrize("option", ["--refine-factor 4000000000", f"--nprobes {10**19}"])
@@ -340,13 +368,28 @@ def test_an_update_says_that_it_does_not_use_ray(cli):
     assert "only builds run on Ray" in cli(f"{FLAT} --executor ray -o a").document["warnings"][0]
 
 
-def test_nobody_is_told_to_turn_bits_into_floats(cli):
+def test_bits_are_indexed_kept_up_and_measured(cli):
     bits = np.random.default_rng(0).integers(256, size=(300, 8), dtype=np.uint8)
     dataset = lance.write_dataset(pa.table({"vector": vector_array(bits)}), "bits.lance")
-    dataset.create_index("vector", "IVF_FLAT", metric="hamming", num_partitions=1)
-    for command in ("status", "index"):
-        said = cli(f"{command} bits.lance", status=1).err
-        assert "hamming" in said and "float" not in said
+    assert "IVF_FLAT, Hamming" in cli("index bits.lance").out
+    dataset.insert(dataset.head(50))
+    assert cli("index bits.lance --json").document["action"] == "update"
+    document = cli("status bits.lance --target-recall 1 --num-queries 5 --json").document
+    scope = {"dataset": lance.dataset("bits.lance"), "query": bits[77]}
+    assert eval(document["lance"], scope)["_distance"][0].as_py() == 0
+    assert "IVF_FLAT" in cli("build bits.lance -o artifact").out
+
+
+def test_the_same_centroids_serve_every_night_and_others_need_a_rebuild(cli):
+    np.save("own.npy", vectors()[:3])
+    np.save("other.npy", vectors()[3:6])
+    cli(f"{FLAT} --ivf-centroids own.npy")
+    append()
+    assert cli(f"{FLAT} --ivf-centroids own.npy --json").document["action"] == "update"
+    assert "other centroids" in cli(f"{FLAT} --ivf-centroids other.npy", status=1).err
+    cli(f"{FLAT} --ivf-centroids other.npy --rebuild")
+    stored = lance.dataset("d.lance").centroids(index_name="vector_idx")
+    assert stored == vector_array(vectors()[3:6])
 
 
 @pytest.mark.parametrize("others", [{}, {"bytes": vector_array(np.ones((1, 4), np.int8))}])

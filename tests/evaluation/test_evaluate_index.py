@@ -30,7 +30,8 @@ def recall_by_hand(dataset, metric, passing, filter, **setting):
             "dot": -(rows @ query),
         }[metric]
         truth = passing[np.argsort(costs[passing])[:5]]
-        nearest = {"column": "v", "q": query, "k": 5, "metric": metric, **setting}
+        nearest = {"column": "v", "q": query, "k": 5, "metric": metric}
+        nearest |= {name: value for name, value in setting.items() if value is not None}
         found = dataset.to_table(
             ["id", "_distance"], nearest=nearest, filter=filter, prefilter=True
         )
@@ -50,7 +51,7 @@ def test_recall_is_that_of_lances_searches(tmp_path, metric, filter, backend):
 
     search = {"nprobes": [99, 1], "refine_factor": [None, 20], "filter": filter}
     table = evaluate_index(dataset, QUERIES, 5, **search, backend=backend)
-    assert table.column_names == ["nprobes", "refine_factor", "recall", "milliseconds", "ef"]
+    assert table.column_names[:5] == ["nprobes", "refine_factor", "recall", "milliseconds", "ef"]
     assert table["nprobes"].to_pylist() == [1, 1, 8, 8] and digest_of(tmp_path) == before
     for row in table.to_pylist():
         recall, milliseconds = row.pop("recall"), row.pop("milliseconds")
@@ -158,8 +159,42 @@ def test_a_target_finds_the_settings_that_reach_it(tmp_path):
     tried = evaluate_index(dataset, QUERIES, 5, target_recall=0.95, backend="cpu").to_pylist()
     assert tried[0]["nprobes"] == 1 and max(row["recall"] for row in tried) >= 0.95
     for row in tried:
-        setting = {"minimum_nprobes": row["nprobes"], "refine_factor": row["refine_factor"]}
+        setting = {name: row[name] for name in ("refine_factor", "search_effort", "approx_mode")}
+        setting["minimum_nprobes"] = row["nprobes"]
         by_hand = recall_by_hand(dataset, "l2", np.arange(len(VECTORS)), None, **setting)
         assert row["recall"] == pytest.approx(by_hand)
     with pytest.raises(InvalidArgumentError, match="leave out nprobes"):
         evaluate_index(dataset, target_recall=0.9, nprobes=4)
+
+
+def test_lances_further_settings_are_measured(tmp_path):
+    dataset = create(tmp_path)
+    dataset.create_index("v", "IVF_RQ", num_partitions=8, num_bits=5)
+    settings = {
+        "search_effort": [None, 0, 1], "quantized_refine_factor": [None, 4],
+        "approx_mode": [None, "FAST"],
+    }  # fmt: skip
+    rows = evaluate_index(dataset, QUERIES, 5, nprobes=8, **settings, backend="cpu").to_pylist()
+    assert len(rows) == 12 and len({row["recall"] for row in rows}) > 3
+    for row in rows:
+        recall, _ = row.pop("recall"), row.pop("milliseconds")
+        assert (row["nprobes"] is None) == (row["search_effort"] is not None)
+        assert recall == pytest.approx(recall_by_hand(dataset, "l2", np.arange(1200), None, **row))
+    alone = evaluate_index(dataset, QUERIES, search_effort=0.25, backend="cpu")
+    assert alone["nprobes"].to_pylist() == [None]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"search_effort": 2}, "from 0 to 1"),
+        ({"search_effort": 0.1, "nprobes": 3}, "search_effort overrides nprobes"),
+        ({"approx_mode": "quick"}, "fast, normal, accurate"),
+        ({"quantized_refine_factor": 2}, "applies only to IVF_RQ"),
+        ({"approx_mode": "fast", "target_recall": 0.9}, "leave out approx_mode"),
+    ],
+)
+def test_settings_that_lance_would_not_heed_are_refused(tmp_path, options, message):
+    dataset = create(tmp_path).create_index("v", "IVF_FLAT", num_partitions=1)
+    with pytest.raises(InvalidArgumentError, match=message):
+        evaluate_index(dataset, **options)

@@ -66,7 +66,7 @@ class MadeUp:
         self._probing, self._walking, self._coding = rng.uniform(0, [0.3, 6, 0.3])
 
     def recall(self, setting):
-        nprobes, factor, ef = setting
+        nprobes, factor, ef = setting[:3]
         misses = self._probing / nprobes**3, self._walking / ef, self._coding / (factor or 1) ** 2
         return Recall(float(np.prod(np.subtract(1, misses))), 0)
 

@@ -137,6 +137,7 @@ def test_the_oldest_entries_go_and_other_files_stay(folder, compiled):
 
 def test_warming_a_named_architecture_needs_no_gpu(folder, monkeypatch, compiled):
     monkeypatch.setattr(cache, "kernel_specs", lambda *job: SMALL)
+    monkeypatch.setattr(cache, "search_specs", lambda family: SMALL)
     monkeypatch.setattr(
         cache, "graph_specs", lambda family: [KernelSpec("graph.lists", "link_back")]
     )

@@ -121,7 +121,7 @@ def test_no_name_explains_a_column_that_is_nearly_vectors(tmp_path):
         (pa.list_(pa.list_(pa.float32())), r"alter_columns.*pa.list_\(pa.list_\("),
         (pa.large_list(pa.list_(pa.float32(), 4)), "several vectors a row"),
         (pa.list_(pa.int8(), 4), r"convert it to pa.list_\(pa.float32\(\), 4\)"),
-        (pa.list_(pa.list_(pa.uint8(), 4)), "hamming.*number of its own"),
+        (pa.list_(pa.list_(pa.uint8(), 4)), "only if they are floats; give each"),
         (pa.list_(BFLOAT16, 4), "only on float16.*convert it"),
         (pa.fixed_shape_tensor(pa.float32(), [2, 3]), r"one axis.*, 6\)"),
         (pa.list_(pa.float32(), MAX_DIMENSION + 1), "65537.*65,536"),

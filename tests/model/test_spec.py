@@ -8,7 +8,7 @@ import pytest
 from lance_cuvs.model.spec import IndexSpec
 from lance_cuvs.numerics.metric import Metric
 
-COLUMN = SimpleNamespace(multivector=False)
+COLUMN = SimpleNamespace(multivector=False, is_binary=False)
 LIVE = IndexSpec.parse(
     index_type="IVF_PQ", metric_type="dot", num_sub_vectors=6, num_bits=4, codes="search",
     target_partition_size=100,

@@ -124,4 +124,4 @@ def test_code_asks_a_metric_for_its_properties():
     def compares_metrics(node):
         return isinstance(node, ast.Compare) and re.search(r"\bMetric\.[A-Z]", ast.unparse(node))
 
-    assert files_with(compares_metrics) == {"model/__init__.py"}  # Lance's rule for multivectors
+    assert files_with(compares_metrics) == set()

@@ -116,18 +116,22 @@ extern "C" __global__ void rank_lists(
     Vector asking{queries + query * dimension * query_itemsize, query_itemsize,
                   has_factors ? query_factors[query] : 1};
     lists += place * length;
-    for (long long at = length - 1; at >= 0; at--) {
-        long long key = lists[at], row = key & NO_ROW;
-        if (row == NO_ROW || key > ceiling || (is_again && key <= top)) continue;
-        Vector offered{rows + row * dimension * itemsize, itemsize,
-                       has_factors ? row_factors[row] : 1};
-        double cost = exact_cost(asking, offered, dimension, by_dot);
-        if (threadIdx.x % 32 == 0) {
-            offer(kept_costs + query * k, kept_ids + query * k, k, cost, row_ids[row]);
-            threshold = kept_costs[query * k], is_priced[row] = 1;
+    for (long long end = length, lane = threadIdx.x % 32; end > 0; end -= 32) {
+        long long own = lane < end ? lists[end - 1 - lane] : NO_ROW;
+        bool is_new = (own & NO_ROW) != NO_ROW && (own > top || !is_again);
+        while (unsigned waiting = __ballot_sync(~0u, is_new && own < ceiling)) {
+            int chosen = __ffs(waiting) - 1, row = __shfl_sync(~0u, (int)own, chosen);
+            is_new &= lane != chosen;
+            Vector offered{rows + row * dimension * itemsize, itemsize,
+                           has_factors ? row_factors[row] : 1};
+            double cost = exact_cost(asking, offered, dimension, by_dot);
+            if (lane == 0) {
+                offer(kept_costs + query * k, kept_ids + query * k, k, cost, row_ids[row]);
+                threshold = kept_costs[query * k], is_priced[row] = 1;
+            }
+            threshold = __shfl_sync(~0u, threshold, 0);
+            ceiling = ceiling_of(threshold, scale, slope, offset);
         }
-        threshold = __shfl_sync(~0u, threshold, 0);
-        ceiling = ceiling_of(threshold, scale, slope, offset);
     }
     __syncwarp();
     if (threadIdx.x % 32) return;

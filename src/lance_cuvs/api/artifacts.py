@@ -34,6 +34,7 @@ def build_ivf_pq_artifact(
     index_type: str | None = None,
     metric_type: str | None = None,
     num_partitions: int | None = None,
+    ivf_centroids: Any = None,
     num_sub_vectors: int | None = None,
     num_bits: int | None = None,
     m: int | None = None,
@@ -88,12 +89,14 @@ def build_ivf_pq_artifact(
         ray_address,
     )  # fmt: skip
     root = Root(artifact_uri, artifact_options(storage_options, artifact_storage_options))
-    request = BuildRequest(spec, resources, filter_nan, training, queries, root, overwrite)
+    request = BuildRequest(
+        spec, resources, filter_nan, training, queries, root, overwrite, ivf_centroids
+    )
     with reporting(progress) as report_progress:
         source = Source.open(
             dataset_uri, column, storage_options=storage_options, fragment_ids=fragment_ids
         )
-        plan = plan_model(source, request, IndexSpec(index_type="IVF_PQ"))
+        plan = plan_model(source, request, IndexSpec.without_an_index(source.column))
         with open_executor(resources) as runner:
             training = plan.model(resources, report_progress)
             metric = training.to_model().metric

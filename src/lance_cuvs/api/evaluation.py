@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import product
 from typing import Any
 
@@ -12,22 +12,19 @@ import pyarrow.compute as pc
 from lance_cuvs.backends.memory import Size
 from lance_cuvs.backends.request import DeviceList
 from lance_cuvs.build.resources import Resources
+from lance_cuvs.evaluation.cheapest import SearchedIndex, try_for_recall
 from lance_cuvs.evaluation.measured import LanceSearcher
-from lance_cuvs.evaluation.recall import GroundTruth, QueryRequest, Recall
+from lance_cuvs.evaluation.recall import GroundTruth, QueryRequest
 from lance_cuvs.evaluation.settings import (
-    MAX_EF,
-    MAX_REFINE_FACTOR,
-    REFINE_FACTORS,
     USUAL_NPROBES,
     Setting,
     SettingSearch,
+    parse_setting_value,
     probe_steps,
-    require_graphs_for,
 )
 from lance_cuvs.index.opened import OpenIndex
 from lance_cuvs.lance_io.source import Dataset
-from lance_cuvs.model.index_types import has_graph, plain_type
-from lance_cuvs.runtime.arguments import MAX_PARTITIONS, one_or_several, share, whole_number
+from lance_cuvs.runtime.arguments import MAX_PARTITIONS, one_or_several, share
 from lance_cuvs.runtime.errors import UsageError
 from lance_cuvs.runtime.progress import Progress, counting, reporting
 from lance_cuvs.runtime.report import REPORT_KEY
@@ -41,6 +38,9 @@ _SCHEMA = pa.schema(
         "recall": pa.float64(),
         "milliseconds": pa.float64(),
         "ef": pa.int64(),
+        "search_effort": pa.float64(),
+        "quantized_refine_factor": pa.int64(),
+        "approx_mode": pa.string(),
     }
 )
 
@@ -53,6 +53,9 @@ def evaluate_index(
     nprobes: Settings = USUAL_NPROBES,
     refine_factor: Settings = None,
     ef: Settings = None,
+    search_effort: float | Iterable[float | None] | None = None,
+    quantized_refine_factor: Settings = None,
+    approx_mode: str | Iterable[str | None] | None = None,
     target_recall: float | None = None,
     filter: str | pc.Expression | None = None,
     column: str | None = None,
@@ -73,34 +76,37 @@ def evaluate_index(
 
     Args:
         queries: By default `num_queries` rows. Neither a row nor its near copies count as its
-            neighbours, so the recall is that of fresh queries.
+            neighbours, so the recall is that of fresh queries. A multivector gives up to 32 of its
+            vectors.
         nprobes, refine_factor, ef: One value or several. None leaves it to Lance. No more
             partitions are probed than there are. `ef`, for graphs, is the width of a partition's
-            search, and at least `k` times `refine_factor`.
+            search, and at least `k` times `refine_factor`, or for multivectors `10 k`.
+        search_effort, quantized_refine_factor, approx_mode: As in Lance's `nearest`, and also one
+            value or several. A `search_effort` takes the place of `nprobes`.
         target_recall: Try settings until about the quickest that reaches this is found, in place of
-            those three. The `nprobes` are then passed to Lance as `minimum_nprobes`.
+            those six. The `nprobes` are then passed to Lance as `minimum_nprobes`.
         filter: As for Lance's `to_table`. It is applied before the search.
         column, name: Which index, where the dataset has several vector indexes.
 
     Returns:
         `nprobes`, `refine_factor`, `recall` at `k`, the median `milliseconds` of a warm search,
-        and `ef`, for each setting that was tried.
+        and the other four settings, for each combination that was tried.
     """
-    probes = _parse_settings("nprobes", nprobes)
-    factors = _parse_settings("refine_factor", refine_factor, MAX_REFINE_FACTOR)
-    widths = _parse_settings("ef", ef, MAX_EF)
+    others = {
+        "refine_factor": refine_factor, "ef": ef, "search_effort": search_effort,
+        "quantized_refine_factor": quantized_refine_factor, "approx_mode": approx_mode,
+    }  # fmt: skip
+    settings = _combinations(nprobes, others)
     target = None if target_recall is None else share("target_recall", target_recall)
-    if target and (nprobes is not USUAL_NPROBES or refine_factor is not None or ef is not None):
-        raise UsageError(
-            "target_recall finds the settings, so leave out nprobes, refine_factor and ef."
-        )
+    given = [name for name, value in others.items() if value is not None]
+    if target and (given := given if nprobes is USUAL_NPROBES else ["nprobes", *given]):
+        raise UsageError(f"target_recall finds the settings, so leave out {' and '.join(given)}.")
     asked = QueryRequest(queries, k, num_queries, seed, filter)
-    for factor, width in product(factors, widths):
-        Setting(None, factor, width).require_allowing(k)
     resources = Resources.parse(backend, devices, memory_limit, host_memory_limit)
     with reporting(progress) as report_progress:
         index = OpenIndex.open(dataset, column, name, storage_options)
-        require_graphs_for(widths[-1], index.entry.index_type)
+        for setting in settings:
+            setting.check(index.entry.index_type, k, is_multivector=index.source.column.multivector)
         truth = GroundTruth(asked.trial(index.source, index.metric), resources, report_progress)
         # Lance's `nprobes` also caps the probes, so that a search with a filter can miss rows.
         argument = "minimum_nprobes" if target else "nprobes"
@@ -109,33 +115,41 @@ def evaluate_index(
         )
         most = _most_nprobes(index)
         if target:
-            steps, index_type = probe_steps(most), index.entry.index_type
-            factors = [None] if plain_type(index_type) == "IVF_FLAT" else [*REFINE_FACTORS]
-            counted, reaches = counting("measure", steps, report_progress), _reaching(target)
-            if has_graph(index_type):
-                search.cheapest_in_graphs(counted, factors, truth.search.k, reaches)
-            else:
-                search.cheapest(counted, factors, reaches)
+            steps, searched = probe_steps(most), _searched(index, truth.search.k, filter)
+            try_for_recall(search, searched, counting("measure", steps, report_progress), target)
             scores = [search.score(each) for each in search.recalls]
             report_progress("measure", len(steps), len(steps))
         else:
-            probes = [*dict.fromkeys(each and min(each, most) for each in probes)]
-            settings = [Setting(*each) for each in product(probes, factors, widths)]
+            capped = (
+                each._replace(nprobes=each.nprobes and min(each.nprobes, most)) for each in settings
+            )
+            settings = [*dict.fromkeys(capped)]
             scores = [search.score(each) for each in counting("measure", settings, report_progress)]
     schema = _SCHEMA.with_metadata({REPORT_KEY: truth.report.to_json()})
-    return pa.Table.from_pylist([each._asdict() for each in scores], schema)
+    return pa.Table.from_pylist([each.as_row() for each in scores], schema)
 
 
-def _reaching(target: float) -> Callable[[Recall], bool]:
-    return lambda recall: recall.value >= target
+def _combinations(nprobes: Any, others: dict[str, Any]) -> list[Setting]:
+    """Return every combination of the values. One with a `search_effort` has no `nprobes`."""
+    values = {}
+    for name, given in ({"nprobes": nprobes} | others).items():
+        parsed = {parse_setting_value(name, each) for each in one_or_several(name, given, "value")}
+        values[name] = [None] * (None in parsed) + sorted(parsed - {None})
+    settings = [Setting(*each) for each in product(*values.values())]
+    if nprobes is USUAL_NPROBES or None in values["search_effort"]:
+        settings = [
+            each if each.search_effort is None else each._replace(nprobes=None) for each in settings
+        ]
+    return settings
 
 
-def _parse_settings(name: str, values: Any, most: int | None = None) -> list[int | None]:
-    given = {
-        None if each is None else whole_number(name, each, most=most)
-        for each in one_or_several(name, values, "value")
-    }
-    return sorted(given, key=lambda each: each or 0)
+def _searched(index: OpenIndex, k: int, filter: object) -> SearchedIndex:
+    fragments = index.source.snapshot.dataset.get_fragments()
+    has_deletions = any(each.metadata.deletion_file for each in fragments)
+    return SearchedIndex(
+        index.entry.index_type, index.entry.sizes.get("num_bits"), k,
+        filter is not None or has_deletions, index.source.column.multivector,
+    )  # fmt: skip
 
 
 def _most_nprobes(index: OpenIndex) -> int:

@@ -16,13 +16,7 @@ from lance_cuvs.backends.request import DeviceList
 from lance_cuvs.build.planning import BuildRequest, artifact_options, require_model
 from lance_cuvs.build.resources import Resources
 from lance_cuvs.evaluation.recall import QueryRequest
-from lance_cuvs.evaluation.settings import (
-    MAX_EF,
-    MAX_NPROBES,
-    MAX_REFINE_FACTOR,
-    Setting,
-    require_graphs_for,
-)
+from lance_cuvs.evaluation.settings import Setting, parse_setting_value
 from lance_cuvs.index.committing import Commit, CommitFailed, Committer
 from lance_cuvs.index.deciding import MaintenanceRequest
 from lance_cuvs.index.gate import RecallGate
@@ -34,7 +28,7 @@ from lance_cuvs.lance_io.source.queries import parse_queries
 from lance_cuvs.lance_io.source.snapshot import latest_copy, move_to_latest
 from lance_cuvs.model.spec import IndexSpec
 from lance_cuvs.model.trained import IvfTrainingOutput
-from lance_cuvs.runtime.arguments import boolean, optional_number, share, whole_number
+from lance_cuvs.runtime.arguments import boolean, share, whole_number
 from lance_cuvs.runtime.errors import InvalidArgumentError, UsageError
 from lance_cuvs.runtime.progress import Progress, reporting
 from lance_cuvs.training.search_codes.training import FEWEST_QUERIES
@@ -56,6 +50,7 @@ def maintain_index(
     index_type: str | None = None,
     metric_type: str | None = None,
     num_partitions: int | None = None,
+    ivf_centroids: Any = None,
     target_partition_size: int | None = None,
     num_sub_vectors: int | None = None,
     num_bits: int | None = None,
@@ -69,6 +64,9 @@ def maintain_index(
     nprobes: int | None = None,
     refine_factor: int | None = None,
     ef: int | None = None,
+    search_effort: float | None = None,
+    quantized_refine_factor: int | None = None,
+    approx_mode: str | None = None,
     queries: Any = None,
     k: int | None = None,
     num_queries: int | None = None,
@@ -112,7 +110,7 @@ def maintain_index(
         dry_run: Decide and check, but write nothing.
         model: A model to use instead of training one, or the place of a saved one.
         min_recall: Have Lance search the new index on a clone first, with `nprobes`,
-            `refine_factor` and `ef`, and commit nothing if its recall is lower.
+            `refine_factor` and Lance's other settings, and commit nothing if its recall is lower.
         queries: For `min_recall` to measure with. Search codes also learn from 200 or more.
 
     Raises:
@@ -126,9 +124,10 @@ def maintain_index(
         )
     rebuild, dry_run = boolean("rebuild", rebuild), boolean("dry_run", dry_run)
     rebuild_if_needed = boolean("rebuild_if_needed", rebuild_if_needed)
-    if rebuild_if_needed and not (model is None and fragment_ids is None):
+    if rebuild_if_needed and not (model is None and fragment_ids is None and ivf_centroids is None):
         raise UsageError(
-            "rebuild_if_needed trains on the whole table, so pass no model and no fragment_ids."
+            "rebuild_if_needed trains on the whole table, so pass no model, ivf_centroids or "
+            "fragment_ids."
         )
     max_segments = whole_number("max_segments", max_segments, most=MAX_SEGMENTS)
     spec = IndexSpec.parse(
@@ -143,7 +142,8 @@ def maintain_index(
     )  # fmt: skip
     gate = _parse_gate(
         min_recall, queries, nprobes=nprobes, refine_factor=refine_factor, ef=ef, k=k,
-        num_queries=num_queries, filter=filter,
+        search_effort=search_effort, quantized_refine_factor=quantized_refine_factor,
+        approx_mode=approx_mode, num_queries=num_queries, filter=filter,
     )  # fmt: skip
     own_options = artifact_options(storage_options, artifact_storage_options)
     root = None if artifact_uri is None else Root(artifact_uri, own_options)
@@ -151,7 +151,7 @@ def maintain_index(
         model = IvfTrainingOutput.load(model, storage_options=own_options)
     elif model is not None:
         require_model(model, "model")
-    build = BuildRequest(spec, resources, filter_nan, model, None, root, overwrite)
+    build = BuildRequest(spec, resources, filter_nan, model, None, root, overwrite, ivf_centroids)
 
     handle = latest_copy(dataset)
     snapshot = Snapshot.open(dataset if handle is None else handle, storage_options)
@@ -160,9 +160,8 @@ def maintain_index(
     source = part.whole()
     if gate:  # whatever would stop the measuring is refused now, and not after a build
         gate.asked.check(source)
-    if gate and gate.setting.ef:
         built = model or spec.resolve(IndexTarget.find(source, name).defaults, source.column)
-        require_graphs_for(gate.setting.ef, built.index_type)
+        gate.setting.check(built.index_type, gate.asked.k, is_multivector=source.column.multivector)
     if queries is not None:
         build = _with_training_queries(build, queries, IndexTarget.find(source, name), gate)
     request = MaintenanceRequest(
@@ -194,12 +193,9 @@ def _parse_gate(min_recall: object, queries: Any, **arguments: Any) -> RecallGat
             raise UsageError(f"{name}={value!r} has no effect without min_recall.")
         return None
     setting = Setting(
-        optional_number("nprobes", given.pop("nprobes", None), most=MAX_NPROBES),
-        optional_number("refine_factor", given.pop("refine_factor", None), most=MAX_REFINE_FACTOR),
-        optional_number("ef", given.pop("ef", None), most=MAX_EF),
+        *(parse_setting_value(name, given.pop(name, None)) for name in Setting._fields)
     )
     asked = QueryRequest(queries, **given)
-    setting.require_allowing(asked.k)
     return RecallGate(share("min_recall", min_recall), setting, asked)
 
 
@@ -217,8 +213,10 @@ def _with_training_queries(
     """Give the queries to search codes' training, unless they are too few and serve the gate."""
     column = target.source.column
     spec = build.spec.resolve(build.model_defaults or target.defaults, column)
-    count = len(parse_queries(queries, column, spec.metric_type))
     learns = not build.model and spec.codes == "search"
+    if gate and column.multivector:  # its queries have several vectors, and training's have one
+        return build
+    count = len(parse_queries(queries, column, spec.metric_type))
     if not (learns or gate):
         raise UsageError('queries have no effect without min_recall, or codes="search" to train.')
     if not learns or (gate and count < FEWEST_QUERIES):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import closing
 from numbers import Real
@@ -141,4 +142,4 @@ def _parse_distance(max_distance: Any) -> float:
     is_number = isinstance(max_distance, Real) and not isinstance(max_distance, bool)
     if not (is_number and max_distance > -math.inf):
         raise InvalidArgumentError(f"max_distance={max_distance!r} must be a number, such as 0.05.")
-    return float(max_distance)
+    return float(min(max(max_distance, -sys.float_info.max), sys.float_info.max))

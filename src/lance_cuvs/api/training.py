@@ -106,8 +106,7 @@ def train_ivf(
         source = Source.open(dataset, column, storage_options=storage_options)
         if model_uri is not None:
             _check_model_file(model_uri, source, own_options, overwrite)
-        usual = IndexSpec(index_type=None if source.column.is_binary else "IVF_PQ")
-        plan = plan_model(source, request, usual)
+        plan = plan_model(source, request, IndexSpec.without_an_index(source.column))
         training = plan.model(resources, report_progress)
     if model_uri is not None:
         training.save(model_uri, storage_options=own_options)

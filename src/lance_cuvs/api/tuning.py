@@ -97,7 +97,7 @@ def tune(
     nearest = shortfall = None
     if not tuned.reaching:
         nearest = max(tuned.timed, key=lambda row: (row["recall"], -row["milliseconds"]))
-        setting = Setting(*(nearest[name] for name in Setting._fields))
+        setting = Setting(nearest["nprobes"], nearest["refine_factor"], nearest["ef"])
         remedy = "" if max_bytes_per_row is None else " or raise max_bytes_per_row"
         shortfall = (
             f"No index reaches a recall of {goal.recall:g} beyond doubt. Nearest came "

@@ -94,7 +94,7 @@ def plan_model(
         asked = replace(asked, queries=_digest(queries))
     centroids = None
     if request.ivf_centroids is not None:
-        centroids = _given_centroids(request.ivf_centroids, asked.num_partitions, column)
+        centroids = given_centroids(request.ivf_centroids, asked.num_partitions, column)
         asked = replace(asked, num_partitions=len(centroids), ivf_centroids=_digest(centroids))
     spec = asked.resolve(live, column)
 
@@ -139,7 +139,7 @@ def _digest(values: NDArray[Any]) -> str:
     return hashlib.sha256(values.data).hexdigest()[:16]
 
 
-def _given_centroids(given: Any, num_partitions: int | None, column: VectorColumn) -> NDArray[Any]:
+def given_centroids(given: Any, num_partitions: int | None, column: VectorColumn) -> NDArray[Any]:
     """Check the caller's centroids, and return a copy in the column's type."""
     if column.is_binary:
         values, nulls = to_bytes_matrix("ivf_centroids", given)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import lance_cuvs
 from lance_cuvs.cli.describing import artifact_result
-from lance_cuvs.cli.measuring import K, Queries, read_queries, share
+from lance_cuvs.cli.measuring import K, Queries, share
 from lance_cuvs.cli.options import (
     Artifact,
     Backend,
@@ -16,6 +16,7 @@ from lance_cuvs.cli.options import (
     Stores,
     numbers,
     option,
+    read_matrix,
 )
 from lance_cuvs.cli.plot import Plot
 from lance_cuvs.cli.terminal import Result
@@ -74,7 +75,7 @@ def evaluate(
     target = target_recall or 0.9
     drawing = plot and Plot(plot.expanduser())
     artifact = lance_cuvs.IvfPqArtifactOutput.load(artifact_uri, **store.given())
-    curve = artifact.evaluate(read_queries(queries), **search.given()).to_pylist()
+    curve = artifact.evaluate(read_matrix("queries", queries), **search.given()).to_pylist()
     enough = min((row["nprobes"] for row in curve if row["recall"] >= target), default=None)
     lines = [
         "nprobes  recall  scanned",

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import lance_cuvs
 from lance_cuvs.cli.describing import artifact_result, model_result
-from lance_cuvs.cli.measuring import read_queries
 from lance_cuvs.cli.options import (
     Column,
     Dataset,
@@ -17,6 +16,7 @@ from lance_cuvs.cli.options import (
     Training,
     given,
     option,
+    read_matrix,
 )
 from lance_cuvs.cli.terminal import Result
 
@@ -46,7 +46,7 @@ def build(
         column,
         artifact_uri=output,
         overwrite=overwrite,
-        queries=read_queries(queries),
+        queries=read_matrix("queries", queries),
         **given(training, encoding, running, store),
     )
     return artifact_result(artifact, store)
@@ -69,7 +69,7 @@ def train(
         column,
         model_uri=output,
         overwrite=overwrite,
-        queries=read_queries(queries),
+        queries=read_matrix("queries", queries),
         **given(training, running, store),
     )
     return model_result(model, output)

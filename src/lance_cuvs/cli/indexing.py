@@ -36,6 +36,13 @@ class RecallOptions(Group):
     )
     refine_factor: Annotated[int | None, option("N", "For --min-recall.", min=1)] = None
     ef: Annotated[int | None, option("N", "For --min-recall, with graphs.", min=1)] = None
+    search_effort: Annotated[float | None, option("0..1", "For --min-recall.")] = None
+    quantized_refine_factor: Annotated[
+        int | None, option("N", "For --min-recall, with IVF_RQ.", min=1)
+    ] = None
+    approx_mode: Annotated[
+        str | None, option("MODE", "For --min-recall: fast, normal or accurate.")
+    ] = None
 
 
 def index(

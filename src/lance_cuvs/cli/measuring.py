@@ -8,13 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
-from lance_cuvs.cli.options import Group, option
-from lance_cuvs.runtime.errors import InvalidArgumentError
+from lance_cuvs.cli.options import Group, option, read_matrix
 
 Queries = Annotated[
     Path | None, option("FILE.npy", "A query a row. [default: drawn from the dataset]", "--queries")
 ]
 K = Annotated[int | None, option("N", "Neighbours per query. [default: 10]", "--k", "-k")]
+FURTHER_SETTINGS = ("search_effort", "quantized_refine_factor", "approx_mode")
 
 
 @dataclass
@@ -29,7 +29,9 @@ class QueryOptions(Group):
     filter: Annotated[str | None, option("SQL", "Measure searches with this filter.")] = None
 
     def given(self) -> dict[str, Any]:
-        return super().given() | ({"queries": read_queries(self.queries)} if self.queries else {})
+        return super().given() | (
+            {"queries": read_matrix("queries", self.queries)} if self.queries else {}
+        )
 
 
 def share(text: str) -> float:
@@ -41,27 +43,13 @@ def share(text: str) -> float:
     return value
 
 
-def read_queries(path: Path | None) -> Any:
-    if path is None:
-        return None
-    import numpy as np
-
-    try:
-        with path.expanduser().open("rb") as file:
-            return np.lib.format.read_array(file, allow_pickle=False)
-    except (OSError, ValueError) as error:
-        raise InvalidArgumentError(
-            f"Could not read queries from {path} ({error}); save them with numpy.save."
-        ) from error
-
-
-def advised_settings(row: Mapping[str, Any]) -> dict[str, int]:
+def advised_settings(row: Mapping[str, Any]) -> dict[str, Any]:
     """Return Lance's search arguments for a measured row, with `nprobes` as `minimum_nprobes`.
 
     Lance's own `nprobes` would also cap the probes, so that a search with a filter can miss rows.
     """
     settings = {"minimum_nprobes": row["nprobes"]} | {
-        name: row[name] for name in ("refine_factor", "ef")
+        name: row.get(name) for name in ("refine_factor", "ef", *FURTHER_SETTINGS)
     }
     return {name: value for name, value in settings.items() if value is not None}
 
@@ -73,7 +61,7 @@ def search_code(
     settings, metric = advised_settings(row), metric.lower()
     nearest = {"k": k, "metric": metric, **settings}
     entries = ", ".join(f"{key!r}: {value!r}" for key, value in nearest.items())
-    calls = "".join(f".{key}({value})" for key, value in settings.items())
+    calls = "".join(f".{key}({value!r})" for key, value in settings.items())
     filtering = f", filter={filter!r}, prefilter=True" if filter else ""
     where = f".where({filter!r}, prefilter=True)" if filter else ""
     return {

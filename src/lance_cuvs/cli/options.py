@@ -8,12 +8,14 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from lance_cuvs.cli.terminal import Result
+from lance_cuvs.runtime.errors import InvalidArgumentError
 
 METRIC_FLAGS = ("--metric", "--metric-type", "--distance-type")
 
@@ -72,6 +74,20 @@ def given(*groups: Group) -> dict[str, Any]:
     return {name: value for group in groups for name, value in group.given().items()}
 
 
+def read_matrix(what: str, path: Path | None) -> Any:
+    if path is None:
+        return None
+    import numpy as np
+
+    try:
+        with path.expanduser().open("rb") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except (OSError, ValueError) as error:
+        raise InvalidArgumentError(
+            f"Could not read {what} from {path} ({error}); save them with numpy.save."
+        ) from error
+
+
 @dataclass
 class Training(Group):
     index_type: Annotated[
@@ -86,14 +102,14 @@ class Training(Group):
         str | None,
         option(
             "NAME",
-            "L2, cosine, dot or hamming; `index` keeps the live one. [default: L2, or the "
-            "column's only one]",
+            "L2, cosine or dot, or for bits hamming; `index` keeps the live one. [default: L2]",
             *METRIC_FLAGS,
         ),
     ] = None
     num_partitions: Annotated[
         int | None, option("N", "[default: one for each 4,096 rows, or each GiB of graphs]")
     ] = None
+    ivf_centroids: Annotated[Path | None, option("FILE.npy", "Use these, one a row.")] = None
     num_sub_vectors: Annotated[
         int | None, option("N", "IVF_PQ: must divide the dimension. [default: dimension / bits]")
     ] = None
@@ -111,6 +127,10 @@ class Training(Group):
     sample_rate: Annotated[int | None, option("N", "Rows per centroid. [default: 256]")] = None
     max_iters: Annotated[int | None, option("N", "The most iterations. [default: 50]")] = None
     seed: Annotated[int | None, option("N", "For sampling and k-means. [default: 0]")] = None
+
+    def given(self) -> dict[str, Any]:
+        centroids = read_matrix("centroids", self.ivf_centroids)
+        return super().given() | ({} if centroids is None else {"ivf_centroids": centroids})
 
 
 class ShardStrategy(StrEnum):

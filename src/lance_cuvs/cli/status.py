@@ -6,7 +6,13 @@ import typer
 
 import lance_cuvs
 from lance_cuvs.cli.describing import coverage
-from lance_cuvs.cli.measuring import QueryOptions, advised_settings, search_code, share
+from lance_cuvs.cli.measuring import (
+    FURTHER_SETTINGS,
+    QueryOptions,
+    advised_settings,
+    search_code,
+    share,
+)
 from lance_cuvs.cli.options import Backend, Column, Dataset, Progress, Store, option
 from lance_cuvs.cli.terminal import Result, facts, option_name
 from lance_cuvs.runtime.errors import ExistingIndexWarning, QualityWarning, warn
@@ -16,7 +22,7 @@ from lance_cuvs.runtime.wording import counted, search_settings
 if TYPE_CHECKING:
     from lance_cuvs import IndexDescription
 
-_MOST_UNINDEXED = 0.01
+_MOST_UNINDEXED, _NOISE = 0.01, 1.05
 _COMMANDS = {"update": "lance-cuvs index", "rebuild": "lance-cuvs index --rebuild"}
 
 
@@ -58,10 +64,14 @@ def status(
         dataset, name=index.name, target_recall=target_recall, backend=backend or "auto",
         progress=progress, **asked, **store.given(),
     ).to_pylist()  # fmt: skip
-    enough = (row for row in curve if row["recall"] >= target_recall)
-    best = min(enough, key=lambda row: row["milliseconds"], default=None)
-    asking = query_options.k or 10, query_options.filter
-    code = search_code(index.column, index.metric_type, best, *asking) if best else {}
+    enough = [row for row in curve if row["recall"] >= target_recall]
+    best, code = min(enough, key=_cost, default=None), {}
+    if best:
+        asking = query_options.k or 10, query_options.filter
+        # LanceDB lacks this one. Some row without it reached the recall first.
+        in_lancedb = min((row for row in enough if not row["quantized_refine_factor"]), key=_cost)
+        for library, row in {"Lance": best, "LanceDB": in_lancedb}.items():
+            code[library] = search_code(index.column, index.metric_type, row, *asking)[library]
     document |= {
         "target_recall": target_recall,
         "curve": curve,
@@ -82,8 +92,14 @@ def status(
     return Result(document, lines)
 
 
-def _lines(index: "IndexDescription", uri: str) -> list[str]:
+def _cost(row: dict[str, Any]) -> float:
+    """Return a search's time, with more for each further setting, so that noise advises none."""
+    return float(
+        row["milliseconds"] * _NOISE ** sum(row[name] is not None for name in FURTHER_SETTINGS)
+    )
 
+
+def _lines(index: "IndexDescription", uri: str) -> list[str]:
     rows: dict[str, Any] = {
         "Index": f"{index.name}, {index.index_type} on column {index.column}",
         "Metric": index.metric_type,

@@ -28,7 +28,7 @@ _KEYWORDS = (
     "filter|filter_nan|fragment_ids|host_memory_limit|index_type|k|m|max_bytes_per_row|max_iters|"
     "max_rows|memory_limit|metric_type|min_recall|name|nprobes|num_bits|num_partitions|num_queries|"
     "num_sub_vectors|overwrite|ray_address|rebuild|rebuild_if_needed|refine_factor|sample_rate|seed|"
-    "target_partition_size|target_recall"
+    "target_partition_size|target_recall|approx_mode|ivf_centroids|quantized_refine_factor|search_effort"
 )
 # The first branch steps over quoted names, which are the user's own text.
 _KEYWORD = re.compile(rf"(?<!\w)'[^']*'|(?<!\S)({_KEYWORDS})(=True|=\"\w+\"|=|(?=[ ,;]|\.?$))")

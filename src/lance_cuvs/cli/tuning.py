@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import lance_cuvs
-from lance_cuvs.cli.measuring import K, Queries, read_queries, search_code, share
+from lance_cuvs.cli.measuring import K, Queries, search_code, share
 from lance_cuvs.cli.options import (
     METRIC_FLAGS,
     Backend,
@@ -16,6 +16,7 @@ from lance_cuvs.cli.options import (
     Progress,
     Store,
     option,
+    read_matrix,
     words,
 )
 from lance_cuvs.cli.plot import Plot
@@ -59,7 +60,7 @@ def tune(
     warnings.filterwarnings("ignore", "No index reaches")  # that is a result here
     table = lance_cuvs.tune(
         dataset, column, target_recall=target_recall, metric_type=metric_type,
-        k=10 if k is None else k, queries=read_queries(queries), max_rows=max_rows,
+        k=10 if k is None else k, queries=read_matrix("queries", queries), max_rows=max_rows,
         max_bytes_per_row=max_bytes_per_row, backend=backend or "auto", devices=devices,
         memory_limit=memory_limit, host_memory_limit=host_memory_limit, progress=progress,
         **store.given(),

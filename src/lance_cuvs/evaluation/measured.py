@@ -46,16 +46,21 @@ class LanceSearcher:
 
     def recall(self, setting: Setting) -> Recall:
         search = self._truth.search
+        is_multivector = search.source.column.multivector
 
         def find(query: int) -> Entries:
             copies, factor = int(self._truth.copy_counts[query]), setting.refine_factor or 1
+            k, widened = search.k + copies, setting
             # Leave room for the copies, but refine only as many other rows as the setting would.
-            candidates = search.k * factor + copies
-            factor = candidates // (search.k + copies)
-            widened = setting._replace(refine_factor=setting.refine_factor and factor)
-            k = round(candidates / factor)
+            # For multivectors a larger `k` would also deepen the search of each vector.
+            if not is_multivector:
+                candidates = search.k * factor + copies
+                factor = candidates // k
+                k = round(candidates / factor)
+                widened = setting._replace(refine_factor=setting.refine_factor and factor)
             if setting.ef:
-                widened = widened._replace(ef=max(setting.ef + copies, k * factor))
+                least = widened.least_ef(k, is_multivector=is_multivector)
+                widened = widened._replace(ef=max(setting.ef + copies, least))
             row_ids = self._search(query, k, widened)
             return Entries(np.full(len(row_ids), query), np.zeros(len(row_ids)), row_ids)
 
@@ -69,9 +74,12 @@ class LanceSearcher:
 
     def _search(self, query: int, k: int, setting: Setting) -> NDArray[np.uint64]:
         search = self._truth.search
-        if setting.refine_factor:  # Lance allocates for as many rows as it is told to refine
-            enough = -(-search.source.num_rows // k)
-            setting = setting._replace(refine_factor=min(setting.refine_factor, enough))
+        # Lance allocates for as many rows as it is told to refine.
+        enough, factor = -(-search.source.num_rows // k), setting.quantized_refine_factor
+        setting = setting._replace(
+            refine_factor=setting.refine_factor and min(setting.refine_factor, enough),
+            quantized_refine_factor=factor and min(factor, enough),
+        )
         nearest = {
             "column": search.source.column.path,
             "q": search.queries[query],

@@ -77,6 +77,8 @@ class QueryRequest:
     def check(self, source: Source) -> None:
         """Refuse what does not suit the column, without reading a row."""
         check_filter(source.snapshot, self.filter)
+        if self.queries is not None and source.column.multivector:
+            parse_searches(self.queries, source.column, source.column.metric())
 
     def trial(self, source: Source, metric: Metric) -> Trial:
         candidates = Candidates(source, metric, passing_rows(source.snapshot, self.filter))

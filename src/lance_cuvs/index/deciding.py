@@ -6,10 +6,12 @@ import statistics
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
+
 from lance_cuvs.artifact.reuse import finished_origin
 from lance_cuvs.artifact.root import Root
 from lance_cuvs.artifact.source_version import encoded_source
-from lance_cuvs.build.planning import BuildRequest
+from lance_cuvs.build.planning import BuildRequest, given_centroids
 from lance_cuvs.index import health
 from lance_cuvs.index.gate import RecallGate
 from lance_cuvs.index.making import IndexTarget
@@ -85,6 +87,7 @@ def build_request(request: MaintenanceRequest, step: Step) -> BuildRequest:
     if build.artifact and not build.overwrite and (is_rebuild or request.rebuild_if_needed):
         build = replace(build, overwrite=_has_spent_artifact(step.target, build.artifact))
     is_sized = build.model or build.spec.num_partitions or build.spec.target_partition_size
+    is_sized = is_sized or build.ivf_centroids is not None
     if is_rebuild and live and not (is_sized or live.chosen_partition_size):
         build = replace(build, spec=replace(build.spec, num_partitions=_scaled_partitions(live)))
     return build
@@ -140,6 +143,10 @@ def _require_agreement(request: MaintenanceRequest, index: OpenIndex) -> None:
     stored = model and model.to_model().for_column(index.source.column)
     if stored and not (index.largest.damage or index.largest.has_model(stored)):
         faults.append("has another model than the given one")
+    if (given := request.build.ivf_centroids) is not None and index.largest.is_readable:
+        centroids = given_centroids(given, asked.num_partitions, index.source.column)
+        if not np.array_equal(centroids, index.largest.centroids):
+            faults.append("has other centroids than ivf_centroids")
     if request.fragment_ids:
         faults.append("is updated as a whole, not by fragment_ids")
     if faults:

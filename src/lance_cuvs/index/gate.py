@@ -44,7 +44,7 @@ class RecallGate:
             raise RecallError(
                 f"The new index has recall {recall:.3f} at {self.setting}, below "
                 f"min_recall={self.min_recall:g}, so nothing was committed. Pass the nprobes, "
-                "refine_factor and any ef that your searches use, or rebuild with a larger code.",
+                "refine_factor and other settings of your searches, or rebuild with a larger code.",
                 recall=recall,
             )
         return recall

@@ -62,6 +62,11 @@ class IndexSpec:
             given[name] = whole_number(name, given[name], least=least, most=most.get(name))
         return cls(**given)
 
+    @classmethod
+    def without_an_index(cls, column: VectorColumn) -> IndexSpec:
+        """Return the defaults of the calls that neither look at a live index nor choose a type."""
+        return cls(index_type=None if column.is_binary else "IVF_PQ")
+
     def given(self) -> dict[str, Any]:
         """Return the fields that are not open."""
         return {name: value for name, value in vars(self).items() if value is not None}

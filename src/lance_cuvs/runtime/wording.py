@@ -28,7 +28,7 @@ def by_reason(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in sorted(counts.items()))
 
 
-def search_settings(arguments: Mapping[str, int | None]) -> str:
+def search_settings(arguments: Mapping[str, object]) -> str:
     """Name the arguments of a search that are not left to Lance."""
     given = [f"{name}={value}" for name, value in arguments.items() if value is not None]
     *most, last = given or ["Lance's default settings"]

@@ -105,8 +105,6 @@ def fill_lists(
 @device
 def _term(query: Any, row: Any, j: int, by_dot: int) -> float:
     """Return one component's share of a cost. A vector is `(address, itemsize, factor)`."""
-    if row[1] == 1:
-        return np.float64(cuda.popc(i32(ptx.load_byte(query[0] + j) ^ ptx.load_byte(row[0] + j))))
     one = ptx.product(ptx.load_float(query[0] + j * query[1], query[1]), query[2])
     other = ptx.product(ptx.load_float(row[0] + j * row[1], row[1]), row[2])
     return ptx.product(-one, other) if by_dot else ptx.product(one - other, one - other)
@@ -115,12 +113,20 @@ def _term(query: Any, row: Any, j: int, by_dot: int) -> float:
 @device
 def _cost(query: Any, row: Any, dimension: int, by_dot: int) -> float:
     """Return a pair's cost, added up in the order of the CPU's kernel, so that the two agree."""
-    total, whole = 0.0, dimension & -32
-    for j in range(cuda.threadIdx.x & 31, whole, 32):
-        total += _term(query, row, j, by_dot)
+    total, whole, j = 0.0, dimension & -32, cuda.threadIdx.x & 31
+    if row[1] == 1:
+        for at in range(j, dimension, 32):
+            total += cuda.popc(i32(ptx.load_byte(query[0] + at) ^ ptx.load_byte(row[0] + at)))
+        return ptx.warp_sum(total, 32)
+    while j + 96 < whole:  # four at a time, so that their loads overlap
+        first, second = _term(query, row, j, by_dot), _term(query, row, j + 32, by_dot)
+        third, fourth = _term(query, row, j + 64, by_dot), _term(query, row, j + 96, by_dot)
+        total, j = total + first + second + third + fourth, j + 128
+    for at in range(j, whole, 32):
+        total += _term(query, row, at, by_dot)
     total = ptx.warp_sum(total, 32)
-    for j in range(whole, dimension):
-        total += _term(query, row, j, by_dot)
+    for at in range(whole, dimension):
+        total += _term(query, row, at, by_dot)
     return total
 
 
@@ -188,20 +194,20 @@ def rank_lists(
     if has_factors:
         factor = query_factors[query]
     asking = queries + query * dimension * query_itemsize, query_itemsize, factor
-    for at in range(length - 1, -1, -1):  # the lowest keys lie last
-        key = lists[place * length + at]
-        row = key & NO_ROW
-        if row == NO_ROW or key > ceiling or (is_again and key <= top):
-            continue
-        factor = row_factors[row] if has_factors else 1.0
-        cost = _cost(
-            asking, (rows + row * dimension * itemsize, itemsize, factor), dimension, by_dot
-        )
-        if lane == 0:
-            _offer(kept_costs, kept_ids, query * k, k, cost, row_ids[row])
-            threshold, is_priced[row] = kept_costs[query * k], 1
-        threshold = cuda.shfl_sync(ptx.WARP, threshold, 0)
-        ceiling = _ceiling(threshold, scale, slope, offset)
+    for end in range(length, 0, -32):  # the lowest keys lie last
+        own = lists[place * length + end - 1 - lane] if lane < end else NO_ROW
+        is_new = (own & NO_ROW != NO_ROW) & ((own > top) | (is_again == 0))
+        while cuda.any_sync(ptx.WARP, is_new & (own < ceiling)):
+            chosen = cuda.ffs(i32(cuda.ballot_sync(ptx.WARP, is_new & (own < ceiling)))) - 1
+            row, is_new = cuda.shfl_sync(ptx.WARP, i32(own), chosen), is_new & (lane != chosen)
+            factor = row_factors[row] if has_factors else 1.0
+            offered = rows + row * dimension * itemsize, itemsize, factor
+            cost = _cost(asking, offered, dimension, by_dot)
+            if lane == 0:
+                _offer(kept_costs, kept_ids, query * k, k, cost, row_ids[row])
+                threshold, is_priced[row] = kept_costs[query * k], 1
+            threshold = cuda.shfl_sync(ptx.WARP, threshold, 0)
+            ceiling = _ceiling(threshold, scale, slope, offset)
     cuda.syncwarp()  # every lane has read what the first now writes
     if lane == 0:
         top = lists[place * length]

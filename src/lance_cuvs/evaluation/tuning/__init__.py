@@ -123,6 +123,8 @@ def _row(model: Model, score: Score, bytes_per_row: int) -> Row:
         "num_sub_vectors": quantizer.num_sub_vectors,
         "num_bits": quantizer.num_bits,
         "codes": quantizer.codes,
-        **score._asdict(),
+        **{name: getattr(score.setting, name) for name in ("nprobes", "refine_factor", "ef")},
+        "recall": score.recall,
+        "milliseconds": score.milliseconds,
         "bytes_per_row": bytes_per_row,
     }

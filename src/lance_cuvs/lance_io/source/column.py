@@ -250,7 +250,10 @@ def _fault(column_type: pa.DataType) -> str | None:
         return "that is not a vector; name a column of type pa.list_(pa.float32(), dimension)"
     if pa.types.is_uint8(vector.value_type):
         if pa.types.is_list(column_type):
-            return "Lance indexes several vectors a row only if they are floats"
+            return (
+                "Lance indexes several vectors a row only if they are floats; give each binary "
+                "vector a row of its own"
+            )
         if not 1 <= vector.list_size <= MAX_DIMENSION // 8:
             return f"its size is past the limit; use vectors of 1 to {MAX_DIMENSION // 8:,} bytes"
     elif not pa.types.is_floating(vector.value_type):
