@@ -187,7 +187,7 @@ def test_bits_and_floats_take_only_their_own_models(tmp_path):
     for table, model in zip(tables, models[::-1], strict=True):
         with pytest.raises((InvalidArgumentError, InvalidModelError), match="hamming"):
             lance_cuvs.build_segment(table, training=model)
-    with pytest.raises(InvalidArgumentError, match="must hold bytes"):
+    with pytest.raises(InvalidArgumentError, match="must hold uint8"):
         lance_cuvs.encode_vectors(normal(3, 8), training=models[0])
 
 

@@ -244,3 +244,12 @@ def test_codes_too_large_for_cloudflare_r2_are_refused_with_the_remedy(dataset, 
         room.require_upload(r2, shape, 4 * 10**9)
     monkeypatch.setenv("LANCE_INITIAL_UPLOAD_SIZE", "12800000")
     room.require_upload(r2, shape, 4 * 10**9)
+
+
+def test_a_graph_of_many_blocks_reads_the_column_once(dataset, local, monkeypatch):
+    monkeypatch.setattr("lance_cuvs.search.self_join._CPU_BLOCK_ROWS", 300)
+    options = {"k": 2, "filter": "id % 10 = 0", "backend": "cpu"}
+    before = dataset.io_stats_snapshot().read_bytes
+    edges = lance_cuvs.knn_graph(dataset, "v", **options).read_all()
+    assert COLUMN_BYTES < dataset.io_stats_snapshot().read_bytes - before < 1.2 * COLUMN_BYTES
+    assert edges == lance_cuvs.knn_graph(local, "v", **options).read_all()

@@ -75,3 +75,10 @@ def test_lists_that_do_not_fit_at_once_take_turns(gpu_backend, monkeypatch, k):
         monkeypatch.setattr(f"lance_cuvs.backends.cuda.searcher.{name}", 6000)
     rows = np.repeat(normal(5), [300, 20, 400, 1, 79], axis=0) + 1e-4 * normal(800, seed=1)
     assert_exact(gpu_backend, Metric.L2, rows[::2], rows, k)
+
+
+@pytest.mark.parametrize("metric", [Metric.L2, Metric.DOT])
+def test_queries_that_tie_with_every_row_do_not_need_every_row(gpu_backend, metric):
+    rows = np.sign(normal(3000, 40))
+    queries = np.vstack([np.zeros((50, 40)), normal(5, 40, seed=1)])
+    assert assert_exact(gpu_backend, metric, queries, rows, 3, batch_rows=1500) < 400

@@ -122,6 +122,8 @@ def test_what_is_ambiguous_or_not_done_for_multivectors_is_refused(tmp_path):
         lance_cuvs.evaluate_index(dataset, normal(20))
     with pytest.raises(InvalidArgumentError, match="Query 1 is a zero vector"):
         nearest_exact(dataset, "v", [QUERIES[2], 0 * QUERIES[1]])
+    with pytest.raises(InvalidArgumentError, match="Query 1 is null"):
+        nearest_exact(dataset, "v", pa.array([QUERIES[0].tolist(), None]))
     with pytest.raises(InvalidArgumentError, match="only by cosine"):
         nearest_exact(dataset, "v", QUERIES, metric_type="dot")
     with pytest.raises(InvalidArgumentError, match="k times 10 for multivectors"):

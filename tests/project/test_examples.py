@@ -8,10 +8,12 @@ from pathlib import Path
 
 import lance
 import numpy as np
+import pyarrow as pa
 import pytest
 import typer
 
 import lance_cuvs
+from histories import vector_array
 from lance_cuvs.cli import app
 from samples import blobs, write
 
@@ -78,6 +80,16 @@ def test_keeping_it_healthy(follow):
         follow("dataset.insert(dataset.head(50))", block)
     assert "milliseconds" in follow(measuring.replace("nprobes=", "num_queries=20, nprobes="))
     assert_indexed("IVF_RQ", 10_150)
+
+
+def test_exact_neighbours_and_removing_near_duplicates(follow):
+    pytest.importorskip("lancedb")
+    rows = blobs(900, 64, count=900) + np.random.default_rng(0).standard_normal((900, 64), "f4")
+    copies = np.vstack([rows[:40], rows[:7]]) * np.float32(1.001)
+    table = pa.table({"id": range(947), "vector": vector_array(np.vstack([rows, copies]))})
+    lance.write_dataset(table, "example.lance", mode="overwrite")
+    assert "'id': 900" in follow(*python_in("docs/neighbours.md"))
+    assert lance.dataset("example.lance").to_table()["id"].to_pylist() == [*range(900)]
 
 
 def test_building_in_parts(follow):

@@ -11,6 +11,7 @@ import lance
 import numpy as np
 import pyarrow as pa
 import pytest
+from benchmarks.run import peak_memory
 
 from histories import random_history, vector_array
 from lance_cuvs import InvalidColumnError, InvalidInputError, MemoryLimitError, knn_graph
@@ -150,6 +151,16 @@ def test_a_table_larger_than_the_limit_is_joined_within_it(tmp_path, monkeypatch
     finally:
         tracemalloc.stop()
     assert sum(sizes) == 3000 * 400 and len(sizes) > 4 and peak < 72 << 20
+
+
+@pytest.mark.alone_on_the_gpu
+def test_a_table_larger_than_the_gpus_limit_is_joined_within_it(tmp_path, gpu_backend, monkeypatch):
+    monkeypatch.undo()  # the plan's own sizes
+    dataset, figures = written(tmp_path, normal(150_000, 256)), {}
+    whole = knn_graph(dataset, backend=gpu_backend).read_all()
+    with peak_memory(figures, on_gpu=True):
+        assert knn_graph(dataset, backend=gpu_backend, memory_limit="128MiB").read_all() == whole
+    assert 0 < figures["gpu_gib"] <= 1 / 8
 
 
 def lanes():

@@ -187,7 +187,7 @@ def test_a_flood_of_duplicates_stays_within_the_memory_limit(tmp_path):
 
 @pytest.mark.parametrize(("k", "limit"), [(50, "1MiB"), (1, "2MiB")])
 def test_a_search_that_cannot_fit_names_the_setting(small, k, limit):
-    with pytest.raises(MemoryLimitError, match=r"queries.*host_memory_limit"):
+    with pytest.raises(MemoryLimitError, match=r"query vectors.*host_memory_limit"):
         nearest_exact(small, "v", normal(999, 3), k=k, backend="cpu", host_memory_limit=limit)
 
 
@@ -273,13 +273,19 @@ def test_a_neighbour_may_be_exactly_at_the_greatest_distance(tmp_path, backend, 
         assert len(search(max_distance=np.nextafter(most, -np.inf))) == place
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("metric", ["l2", "cosine"])
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_a_distance_of_zero_finds_the_copies(tmp_path, backend, metric, dtype):
     rows = normal(700, 35, dtype=dtype)
     dataset = written(tmp_path, np.vstack([rows, rows[:2]]))
     table = nearest_exact(
-        dataset, "v", rows[:3].tolist(), metric_type=metric, max_distance=0, backend=backend
+        dataset,
+        "v",
+        rows[:3].tolist(),
+        metric_type=metric,
+        max_distance=np.float32(0),
+        backend=backend,
     )
     assert table["_rowid"].to_pylist() == [0, 700, 1, 701, 2]
 
@@ -325,6 +331,7 @@ def test_columns_come_beside_each_neighbour(tmp_path, stable):
         ({"columns": ["id * 2"]}, r"'id \* 2' is no column.*'v', 'id'"),
         ({"columns": [1]}, "must list the names"),
         ({"filter": "colour = 1"}, "Lance does not take filter"),
+        ({"filter": pc.field("id") == "a"}, "Lance does not take filter"),
         ({"filter": 1}, "must be SQL"),
         ({"max_distance": np.nan}, "max_distance=nan must be a number"),
         ({"max_distance": "0.1"}, "must be a number"),
@@ -348,7 +355,9 @@ def test_binary_neighbours_are_those_of_a_count_and_of_lance(tmp_path, backend, 
 @pytest.mark.parametrize(
     ("queries", "metric", "message"),
     [
-        ([[1, -2]], None, "must hold bytes"),
+        ([[1, -2]], None, "must hold uint8"),
+        (np.ones(16, bool), None, "numpy.packbits"),
+        (b"ab", None, "numpy.frombuffer"),
         ([[0.5, 2]], None, "numpy.packbits"),
         (np.ones((1, 16), np.uint8), None, "8 bits to a byte"),
         ([[1, 2]], "cosine", "only by hamming distance, not Cosine"),

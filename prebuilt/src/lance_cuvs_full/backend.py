@@ -63,13 +63,19 @@ class PrebuiltBackend:
         return gpus(cuda_major)
 
     def prepare(self, shape: ModelShape | SearchShape, device: Device) -> None:
-        from lance_cuvs_full.graph_kernels import KERNELS
+        from lance_cuvs_full.graph_kernels import KERNELS, OLDEST_GPU
         from lance_cuvs_full.kernels import MODULE
 
         modules = [KERNELS.module]
         if isinstance(shape, ModelShape):
             _require_supported(shape)
             modules = [MODULE, KERNELS.module] if shape.graph or shape.metric.on_bits else [MODULE]
+        if KERNELS.module in modules and (device.compute_capability or OLDEST_GPU) < OLDEST_GPU:
+            raise BackendUnavailableError(
+                "unsupported_shape",
+                f"{device.name} is older than compute capability 7.5 (Turing), which graphs, "
+                'hamming and exact search need; use a newer GPU, or backend="cpu".',
+            )
         with using(device):
             try:
                 for module in modules:

@@ -1,4 +1,4 @@
-"""The kernels of a graph's steps, which CuPy compiles once and caches.
+"""The kernels of a graph's steps and of exact search, which CuPy compiles once and caches.
 
 cuVS's CAGRA is slower, has no seed, and leaves tight clusters out of reach. These give the same
 graphs as `jit`'s, whose files say how each works. Every parameter is 8 bytes wide.
@@ -14,6 +14,8 @@ from lance_cuvs.graph.steps import CANDIDATES, EMPTY, LEAST_SQUARE, MIXER, ROW_M
 from lance_cuvs_full import search_kernels
 from lance_cuvs_full.arrays import reporting_failures
 from lance_cuvs_full.launching import Kernels
+
+OLDEST_GPU = (7, 5)
 
 _CONSTANTS = f"""
 constexpr int ARITY = {ARITY}, PANEL_WIDTH = {PANEL_WIDTH}, THREADS = {THREADS}, TILE = {TILE};
@@ -109,10 +111,6 @@ template <int ROWS> struct Panel {
         for (int i = 0; i < 8; i++) chunks[first + i * ROWS / 8][chunk ^ first % 8] = held[i];
     }
 
-    __device__ float value(int row, int j) const {
-        return widened(((const unsigned short*)&chunks[row][j / 8 ^ row % 8])[j % 8]);
-    }
-
     // A chunk of each of 32 rows, as the tensor cores take them.
     __device__ void load(unsigned (&out)[4], int first, int chunk) const {
         const uint4* at = &chunks[first + threadIdx.x % 32][chunk ^ threadIdx.x % 8];
@@ -126,13 +124,6 @@ template <int ROWS> struct Panel {
 // `8 * eight + 2 * (lane % 4) + c`.
 template <int ROWS> __device__ void add_products(
         float (&sums)[ROWS / 8][8], const Panel<ROWS>& rows, const Panel<ROWS>& columns) {
-#if __CUDA_ARCH__ < 750  // no `ldmatrix`
-    for (int j = 0, lane = threadIdx.x % 32; j < PANEL_WIDTH; j++)
-        #pragma unroll
-        for (int at = 0; at < ROWS; at++)
-            sums[at / 8][at % 8] += rows.value(threadIdx.x - lane + lane / 4 + at % 8 / 2 * 8, j)
-                * columns.value(at / 8 * 8 + lane % 4 * 2 + at % 2, j);
-#else
     #pragma unroll
     for (int chunk = 0; chunk < 8; chunk += 2) {
         unsigned a[2][4], b[2][4];
@@ -158,7 +149,6 @@ template <int ROWS> __device__ void add_products(
 #endif
         }
     }
-#endif
 }
 """
 

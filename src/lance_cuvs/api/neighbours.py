@@ -23,7 +23,8 @@ from lance_cuvs.runtime.arguments import whole_number
 from lance_cuvs.runtime.errors import InvalidArgumentError
 from lance_cuvs.runtime.progress import Progress, reporting
 from lance_cuvs.runtime.report import REPORT_KEY
-from lance_cuvs.search.exact import Candidates, ExactSearch, search_exactly
+from lance_cuvs.search.candidates import Candidates
+from lance_cuvs.search.exact import ExactSearch, search_exactly
 from lance_cuvs.search.self_join import SelfJoin
 
 _EDGES = pa.schema({"_rowid": pa.uint64(), "neighbor": pa.uint64(), "_distance": pa.float64()})
@@ -142,4 +143,6 @@ def _parse_distance(max_distance: Any) -> float:
     is_number = isinstance(max_distance, Real) and not isinstance(max_distance, bool)
     if not (is_number and max_distance > -math.inf):
         raise InvalidArgumentError(f"max_distance={max_distance!r} must be a number, such as 0.05.")
-    return float(min(max(max_distance, -sys.float_info.max), sys.float_info.max))
+    if isinstance(max_distance, int):  # which may be past the largest float
+        return float(min(max(max_distance, -sys.float_info.max), sys.float_info.max))
+    return float(max_distance)

@@ -126,8 +126,8 @@ class Budget:
 
         return sized(sizes[bisect.bisect_left(sizes, x=True, hi=len(sizes) - 1, key=fits)])
 
-    def require(self, doing: str, need: Memory, *, partitions: str = "fewer") -> None:
-        """Raise unless `need` is allowed. `partitions` says whether fewer or more would help."""
+    def require(self, doing: str, need: Memory, *, remedy: str = "use fewer partitions") -> None:
+        """Raise unless `need` is allowed. `remedy` says how the job itself could need less."""
         for setting, where, needed, allowed in (
             ("memory_limit", "GPU", need.device, self.allowed.device),
             ("host_memory_limit", "host", need.host, self.allowed.host),
@@ -136,7 +136,7 @@ class Budget:
                 raise MemoryLimitError(
                     f"{doing} needs at least {format_bytes(needed)} of {where} memory, but "
                     f"{setting} and what is free allow {format_bytes(allowed)}; raise {setting}, "
-                    f"free some memory, or use {partitions} partitions."
+                    f"free some memory, or {remedy}."
                 )
 
 

@@ -58,8 +58,8 @@ def bytes_beside_writing(shape: ModelShape, num_vectors: int, budget: Budget) ->
 def _require_memory(shape: ModelShape, partition_rows: int, budget: Budget) -> None:
     need = Memory(host=_fewest_bytes(shape, partition_rows))
     is_model = shape.quantizer.group_rows or 2 * _model_bytes(shape) > need.host
-    remedy = "fewer" if is_model else "more"
-    budget.require("Writing the segment", need, partitions=remedy)
+    remedy = "use fewer partitions" if is_model else "use more partitions"
+    budget.require("Writing the segment", need, remedy=remedy)
 
 
 def _fewest_bytes(shape: ModelShape, partition_rows: int) -> int:

@@ -18,7 +18,7 @@ from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.report import REPORT_KEY
 from lance_cuvs.runtime.threads import single_threaded_blas
 from lance_cuvs.search.index_search import IndexSearch
-from lance_cuvs.search.plan import ranking_bytes, require_memory
+from lance_cuvs.search.plan import ranking_bytes
 
 
 def parse_nprobes(nprobes: Any, num_partitions: int) -> list[int]:
@@ -38,9 +38,11 @@ def predict_recall(
     search = trial.search
     kept = min(search.k * refine_factor, search.source.num_rows)
     places = (kept + trial.spare_places) * (len(nprobes) + 1) + nprobes[-1]
-    shape = replace(search.shape, k=places)
-    need, budget = Memory(ranking_bytes(shape)), resources.limits.budget(CPU)
-    require_memory(shape, need, budget, "pass fewer queries, or lower k or refine_factor")
+    resources.limits.budget(CPU).require(
+        f"Ranking {places:,} rows for each of {len(search.queries):,} queries",
+        Memory(ranking_bytes(replace(search.shape, k=places))),
+        remedy="pass fewer queries, or a lower k or refine_factor",
+    )
     truth = GroundTruth(trial, resources, progress)
     with single_threaded_blas():
         depth = kept + int(truth.copy_counts.max())

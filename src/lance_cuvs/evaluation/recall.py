@@ -32,7 +32,8 @@ from lance_cuvs.numerics.ties import float32_tie
 from lance_cuvs.runtime.arguments import whole_number
 from lance_cuvs.runtime.errors import InvalidDataError
 from lance_cuvs.runtime.progress import Progress
-from lance_cuvs.search.exact import Candidates, ExactSearch, search_exactly
+from lance_cuvs.search.candidates import Candidates
+from lance_cuvs.search.exact import ExactSearch, search_exactly
 
 _CLOSE_ROWS, _COPY = 50, 0.01
 """A row is a query's copy if it is 100 times nearer, by cost, than the query's 50th neighbour."""

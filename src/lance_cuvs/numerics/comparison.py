@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lance_cuvs.numerics.arrays import Floats, slices
-from lance_cuvs.numerics.pairs import Pairs, surplus_copies
+from lance_cuvs.numerics.copies import surplus_copies
+from lance_cuvs.numerics.pairs import Pairs
 from lance_cuvs.numerics.screening import MIN_LENGTH
 
 QUERIES_AT_ONCE = 1024

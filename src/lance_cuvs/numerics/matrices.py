@@ -25,16 +25,7 @@ def to_matrix(
     Nothing is copied where the layout allows. Null components become NaN. With `takes_bytes`,
     uint8 stays as it is, and there a null component makes its row null.
     """
-    try:
-        if isinstance(vectors, pa.Array | pa.ChunkedArray):
-            values, nulls = _from_arrow(vectors, takes_bytes)
-        else:
-            values, nulls = _from_numpy(vectors)
-    except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
-        raise InvalidArgumentError(
-            f"{name} is not an array of equally long vectors ({error}); pass a NumPy array, or "
-            "of a table only its column of vectors."
-        ) from error
+    values, nulls = _as_array(name, vectors, takes_bytes=takes_bytes)
     if takes_bytes and values.dtype == np.uint8:
         return values, nulls
     if takes_integers and values.dtype.kind in "iu":
@@ -45,6 +36,18 @@ def to_matrix(
             f"{name} has element type {values.dtype}; cast it to float16, float32 or float64."
         )
     return values.astype(native, copy=False), nulls
+
+
+def _as_array(name: str, vectors: Any, *, takes_bytes: bool) -> tuple[NDArray[Any], Nulls]:
+    try:
+        if isinstance(vectors, pa.Array | pa.ChunkedArray):
+            return _from_arrow(vectors, takes_bytes)
+        return _from_numpy(vectors)
+    except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
+        raise InvalidArgumentError(
+            f"{name} is not an array of equally long vectors ({error}); pass a NumPy array, or "
+            "of a table only its column of vectors."
+        ) from error
 
 
 def _from_numpy(vectors: Any) -> tuple[NDArray[Any], Nulls]:
@@ -78,14 +81,14 @@ def _from_arrow(vectors: Any, takes_bytes: bool = False) -> tuple[NDArray[Any], 
 
 def to_bytes_matrix(name: str, vectors: Any) -> tuple[NDArray[Any], Nulls]:
     """Return binary vectors as uint8. Any type serves, if it holds whole numbers up to 255."""
-    values, nulls = to_matrix(name, vectors, takes_integers=True, takes_bytes=True)
+    values, nulls = _as_array(name, vectors, takes_bytes=True)
     if values.dtype == np.uint8:
         return values, nulls
-    if nulls is not None:
+    if values.dtype.kind in "iuf" and nulls is not None:
         values = np.where(nulls[:, None], 0, values)
-    if not ((values >= 0) & (values <= 255) & (values == np.rint(values))).all():
+    if values.dtype.kind not in "iuf" or not np.isin(values, np.arange(256)).all():
         raise InvalidArgumentError(
-            f"{name} must hold bytes, from 0 to 255, as hamming distance compares packed bits; "
-            "pack them as the column's were, for example by numpy.packbits(x > 0, axis=-1)."
+            f"{name} must hold uint8 numbers, as hamming distance compares packed bits; "
+            "make them by numpy.packbits(x > 0, axis=-1), or from bytes by numpy.frombuffer."
         )
     return values.astype(np.uint8), nulls

@@ -91,18 +91,3 @@ def costs_of(pairs: Pairs, queries: Vectors, rows: Vectors, *, by_dot: bool) -> 
 
     run_blocks(price, slices(len(costs), max(_VALUES_PER_TASK // max(width, 64), 1)))
     return costs
-
-
-def surplus_copies(rows: NDArray[Any], row_ids: NDArray[np.uint64], k: int) -> NDArray[np.intp]:
-    """Return the positions of rows that have `k` copies with lower ids, and so lose every tie."""
-    probed = rows[:, :: -(-rows.shape[1] // 64)]
-    # Not BLAS, whose order of summing may depend on the address.
-    keys = np.einsum("rw,w->r", probed, np.sqrt(np.arange(2, 2 + probed.shape[1])))
-    order = np.lexsort((row_ids, keys))
-    if not (keys[order[k:]] == keys[order[:-k]]).any():
-        return order[:0]
-    alike = np.flatnonzero(keys[order[1:]] == keys[order[:-1]])
-    is_new = np.ones(len(rows), bool)
-    is_new[alike + 1] = (rows[order[alike + 1]] != rows[order[alike]]).any(axis=1)
-    groups = np.cumsum(is_new)
-    return order[k:][groups[k:] == groups[:-k]]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,72 +19,19 @@ from lance_cuvs.backends.selector import Choice, choose
 from lance_cuvs.build.resources import Resources
 from lance_cuvs.build.tally import Tally
 from lance_cuvs.lance_io.source import Job, Source
-from lance_cuvs.lance_io.source.drawing import draw_rows
-from lance_cuvs.lance_io.source.filtering import RowSet
 from lance_cuvs.numerics.metric import Metric
 from lance_cuvs.numerics.multivectors import Multivectors, multivector_costs
 from lance_cuvs.numerics.pairs import Pairs, Vectors, costs_of
 from lance_cuvs.numerics.ranking import Entries
-from lance_cuvs.numerics.scaler import EXAMPLES
-from lance_cuvs.numerics.screening import screen
 from lance_cuvs.runtime.device import Device
 from lance_cuvs.runtime.lanes import Lanes
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.report import DeviceReport, Report
 from lance_cuvs.runtime.threads import single_threaded_blas
+from lance_cuvs.search.candidates import Candidates, Rows, whole_rows
 from lance_cuvs.search.plan import SearchPlan, cpu_seconds, plan_search
 
-Rows = tuple[NDArray[np.uint64], NDArray[Any]]
-"""Row ids, and those rows' vectors."""
-
 _ON_THE_CPU = "Multivectors are compared on the CPU."
-
-
-@dataclass(frozen=True)
-class Candidates:
-    """The rows that may be neighbours: the source's valid ones, and with a filter only `among`."""
-
-    source: Source
-    metric: Metric
-    among: RowSet | None = None
-
-    def read(self, job: Job, buffer: NDArray[Any], tally: Tally) -> Iterator[Rows]:
-        """Yield a job's rows, a batch at a time, at the start of `buffer`."""
-        for batch in self.source.read(job, buffer):
-            rows = buffer[: len(batch.row_ids)]
-            if self.among is not None:
-                passes, nulls = self.among.holds(batch.row_ids), batch.null_row_ids
-                rows = _moved_up(rows, passes)
-                batch = replace(
-                    batch,
-                    row_ids=batch.row_ids[passes],
-                    null_row_ids=nulls[self.among.holds(nulls)],
-                )
-            valid = tally.admit(batch, screen(rows, self.metric), filter_nan=True)
-            if len(row_ids := batch.row_ids[valid]):
-                tally.rows_compared += len(row_ids)
-                yield row_ids, rows if isinstance(valid, slice) else _moved_up(rows, valid)
-
-    @property
-    def most_rows(self) -> int:
-        """A bound on their number, which is at least 1."""
-        return max(self.source.num_rows if self.among is None else len(self.among), 1)
-
-    @cached_property
-    def examples(self) -> Vectors:
-        rows, _ = draw_rows(self.source, self.metric, EXAMPLES, 0, most_reads=32 * EXAMPLES)
-        return Vectors.of(rows, self.metric)
-
-    def shape(self, queries: int, k: int) -> SearchShape:
-        column = self.source.column
-        return SearchShape(self.metric, column.dimension, column.dtype, queries, k)
-
-
-def _moved_up(rows: NDArray[Any], kept: NDArray[np.bool_]) -> NDArray[Any]:
-    count = int(np.count_nonzero(kept))
-    if count < len(rows):
-        rows[:count] = rows[kept]
-    return rows[:count]
 
 
 @dataclass(frozen=True)
@@ -147,7 +94,7 @@ class ExactSearch:
     def _offer(self, job: Job, searcher: Searcher) -> Tally:
         tally, started = Tally(), time.perf_counter()
         batches = self.candidates.read(job, searcher.buffer, tally)
-        for row_ids, values in _whole_rows(batches) if self.source.column.multivector else batches:
+        for row_ids, values in whole_rows(batches) if self.source.column.multivector else batches:
             rows = Vectors.of(values, self.metric)
             with tally.timing("lanes_computing"):
                 tally.rechecked += searcher.offer(rows, row_ids)
@@ -173,27 +120,14 @@ def search_exactly(
     request = Request("cpu", {}) if source.column.multivector else resources.request
     choice = choose(request, shape, cpu_seconds(shape, source.num_rows))
     device = choice.devices[0]
-    plan = plan_search(choice.backend, shape, device, resources.limits.budget(device), source)
+    budget, remedy = resources.limits.budget(device), "pass fewer queries or a lower k"
+    plan = plan_search(choice.backend, shape, device, budget, source, remedy)
     best, tally = search.run(
         choice.backend, device, plan, lambda rows: progress("search", rows, source.num_rows)
     )
     tally.seconds["total"] = time.perf_counter() - started
     tally.traffic.update(source.meter.since_last())
     return best, _report(search, choice, tally)
-
-
-def _whole_rows(batches: Iterator[Rows]) -> Iterator[Rows]:
-    """Cut batches of vectors between rows, as a row's vectors may go on in the next."""
-    rest: Rows | None = None
-    for batch in batches:
-        parts = [batch] if rest is None else [rest, batch]
-        owners, values = (np.concatenate(each) for each in zip(*parts, strict=True))
-        last = len(owners) - int(np.count_nonzero(owners == owners[-1]))
-        if last:
-            yield owners[:last], values[:last]
-        rest = owners[last:], values[last:]
-    if rest:
-        yield rest
 
 
 def _report(search: ExactSearch, choice: Choice, tally: Tally) -> Report:

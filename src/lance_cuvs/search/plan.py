@@ -11,9 +11,7 @@ from lance_cuvs.lance_io.source import Source
 from lance_cuvs.lance_io.source.ahead import AHEAD_BYTES
 from lance_cuvs.numerics.ranking import ENTRY_BYTES
 from lance_cuvs.runtime.device import Device, usable_cores
-from lance_cuvs.runtime.errors import MemoryLimitError
 from lance_cuvs.runtime.threads import MAX_THREADS
-from lance_cuvs.runtime.wording import format_bytes
 
 _BATCH_BYTES, _BATCH_VALUES = 32 << 20, 1 << 26
 _FEWEST_BATCH_ROWS = 256
@@ -45,7 +43,12 @@ def ranking_bytes(shape: SearchShape) -> int:
 
 
 def plan_search(
-    backend: Backend, shape: SearchShape, device: Device, budget: Budget, source: Source
+    backend: Backend,
+    shape: SearchShape,
+    device: Device,
+    budget: Budget,
+    source: Source,
+    remedy: str,
 ) -> SearchPlan:
     """Plan the search, shrinking its batches and lanes until they fit. Raise if they never do."""
     rows = min(_BATCH_BYTES // shape.row_bytes, _BATCH_VALUES // shape.components)
@@ -74,18 +77,6 @@ def plan_search(
         ("batch_rows", _FEWEST_BATCH_ROWS),
     ]:
         plan = budget.fit(plan, need, name, halvings(getattr(plan, name), floor))
-    require_memory(shape, need(plan), budget, "or lower k or the number of queries")
+    doing = f"Ranking {shape.k:,} rows for each of {shape.queries:,} query vectors"
+    budget.require(doing, need(plan), remedy=remedy)
     return plan
-
-
-def require_memory(shape: SearchShape, need: Memory, budget: Budget, remedy: str) -> None:
-    for setting, where, needed, allowed in (
-        ("memory_limit", "GPU", need.device, budget.allowed.device),
-        ("host_memory_limit", "host", need.host, budget.allowed.host),
-    ):
-        if needed > allowed:
-            raise MemoryLimitError(
-                f"Ranking {shape.k:,} rows for each of {shape.queries:,} queries needs "
-                f"{format_bytes(needed)} of {where} memory, but {format_bytes(allowed)} is allowed "
-                f"and free; raise {setting}, {remedy}."
-            )

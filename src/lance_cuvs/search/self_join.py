@@ -27,13 +27,16 @@ from lance_cuvs.runtime.device import CPU, Device
 from lance_cuvs.runtime.lanes import Lanes
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.report import DeviceReport, Report
-from lance_cuvs.search.exact import Candidates, ExactSearch, Rows
+from lance_cuvs.search.candidates import Candidates, Rows
+from lance_cuvs.search.exact import ExactSearch
 from lance_cuvs.search.plan import SearchPlan, cpu_seconds, plan_search, ranking_bytes
 
 _GPU_BLOCK_ROWS, _CPU_BLOCK_ROWS = 1 << 17, 1 << 13
 _SEARCHES_PER_GPU = 2
 """While one search of a GPU starts or ends, the other keeps it busy."""
 _READERS, _FEWEST_TASK_ROWS = 8, 256
+_HOST_BYTES_PER_GPU = 3 << 30
+"""What each further GPU adds to the default `host_memory_limit`."""
 _PRODUCTS_PER_GPU = 1e14
 """The work that repays starting another GPU."""
 
@@ -113,7 +116,8 @@ class SelfJoin:
         is_cpu = devices[0].index is None
         each, most = (1, _CPU_BLOCK_ROWS) if is_cpu else (_SEARCHES_PER_GPU, _GPU_BLOCK_ROWS)
         searches = each * len(devices)
-        budgets = [limits.budget(device, sharing=searches) for device in devices]
+        more = Memory(_HOST_BYTES_PER_GPU * (len(devices) - 1) // searches)
+        budgets = [limits.budget(device, model=more, sharing=searches) for device in devices]
         on_device = min(budget.allowed.device for budget in budgets) // each
         budget = replace(budgets[0], allowed=replace(budgets[0].allowed, device=on_device))
 
@@ -130,7 +134,7 @@ class SelfJoin:
         even = self._candidates.shape(-(-self._rows // (searches * rounds)), self._k + 1)
         shape = budget.fit(even, need, "queries", halvings(even.queries, _FEWEST_TASK_ROWS))
         left = budget.with_host(budget.allowed.host - waiting(shape))
-        search = plan_search(backend, shape, devices[0], left, self._candidates.source)
+        search = plan_search(backend, shape, devices[0], left, self._candidates.source, "lower k")
         return _Plan(shape.queries, devices * each, search)
 
     def _blocks(self, plan: _Plan) -> Generator[Rows]:

@@ -49,8 +49,9 @@ class MultivectorQueries:
         k = self._shape.k
         for block, points, firsts in rows.parts(_ROW_VECTORS_AT_ONCE):
             for tile, asking, own_firsts in self._tiles:
-                nearest = np.maximum.reduceat(points @ asking.T, firsts)
-                sums = np.add.reduceat(nearest, own_firsts, axis=1, dtype=np.float64)
+                # `reduceat` is ten times quicker along the last axis.
+                nearest = np.maximum.reduceat(asking @ points.T, firsts, axis=1)
+                sums = np.add.reduceat(nearest.T, own_firsts, axis=1, dtype=np.float64)
                 costs, errors = 2 * (self._sizes[tile] - sums), self._errors[tile]
                 limits = self._ranking.thresholds[tile]
                 if len(costs) > k:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,11 +22,12 @@ from lance_cuvs.backends.cuda.launching import DeviceArray, Transfer
 from lance_cuvs.backends.cuda.points import Launcher, Points, point_bytes
 from lance_cuvs.backends.cuda.workspace import Turns, Workspace, open_workspace
 from lance_cuvs.numerics.arrays import slices
-from lance_cuvs.numerics.pairs import Vectors, surplus_copies
+from lance_cuvs.numerics.copies import COPIES_ROW_BYTES, originals_of, surplus_copies
+from lance_cuvs.numerics.pairs import Pairs, Vectors, costs_of
 from lance_cuvs.numerics.ranking import Entries, Ranking
 from lance_cuvs.runtime.device import Device
 
-_GROWTH = 8
+_GROWTH, _MOST_ON_HOST = 8, 16
 _FEWEST_PLACES, _MOST_PLACES = 1 << 20, 1 << 23
 
 
@@ -43,8 +44,12 @@ def _places(shape: SearchShape, batch_rows: int) -> int:
 def searching_memory(shape: SearchShape, batch_rows: int, lanes: int) -> Memory:
     point, batch = point_bytes(shape.components), batch_rows * (shape.row_bytes + 24)
     lane = batch + batch_rows * point + 8 * _places(shape, batch_rows) + 16 * shape.queries
+    host = (
+        lanes * (batch + COPIES_ROW_BYTES * batch_rows)
+        + (12 * lanes + COPIES_ROW_BYTES) * shape.queries
+    )
     query = 8 * shape.dimension + point + 16 * shape.k + 40
-    return Memory(lanes * (batch + 12 * shape.queries), shape.queries * query + lanes * lane)
+    return Memory(host, shape.queries * query + lanes * lane)
 
 
 class DeviceQueries:
@@ -54,7 +59,7 @@ class DeviceQueries:
         self, workspace: Workspace, launch: Launcher, queries: Queries, device: Device
     ) -> None:
         self.launch, self.shape, self.turns = launch, queries.shape, Turns(workspace)
-        self._workspace, self._device = workspace, device
+        self._workspace, self._device, self._vectors = workspace, device, queries.vectors
         self.bounds = bounds = CostBounds(queries)
         self._ranking = ranking = Ranking(self.shape.queries, self.shape.k, queries.highest)
 
@@ -81,6 +86,27 @@ class DeviceQueries:
     def searcher(self, batch_rows: int) -> Iterator[_Searcher]:
         with open_workspace(self._device) as lane:
             yield _Searcher(self, lane, batch_rows)
+
+    def nearest_on_host(
+        self, asking: NDArray[np.int32], rows: Vectors, row_ids: NDArray[np.uint64]
+    ) -> NDArray[np.int32] | None:
+        """Return the rows that are among the `k` nearest of any of these queries, if they are few.
+
+        One warp would price a whole batch for a query that ties with all, as a zero vector can.
+        """
+        distinct, every = np.unique(self._originals[asking]), np.arange(len(rows), dtype=np.int32)
+        if len(distinct) > _MOST_ON_HOST:
+            return None
+        nearest = []
+        for query in distinct:
+            pairs = Pairs(np.full_like(every, query), every)
+            costs = costs_of(pairs, self._vectors, rows, by_dot=self.shape.metric.by_dot)
+            nearest.append(every[np.lexsort((row_ids, costs))[: self.shape.k]])
+        return np.unique(nearest)
+
+    @cached_property
+    def _originals(self) -> NDArray[np.intp]:
+        return originals_of(self._vectors.values)
 
     def best(self) -> Entries:
         self._workspace.download(self._ranking.costs, self.heaps["kept_costs"].pointer)
@@ -126,6 +152,8 @@ class _Searcher:
             asking = lane.fetch(self._crowded.pointer, (int(num_crowded[0]),), np.int32)
             if not is_again:
                 members = np.delete(members, surplus_copies(rows.values, row_ids, shape.k))
+            elif (nearest := self._queries.nearest_on_host(asking, rows, row_ids)) is not None:
+                members, length = nearest, len(nearest)
             length, is_again = min(length * _GROWTH, len(members)), True
 
     def _rank(

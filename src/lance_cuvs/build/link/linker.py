@@ -74,7 +74,9 @@ class Linker:
         least = Memory(lane.host, lane.device and least_device_bytes(rows))
         if spills := lane.device > budget.allowed.device:
             least = replace(least, host=lane.host + lane.device - least.device)
-        budget.require(f"The graph of a partition of {rows:,} rows", least, partitions="more")
+        budget.require(
+            f"The graph of a partition of {rows:,} rows", least, remedy="use more partitions"
+        )
         threads = 1 + max(budget.unreserved // lanes - least.host, 0) // DECODING_BYTES
         device_bytes = budget.allowed.device // lanes
         threads, notes = min(threads, stage_threads()), {_SPILL_NOTE} if spills else set()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import lance
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
@@ -77,6 +78,6 @@ def _scanner(snapshot: Snapshot, filter: object) -> lance.LanceScanner:
             [], filter=filter, with_row_id=True, batch_size=_BATCH_ROWS
         )
         scanner.explain_plan()
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, pa.ArrowException) as error:
         raise InvalidArgumentError(f"Lance does not take filter={filter!r}: {error}") from None
     return scanner

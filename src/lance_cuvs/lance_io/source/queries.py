@@ -65,6 +65,8 @@ def parse_searches(
         return parse_queries(queries, column, metric)
     is_arrow = isinstance(queries, pa.Array | pa.ChunkedArray)
     given = queries.to_pylist() if is_arrow else one_or_several("queries", queries, "query")
+    for place in (place for place, each in enumerate(given) if each is None):
+        raise InvalidArgumentError(f"Query {place} is null; repair or remove it.")
     groups = [to_matrix("A query", each, takes_integers=True)[0] for each in given]
     if not groups or any(not each.size or each.shape[1:] != (column.dimension,) for each in groups):
         raise InvalidArgumentError(
