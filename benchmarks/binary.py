@@ -1,6 +1,6 @@
 """Indexes of bits under hamming distance, ours beside Lance's: build time, and recall.
 
-The bits are the signs of the other workloads' synthetic vectors.
+The bits are the signs of the other workloads' synthetic vectors. Graphs take up to 1,048,576 rows.
 """
 
 import argparse
@@ -14,12 +14,14 @@ import numpy as np
 import pyarrow as pa
 
 import lance_cuvs
+from benchmarks.graphs import curve_of
 from benchmarks.ours import shown
 from benchmarks.workloads import array_module, draw, on_host
 from lance_cuvs.model.spec import ROWS_PER_PARTITION
 from lance_cuvs.numerics.arrays import to_lists
 
 _CHUNK, _QUERIES = 1 << 17, 1000
+_WIDTHS = (15, 20, 30, 45, 80)
 
 
 def drawn_bits(rows: int, bits: int, seed: int) -> np.ndarray:
@@ -55,6 +57,26 @@ def build(uri: str, builder: str, index_type: str, partitions: int) -> dict[str,
     return {"seconds": time.perf_counter() - started, **stages}
 
 
+def flat_recall(uri: str, queries: np.ndarray) -> str:
+    rows = lance_cuvs.evaluate_index(uri, queries, nprobes=[1, 4, 16]).to_pylist()
+    said = "{recall:.3f} with {nprobes} probes in {milliseconds:.1f} ms"
+    return ", ".join(said.format(**row) for row in rows)
+
+
+def graph_recall(uri: str, queries: np.ndarray) -> str:
+    """Recall by the distances that a search computes, as one `ef` costs more in a denser graph."""
+    nearest = lance_cuvs.nearest_exact(uri, "vector", queries)
+    limits = nearest["_distance"].to_numpy()[9::10]
+    column = lance.dataset(uri).to_table()["vector"].combine_chunks()
+    rows = column.flatten().to_numpy().reshape(len(column), -1)
+
+    def hits(at: int, found: np.ndarray) -> int:
+        return int((np.bitwise_count(rows[found] ^ queries[at]).sum(axis=1) <= limits[at]).sum())
+
+    points = zip(_WIDTHS, *curve_of(uri, queries, hits, _WIDTHS).T, strict=True)
+    return ", ".join(f"{recall:.3f} with ef {ef} in {cost:.0f}" for ef, cost, recall in points)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.binary", description=__doc__)
     add = parser.add_argument
@@ -66,17 +88,14 @@ def main() -> None:
     add("--rounds", type=int, default=3, help="of ours, after one to warm up")
     args = parser.parse_args()
     uri = written(args.folder.resolve(), args.rows, args.bits)
-    partitions, settings = max(args.rows // ROWS_PER_PARTITION, 1), {"nprobes": [1, 4, 16]}
+    partitions, recall = max(args.rows // ROWS_PER_PARTITION, 1), flat_recall
     if args.index_type == "IVF_HNSW_FLAT":
-        partitions, settings = max(args.rows >> 20, 1), {"nprobes": [4], "ef": [20, 80]}
+        partitions, recall = 1, graph_recall
     for builder in args.builders:
         rounds = 1 if builder == "lance" else 1 + args.rounds
         runs = [build(uri, builder, args.index_type, partitions) for _ in range(rounds)]
-        scores = lance_cuvs.evaluate_index(uri, drawn_bits(_QUERIES, args.bits, 0), **settings)
-        figures = (
-            f"{row['recall']:.3f} in {row['milliseconds']:.1f} ms" for row in scores.to_pylist()
-        )
-        print(builder, shown(runs[1:] or runs), f"recall at {settings}:", *figures, flush=True)
+        queries = drawn_bits(_QUERIES, args.bits, 0)
+        print(builder, shown(runs[1:] or runs), recall(uri, queries), flush=True)
 
 
 if __name__ == "__main__":

@@ -93,10 +93,15 @@ class SearchShape:
     dtype: np.dtype[Any]
     queries: int
     k: int
+    query_itemsize: int = 8
 
     @property
     def row_bytes(self) -> int:
         return self.dimension * self.dtype.itemsize
+
+    @property
+    def query_bytes(self) -> int:
+        return self.dimension * self.query_itemsize
 
     @property
     def components(self) -> int:

@@ -59,9 +59,11 @@ class Candidates:
         rows, _ = draw_rows(self.source, self.metric, EXAMPLES, 0, most_reads=32 * EXAMPLES)
         return Vectors.of(rows, self.metric)
 
-    def shape(self, queries: int, k: int) -> SearchShape:
+    def shape(self, queries: int, k: int, dtype: np.dtype[Any] | None = None) -> SearchShape:
+        """Return the shape of a search for queries of that type, or else of the column's."""
         column = self.source.column
-        return SearchShape(self.metric, column.dimension, column.dtype, queries, k)
+        itemsize = (column.dtype if dtype is None else dtype).itemsize
+        return SearchShape(self.metric, column.dimension, column.dtype, queries, k, itemsize)
 
 
 def _moved_up(rows: NDArray[Any], kept: NDArray[np.bool_]) -> NDArray[Any]:

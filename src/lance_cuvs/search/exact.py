@@ -58,8 +58,9 @@ class ExactSearch:
 
     @property
     def shape(self) -> SearchShape:
-        queries = self.queries.vectors if isinstance(self.queries, Multivectors) else self.queries
-        return self.candidates.shape(len(queries), self.k)
+        queries = self.queries
+        values = queries.vectors.values if isinstance(queries, Multivectors) else queries
+        return self.candidates.shape(len(values), self.k, values.dtype)
 
     def run(
         self, backend: Backend, device: Device, plan: SearchPlan, on_rows: Callable[[int], object]

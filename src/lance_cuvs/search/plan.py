@@ -39,7 +39,7 @@ def cpu_seconds(shape: SearchShape, rows: int) -> float:
 
 
 def ranking_bytes(shape: SearchShape) -> int:
-    return shape.queries * (shape.k * ENTRY_BYTES + 2 * shape.row_bytes + 32)
+    return shape.queries * (shape.k * ENTRY_BYTES + shape.query_bytes + 32)
 
 
 def plan_search(

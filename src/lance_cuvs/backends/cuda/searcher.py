@@ -48,7 +48,7 @@ def searching_memory(shape: SearchShape, batch_rows: int, lanes: int) -> Memory:
         lanes * (batch + COPIES_ROW_BYTES * batch_rows)
         + (12 * lanes + COPIES_ROW_BYTES) * shape.queries
     )
-    query = 8 * shape.dimension + point + 16 * shape.k + 40
+    query = shape.query_bytes + point + 16 * shape.k + 40
     return Memory(host, shape.queries * query + lanes * lane)
 
 
