@@ -98,8 +98,9 @@ def evaluate_index(
     }  # fmt: skip
     settings = _combinations(nprobes, others)
     target = None if target_recall is None else share("target_recall", target_recall)
-    given = [name for name, value in others.items() if value is not None]
-    if target and (given := given if nprobes is USUAL_NPROBES else ["nprobes", *given]):
+    given = [] if nprobes is USUAL_NPROBES else ["nprobes"]
+    given += [name for name, value in others.items() if value is not None]
+    if target and given:
         raise UsageError(f"target_recall finds the settings, so leave out {' and '.join(given)}.")
     asked = QueryRequest(queries, k, num_queries, seed, filter)
     resources = Resources.parse(backend, devices, memory_limit, host_memory_limit)
@@ -134,7 +135,7 @@ def _combinations(nprobes: Any, others: dict[str, Any]) -> list[Setting]:
     values = {}
     for name, given in ({"nprobes": nprobes} | others).items():
         parsed = {parse_setting_value(name, each) for each in one_or_several(name, given, "value")}
-        values[name] = [None] * (None in parsed) + sorted(parsed - {None})
+        values[name] = sorted(parsed, key=lambda each: (each is not None, each))
     settings = [Setting(*each) for each in product(*values.values())]
     if nprobes is USUAL_NPROBES or None in values["search_effort"]:
         settings = [

@@ -14,7 +14,7 @@ from lance_cuvs.runtime.device import Device, usable_cores
 from lance_cuvs.runtime.threads import MAX_THREADS
 
 _BATCH_BYTES, _BATCH_VALUES = 32 << 20, 1 << 26
-_FEWEST_BATCH_ROWS = 256
+_FEWEST_BATCH_ROWS, _MOST_BATCH_ROWS = 256, 1 << 18
 _CPU_BATCH_SECONDS = 0.2  # keeps Ctrl-C and progress prompt
 _QUERIES_IN_FLIGHT, _FEWEST_GPU_LANES = 1 << 19, 4
 """The queries, summed over the lanes, that keep a GPU busy while lanes read."""
@@ -51,7 +51,7 @@ def plan_search(
     remedy: str,
 ) -> SearchPlan:
     """Plan the search, shrinking its batches and lanes until they fit. Raise if they never do."""
-    rows = min(_BATCH_BYTES // shape.row_bytes, _BATCH_VALUES // shape.components)
+    rows = min(_BATCH_BYTES // shape.row_bytes, _BATCH_VALUES // shape.components, _MOST_BATCH_ROWS)
     if device.index is None:
         rows, lanes = min(rows, int(_CPU_BATCH_SECONDS / core_seconds(shape))), usable_cores()
     else:

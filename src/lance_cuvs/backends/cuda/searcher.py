@@ -181,7 +181,8 @@ class _Searcher:
         self, asking: NDArray[np.int32], members: NDArray[np.int32]
     ) -> dict[str, DeviceArray]:
         askers = np.pad(asking, (0, -len(asking) % TILE), constant_values=-1)
-        parts = askers, np.zeros(len(askers) // TILE), members, np.array([0, len(members)])
+        tile_cells, starts = np.zeros(len(askers) // TILE), np.array([0, len(members)])
+        parts: list[NDArray[Any]] = [askers, tile_cells, members, starts]
         cell = {}
         for (name, room), values in zip(self._cell.items(), parts, strict=True):
             self._lane.upload(room.pointer, values.astype(np.int32))
