@@ -29,6 +29,8 @@ from lance_cuvs.runtime.device import Device
 
 _GROWTH, _MOST_ON_HOST = 8, 16
 _FEWEST_PLACES, _MOST_PLACES = 1 << 20, 1 << 23
+_LANE_ROUNDING, _QUERIES_ROUNDING = 6 << 20, 10 << 20
+"""What the driver adds by rounding each large array up to 2 MiB."""
 
 
 def _first_length(k: int) -> int:
@@ -49,7 +51,8 @@ def searching_memory(shape: SearchShape, batch_rows: int, lanes: int) -> Memory:
         + (12 * lanes + COPIES_ROW_BYTES) * shape.queries
     )
     query = shape.query_bytes + point + 16 * shape.k + 40
-    return Memory(host, shape.queries * query + lanes * lane)
+    rounding = _QUERIES_ROUNDING + lanes * _LANE_ROUNDING
+    return Memory(host, shape.queries * query + lanes * lane + rounding)
 
 
 class DeviceQueries:
