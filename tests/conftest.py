@@ -3,6 +3,7 @@ import functools
 import gc
 import os
 import signal
+import tempfile
 from collections import defaultdict
 from importlib import metadata
 
@@ -18,6 +19,8 @@ pytest_plugins = ["s3_server"]
 FLAVOURS = sorted(entry.name for entry in metadata.entry_points(group=ENTRY_POINTS))
 REQUIRE_GPU = os.environ.get("LANCE_CUVS_REQUIRE_GPU") == "1"
 EVERY_CASE = os.environ.get("LANCE_CUVS_EVERY_CASE") == "1"
+# Outside pytest's own folder, so that separate runs on one GPU take turns too.
+GPU_LOCKS = os.path.join(tempfile.gettempdir(), f"lance-cuvs-tests-{os.getuid()}-gpu")
 
 # Lance assigns approximately among many centroids, which would make it useless as an oracle.
 os.environ["LANCE_USE_HNSW_SPEEDUP_INDEXING"] = "disabled"
@@ -50,15 +53,14 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def _turn_on_the_gpu(request, tmp_path_factory):
+def _turn_on_the_gpu(request):
     """GPU tests run side by side, but one that measures the GPU's memory has it to itself."""
     if not request.node.get_closest_marker("gpu"):
         yield
         return
-    folder = tmp_path_factory.getbasetemp().parent
     is_alone = request.node.get_closest_marker("alone_on_the_gpu")
-    with open(folder / "gpu.lock", "w") as gpu:
-        with open(folder / "gpu-queue.lock", "w") as queue:
+    with open(f"{GPU_LOCKS}.lock", "w") as gpu:
+        with open(f"{GPU_LOCKS}-queue.lock", "w") as queue:
             fcntl.flock(queue, fcntl.LOCK_EX)
             fcntl.flock(gpu, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
         yield
