@@ -269,7 +269,10 @@ def test_status_describes_and_prints_searches_that_reach_the_target(cli):
     document = cli(f"{line} --json").document
     assert "lower after an update" in document["warnings"][0]
     enough = [each for each in document["curve"] if each["recall"] >= 0.9]
-    assert document["setting"] == min(enough, key=lambda each: each["milliseconds"])
+    enough.sort(key=lambda each: each["milliseconds"])
+    plain = next(each for each in enough if each["search_effort"] is None)
+    saves_enough = 1.05 * enough[0]["milliseconds"] < plain["milliseconds"]
+    assert document["setting"] == (enough[0] if saves_enough else plain)
 
     names = {"dataset": lance.dataset("d.lance"), "query": vectors()[77]}
     found = eval(document["lance"], names)["id"].to_pylist()
