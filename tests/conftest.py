@@ -6,6 +6,7 @@ import signal
 import tempfile
 from collections import defaultdict
 from importlib import metadata
+from importlib.util import find_spec
 
 import pytest
 
@@ -64,6 +65,14 @@ def _turn_on_the_gpu(request):
             fcntl.flock(queue, fcntl.LOCK_EX)
             fcntl.flock(gpu, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _give_every_ray_worker_shards(request):
+    """On a busy machine, a small build would end before its second worker had started."""
+    if request.path.parent.name == "cluster" and find_spec("ray"):
+        patch = request.getfixturevalue("monkeypatch")
+        patch.setattr("lance_cuvs.build.ray.executor._GATHER_SECONDS", 60)
 
 
 def on_gpu(names):

@@ -175,11 +175,6 @@ def once(action):
     return lambda stage, done, total: pending and pending.pop()()
 
 
-def give_every_worker_shards(monkeypatch):
-    """However slowly one starts."""
-    monkeypatch.setattr("lance_cuvs.build.ray.executor._GATHER_SECONDS", 60)
-
-
 def start_workers_together(ray, monkeypatch, most):
     """No worker gets work before all of a pool, or `most` of them, have started."""
     from lance_cuvs.build.ray.pool import ActorPool

@@ -13,7 +13,6 @@ import pytest
 from local_ray import (
     WAIT,
     becomes_idle,
-    give_every_worker_shards,
     local_ray,
     made_up_job,
     once,
@@ -52,8 +51,7 @@ def job(ray, tmp_path_factory):
     return made_up_job(tmp_path_factory.mktemp("ray"))
 
 
-def test_cpu_workers_give_the_rows_progress_and_report_of_one_build(job, tmp_path, monkeypatch):
-    give_every_worker_shards(monkeypatch)
+def test_cpu_workers_give_the_rows_progress_and_report_of_one_build(job, tmp_path):
     seen = []
     with pytest.warns(lance_cuvs.FallbackWarning, match="cluster has no GPU") as caught:
         artifact = job.build(tmp_path, backend="auto", progress=lambda *call: seen.append(call))
@@ -90,7 +88,6 @@ def test_the_shards_of_a_silent_worker_go_to_the_other(ray, job, tmp_path, monke
         os.kill(pid, signal.SIGSTOP)
         run_out_of_patience(monkeypatch, [actor_id])
 
-    give_every_worker_shards(monkeypatch)
     frozen = []
     try:
         artifact = job.build(tmp_path, progress=once(freeze))

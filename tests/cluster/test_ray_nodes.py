@@ -3,7 +3,6 @@ import numpy as np
 import pyarrow as pa
 from local_ray import (
     another_node,
-    give_every_worker_shards,
     local_ray,
     run_out_of_patience,
     start_workers_together,
@@ -19,7 +18,6 @@ def test_a_build_on_s3_outlives_a_lost_node(s3, monkeypatch):
     table = pa.table({"vector": pa.FixedSizeListArray.from_arrays(vectors.ravel(), 32)})
     dataset = lance.write_dataset(table, s3.uri("nodes/table"), max_rows_per_file=1500, **remote)
     options = {"index_type": "IVF_RQ", "num_partitions": 16, "backend": "cpu", **remote}
-    give_every_worker_shards(monkeypatch)
 
     def progress(stage, done, total):
         if stage in kills:
