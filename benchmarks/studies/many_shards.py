@@ -9,59 +9,27 @@ import argparse
 import multiprocessing
 import os
 import resource
-import secrets
 import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
-from unittest import mock
 
 import lance
 import numpy as np
 import pyarrow as pa
+from tests.cluster.local_ray import local_ray
 
 import lance_cuvs
 
 SHARD_ROWS, DIMENSION, PARTITIONS = 16, 16, 256
-_TOKEN = secrets.token_hex(16)  # Ray keeps a process's first
-
-
-@contextmanager
-def local_ray() -> Iterator[None]:
-    """Two CPU workers on loopback."""
-    os.environ.update(
-        RAY_USAGE_STATS_ENABLED="0",
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # keeps Ray on 127.0.0.1, on every system
-        RAY_AUTH_MODE="token",
-        RAY_AUTH_TOKEN=_TOKEN,
-    )
-    import ray
-
-    # Even with the dashboard and statistics off, this server asks cloud metadata addresses.
-    with (
-        mock.patch("ray._private.node.Node.start_api_server"),
-        tempfile.TemporaryDirectory(dir="/tmp") as scratch,
-        ray.init(
-            address="local",
-            num_cpus=2,
-            num_gpus=0,
-            resources={"TPU": 0},
-            include_dashboard=False,
-            object_store_memory=100 << 20,
-            _node_ip_address="127.0.0.1",
-            _temp_dir=scratch,
-        ),
-    ):
-        yield
 
 
 def measure(folder: Path, executor: str, shards: int) -> str:
-    os.environ["LANCE_CUVS_SHARD_ROWS"] = str(SHARD_ROWS)
     training = lance_cuvs.IvfPqTrainingOutput.load(folder / "model.arrow")
     build = lance_cuvs.build_ivf_pq_artifact  # imported before the clock starts
     with local_ray() if executor == "ray" else nullcontext():
+        os.environ["LANCE_CUVS_SHARD_ROWS"] = str(SHARD_ROWS)
         before, started, cpu_started = _peak_mib(), time.perf_counter(), time.process_time()
         artifact = build(
             folder / "source",
