@@ -154,13 +154,16 @@ def test_a_table_larger_than_the_limit_is_joined_within_it(tmp_path, monkeypatch
 
 
 @pytest.mark.alone_on_the_gpu
-def test_a_table_larger_than_the_gpus_limit_is_joined_within_it(tmp_path, gpu_backend, monkeypatch):
+@pytest.mark.parametrize(("rows", "mib"), [(40_000, 32), (150_000, 128), (300_000, 256)])
+def test_a_table_larger_than_the_gpus_limit_is_joined_within_it(
+    tmp_path, gpu_backend, monkeypatch, rows, mib
+):
     monkeypatch.undo()  # the plan's own sizes
-    dataset, figures = written(tmp_path, normal(150_000, 256)), {}
+    dataset, figures = written(tmp_path, normal(rows, 256)), {}
     whole = knn_graph(dataset, backend=gpu_backend).read_all()
     with peak_memory(figures, on_gpu=True):
-        assert knn_graph(dataset, backend=gpu_backend, memory_limit="128MiB").read_all() == whole
-    assert 0 < figures["gpu_gib"] <= 1 / 8
+        assert knn_graph(dataset, backend=gpu_backend, memory_limit=mib << 20).read_all() == whole
+    assert 0 < figures["gpu_gib"] <= mib / 1024
 
 
 def lanes():

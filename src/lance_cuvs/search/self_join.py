@@ -34,6 +34,8 @@ from lance_cuvs.search.plan import SearchPlan, cpu_seconds, plan_search, ranking
 _GPU_BLOCK_ROWS, _CPU_BLOCK_ROWS = 1 << 17, 1 << 13
 _SEARCHES_PER_GPU = 2
 """While one search of a GPU starts or ends, the other keeps it busy."""
+_SMALL_BLOCK_ROWS = 1 << 14
+"""Where two searches would have smaller blocks, one gets all the memory, and makes fewer passes."""
 _READERS, _FEWEST_TASK_ROWS = 8, 256
 _HOST_BYTES_PER_GPU = 3 << 30
 """What each further GPU adds to the default `host_memory_limit`."""
@@ -111,10 +113,13 @@ class SelfJoin:
                 progress("search", self._rows, self._rows)
 
     def _plan(self, limits: Limits) -> _Plan:
-        """Plan the largest blocks that leave some of the memory for the lanes."""
+        if self._choice.devices[0].index is None:
+            return self._plan_searches(limits, 1, _CPU_BLOCK_ROWS)
+        return self._plan_searches(limits, _SEARCHES_PER_GPU, _GPU_BLOCK_ROWS)
+
+    def _plan_searches(self, limits: Limits, each: int, most: int) -> _Plan:
+        """Plan `each` searches a device, with the largest blocks that leave room for the lanes."""
         backend, devices = self._choice.backend, self._choice.devices
-        is_cpu = devices[0].index is None
-        each, most = (1, _CPU_BLOCK_ROWS) if is_cpu else (_SEARCHES_PER_GPU, _GPU_BLOCK_ROWS)
         searches = each * len(devices)
         more = Memory(_HOST_BYTES_PER_GPU * (len(devices) - 1) // searches)
         budgets = [limits.budget(device, model=more, sharing=searches) for device in devices]
@@ -132,6 +137,9 @@ class SelfJoin:
 
         rounds = -(-self._rows // (searches * most))
         even = self._candidates.shape(-(-self._rows // (searches * rounds)), self._k + 1)
+        small = replace(even, queries=min(even.queries, _SMALL_BLOCK_ROWS))
+        if each > 1 and not budget.covers(need(small)):
+            return self._plan_searches(limits, 1, most)
         shape = budget.fit(even, need, "queries", halvings(even.queries, _FEWEST_TASK_ROWS))
         left = budget.with_host(budget.allowed.host - waiting(shape))
         search = plan_search(backend, shape, devices[0], left, self._candidates.source, "lower k")
