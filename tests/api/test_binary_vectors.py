@@ -6,9 +6,10 @@ import lance
 import numpy as np
 import pyarrow as pa
 import pytest
+from benchmarks.run import peak_memory
 
 import lance_cuvs
-from graphs import assert_sound, indexed
+from graphs import assert_sound, indexed, read_graphs
 from histories import vector_array
 from lance_cuvs import InvalidArgumentError, InvalidModelError
 from lance_oracle import read_index
@@ -86,6 +87,25 @@ def test_recall_is_at_least_that_of_lances_partitions(tmp_path, backend):
     dataset.create_index("v", "IVF_FLAT", metric="hamming", num_partitions=24)
     # Lance's training has no seed, and varies by 0.01.
     assert recall(ours) > recall(lance_cuvs.read_model(dataset)) - 0.03 > 0.5
+
+
+def test_most_rows_of_a_large_cluster_have_an_edge_out_of_it(tmp_path, backend):
+    # A row's nearest are all in its cluster, whose rows differ in about 46 bits. Others, in 128.
+    written(tmp_path, rows := bits(3000, 32, clusters=30))
+    segment = indexed(tmp_path, "IVF_HNSW_FLAT", backend)
+    ((_, levels),) = read_graphs(tmp_path, segment.uuid)
+    longest = [differing_bits(rows[[row]], rows[each]).max() for row, each in levels[0].items()]
+    assert np.mean(np.greater(longest, 85)) > 0.5
+
+
+@pytest.mark.alone_on_the_gpu
+def test_the_plan_of_a_graph_counts_the_second_copy_of_its_points(tmp_path, gpu_backend):
+    written(tmp_path, np.random.default_rng(0).integers(256, size=(250_000, 128), dtype=np.uint8))
+    build, figures = partial(indexed, tmp_path, "IVF_HNSW_FLAT", gpu_backend), {}
+    assert "did not fit memory_limit" in " ".join(build(memory_limit="1200MiB").report.notes)
+    with peak_memory(figures, on_gpu=True):
+        assert "memory_limit" not in " ".join(build(memory_limit="1350MiB").report.notes)
+    assert 1200 < 1024 * figures["gpu_gib"] <= 1350
 
 
 @pytest.mark.parametrize("index_type", TYPES)

@@ -13,6 +13,7 @@ from lance_cuvs.graph.levels import GraphParams
 from lance_cuvs.graph.placing import Placing
 from lance_cuvs.graph.steps import CANDIDATES, MIXER, ROW_MASK, Among, Cells, Pruning
 from lance_cuvs.numerics import compiler, kernels
+from lance_cuvs.numerics.metric import Metric
 from samples import blobs
 
 
@@ -157,7 +158,7 @@ def graph_by(name, data, scanned_rows=None, **options):
         if scanned_rows:
             steps.scanned_rows = lambda rows: scanned_rows
         rng = np.random.default_rng(0)
-        graph = Construction(steps, GraphParams(), False, rng, lambda _: None).graph(
+        graph = Construction(steps, GraphParams(), Metric.L2, rng, lambda _: None).graph(
             points, len(data)
         )
     return [graph.entry_point, *(each for level in graph.levels for each in level)]

@@ -19,10 +19,10 @@ from numpy.typing import NDArray
 from lance_cuvs.graph.edges import add_both_ways
 from lance_cuvs.graph.levels import MAX_LEVELS, Graph, GraphParams, Level
 from lance_cuvs.graph.reach import SPARE_PLACES, connect
-from lance_cuvs.graph.steps import CANDIDATES, Among, Cells, Pruning, Steps
+from lance_cuvs.graph.steps import CANDIDATES, Among, Cells, Pruning, Steps, early_share
+from lance_cuvs.numerics.metric import Metric
 
-_EARLY_SHARE, _EARLIER_STEP = 4, 8
-"""One row in so many has long edges. No `m` is less, so level 1 is among those."""
+_EARLIER_SCAN_SHARE, _EARLIER_STEP = 4, 8
 _ITERATIONS, _SAMPLE_RATE = 3, 64
 _SMALLEST_CELL = 128
 _LARGEST_CELL = 2
@@ -45,7 +45,7 @@ class Probing(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """How many edges of each kind a row gets. benchmarks/graphs.py checks any change."""
+    """How many edges of each kind a row gets. benchmarks/graphs.py and binary.py check them."""
 
     nearest: Pruning
     crowded: Pruning
@@ -58,21 +58,21 @@ class Sizes(NamedTuple):
     but at 1 a row's own cluster would hide most of the edges that leave it."""
 
     @classmethod
-    def of(cls, params: GraphParams, by_dot: bool) -> Sizes:
+    def of(cls, params: GraphParams, metric: Metric) -> Sizes:
         def scaled(at_20: int, least: int) -> int:
             return max(at_20 * params.built_m // 20, least)
 
         width = min(2 * params.built_m, CANDIDATES)
         near, denser = 4 * width // 5 - (width < 16), max(params.built_m / 20, 1) ** 0.2
         alpha, fill = 1.08, scaled(10, 2)  # where hubs hide all other rows, few would be left
-        if by_dot:  # hidden rows are of no use, and the longest rows need room for long edges
+        if metric.by_dot:  # hidden rows are of no use, and the longest need room for long edges
             alpha, fill, near = 1.03, 0, near - near // 5
         return cls(
             nearest=Pruning(alpha * denser, fill, min(scaled(24, 4), near)),
             crowded=Pruning(denser, near, near),
             earlier=Pruning(1.0, fill, scaled(12, 3)),
             width=width,
-            upper=Pruning(1.1 if by_dot else 1.02, 0, near),
+            upper=Pruning(1.1 if metric.by_dot or metric.on_bits else 1.02, 0, near),
         )
 
 
@@ -80,16 +80,18 @@ class Sizes(NamedTuple):
 class Construction:
     steps: Steps[Any, Any]
     params: GraphParams
-    by_dot: bool
+    metric: Metric
     rng: np.random.Generator
     on_share: Callable[[float], object]
     """Called often, with the share of the work that is done. It may raise, to stop the work."""
 
     def graph(self, points: Any, rows: int) -> Graph:
-        steps, sizes = self.steps, Sizes.of(self.params, self.by_dot)
-        order = self._sample(rows, -(-rows // _EARLY_SHARE))
+        steps, sizes = self.steps, Sizes.of(self.params, self.metric)
+        order = self._sample(rows, -(-rows // early_share(self.metric)))
         scanned = self._scanned_rows(rows)
-        earlier = self._earlier_neighbours(points, order, sizes.earlier, scanned // _EARLY_SHARE)
+        earlier = self._earlier_neighbours(
+            points, order, sizes.earlier, scanned // _EARLIER_SCAN_SHARE
+        )
 
         lists = self._candidates(points, rows, Among.OTHERS, Probing.of(rows, scanned))
         lists = steps.prune(points, lists, sizes.nearest)

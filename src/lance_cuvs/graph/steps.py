@@ -17,6 +17,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from lance_cuvs.numerics.metric import Metric
+
 Points = TypeVar("Points")
 Lists = TypeVar("Lists")
 
@@ -28,6 +30,14 @@ MIXER, ROW_MASK = 0x9E37_79B1, 0x7FFF_FFFF
 """Row `r` has the number `(r ^ owner * MIXER) & ROW_MASK` in the list of row `owner`."""
 LEAST_SQUARE = 1e-12
 """The squared length that stands for a zero vector's, when rows are inverted."""
+
+
+def early_share(metric: Metric) -> int:
+    """Return `n`, where one row in `n` has long edges. No `m` is less, so level 1 is among those.
+
+    With fewer, a search among bits ends in the wrong cluster more often than in Lance's graph.
+    """
+    return 1 if metric.on_bits else 4
 
 
 class Among(IntEnum):

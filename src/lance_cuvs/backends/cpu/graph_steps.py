@@ -21,6 +21,7 @@ from lance_cuvs.graph.steps import (
     Cells,
     Frame,
     Pruning,
+    early_share,
 )
 from lance_cuvs.model import ModelShape
 from lance_cuvs.numerics.arrays import mapped, slices
@@ -189,12 +190,12 @@ class HostSteps:
 
 def steps_bytes(shape: ModelShape, rows: int) -> int:
     """Return the most memory that a partition's points, lists and threads take."""
-    point = (shape.components + 2 * vector_lanes()) * (
-        1 if shape.quantizer.index_type == "IVF_SQ" else 4
-    )
+    are_bytes = shape.metric.on_bits or shape.quantizer.index_type == "IVF_SQ"
+    point = (shape.components + 2 * vector_lanes()) * (1 if are_bytes else 4)
     lists = 2 * 8 * CANDIDATES
+    early = (point + lists) // early_share(shape.metric)
     scratch = 32 * max(_CACHED_VALUES, tile_rows() * shape.components)
-    return rows * (point + max(point // 4 + lists // 4, lists) + 48) + stage_threads() * scratch
+    return rows * (point + max(early, lists) + 48) + stage_threads() * scratch
 
 
 def _exhaustively(

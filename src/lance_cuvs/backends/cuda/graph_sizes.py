@@ -7,7 +7,7 @@ one panel of many points at a time into shared memory.
 from __future__ import annotations
 
 from lance_cuvs.backends.contract import Memory
-from lance_cuvs.graph.steps import CANDIDATES
+from lance_cuvs.graph.steps import CANDIDATES, early_share
 from lance_cuvs.model import ModelShape
 
 SCANNED_ROWS = 96 << 10
@@ -42,4 +42,5 @@ def linking_memory(shape: ModelShape, rows: int) -> Memory:
     """Return the most that a partition takes: its points, and the lists of two steps."""
     point, lists = 2 * PANEL_WIDTH * panels_of(shape.components), 2 * 8 * CANDIDATES
     # Before those, the early rows have a copy and lists, or k-means has its sample.
-    return Memory(0, rows * (point + max((point + lists) // 4, lists)) + least_device_bytes(rows))
+    early = (point + lists) // early_share(shape.metric)
+    return Memory(0, rows * (point + max(early, lists)) + least_device_bytes(rows))

@@ -16,6 +16,7 @@ from lance_cuvs.backends.selector import Choice
 from lance_cuvs.build.link.partitions import DECODING_BYTES, LinkingJob, Partition
 from lance_cuvs.graph.construction import Construction
 from lance_cuvs.graph.levels import MAX_ROWS, Graph
+from lance_cuvs.graph.steps import early_share
 from lance_cuvs.model import ModelShape
 from lance_cuvs.runtime.device import CPU, Device
 from lance_cuvs.runtime.errors import InvalidArgumentError
@@ -63,7 +64,8 @@ class Linker:
         steps = backend.linking_memory(shape, rows)
         # The codes are gone before the lists come: this graph's, and two copies of the one before.
         lists = 8 * shape.graph.built_m
-        beside = rows * (max(shape.encoded_bytes, lists + 48) + 2 * lists)
+        building = lists + max(lists // early_share(shape.metric), 48)
+        beside = rows * (max(shape.encoded_bytes, building) + 2 * lists)
         lane = Memory(steps.host + beside + DECODING_BYTES, steps.device)
         usual = limits.budget(device, sharing=sharing)
         lanes = MOST_LANES if usual.covers(Memory(2 * lane.host, 2 * lane.device)) else 1
@@ -104,5 +106,5 @@ class Linker:
         with self.backend.graph_steps(rows, self.device, self.device_bytes) as steps:
             with partition.stored(self.threads) as stored:
                 points = steps.points(stored, rows, partition.placing.frame)
-            construction = Construction(steps, model.graph, model.metric.by_dot, rng, on_share)
+            construction = Construction(steps, model.graph, model.metric, rng, on_share)
             return construction.graph(points, rows)
