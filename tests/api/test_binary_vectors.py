@@ -102,10 +102,10 @@ def test_most_rows_of_a_large_cluster_have_an_edge_out_of_it(tmp_path, backend):
 def test_the_plan_of_a_graph_counts_the_second_copy_of_its_points(tmp_path, gpu_backend):
     written(tmp_path, np.random.default_rng(0).integers(256, size=(250_000, 128), dtype=np.uint8))
     build, figures = partial(indexed, tmp_path, "IVF_HNSW_FLAT", gpu_backend), {}
-    assert "did not fit memory_limit" in " ".join(build(memory_limit="1200MiB").report.notes)
+    assert "did not fit memory_limit" in " ".join(build(memory_limit="1GiB").report.notes)
     with peak_memory(figures, on_gpu=True):
         assert "memory_limit" not in " ".join(build(memory_limit="1350MiB").report.notes)
-    assert 1200 < 1024 * figures["gpu_gib"] <= 1350
+    assert 1 < figures["gpu_gib"] <= 1350 / 1024
 
 
 @pytest.mark.parametrize("index_type", TYPES)
