@@ -20,8 +20,8 @@ from benchmarks.workloads import array_module, draw, on_host
 from lance_cuvs.model.spec import ROWS_PER_PARTITION
 from lance_cuvs.numerics.arrays import to_lists
 
-_CHUNK, _QUERIES = 1 << 17, 1000
-_WIDTHS = (15, 20, 30, 45, 80)
+_CHUNK = 1 << 17
+_WIDTHS = (15, 20, 30, 80)
 
 
 def drawn_bits(rows: int, bits: int, seed: int) -> np.ndarray:
@@ -85,6 +85,7 @@ def main() -> None:
     add("--bits", type=int, default=1024)
     add("--index-type", choices=["IVF_FLAT", "IVF_HNSW_FLAT"], default="IVF_FLAT")
     add("--builders", nargs="*", default=["jit", "prebuilt", "lance"])
+    add("--queries", type=int, default=1000)
     add("--rounds", type=int, default=3, help="of ours, after one to warm up")
     args = parser.parse_args()
     uri = written(args.folder.resolve(), args.rows, args.bits)
@@ -94,7 +95,7 @@ def main() -> None:
     for builder in args.builders:
         rounds = 1 if builder == "lance" else 1 + args.rounds
         runs = [build(uri, builder, args.index_type, partitions) for _ in range(rounds)]
-        queries = drawn_bits(_QUERIES, args.bits, 0)
+        queries = drawn_bits(args.queries, args.bits, 0)
         print(builder, shown(runs[1:] or runs), recall(uri, queries), flush=True)
 
 
