@@ -29,7 +29,7 @@ def measure(folder: Path, executor: str, shards: int) -> str:
     training = lance_cuvs.IvfPqTrainingOutput.load(folder / "model.arrow")
     build = lance_cuvs.build_ivf_pq_artifact  # imported before the clock starts
     with local_ray() if executor == "ray" else nullcontext():
-        os.environ["LANCE_CUVS_SHARD_ROWS"] = str(SHARD_ROWS)
+        os.environ["LANCE_CUVS_SHARD_ROWS"] = str(SHARD_ROWS)  # `local_ray` sets its own
         before, started, cpu_started = _peak_mib(), time.perf_counter(), time.process_time()
         artifact = build(
             folder / "source",

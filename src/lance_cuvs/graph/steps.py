@@ -33,9 +33,10 @@ LEAST_SQUARE = 1e-12
 
 
 def early_share(metric: Metric) -> int:
-    """Return `n`, where one row in `n` has long edges. No `m` is less, so level 1 is among those.
+    """Return `n`, where one row in `n` is *early*: it gets long edges, which leave its cluster.
 
-    With fewer, a search among bits ends in the wrong cluster more often than in Lance's graph.
+    Under hamming all are, or searches end in the wrong cluster more often than in Lance's graph.
+    `n` is never above `m`, so every row of the upper levels is early.
     """
     return 1 if metric.on_bits else 4
 
