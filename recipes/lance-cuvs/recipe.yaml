@@ -29,7 +29,7 @@ outputs:
       host: ["python ${{ python_min }}.*", hatchling, pip]
       run:
         - python >=${{ python_min }}
-        - llvmlite >=0.45
+        - llvmlite >=0.45,<0.51
         - numpy >=2
         - pyarrow >=16
         - pylance >=15,<16
@@ -60,6 +60,7 @@ outputs:
         - cuda-pathfinder >=1.4,<2
         - cuda-version >=12,<14
         - libnvjitlink
+        - numba >=0.62,<0.69
         - numba-cuda >=0.30.4,<0.31
     about:
       summary: The light flavour of lance-cuvs, with kernels compiled for the local GPU
@@ -75,7 +76,7 @@ outputs:
         - python >=${{ python_min }}
         - cuda-bindings >=12.9.3,<14
         - cuda-version >=12,<14
-        - cuvs >=26.2,<26.11
+        - cuvs >=26.2,<27
         - cuda-pathfinder >=1.4,<2
         # Not `cupy`, which adds CUDA libraries that we never call. Its kernels are compiled at
         # run time, against the headers of cudart.

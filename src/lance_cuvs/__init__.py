@@ -26,6 +26,7 @@ from lance_cuvs.runtime.errors import (
     StaleSourceWarning,
     StorageError,
 )
+from lance_cuvs.runtime.platforms import require_platform
 
 if TYPE_CHECKING:
     from lance_cuvs.api.artifact_output import IvfPqArtifactOutput
@@ -137,6 +138,7 @@ def __getattr__(name: str) -> Any:
         return import_module("importlib.metadata").version("lance-cuvs-core")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require_platform()
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 

@@ -49,6 +49,35 @@ def test_a_misspelt_option_is_still_named(capfd):
     assert "--num-partitons" in capfd.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ALIBABA_CLOUD_ACCESS_KEY_SECRET", "AWS_SESSION_TOKEN", "AZBLOB_ACCOUNT_KEY",
+        "AZURE_STORAGE_SAS_TOKEN", "GOOGLE_SERVICE_ACCOUNT_KEY", "HF_TOKEN", "HUGGINGFACE_TOKEN",
+        "IDENTITY_HEADER", "OSS_ACCESS_KEY_ID", "TENCENTCLOUD_SECRET_ID",
+        "VOLCENGINE_SECRET_ACCESS_KEY", "NEXT_YEARS_CLOUD_API_KEY", "secret_access_key",
+    ],
+)  # fmt: skip
+def test_a_secret_in_the_environment_is_hidden_whatever_its_cloud(monkeypatch, name):
+    monkeypatch.setenv(name, SECRET)
+    with pytest.raises(lance_cuvs.StorageError) as caught, storage.guarded("read", None):
+        raise OSError(f"403 for {SECRET}")
+    assert str(caught.value) == "Could not read: 403 for ***"
+
+
+def test_other_programs_settings_do_not_blot_out_a_message(monkeypatch):
+    settings = {"GIT_AUTHOR_NAME": "somebody", "TOKENIZERS_CACHE": "/var/cache", "SORT_KEY": "id"}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    text = "No column id in /var/cache/somebody"
+    assert storage.redacted(text, None) == text
+
+
+def test_a_token_is_hidden_without_its_scheme():
+    options = {"header.Authorization": f"Bearer {SECRET}"}
+    assert storage.redacted(f"{SECRET} has expired", options) == "*** has expired"
+
+
 def copied(value):
     pickled = pickle.dumps(value)
     assert SECRET_KEY.encode() not in pickled and ACCESS_KEY.encode() not in pickled

@@ -1,5 +1,7 @@
 """What a build resumes, returns, replaces or refuses to touch."""
 
+import errno
+import os
 from dataclasses import replace
 
 import lance
@@ -9,7 +11,7 @@ import pytest
 
 import made_up
 from lance_cuvs.artifact import saved_training
-from lance_cuvs.runtime.errors import ArtifactConflictError
+from lance_cuvs.runtime.errors import ArtifactConflictError, StorageError
 from made_up import ORIGIN
 
 LATER = replace(ORIGIN, version=4, identity="later")
@@ -176,3 +178,14 @@ def test_a_place_that_overlaps_the_source_is_refused(
     assert sorted(tmp_path.rglob("*")) == before
     with made_up.opened("sets/source.artifact", origin=origin) as beside:
         assert beside.writer.reachable()
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_is_named_with_the_remedy(tmp_path, monkeypatch, number):
+    def flock(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    with pytest.raises(StorageError, match=r"has no locks.*option flock"):
+        made_up.built(tmp_path)
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []

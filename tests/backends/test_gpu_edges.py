@@ -1,7 +1,9 @@
 """Names of devices, forked processes, broken libraries, and copies that CUDA may still read."""
 
+import itertools
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import lance_cuvs
 from conftest import FLAVOURS
 from lance_cuvs.backends.flavours import flavour
 from lance_cuvs.backends.request import Request
-from samples import blobs, model_near
+from samples import blobs, model_near, write
 
 UUID = "0a1b2c3d-0000-4000-8000-000000000000"
 FORKING = """
@@ -78,3 +80,35 @@ def test_only_contiguous_pinned_memory_can_be_queued(workspace):
             workspace.queue_upload(pointer, wrong)
         with pytest.raises(ValueError, match="pinned"):
             workspace.queue_download(wrong, pointer)
+
+
+@pytest.mark.parametrize("pins", [0, 3])
+@pytest.mark.parametrize("index_type", ["IVF_PQ", "IVF_HNSW_SQ"])
+def test_a_system_that_pins_little_gives_the_same_results(
+    gpu_backend, tmp_path, monkeypatch, caplog, pins, index_type
+):
+    """Only the refusal is made up: the copies from pageable memory are CUDA's own."""
+    from cuda.bindings import driver
+
+    vectors = blobs(40_000, 64)
+    uri, options = write(tmp_path / "d", vectors), {"backend": gpu_backend}
+
+    def results(model):
+        segment = lance_cuvs.build_segment(uri, training=model, batch_size=3000, **options)
+        nearest = lance_cuvs.nearest_exact(uri, "vector", vectors[:50], **options)
+        files = sorted(Path(uri, "_indices", segment.uuid).iterdir())
+        return [path.read_bytes() for path in files], nearest.to_pydict()
+
+    register, calls = driver.cuMemHostRegister, itertools.count()
+    refusal = (driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY,)
+    with monkeypatch.context() as patch, caplog.at_level("INFO", "lance_cuvs"):
+        patch.setattr(
+            driver, "cuMemHostRegister", lambda *a: register(*a) if next(calls) < pins else refusal
+        )
+        model = lance_cuvs.train_ivf(uri, index_type=index_type, num_partitions=8, **options)
+        unpinned = results(model)
+    assert "Could not pin" in caplog.text
+    assert unpinned == results(model)
+    if gpu_backend == "jit":
+        again = lance_cuvs.train_ivf(uri, index_type=index_type, num_partitions=8, **options)
+        assert again.ivf_centroids() == model.ivf_centroids()

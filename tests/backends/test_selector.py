@@ -4,9 +4,13 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import Future
+from contextlib import nullcontext
+from importlib import metadata
 
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 import lance_cuvs
 from conftest import FLAVOURS, with_gpu
@@ -170,3 +174,35 @@ def test_a_flavour_installs_and_runs_only_beside_its_own_version_of_the_core(mon
     with pytest.raises(lance_cuvs.BackendUnavailableError, match=r"core 9\.9\.9") as caught:
         report_of(FLAVOURS[0])
     assert caught.value.reason == "unsupported_version"
+
+
+@pytest.mark.parametrize(
+    ("release", "is_taken"),
+    [("25.12.0", False), ("26.2.0", True), ("26.12.1", True), ("27.2.0", False)],
+)
+def test_cuvs_is_taken_to_the_end_of_the_abi_that_was_tested(monkeypatch, release, is_taken):
+    versions = pytest.importorskip("lance_cuvs_full.versions")
+    monkeypatch.setattr(versions, "_version_of", lambda _: release)
+    with nullcontext() if is_taken else pytest.raises(lance_cuvs.BackendUnavailableError):
+        assert versions.installed().cuda_major == 13
+    extra = next(each for each in metadata.requires("lance-cuvs-full") if "cuvs-cu13" in each)
+    assert Requirement(extra).specifier.contains(release) == is_taken
+
+
+@pytest.mark.parametrize("name", FLAVOURS)
+def test_a_gpu_that_is_too_old_is_ruled_out_before_any_work(monkeypatch, name):
+    def discover(*capabilities):
+        found = [
+            lance_cuvs.Device(f"GPU-{at}", at, "Tesla", each)
+            for at, each in enumerate(capabilities)
+        ]
+        (answer := Future()).set_result((13_000, found))
+        monkeypatch.setattr(
+            "lance_cuvs.backends.cuda.driver._discovery", lambda: (os.getpid(), answer)
+        )
+
+    discover((6, 1), (7, 5))
+    assert [each.index for each in flavours.flavour(name).devices()] == [1]
+    discover((6, 1))
+    with pytest.warns(lance_cuvs.FallbackWarning, match="Tesla is older"):
+        assert report_of("auto")["fallback_reason"] == "no_device"

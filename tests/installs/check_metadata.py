@@ -44,3 +44,13 @@ def test_the_oldest_environment_has_every_floor():
     assert len(floors) == len(requirements)
     assert {name: pinned["pypi-dependencies"][name].removeprefix("==") for name in floors} == floors
     assert pinned["dependencies"]["python"] == CORE["requires-python"].removeprefix(">=") + ".*"
+
+
+def test_whatever_we_reach_into_has_a_ceiling():
+    requirements = [
+        *CORE["dependencies"],
+        *JIT["dependencies"],
+        *FULL["optional-dependencies"]["cu13"],
+    ]
+    capped = {re.match(r"[\w-]+", each)[0] for each in requirements if "<" in each}
+    assert capped >= {"pylance", "llvmlite", "numba", "numba-cuda", "cuvs-cu13"}

@@ -102,6 +102,14 @@ def test_a_manifest_names_the_release_that_wrote_it(dataset):
     assert ".".join(map(str, internals.writer_version(dataset))) == lance.__version__
 
 
+def test_a_manifest_says_where_its_file_lists_the_indexes(dataset):
+    assert internals.index_section_offset(dataset) is None
+    dataset.create_scalar_index("id", "BTREE", name="by_id")
+    newest = min(Path(dataset.uri).glob("_versions/*.manifest")).read_bytes()
+    section = newest[internals.index_section_offset(dataset) :]
+    assert b"by_id" in section[4 : 4 + int.from_bytes(section[:4], "little")]
+
+
 @pytest.mark.parametrize("version", ["2.0", "2.1", "2.2"])
 def test_plain_pages_are_still_described_in_the_words_that_we_recognise(tmp_path, version):
     vectors = audits.vector_array(np.ones((10, 64), np.float32))

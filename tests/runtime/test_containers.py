@@ -2,9 +2,9 @@ import math
 
 import pytest
 
-from lance_cuvs.backends.memory import free_host_memory
+from lance_cuvs.backends.memory import Limits, free_host_memory
 from lance_cuvs.runtime.control_groups import cpu_quota
-from lance_cuvs.runtime.device import usable_cores
+from lance_cuvs.runtime.device import Device, usable_cores
 
 
 def fill(root, files):
@@ -19,6 +19,7 @@ def fill(root, files):
     [
         ("0::/pod/app", "pod/memory.max", "", 2000),
         ("0::/pod/app", "pod/memory.max", f"anon {2 << 20}\nfile 999999\nshmem 1024\n", 951),
+        ("0::/pod/app", "pod/memory.high", "", 2000),
         ("4:memory:/pod", "memory/memory.limit_in_bytes", "", 2000),
         ("4:memory:/pod", "memory/memory.limit_in_bytes", f"shmem 1\ntotal_rss {2 << 20}", 952),
     ],
@@ -31,6 +32,7 @@ def test_a_limit_less_its_processes_bounds_free_memory(
         "proc/self/status": "RssAnon:\t1000 kB\n",
         "proc/self/cgroup": membership,
         "sys/fs/cgroup/pod/app/memory.max": "max\n",
+        "sys/fs/cgroup/pod/app/memory.high": "max\n",
         f"sys/fs/cgroup/{limit_file}": f"{3000 << 10}\n",
         f"sys/fs/cgroup/{limit_file.partition('/')[0]}/memory.stat": usage,
     }
@@ -57,3 +59,24 @@ def test_the_quota_bounds_the_threads(monkeypatch, quota, cores):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
     monkeypatch.setattr("lance_cuvs.runtime.device._cpu_quota", lambda: quota)
     assert usable_cores() == cores
+
+
+@pytest.mark.parametrize(
+    ("free", "limits", "may_grow", "shares"),
+    [
+        (100, {}, False, (4, 8)),
+        (10, {}, False, (4, 4.5)),
+        (4, {}, False, (1.7, 1.7)),
+        (100, {}, True, (42.5, 42.5)),
+        (100, {"host": 5 << 30}, True, (5, 80)),
+        (100, {"device": (5 << 30) + (64 << 20)}, True, (80, 5)),
+    ],
+)
+def test_unified_memory_is_one_pool_that_the_page_cache_does_not_shrink(
+    monkeypatch, free, limits, may_grow, shares
+):
+    """In GiB. CUDA is not asked, which without a GPU would fail."""
+    monkeypatch.setattr("lance_cuvs.backends.memory.free_host_memory", lambda: free << 30)
+    spark = Device("GPU-1", 0, "GB10", unified_memory=True)
+    allowed = Limits(**limits).budget(spark, may_grow=may_grow).allowed
+    assert (allowed.host / 2**30, allowed.device / 2**30) == pytest.approx(shares)

@@ -21,7 +21,6 @@ from lance_cuvs.backends.cuda.searcher import DeviceQueries, searching_memory
 from lance_cuvs.backends.cuda.workspace import open_workspace
 from lance_cuvs.model import Model, ModelShape
 from lance_cuvs.runtime.device import Device, DeviceRows
-from lance_cuvs.runtime.errors import BackendUnavailableError
 from lance_cuvs.training.contract import Trained, TrainingOptions
 from lance_cuvs.training.groups import Grouping, Groups
 from lance_cuvs.training.stages import train_model
@@ -31,7 +30,6 @@ from lance_cuvs_jit.compiler import ARCHITECTURES
 from lance_cuvs_jit.encoder import JitModel, encoding_memory
 from lance_cuvs_jit.launcher import (
     Kernels,
-    capability_of,
     graph_launcher,
     kernels_for,
     search_launcher,
@@ -52,15 +50,7 @@ class JitBackend:
     searching_memory = staticmethod(searching_memory)
 
     def devices(self) -> list[Device]:
-        found = gpus(toolchain().cuda[0])
-        usable = [device for device in found if capability_of(device) >= ARCHITECTURES[0]]
-        if not usable:
-            raise BackendUnavailableError(
-                "no_device",
-                f"{found[0].name} is older than compute capability 7.5 (Turing), which the "
-                "kernels need; use a newer GPU.",
-            )
-        return usable
+        return gpus(toolchain().cuda[0], ARCHITECTURES[0])
 
     def prepare(self, shape: ModelShape | SearchShape, device: Device) -> None:
         if isinstance(shape, SearchShape):

@@ -46,7 +46,7 @@ class PrebuiltBackend:
     searching_memory = staticmethod(searching_memory)
 
     def devices(self) -> list[Device]:
-        cuda_major = installed().cuda_major
+        cuvs = installed()
         try:
             for module in ("native", "encoder", "trainer"):  # cuVS before CuPy
                 import_module(f"lance_cuvs_full.{module}")
@@ -60,7 +60,7 @@ class PrebuiltBackend:
                 "The CUDA library libnvrtc, which CuPy needs, does not load; install cuda-nvrtc "
                 "(with pip, 'cuda-toolkit[nvrtc]').",
             ) from error
-        return gpus(cuda_major)
+        return gpus(cuvs.cuda_major, cuvs.oldest_gpu)
 
     def prepare(self, shape: ModelShape | SearchShape, device: Device) -> None:
         from lance_cuvs_full.graph_kernels import KERNELS, OLDEST_GPU

@@ -9,16 +9,25 @@ from importlib import metadata
 from lance_cuvs.model import ModelShape
 from lance_cuvs.runtime.errors import BackendUnavailableError
 
-OLDEST, NEWEST = (26, 2), (26, 10)
+OLDEST, NEWEST = (26, 2), (26, 12)
+"""cuVS keeps its C ABI from YY.02 to YY.06, and from YY.08 to YY.12, so `NEWEST` ends such a span.
+
+The wheels' libraries do not carry the ABI's number, and a changed struct would fail silently.
+"""
 POOL_FUNCTION = "cuvsResourcesSetWorkspacePool"
 """The C function in 26.10 that pools scratch. Versions without it work, but encode more slowly."""
-_REMEDY = "install cuVS 26.02 to 26.10 (with pip, the cu13 or cu12 extra of lance-cuvs-full)."
+_REMEDY = "install cuVS 26.02 to 26.12 (with pip, the cu13 or cu12 extra of lance-cuvs-full)."
 
 
 @dataclass(frozen=True)
 class Cuvs:
     version: tuple[int, int]
     cuda_major: int
+
+    @property
+    def oldest_gpu(self) -> tuple[int, int]:
+        """The lowest compute capability that libcuvs is compiled for."""
+        return (7, 0) if self.cuda_major == 12 else (7, 5)
 
     def require_shape(self, shape: ModelShape) -> None:
         if self.version < (26, 4) and shape.num_partitions > 262_140:

@@ -8,6 +8,7 @@ the manifest, loading refuses the artifact as damaged.
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import secrets
@@ -24,6 +25,7 @@ from lance_cuvs.runtime.errors import ArtifactConflictError, StorageError
 BEAT_SECONDS = 1.0
 SILENCE_SECONDS = 6.0
 """The time without a beat after which a lease is taken to belong to a killed build."""
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 Confirm = Callable[[], None]
 """A function that raises unless the lock is still ours."""
@@ -53,6 +55,15 @@ def _flocked(root: Root, path: Path) -> Iterator[Confirm]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise _busy(root) from None
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            path.unlink(missing_ok=True)
+            raise StorageError(
+                f"The file system of {root.shown} has no locks, which keep two builds apart; mount "
+                "it with them (on Lustre, the option flock), or keep the artifact on another file "
+                "system or an object store."
+            ) from None
         # The last holder may have unlinked the file between our opening and locking it.
         if not held():
             raise _busy(root)

@@ -76,20 +76,17 @@ class Limits:
         An unset limit is the default plus what the `model` takes, or with `may_grow` unbounded.
         Free memory always bounds the budget.
         """
-        free_on_device = 0
-        if device.index is not None:
-            from lance_cuvs.backends.cuda.workspace import free_memory
 
-            free_on_device = free_memory(device)
-
-        def allowed(limit: int | None, default: int, taken: int, free: float) -> int:
-            most = limit or (math.inf if may_grow else default)
-            return int(min(most - taken, _SHARE_OF_FREE * free))
+        def wanted(limit: int | None, default: int, taken: int) -> float:
+            return (limit or (math.inf if may_grow else default)) - taken
 
         default = Memory(DEFAULTS.host + sharing * model.host, DEFAULTS.device + model.device)
-        host = allowed(self.host, default.host, self.taken.host, free_host_memory())
         planned = self.device and self.device - min(self.device // 16, _MOST_GPU_ROUNDING)
-        on_device = allowed(planned, default.device, self.taken.device, free_on_device)
+        host, on_device = _within_free_memory(
+            device,
+            wanted(self.host, default.host, self.taken.host),
+            wanted(planned, default.device, self.taken.device),
+        )
         reserved = min(host // 4, _MOST_LEFT_BEHIND) if self.host else 0
         return Budget(Memory(host // sharing, on_device), reserved // sharing)
 
@@ -138,6 +135,20 @@ class Budget:
                     f"{setting} and what is free allow {format_bytes(allowed)}; raise {setting}, "
                     f"free some memory, or {remedy}."
                 )
+
+
+def _within_free_memory(device: Device, host: float, on_device: float) -> tuple[int, int]:
+    """Return how much of the bytes wanted on the host, and on the device, can be had."""
+    free = _SHARE_OF_FREE * free_host_memory()
+    if device.index is None:
+        return int(min(host, free)), int(min(on_device, 0))
+    if device.unified_memory:
+        # Both draw on one pool, and CUDA's own figure for it counts the page cache as used.
+        host = min(host, max(free / 2, free - on_device))
+        return int(host), int(min(on_device, free - host))
+    from lance_cuvs.backends.cuda.workspace import free_memory
+
+    return int(min(host, free)), int(min(on_device, _SHARE_OF_FREE * free_memory(device)))
 
 
 def free_host_memory(root: Path = Path("/")) -> float:

@@ -107,7 +107,8 @@ def from_source(
         if held.spilled_rows:
             note = f"The codes of {held.spilled_rows:,} rows went through a temporary folder."
             report = replace(report, notes=[*report.notes, note])
-            ctypes.CDLL(None).malloc_trim(0)  # writing cannot reuse what the lanes freed
+            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+                trim(0)  # writing cannot reuse what the lanes freed
         pa.default_memory_pool().release_unused()  # what sorting left, as the plan counts on
         budget = budget.with_host(budget.allowed.host - held.held_bytes)
         runs, report = [*kept, *held.runs], _with_kept(report, kept)

@@ -20,6 +20,7 @@ from lance_cuvs.model.trained import IvfTrainingOutput
 from lance_cuvs.runtime.errors import ExistingIndexWarning, QualityWarning, StorageError, warn
 from lance_cuvs.runtime.report import Report
 from lance_cuvs.segment.files import require_room
+from lance_cuvs.segment.format.entries import require_known_entries
 from lance_cuvs.segment.hints import coding_hints, sizing_hints
 from lance_cuvs.segment.live import ColumnIndexes
 from lance_cuvs.segment.old_releases import Readers
@@ -57,9 +58,14 @@ class IndexTarget:
     def readers(self) -> Readers:
         return Readers(self.source.snapshot)
 
-    def check(self) -> None:
-        """Refuse a dataset that cannot be written, and warn of indexes that hide the new one."""
+    def require_writable(self) -> None:
         require_room(self.source.snapshot)
+        with suppress(StorageError):  # the version may be cleaned up; the commit checks its own
+            require_known_entries(self.source.snapshot, self.name)
+
+    def check(self) -> None:
+        """Refuse an index that cannot be written, and warn of indexes that hide the new one."""
+        self.require_writable()
         warn(ExistingIndexWarning, *self.indexes.shadowing(self.name))
 
 

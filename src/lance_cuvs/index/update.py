@@ -24,7 +24,7 @@ from lance_cuvs.model.trained import IvfTrainingOutput
 from lance_cuvs.runtime.errors import QualityWarning, warn
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.report import Report
-from lance_cuvs.segment.files import require_room, require_writes_taken
+from lance_cuvs.segment.files import require_writes_taken
 from lance_cuvs.segment.kept import KeptRun, can_be_proven, keep_proven
 from lance_cuvs.segment.live import LiveSegment
 from lance_cuvs.segment.stored import StoredSegment
@@ -39,9 +39,8 @@ _LARGEST_RATIO = 8
 def plan_update(target: IndexTarget) -> IvfTrainingOutput:
     """Return the live index's model for an update, or raise if no update can be written."""
     assert target.live is not None
-    training = target.live.training
-    require_room(target.source.snapshot)
-    return training
+    target.require_writable()
+    return target.live.training
 
 
 def run_update(

@@ -15,6 +15,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lance_cuvs.lance_io import protobuf
+
 _WRITER = re.compile(rb"\x6a.\x0a\x05lance\x12.(\d+)\.(\d+)\.(\d+)", re.S)
 
 
@@ -74,6 +76,12 @@ def writer_version(dataset: lance.LanceDataset) -> tuple[int, ...] | None:
     """The release of Lance that wrote this version, as field 13 of its manifest has it."""
     found = _WRITER.findall(dataset._ds.serialized_manifest())
     return tuple(map(int, found[-1])) if found else None
+
+
+def index_section_offset(dataset: lance.LanceDataset) -> int | None:
+    """Where this version's manifest file lists its indexes, as field 6 of the manifest has it."""
+    found = protobuf.parsed(dataset._ds.serialized_manifest()).get(6)
+    return None if found is None else protobuf.integers(found)[0]
 
 
 def file_name(file: lance.fragment.DataFile) -> str:

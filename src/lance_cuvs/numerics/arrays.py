@@ -41,7 +41,7 @@ def mapped(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Allocate an array in pages freed with it. malloc would keep a lane's buffer per thread."""
     size = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    if size >= _HUGE_PAGE:
+    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # only a hint
             memory.madvise(mmap.MADV_HUGEPAGE)
     return np.ndarray(shape, dtype, memory)

@@ -28,7 +28,8 @@ def free_memory(least_used: int, root: Path = Path("/")) -> float:
             counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
             names = ("total_rss", "total_shmem") if "total_rss" in counts else ("anon", "shmem")
             used = sum(int(counts.get(name, 0)) for name in names)
-        for name in ("memory.max", "memory.limit_in_bytes"):
+        # Past `memory.high` nothing is killed, but a process is throttled almost to a halt.
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):
                 free.append(max(int((folder / name).read_text()) - max(used, least_used), 0))
     return min(free)

@@ -26,6 +26,8 @@ class Device:
     memory: int | None = None
     flavours: tuple[str, ...] = ()
     """The installed backends that can use this device."""
+    unified_memory: bool = False
+    """Whether the GPU's memory is the host's own, as on a DGX Spark."""
 
 
 CPU = Device(id="cpu", index=None, name="CPU")

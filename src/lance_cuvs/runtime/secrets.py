@@ -15,12 +15,19 @@ _CLOUD_VARIABLES = (
     "ALIBABA_CLOUD_", "AWS_", "AZURE_", "GOOGLE_", "HF_", "HUGGINGFACE_", "OSS_", "TENCENTCLOUD_",
     "VOLCENGINE_",
 )  # fmt: skip
+_SECRET_VARIABLE = re.compile(
+    r"(.+_)?(KEY|SECRET|TOKEN|PASSWORD)(_ID)?|IDENTITY_HEADER", re.IGNORECASE
+)
+"""The name of a secret of any other store or catalog. Lance also reads some without a prefix."""
 _PUBLIC_NAME = re.compile(
     r"(\w+_)?(endpoint(_url)?|region|allow_http|account_name|timeout|server_side_encryption"
     r"|sse_kms_key_id)",
     re.I,
 )
-_SECRET_NAME = re.compile(r"key|secret|token|password|credential|signature|sas|auth|service_acc")
+_SECRET_NAME = re.compile(
+    r"key|secret|token|password|credential|signature|sas|auth|service_acc|cookie|identity_header"
+)
+_SCHEME = re.compile(r"^(bearer|basic) +", re.IGNORECASE)
 _SWITCH_NAME = re.compile(r"(^|[_ ])(disable|enable|skip|use)_")
 _SWITCH_VALUES = ("", "0", "1", "true", "false", "yes", "no", "on", "off")
 _SHORTEST_INSIDE_WORDS = 8
@@ -46,10 +53,9 @@ def checked_options(options: object, name: str = "storage_options") -> dict[str,
 
 def redacted(text: str, options: Options) -> str:
     """`text` without the credentials in `options`, in the environment or in any URL."""
-    cloud = [each for each in os.environ.items() if each[0].startswith(_CLOUD_VARIABLES)]
-    hidden = {
-        value for name, value in (*(options or {}).items(), *cloud) if _is_secret(name, value)
-    }
+    settings = [*(options or {}).items(), *filter(_may_be_a_credential, os.environ.items())]
+    # A server can quote a header's token without the word before it.
+    hidden = {_SCHEME.sub("", value) for name, value in settings if _is_secret(name, value)} - {""}
     text = without_credentials(text)
     for secret in sorted(hidden, key=len, reverse=True):
         pattern = f"{re.escape(secret)}|{re.escape(quote(secret, safe=''))}"
@@ -66,6 +72,12 @@ def public_options(options: Options) -> dict[str, str]:
         for key, value in (options or {}).items()
         if value.lower() in ("true", "false") or _PUBLIC_NAME.fullmatch(key)
     }
+
+
+def _may_be_a_credential(variable: tuple[str, str]) -> bool:
+    name, value = variable
+    is_long = len(value) >= _SHORTEST_INSIDE_WORDS  # any program may have set this one
+    return name.startswith(_CLOUD_VARIABLES) or bool(is_long and _SECRET_VARIABLE.fullmatch(name))
 
 
 def _is_secret(name: str, value: str) -> bool:

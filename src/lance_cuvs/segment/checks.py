@@ -15,6 +15,7 @@ from lance_cuvs.model.quantizers.search_codes import with_loss
 from lance_cuvs.runtime.errors import InvalidSegmentError, StaleDatasetError, StorageError
 from lance_cuvs.runtime.wording import listed
 from lance_cuvs.segment import history
+from lance_cuvs.segment.format.entries import require_known_entries
 from lance_cuvs.segment.live import ColumnIndexes, LiveIndex, segment_uuids
 from lance_cuvs.segment.stored import StoredSegment
 from lance_cuvs.segment.written import WrittenSegment
@@ -71,6 +72,7 @@ def plan_commit(
 
     indexes = ColumnIndexes(handle, field_id, column)
     live = indexes.by_name.get(indexes.name_for(name))
+    require_known_entries(handle, name)
     replaced = _replaced(handle, live, first, ids)
     staying = live.fragment_ids - replaced if live else set()
     unindexed = ids.present - ids.covered - replaced - staying - ids.skipped

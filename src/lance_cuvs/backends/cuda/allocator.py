@@ -13,6 +13,8 @@ from lance_cuvs.backends.cuda.driver import checked
 from lance_cuvs.backends.cuda.launching import DeviceArray
 from lance_cuvs.backends.cuda.workspace import Workspace
 
+_NEED_LESS = "A graph does not fit on the GPU; raise memory_limit, or use more partitions."
+
 
 class Allocator:
     """Kernels reach pinned host memory as they do the GPU's, only far more slowly."""
@@ -42,7 +44,8 @@ class Allocator:
         nbytes = max(size * dtype.itemsize, 1)
         if on_host:
             found = driver.cuMemHostAlloc(nbytes, driver.CU_MEMHOSTALLOC_DEVICEMAP)
-            pointer = int(checked(found, f"pinning {nbytes:,} bytes of host memory"))
+            doing = f"pinning {nbytes:,} bytes of host memory"
+            pointer = int(checked(found, doing, if_no_memory=_NEED_LESS))
         else:
             pointer = int(checked(driver.cuMemAlloc(nbytes), f"allocating {nbytes:,} bytes"))
         release = driver.cuMemFreeHost if on_host else driver.cuMemFree

@@ -25,7 +25,7 @@ def borrow(name: str, interface: dict[str, Any]) -> tuple[DeviceRows, Device]:
         )
     pointer = interface["data"][0]
     strides = interface.get("strides") or (shape[1] * dtype.itemsize, dtype.itemsize)
-    visible, index = gpus(cuda_major=0), 0
+    visible, index = gpus(cuda_major=0, oldest=(0, 0)), 0
     if shape[0]:
         ordinal = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
         index = checked(driver.cuPointerGetAttribute(ordinal, pointer), f"locating {name}")

@@ -17,20 +17,23 @@ from lance_cuvs.runtime.errors import BackendUnavailableError, DeviceError
 
 DISCOVERY_SECONDS = 30.0
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
+_FREE_SOME = "Free some GPU memory, or lower memory_limit."
 
 
-def checked(outcome: tuple[Any, ...], doing: str) -> Any:
+def checked(outcome: tuple[Any, ...], doing: str, *, if_no_memory: str = _FREE_SOME) -> Any:
     """Return a driver call's results, or raise `DeviceError` if it failed."""
     if outcome[0] != _SUCCESS:
-        remedy = ""
-        if outcome[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            remedy = " Free some GPU memory, or lower memory_limit."
+        is_full = outcome[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        remedy = f" {if_no_memory}" if is_full else ""
         raise DeviceError(f"CUDA failed while {doing}: {outcome[0].name}.{remedy}")
     return outcome[1] if len(outcome) == 2 else outcome[1:]
 
 
-def gpus(cuda_major: int) -> list[Device]:
-    """Return the visible GPUs; raise if the driver is too old for that major version of CUDA."""
+def gpus(cuda_major: int, oldest: tuple[int, int]) -> list[Device]:
+    """Return the visible GPUs of the `oldest` compute capability or later.
+
+    Raises if there is none, or if the driver is too old for that major version of CUDA.
+    """
     process_id, answer = _discovery()
     if process_id != os.getpid() and (not answer.done() or answer.exception() is None):
         raise _forked()
@@ -46,7 +49,14 @@ def gpus(cuda_major: int) -> list[Device]:
         raise copy.copy(failure) from failure.__cause__
     version, found = answer.result()
     require_driver(version, cuda_major)
-    return list(found)
+    usable = [device for device in found if (device.compute_capability or oldest) >= oldest]
+    if not usable:
+        raise BackendUnavailableError(
+            "no_device",
+            f"{found[0].name} is older than compute capability {oldest[0]}.{oldest[1]}, which the "
+            "kernels need; use a newer GPU.",
+        )
+    return usable
 
 
 def require_driver(version: int, cuda_major: int) -> None:
@@ -114,11 +124,12 @@ def _described(index: int, version: int) -> Device:
     doing = f"describing GPU {index}"
     handle = checked(driver.cuDeviceGet(index), doing)
     attributes = driver.CUdevice_attribute
-    major, minor = (
+    major, minor, is_integrated = (
         checked(driver.cuDeviceGetAttribute(attribute, handle), doing)
         for attribute in (
             attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
             attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            attributes.CU_DEVICE_ATTRIBUTE_INTEGRATED,
         )
     )
     # In CUDA 12, the plain function gives every MIG instance the UUID of its whole GPU.
@@ -130,6 +141,7 @@ def _described(index: int, version: int) -> Device:
         compute_capability=(major, minor),
         driver=_dotted(version),
         memory=checked(driver.cuDeviceTotalMem(handle), doing),
+        unified_memory=bool(is_integrated),
     )
 
 

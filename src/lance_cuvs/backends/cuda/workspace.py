@@ -16,6 +16,16 @@ from numpy.typing import DTypeLike, NDArray
 from lance_cuvs.backends.cuda.driver import checked
 from lance_cuvs.numerics.arrays import mapped
 from lance_cuvs.runtime.device import Device
+from lance_cuvs.runtime.errors import log
+from lance_cuvs.runtime.wording import format_bytes
+
+_CANNOT_PIN = (
+    driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY,
+    driver.CUresult.CUDA_ERROR_INVALID_VALUE,
+    driver.CUresult.CUDA_ERROR_NOT_PERMITTED,
+    driver.CUresult.CUDA_ERROR_NOT_SUPPORTED,
+    driver.CUresult.CUDA_ERROR_OPERATING_SYSTEM,
+)
 
 
 @contextmanager
@@ -56,7 +66,8 @@ class Workspace:
 
     def __init__(self, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
-        self._pinned: list[range] = []
+        self._pinned: list[NDArray[np.uint8]] = []
+        cleanup.callback(self._pinned.clear)
         flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
         self.stream = checked(driver.cuStreamCreate(flags), "creating a stream")
         cleanup.callback(driver.cuStreamDestroy, self.stream)
@@ -75,13 +86,23 @@ class Workspace:
         return int(pointer)
 
     def pinned(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        """Pin memory that Python owns, so that a view which outlives the workspace stays valid."""
+        """Pin memory that Python owns, so that a view which outlives the workspace stays valid.
+
+        Where the system pins no more, as WSL 2 can past half a GiB, the memory stays pageable.
+        CUDA then stages each copy, which is slower and gives the same bytes.
+        """
         size = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
         whole = mapped((size,), np.uint8)
         whole[:: mmap.PAGESIZE] = 0  # faulted here in parallel, not under the driver's lock
-        checked(driver.cuMemHostRegister(whole.ctypes.data, size, 0), "pinning host memory")
-        self._cleanup.callback(lambda: driver.cuMemHostUnregister(whole.ctypes.data))
-        self._pinned.append(range(whole.ctypes.data, whole.ctypes.data + size + 1))
+        self._pinned.append(whole)
+        (status,) = driver.cuMemHostRegister(whole.ctypes.data, size, 0)
+        if status in _CANNOT_PIN:
+            log.info(
+                "Could not pin %s (%s), so copies are slower.", format_bytes(size), status.name
+            )
+        else:
+            checked((status,), "pinning host memory")
+            self._cleanup.callback(lambda: driver.cuMemHostUnregister(whole.ctypes.data))
         return np.ndarray(shape, dtype, whole)
 
     def to_device(self, values: NDArray[Any], dtype: DTypeLike) -> int:
@@ -136,7 +157,9 @@ class Workspace:
     def _require_pinned(self, values: NDArray[Any]) -> None:
         """Refuse all but pinned memory: any other could be freed before a queued copy runs."""
         start = values.ctypes.data
-        is_pinned = any(start in each and start + values.nbytes in each for each in self._pinned)
+        is_pinned = any(
+            0 <= start - each.ctypes.data <= each.size - values.nbytes for each in self._pinned
+        )
         if not (is_pinned and values.flags.c_contiguous):
             raise ValueError("a queued copy takes a contiguous part of the pinned memory")
 

@@ -74,7 +74,9 @@ class JobHandle:
 
 class ShardActor:
     def __init__(self, resources: Resources, slot: Slot, settings: dict[str, str]) -> None:
-        os.environ.update(settings)
+        # Ray can be told not to hide the other GPUs, and then all its workers would take the first.
+        ours = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
+        os.environ.update(settings, CUDA_VISIBLE_DEVICES=",".join(ours))
         warnings.simplefilter("ignore", FallbackWarning)  # the driver warns, once
         self._resources, self._slot = resources, slot
         with warnings.catch_warnings(action="ignore"):  # Ray warns of its own deprecated call

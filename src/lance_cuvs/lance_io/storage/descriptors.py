@@ -9,13 +9,15 @@ from typing import Any, BinaryIO
 
 from numpy.typing import NDArray
 
+_MOST_BYTES = 1 << 30
+"""The most for one call. macOS refuses 2 GiB, where Linux only does less."""
 _inlets: set[int] = set()
 
 
 def read_exactly(descriptor: int, position: int, out: NDArray[Any]) -> None:
     rest = out.data.cast("B")
     while rest:
-        count = os.preadv(descriptor, [rest], position)
+        count = os.preadv(descriptor, [rest[:_MOST_BYTES]], position)
         if count == 0:
             raise OSError(f"The file ends at byte {position:,} or before, which is too soon.")
         rest, position = rest[count:], position + count
@@ -24,7 +26,7 @@ def read_exactly(descriptor: int, position: int, out: NDArray[Any]) -> None:
 def write_exactly(descriptor: int, position: int, content: bytes | memoryview) -> None:
     rest = memoryview(content).cast("B")
     while rest:
-        count = os.pwrite(descriptor, rest, position)
+        count = os.pwrite(descriptor, rest[:_MOST_BYTES], position)
         rest, position = rest[count:], position + count
 
 

@@ -50,7 +50,8 @@ def array_in_file(
     try:
         with tempfile.TemporaryFile(prefix="lance-cuvs-") as file:
             # Or a full disk would end the process, at some write to the mapping.
-            os.posix_fallocate(file.fileno(), 0, shape[0] * shape[1] * dtype.itemsize)
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, shape[0] * shape[1] * dtype.itemsize)
             return np.asarray(np.memmap(file, dtype, "r+", shape=shape))
     except OSError as error:
         raise StorageError(
