@@ -31,8 +31,14 @@ from lance_cuvs.runtime.platforms import require_platform
 if TYPE_CHECKING:
     from lance_cuvs.api.artifact_output import IvfPqArtifactOutput
     from lance_cuvs.api.artifacts import build_ivf_pq_artifact, encode_vectors
+    from lance_cuvs.api.catalogs import Catalog
     from lance_cuvs.api.evaluation import evaluate_index
-    from lance_cuvs.api.indexes import describe_index, read_model
+    from lance_cuvs.api.indexes import (
+        ColumnDescription,
+        describe_columns,
+        describe_index,
+        read_model,
+    )
     from lance_cuvs.api.machine import (
         cache_info,
         clear_cache,
@@ -55,6 +61,8 @@ if TYPE_CHECKING:
 __all__ = [
     "ArtifactConflictError",
     "BackendUnavailableError",
+    "Catalog",
+    "ColumnDescription",
     "Device",
     "DeviceError",
     "ExistingIndexWarning",
@@ -86,6 +94,7 @@ __all__ = [
     "build_segment",
     "cache_info",
     "clear_cache",
+    "describe_columns",
     "describe_index",
     "describe_machine",
     "devices",
@@ -104,6 +113,8 @@ __all__ = [
 
 # Imported on first use: Lance and Arrow take most of a second, which `--help` should not.
 _HOMES = {
+    "Catalog": "api.catalogs",
+    "ColumnDescription": "api.indexes",
     "Device": "runtime.device",
     "IndexDescription": "index.health",
     "IvfPqArtifactOutput": "api.artifact_output",
@@ -116,6 +127,7 @@ _HOMES = {
     "build_segment": "api.segments",
     "cache_info": "api.machine",
     "clear_cache": "api.machine",
+    "describe_columns": "api.indexes",
     "describe_index": "api.indexes",
     "describe_machine": "api.machine",
     "devices": "api.machine",

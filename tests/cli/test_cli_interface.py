@@ -13,7 +13,7 @@ import typer
 import lance_cuvs
 from command_line import QUICK, cli, write  # noqa: F401
 from lance_cuvs.cli import app
-from lance_cuvs.cli.terminal import with_flags
+from lance_cuvs.cli.messages import with_flags
 
 ARTIFACT = lance_cuvs.IvfPqArtifactOutput
 RENAMED = {"artifact_uri": "output", "model_uri": "output", "training": "model"}

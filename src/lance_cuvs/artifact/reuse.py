@@ -12,7 +12,7 @@ from lance_cuvs.lance_io import storage
 from lance_cuvs.lance_io.source import Source
 from lance_cuvs.model.spec import CODE_SIZES, GRAPH_SIZES, IndexSpec, ResolvedSpec
 from lance_cuvs.model.trained import IvfTrainingOutput
-from lance_cuvs.runtime.errors import InvalidModelError, LanceCuvsWarning, log, warn
+from lance_cuvs.runtime.errors import NOTICE, InvalidModelError, LanceCuvsWarning, log, warn
 
 _SHAPE = ("index_type", "metric_type", "num_partitions", *CODE_SIZES, *GRAPH_SIZES)
 
@@ -49,7 +49,7 @@ def reusable_model(
     elif not overwrite and (contradictions := differences(model, asked)):
         obstacle = f"a model trained with {contradictions}"
     else:
-        log.info("Reusing the model in %s: %s.", root.shown, model.describe())
+        log.info("Reusing the model in %s: %s.", root.shown, model.describe(), extra=NOTICE)
         return model
     if overwrite or (plan and plan.met_bad_row):
         return None

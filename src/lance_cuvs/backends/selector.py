@@ -19,6 +19,7 @@ from lance_cuvs.runtime.errors import (
     BackendUnavailableError,
     DeviceError,
     FallbackWarning,
+    log,
 )
 from lance_cuvs.runtime.report import DeviceReport, Report
 
@@ -46,6 +47,14 @@ class Choice:
 
 def choose(request: Request, shape: ModelShape | SearchShape, cpu_seconds: float) -> Choice:
     """Choose a job's backend and devices. `auto` takes the CPU if `cpu_seconds` is small."""
+    choice = _choose(request, shape, cpu_seconds)
+    names = ", ".join(device.name for device in choice.devices)
+    reasons = "".join(f" Not {name}: {why}" for name, why in choice.passed_over.items())
+    log.info("Using the %s backend, on %s.%s", choice.backend.name, names, reasons)
+    return choice
+
+
+def _choose(request: Request, shape: ModelShape | SearchShape, cpu_seconds: float) -> Choice:
     if request.backend == "cpu":
         return Choice(CpuBackend(), request.allowed([CPU]))
     flavours, passed_over = load_flavours(request.backend)

@@ -19,7 +19,7 @@ from lance_cuvs.cli.options import (
     read_matrix,
 )
 from lance_cuvs.cli.plot import Plot
-from lance_cuvs.cli.terminal import Result
+from lance_cuvs.cli.results import Result
 from lance_cuvs.runtime.wording import counted
 
 

@@ -18,7 +18,7 @@ from lance_cuvs.cli.options import (
     option,
     read_matrix,
 )
-from lance_cuvs.cli.terminal import Result
+from lance_cuvs.cli.results import Result
 
 _Queries = Annotated[
     Path | None, option("FILE.npy", "For --codes search: real queries, one a row.", "--queries")

@@ -7,8 +7,9 @@ import statistics
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from lance_cuvs.cli.messages import with_flags
 from lance_cuvs.cli.options import Stores
-from lance_cuvs.cli.terminal import Result, facts, with_flags
+from lance_cuvs.cli.results import Result, facts
 from lance_cuvs.runtime.secrets import public_options, redacted
 from lance_cuvs.runtime.uris import canonical, shown
 from lance_cuvs.runtime.wording import by_reason, counted
@@ -79,6 +80,18 @@ def index_lines(result: MaintenanceResult, setting: str) -> list[str]:
         _DONE[result.action]: _run(report),
     }
     return [*facts(rows), *_notes(model, report)]
+
+
+def index_summary(result: MaintenanceResult) -> str:
+    reason, report, model = with_flags(result.reason), result.report, result.model
+    if result.action == "none":
+        return f"Nothing to do, as {reason}."
+    if report is None or model is None:
+        return f"Would {result.action} {result.name}, as {reason}."
+    rows = counted(result.indexed_rows, "row")
+    recall = "" if result.recall is None else f", with recall {result.recall:.3f}"
+    index = f"{result.name} ({model.index_type}, {model.metric_type}, {rows}{recall})"
+    return f"{_DONE[result.action]} {index} {_run(report)}, as {reason}."
 
 
 def coverage(indexed: int, unindexed: int, segments: int) -> dict[str, str | None]:

@@ -1,5 +1,6 @@
 """`index`: build, update or rebuild, whichever the table needs, and commit."""
 
+import hashlib
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -7,11 +8,11 @@ from typing import Annotated, Any
 from typer import Option
 
 import lance_cuvs
-from lance_cuvs.cli.describing import index_lines
+from lance_cuvs.cli.describing import index_lines, index_summary
 from lance_cuvs.cli.measuring import QueryOptions, share
+from lance_cuvs.cli.messages import option_name
 from lance_cuvs.cli.options import (
     Column,
-    Dataset,
     Encoding,
     Group,
     Overwrite,
@@ -21,9 +22,17 @@ from lance_cuvs.cli.options import (
     given,
     option,
 )
-from lance_cuvs.cli.terminal import Result
+from lance_cuvs.cli.results import Outcome, Result
+from lance_cuvs.cli.tables import All, Found, Named, Namespace, Sweep, Table, refuse_with_all
 from lance_cuvs.runtime.errors import StorageError
+from lance_cuvs.runtime.uris import joined
 from lance_cuvs.runtime.wording import search_settings
+
+_OF_ONE_TABLE = ("model", "ivf_centroids", "fragment_ids", "queries")
+_SHAPING = (
+    "index_type", "num_partitions", "target_partition_size", "num_sub_vectors", "num_bits", "m",
+    "ef_construction", "codes",
+)  # fmt: skip
 
 
 @dataclass
@@ -46,8 +55,9 @@ class RecallOptions(Group):
 
 
 def index(
-    dataset: Dataset,
+    dataset: Named = None,
     *,
+    every: All = False,
     column: Column = None,
     name: Annotated[
         str | None, option("NAME", "[default: that of the column's index, or COLUMN_idx]", "--name")
@@ -78,29 +88,59 @@ def index(
     query_options: QueryOptions,
     encoding: Encoding,
     running: Running,
+    namespace: Namespace,
     store: Stores,
-) -> Result:
+) -> Outcome:
     """Build an index, or bring it up to date, and commit it.
 
     The same command is right every night. Until the commit, searches see the dataset as it was.
+    With --all, an existing index keeps its metric, and without --rebuild its type and sizes.
     """
-    result = lance_cuvs.maintain_index(
-        dataset,
-        column,
-        commit=_commit,
-        name=name,
-        rebuild=rebuild,
-        rebuild_if_needed=rebuild_if_needed,
-        max_segments=max_segments,
-        dry_run=dry_run,
-        model=model,
-        artifact_uri=artifact_uri,
-        overwrite=overwrite,
-        target_partition_size=target_partition_size,
+    arguments = {
+        "rebuild": rebuild,
+        "rebuild_if_needed": rebuild_if_needed,
+        "max_segments": max_segments,
+        "dry_run": dry_run,
+        "model": model,
+        "artifact_uri": artifact_uri,
+        "overwrite": overwrite,
+        "target_partition_size": target_partition_size,
         **given(training, recall, query_options, encoding, running, store),
+    }
+
+    def maintain(table: Table, **arguments: Any) -> Result:
+        arguments["storage_options"] = table.storage_options
+        result = lance_cuvs.maintain_index(table.dataset, commit=_commit, **arguments)
+        setting = search_settings(vars(recall) | {"min_recall": None})
+        return Result(result.to_dict(), index_lines(result, setting), index_summary(result))
+
+    if not every:
+        table = namespace.table(dataset, store.options)
+        return maintain(table, column=column, name=name, **arguments)
+    refuse_with_all(
+        {"--name": name, **{option_name(each): arguments.get(each) for each in _OF_ONE_TABLE}}
     )
-    setting = search_settings(vars(recall) | {"min_recall": None})
-    return Result(result.to_dict(), index_lines(result, setting))
+    sweep = Sweep(lambda found: maintain(found.table, **_suited(arguments, found)), _idle, column)
+    return sweep.jobs(dataset, namespace, store.options)
+
+
+def _suited(arguments: dict[str, Any], found: Found) -> dict[str, Any]:
+    """Return the arguments of `--all` for one index, without those that would contradict it."""
+    table, column, name = found.subject
+    own = arguments | {"column": column, "name": name}
+    if name is not None or found.metric:
+        own["metric_type"] = found.metric
+    if name is not None and not own["rebuild"]:
+        own |= dict.fromkeys(_SHAPING)
+    if own["artifact_uri"] is not None:
+        # Flat and hashed, as a name may have any character, and a store may read escapes.
+        digest = hashlib.sha256(repr((table, column)).encode()).hexdigest()[:16]
+        own["artifact_uri"] = joined(own["artifact_uri"], digest)
+    return own
+
+
+def _idle(reason: str) -> Result:
+    return Result({"action": "none", "reason": reason}, [], f"Nothing to do, as {reason}.")
 
 
 def _commit(dataset: Any, **options: Any) -> None:

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import lance_cuvs
 from lance_cuvs.cli.options import numbers, option, words
-from lance_cuvs.cli.terminal import Result, facts, notice
+from lance_cuvs.cli.results import Result, facts
+from lance_cuvs.cli.terminal import notice
 from lance_cuvs.runtime.errors import BackendUnavailableError
 from lance_cuvs.runtime.wording import format_bytes
 

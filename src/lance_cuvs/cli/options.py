@@ -5,6 +5,7 @@ An option that is left out is None and is not passed on, so the API's defaults a
 
 import inspect
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from enum import StrEnum
@@ -14,7 +15,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from lance_cuvs.cli.terminal import Result
+from lance_cuvs.cli.results import Outcome
 from lance_cuvs.runtime.errors import InvalidArgumentError
 
 METRIC_FLAGS = ("--metric", "--metric-type", "--distance-type")
@@ -40,7 +41,7 @@ def numbers(values: list[str] | None) -> list[int] | None:
     return [int(entry) for entry in entries] or None
 
 
-def _pairs(values: list[str] | None) -> list[str] | None:
+def pairs(values: list[str] | None) -> list[str] | None:
     if not all(re.match(r"\s*[\w.-]+\s*=", value) for value in values or []):
         # What was typed may be a secret, so it is not repeated.
         raise typer.BadParameter("write each as KEY=VALUE, in one word")
@@ -60,6 +61,9 @@ MovedDataset = Annotated[
     str | None, option("DATASET", "Where the dataset is now, if it has moved.", "--dataset-uri")
 ]
 _Json = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]
+_Verbose = Annotated[
+    bool, Option("--verbose", "-v", help="Log each stage and decision, with its time.")
+]
 
 
 class Group:
@@ -189,14 +193,12 @@ class Running(Group):
 class Store(Group):
     storage_options: Annotated[
         list[str] | None,
-        option(
-            "KEY=VALUE", "For an object store; repeatable.", "--storage-option", callback=_pairs
-        ),
+        option("KEY=VALUE", "For an object store; repeatable.", "--storage-option", callback=pairs),
     ] = None
 
     @property
     def options(self) -> dict[str, str]:
-        return _as_dict(self.storage_options or [])
+        return as_dict(self.storage_options or [])
 
     def given(self) -> dict[str, Any]:
         return {"storage_options": self.options}
@@ -212,33 +214,35 @@ class Stores(Store):
             "KEY=VALUE",
             "In their place for the artifact or the model, if that is in another store.",
             "--artifact-storage-option",
-            callback=_pairs,
+            callback=pairs,
         ),
     ] = None
 
     @property
     def artifact_options(self) -> dict[str, str]:
-        return _as_dict(self.artifact_storage_options or self.storage_options or [])
+        return as_dict(self.artifact_storage_options or self.storage_options or [])
 
     def given(self) -> dict[str, Any]:
         return {"storage_options": self.options, "artifact_storage_options": self.artifact_options}
 
 
-def _as_dict(pairs: list[str]) -> dict[str, str]:
-    return {key.strip(): value.strip() for key, value in (pair.split("=", 1) for pair in pairs)}
+def as_dict(typed: list[str]) -> dict[str, str]:
+    return {key.strip(): value.strip() for key, value in (pair.split("=", 1) for pair in typed)}
 
 
-def command(function: Callable[..., Result]) -> Callable[..., None]:
-    """Adapt a function to Typer: spread each dataclass into its options, and add `--json`."""
+def command(function: Callable[..., Outcome]) -> Callable[..., int]:
+    """Adapt a function to Typer: spread each dataclass into its options, and add those of all."""
     own = inspect.signature(function).parameters
     groups: dict[str, Any] = {
         name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)
     }
 
-    def adapted(context: typer.Context, as_json: bool, **values: Any) -> None:
+    def adapted(context: typer.Context, as_json: bool, verbose: bool, **values: Any) -> int:
+        if verbose and "progress" in values and not sys.stderr.isatty():
+            values["progress"] = False  # the log has the same lines
         for name, group in groups.items():
             values[name] = group(*map(values.pop, inspect.signature(group).parameters))
-        context.obj.run(lambda: function(**values))
+        return int(context.obj.run(lambda: function(**values), verbose=verbose))
 
     keyword = inspect.Parameter.KEYWORD_ONLY
     spread = [inspect.Parameter("context", keyword, annotation=typer.Context)]
@@ -246,6 +250,7 @@ def command(function: Callable[..., Result]) -> Callable[..., None]:
         members = inspect.signature(groups[name]).parameters.values() if name in groups else [each]
         spread += [member.replace(kind=keyword) for member in members]
     spread.append(inspect.Parameter("as_json", keyword, annotation=_Json, default=False))
+    spread.append(inspect.Parameter("verbose", keyword, annotation=_Verbose, default=False))
     adapted.__signature__ = inspect.Signature(spread)  # type: ignore[attr-defined]
     adapted.__annotations__ = {each.name: each.annotation for each in spread}
     adapted.__name__, adapted.__doc__ = function.__name__, function.__doc__

@@ -1,8 +1,10 @@
 """`status`: the state of an index, and the cheapest search that reaches a recall."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer import Option
 
 import lance_cuvs
 from lance_cuvs.cli.describing import coverage
@@ -13,9 +15,11 @@ from lance_cuvs.cli.measuring import (
     search_code,
     share,
 )
-from lance_cuvs.cli.options import Backend, Column, Dataset, Progress, Store, option
-from lance_cuvs.cli.terminal import Result, facts, option_name
-from lance_cuvs.runtime.errors import ExistingIndexWarning, QualityWarning, warn
+from lance_cuvs.cli.messages import option_name
+from lance_cuvs.cli.options import Backend, Column, Progress, Store, option
+from lance_cuvs.cli.results import NEEDS_UPKEEP, Outcome, Result, facts
+from lance_cuvs.cli.tables import All, Named, Namespace, Sweep, Table, refuse_with_all
+from lance_cuvs.runtime.errors import ExistingIndexWarning, NoIndexError, QualityWarning, warn
 from lance_cuvs.runtime.uris import canonical
 from lance_cuvs.runtime.wording import counted, search_settings
 
@@ -27,8 +31,13 @@ _COMMANDS = {"update": "lance-cuvs index", "rebuild": "lance-cuvs index --rebuil
 
 
 def status(
-    dataset: Dataset,
+    dataset: Named = None,
     *,
+    every: All = False,
+    check: Annotated[
+        bool,
+        Option("--check", help="Exit with 3 if an index is missing, behind, or below the recall."),
+    ] = False,
     column: Column = None,
     name: Annotated[
         str | None, option("NAME", "[default: the only vector index]", "--name")
@@ -40,39 +49,91 @@ def status(
     query_options: QueryOptions,
     backend: Backend = None,
     progress: Progress = True,
+    namespace: Namespace,
     store: Store,
-) -> Result:
+) -> Outcome:
     """Describe an index, and say whether it needs an update or a rebuild."""
 
     asked = query_options.given()
     if asked and target_recall is None:
         raise typer.BadParameter("it needs --target-recall", param_hint=option_name(min(asked)))
-    index = lance_cuvs.describe_index(dataset, column, name=name, **store.given())
-    uri = canonical(dataset)
-    document, lines = {"dataset_uri": uri, **index.to_dict()}, _lines(index, uri)
+    measuring = asked | {"backend": backend or "auto", "progress": progress}
+
+    def look_at(table: Table, column: str | None, name: str | None) -> Result:
+        try:
+            index = lance_cuvs.describe_index(
+                table.dataset, column, name=name, storage_options=table.storage_options
+            )
+        except NoIndexError as error:
+            if not (check or every):
+                raise
+            result = _missing(table, column, str(error))
+        else:
+            result = _described(table, index)
+            if target_recall is not None:
+                result = _with_searches(result, table, index, target_recall, measuring)
+        return result if check else replace(result, status=0)
+
+    if not every:
+        return look_at(namespace.table(dataset, store.options), column, name)
+    refuse_with_all({"--name": name, "--queries": query_options.queries})
+    sweep = Sweep(lambda found: look_at(found.table, *found.subject[1:]), _skipped, column)
+    return sweep.jobs(dataset, namespace, store.options)
+
+
+def _skipped(reason: str) -> Result:
+    return Result({"advice": "none", "reason": reason}, [], f"none, as {reason}.")
+
+
+def _missing(table: Table, column: str | None, message: str) -> Result:
+    document = {
+        "dataset_uri": canonical(table.uri),
+        "column": column,
+        "name": None,
+        "advice": "build",
+        "reason": "there is no index",
+    }
+    return Result(document, [message], "build, as there is no index.", NEEDS_UPKEEP)
+
+
+def _described(table: Table, index: "IndexDescription") -> Result:
     if index.column_indexes > 1:
         warn(ExistingIndexWarning, "Searches use only the oldest of this column's vector indexes.")
-    if target_recall is None:
-        return Result(document, lines)
+    uri, rows = canonical(table.uri), counted(index.indexed_rows, "row")
+    summary = (
+        f"{index.advice}, as {index.reason}. {index.name} is {index.index_type}, "
+        f"{index.metric_type}, with {rows}."
+    )
+    status = 0 if index.advice == "none" else NEEDS_UPKEEP
+    return Result({"dataset_uri": uri, **index.to_dict()}, _lines(index, uri), summary, status)
 
+
+def _with_searches(
+    described: Result,
+    table: Table,
+    index: "IndexDescription",
+    target_recall: float,
+    measuring: dict[str, Any],
+) -> Result:
+    """Measure searches, and add the cheapest one that reaches the target to the result."""
     if index.unindexed_rows > _MOST_UNINDEXED * (index.indexed_rows + index.unindexed_rows):
         warn(
             QualityWarning,
             "Unindexed rows are always found, so recall will be lower after an update.",
         )
     curve = lance_cuvs.evaluate_index(
-        dataset, name=index.name, target_recall=target_recall, backend=backend or "auto",
-        progress=progress, **asked, **store.given(),
+        table.dataset, name=index.name, target_recall=target_recall,
+        storage_options=table.storage_options, **measuring,
     ).to_pylist()  # fmt: skip
     enough = [row for row in curve if row["recall"] >= target_recall]
     best, code = min(enough, key=_cost, default=None), {}
     if best:
-        asking = query_options.k or 10, query_options.filter
+        asking = measuring.get("k", 10), measuring.get("filter")
         # LanceDB lacks this one. Some row without it reached the recall first.
         in_lancedb = min((row for row in enough if not row["quantized_refine_factor"]), key=_cost)
         for library, row in {"Lance": best, "LanceDB": in_lancedb}.items():
             code[library] = search_code(index.column, index.metric_type, row, *asking)[library]
-    document |= {
+    document = described.document | {
         "target_recall": target_recall,
         "curve": curve,
         "setting": best,
@@ -83,13 +144,15 @@ def status(
     setting = search_settings(advised_settings(row))
     figures = f"{setting}: recall {row['recall']:.3f} in {row['milliseconds']:.1f} ms"
     if best:
-        lines += ["", f"The cheapest search that reaches {target_recall:g} is {figures}."]
+        verdict = f"The cheapest search that reaches {target_recall:g} is {figures}."
     else:
         remedy = "`lance-cuvs tune` finds a larger code, or another --index-type, that does."
-        lines += ["", f"No search reaches {target_recall:g}. The best is {figures}. {remedy}"]
+        verdict = f"No search reaches {target_recall:g}. The best is {figures}. {remedy}"
+    lines = [*described.lines, "", verdict]
     for library, line in code.items():
         lines += ["", f"# {library}", line]
-    return Result(document, lines)
+    status = described.status if best else NEEDS_UPKEEP
+    return Result(document, lines, f"{described.summary} {verdict}", status)
 
 
 def _cost(row: dict[str, Any]) -> float:

@@ -1,51 +1,37 @@
-"""Everything that a command writes: its result, notices, warnings and errors."""
+"""Running a command, and all that it writes: its results, notices, warnings and errors."""
 
 import json
 import logging
 import math
 import os
-import re
 import signal
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
-from itertools import pairwise
+from datetime import datetime
 from typing import Any, TextIO
 
 import typer
 
-from lance_cuvs.runtime.errors import LanceCuvsError, LanceCuvsWarning, UsageError, log
+from lance_cuvs.cli.messages import typed_pairs, with_flags, without_stray_words
+from lance_cuvs.cli.results import Job, Outcome, Result, Subject
+from lance_cuvs.runtime.errors import (
+    NOTICE,
+    FallbackWarning,
+    InvalidColumnError,
+    LanceCuvsError,
+    LanceCuvsWarning,
+    UsageError,
+    log,
+)
 from lance_cuvs.runtime.secrets import redacted
 
 # Typer does not export this class, and its releases keep it in different packages.
 _UsageError: Any = typer.BadParameter.__mro__[1]
-_KEYWORDS = (
-    "artifact_uri|backend|batch_size|codes|column|dataset_uri|devices|ef|ef_construction|executor|"
-    "filter|filter_nan|fragment_ids|host_memory_limit|index_type|k|m|max_bytes_per_row|max_iters|"
-    "max_rows|memory_limit|metric_type|min_recall|name|nprobes|num_bits|num_partitions|num_queries|"
-    "num_sub_vectors|overwrite|ray_address|rebuild|rebuild_if_needed|refine_factor|sample_rate|seed|"
-    "target_partition_size|target_recall|approx_mode|ivf_centroids|quantized_refine_factor|search_effort"
-)
-# The first branch steps over quoted names, which are the user's own text.
-_KEYWORD = re.compile(rf"(?<!\w)'[^']*'|(?<!\S)({_KEYWORDS})(=True|=\"\w+\"|=|(?=[ ,;]|\.?$))")
 _REPEATED_SECONDS = 1.0
-_PAIR = re.compile(r"(?<![^=,\s])([\w.-]+)\s*=(?=\s*(.*\S))", re.DOTALL)
-_JSON_PAIR = re.compile(r"""([\w.-]+)["']\s*:\s*["']([^"']+)""")
-_OPEN_PAIR = re.compile(r"([\w.-]+)\s*=\s*$")
-_STRAY_WORDS = re.compile(
-    r"(unexpected extra argument|No such command|No such option(?!:? '?--[a-z-]+(['. ]|$))).*", re.S
-)
-
-
-@dataclass(frozen=True)
-class Result:
-    document: dict[str, Any]
-    """The result as `--json` prints it."""
-    lines: Sequence[str]
 
 
 class Interrupted(LanceCuvsError):
@@ -55,52 +41,96 @@ class Interrupted(LanceCuvsError):
 class Terminal:
     def __init__(self, words: Sequence[str]) -> None:
         # Taken from the raw words, because a line that does not parse needs both too.
-        self._as_json = "--json" in words
-        self._pairs = {
-            f"{at} {name}": value
-            for at, word in enumerate(words)
-            for name, value in (*_PAIR.findall(word), *_JSON_PAIR.findall(word))
-        }
-        # `KEY= VALUE`, with a space, makes the value a word of its own.
-        for at, (word, following) in enumerate(pairwise(words)):
-            if name := _OPEN_PAIR.search(word):
-                self._pairs[f"{at} {name[1]}"] = following
-        self._signal = signal.SIGINT
+        self._as_json, self._pairs = "--json" in words, typed_pairs(words)
+        self._is_verbose, self._signal = False, signal.SIGINT
         self._warnings: list[str] = []
+        self._subject: Subject | None = None
+        self._own_warnings: list[str] = []
+        """The warnings of the job that is running."""
+        self._done: list[Result] = []
+        """The results of the jobs so far."""
 
-    def run(self, work: Callable[[], Result]) -> None:
-        with _output_diverted(), warnings.catch_warnings():
+    def run(self, work: Callable[[], Outcome], *, verbose: bool) -> int:
+        """Do a command's work, print its result, and return the exit status."""
+        self._is_verbose = verbose
+        with warnings.catch_warnings():
             warnings.simplefilter("always", LanceCuvsWarning)
             warnings.showwarning = self._warn
             try:
                 with self._terminable(), self._showing_the_log():
-                    result = work()
+                    with _output_diverted():
+                        outcome = work()
+                    result = outcome if isinstance(outcome, Result) else self._run_all(outcome)
             except KeyboardInterrupt as error:
                 raise Interrupted(" ".join(["Interrupted.", *notes_of(error)])) from None
         if self._as_json:
             self._write_json(result.document)
         else:
             _write(result.lines, sys.stdout)
+        return result.status
 
     def fail(self, error: Exception) -> int:
-        """Report an error, and return the exit status."""
-        kind = type(error).__name__
-        status = 128 + self._signal if isinstance(error, Interrupted) else 1
+        """Report the error that ended the command, and return the exit status."""
+        described = self._described(error)
+        message = self._about_the_job(described["message"])
+        self._notice(message if isinstance(error, Interrupted) else f"error: {message}")
+        if self._as_json:
+            so_far = {"results": [each.document for each in self._done]} if self._done else {}
+            self._write_json({"error": described, **so_far})
+        if isinstance(error, Interrupted):
+            return 128 + self._signal
+        return 2 if isinstance(error, _UsageError | UsageError) else 1
+
+    def _run_all(self, jobs: list[Job]) -> Result:
+        self._run_each(jobs)
+        self._subject = None
+        if not self._done:
+            raise InvalidColumnError("Nothing was found: no table, or none with that column.")
+        documents = [each.document for each in self._done]
+        failed = [each["table"] for each in documents if "error" in each]
+        if failed:
+            tables = ", ".join(dict.fromkeys(failed))
+            self._notice(f"error: {len(failed):,} of {len(documents):,} failed, in {tables}.")
+        status = 1 if failed else max(each.status for each in self._done)
+        return Result({"results": documents, "failed": len(failed)}, [], status=status)
+
+    def _run_each(self, jobs: list[Job]) -> None:
+        for subject, work in jobs:
+            self._subject, self._own_warnings = subject, []
+            try:
+                with _output_diverted():
+                    outcome = work()
+            except UsageError:  # which every job would have
+                self._subject = None
+                raise
+            except Exception as error:
+                described = self._described(error)
+                outcome = Result({"error": described}, [], f"error: {described['message']}")
+            if isinstance(outcome, Result):
+                self._record(subject, outcome)
+            else:
+                self._run_each(outcome)
+
+    def _record(self, subject: Subject, result: Result) -> None:
+        """Keep a job's result, and print its line at once, as a later job may take hours."""
+        document = {**subject._asdict(), **result.document, "warnings": self._own_warnings}
+        self._done.append(Result(document, [], status=result.status))
+        line = f"{subject}: {result.summary}"
+        if not self._as_json:
+            _write([line], sys.stdout)
+        elif "error" in document:
+            self._notice(line)
+
+    def _described(self, error: Exception) -> dict[str, str]:
         if isinstance(error, _UsageError):
             command = error.ctx.command_path if error.ctx else "lance-cuvs"
-            kind, status = "UsageError", 2
-            said = error.format_message()
-            message = _STRAY_WORDS.sub(r"\1, not shown as it may be a secret", said)
-            message = f"{message.rstrip('.')} (see `{command} --help`)."
+            said = without_stray_words(error.format_message()).rstrip(".")
+            kind, message = "UsageError", f"{said} (see `{command} --help`)."
         else:
-            message = str(error) if isinstance(error, LanceCuvsError) else f"{kind}: {error}"
-            message = " ".join([message, *notes_of(error)])
-            status = 2 if isinstance(error, UsageError) else status
-        message = self._presentable(message)
-        notice(message if isinstance(error, Interrupted) else f"error: {message}")
-        if self._as_json:
-            self._write_json({"error": {"type": kind, "message": message}})
-        return status
+            kind = type(error).__name__
+            said = str(error) if isinstance(error, LanceCuvsError) else f"{kind}: {error}"
+            message = " ".join([said, *notes_of(error)])
+        return {"type": kind, "message": self._presentable(message)}
 
     @contextmanager
     def _terminable(self) -> Iterator[None]:
@@ -126,7 +156,8 @@ class Terminal:
     @contextmanager
     def _showing_the_log(self) -> Iterator[None]:
         def show(record: logging.LogRecord) -> bool:
-            notice(self._presentable(record.getMessage()))
+            if self._is_verbose or NOTICE.items() <= vars(record).items():
+                self._notice(self._about_the_job(self._presentable(record.getMessage())))
             return False  # so that no handler, such as Ray's, prints it again
 
         level = log.level
@@ -139,12 +170,27 @@ class Terminal:
             log.setLevel(level)
 
     def _warn(self, message: Warning | str, *_: object, **__: object) -> None:
-        if (text := self._presentable(str(message))) not in self._warnings:
+        text = self._presentable(str(message))
+        if text not in self._own_warnings:
+            self._own_warnings.append(text)
+        if not isinstance(message, FallbackWarning):  # which is about the machine
+            text = self._about_the_job(text)
+        if text not in self._warnings:
             self._warnings.append(text)
-            notice(f"warning: {text}")
+            self._notice(f"warning: {text}")
+
+    def _about_the_job(self, text: str) -> str:
+        return text if self._subject is None else f"{self._subject}: {text}"
 
     def _presentable(self, message: str) -> str:
         return with_flags(redacted(message, self._pairs))
+
+    def _notice(self, text: str) -> None:
+        if self._is_verbose:
+            now = datetime.now().astimezone()
+            shown = now.time() if sys.stderr.isatty() else now
+            text = f"{shown.isoformat(timespec='milliseconds')} {text}"
+        notice(text)
 
     def _write_json(self, document: dict[str, Any]) -> None:
         print(json.dumps({**document, "warnings": self._warnings}), flush=True)
@@ -152,27 +198,6 @@ class Terminal:
 
 def notice(text: str) -> None:
     _write([text], sys.stderr)
-
-
-def facts(rows: Mapping[str, object]) -> list[str]:
-    """Return aligned lines of a label and a value, leaving out empty values."""
-    return [f"{label:<11} {value}" for label, value in rows.items() if value not in (None, "")]
-
-
-def option_name(keyword: str) -> str:
-    return "--" + keyword.replace("_", "-")
-
-
-def with_flags(message: str) -> str:
-    """Respell the keyword arguments in one of the library's messages as options."""
-
-    def respelt(found: re.Match[str]) -> str:
-        if not found[1] or not (found[2] or "_" in found[1] or found[1] in ("nprobes", "ef")):
-            return found[0]
-        value = "" if found[2] == "=True" else found[2].replace("=", " ").replace('"', "")
-        return option_name(found[1]) + value
-
-    return re.sub(r"([Rr]epeat the) call", r"\1 command", _KEYWORD.sub(respelt, message))
 
 
 def notes_of(error: BaseException) -> list[str]:

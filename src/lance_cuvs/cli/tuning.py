@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import lance_cuvs
 from lance_cuvs.cli.measuring import K, Queries, search_code, share
+from lance_cuvs.cli.messages import option_name, with_flags
 from lance_cuvs.cli.options import (
     METRIC_FLAGS,
     Backend,
@@ -20,7 +21,8 @@ from lance_cuvs.cli.options import (
     words,
 )
 from lance_cuvs.cli.plot import Plot
-from lance_cuvs.cli.terminal import Result, facts, option_name, with_flags
+from lance_cuvs.cli.results import Result, facts
+from lance_cuvs.cli.tables import Namespace
 from lance_cuvs.runtime.wording import candidate_name
 
 Row = dict[str, Any]
@@ -53,17 +55,19 @@ def tune(
     memory_limit: Annotated[str | None, option("SIZE", "For the GPU, such as 2GiB.")] = None,
     host_memory_limit: Annotated[str | None, option("SIZE", "For the host.")] = None,
     progress: Progress = True,
+    namespace: Namespace,
     store: Store,
 ) -> Result:
     """Try several indexes on a copy, and print how to build and search the best."""
     picture = plot and Plot(plot)
     warnings.filterwarnings("ignore", "No index reaches")  # that is a result here
+    source = namespace.table(dataset, store.options)
     table = lance_cuvs.tune(
-        dataset, column, target_recall=target_recall, metric_type=metric_type,
+        source.dataset, column, target_recall=target_recall, metric_type=metric_type,
         k=10 if k is None else k, queries=read_matrix("queries", queries), max_rows=max_rows,
         max_bytes_per_row=max_bytes_per_row, backend=backend or "auto", devices=devices,
         memory_limit=memory_limit, host_memory_limit=host_memory_limit, progress=progress,
-        **store.given(),
+        storage_options=source.storage_options,
     )  # fmt: skip
     reaching, tuned = table.to_pylist(), json.loads(table.schema.metadata[b"lance_cuvs.tuning"])
     if picture:
@@ -78,14 +82,13 @@ def tune(
         }
     )
     if reaching:
-        command = _command(tuned, reaching[0])
+        place = [dataset, "--namespace", namespace.namespace] if namespace.namespace else None
+        command = _command(place or [tuned["dataset_uri"]], tuned, reaching[0])
         code = search_code(tuned["column"], tuned["metric_type"], reaching[0], tuned["k"])
         lines += ["", *_table(reaching)]
-        lines += [
-            "",
-            "# Build the first",
-            f"{command} --storage-option ..." if store.options else command,
-        ]
+        unsaid = {"namespace": namespace.namespace_options, "storage": store.options}
+        further = "".join(f" --{kind}-option ..." for kind, given in unsaid.items() if given)
+        lines += ["", "# Build the first", command + further]
         for library, line in code.items():
             lines += ["", f"# Search it in {library}", line]
     else:
@@ -103,7 +106,7 @@ def tune(
     return Result(document, lines)
 
 
-def _command(tuned: dict[str, Any], best: Row) -> str:
+def _command(place: list[str], tuned: dict[str, Any], best: Row) -> str:
     options: dict[str, Any] = {"column": tuned["column"], "metric": tuned["metric_type"].lower()}
     options |= {name: best[name] for name in _BUILT_BY if best[name] is not None}
     if best["index_type"] != "IVF_PQ":
@@ -111,7 +114,7 @@ def _command(tuned: dict[str, Any], best: Row) -> str:
     flags = [word for name, value in options.items() for word in (option_name(name), str(value))]
     if tuned["has_index"]:
         flags.append("--rebuild")
-    return shlex.join(["lance-cuvs", "index", tuned["dataset_uri"], *flags])
+    return shlex.join(["lance-cuvs", "index", *place, *flags])
 
 
 def _table(rows: list[Row]) -> list[str]:

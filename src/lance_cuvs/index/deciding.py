@@ -20,7 +20,7 @@ from lance_cuvs.lance_io.source import Source
 from lance_cuvs.model.index_types import has_graph
 from lance_cuvs.model.spec import CODE_SIZES, GRAPH_SIZES
 from lance_cuvs.runtime.arguments import MAX_PARTITIONS
-from lance_cuvs.runtime.errors import InvalidArgumentError, InvalidArtifactError
+from lance_cuvs.runtime.errors import InvalidArgumentError, InvalidArtifactError, log
 from lance_cuvs.segment.hints import Age, codes_asked
 
 Action = Literal["build", "rebuild", "update", "none"]
@@ -54,6 +54,13 @@ class Step:
 
 
 def decide(request: MaintenanceRequest, source: Source) -> Step:
+    step = _next_step(request, source)
+    what = "nothing to do for" if step.action == "none" else step.action
+    log.info("In %s: %s %s, as %s.", source.snapshot, what, step.target.name, step.reason)
+    return step
+
+
+def _next_step(request: MaintenanceRequest, source: Source) -> Step:
     target = IndexTarget.find(source, request.name, request.max_segments)
     if (index := target.live) is None:
         if (others := target.indexes.by_name) and not request.rebuild:

@@ -16,7 +16,7 @@ from lance_cuvs.evaluation.settings import Setting
 from lance_cuvs.lance_io import storage
 from lance_cuvs.lance_io.source import Snapshot, Source
 from lance_cuvs.numerics.metric import Metric
-from lance_cuvs.runtime.errors import RecallError
+from lance_cuvs.runtime.errors import RecallError, log
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.segment.format.layout import AUXILIARY_FILE, INDEX_FILE, INDICES
 
@@ -40,6 +40,7 @@ class RecallGate:
         with _committed_on_a_clone(source.snapshot, options) as clone:
             searcher = LanceSearcher(truth, clone, options["index_name"], self.asked.filter)
             recall = searcher.recall(self.setting).value
+        log.info("The new index has recall %.3f at %s.", recall, self.setting)
         if recall < self.min_recall:
             raise RecallError(
                 f"The new index has recall {recall:.3f} at {self.setting}, below "

@@ -18,6 +18,7 @@ from lance_cuvs.lance_io.source import Source
 from lance_cuvs.lance_io.source.column import path_of
 from lance_cuvs.model.trained import IvfTrainingOutput
 from lance_cuvs.runtime.errors import (
+    NOTICE,
     InvalidDataError,
     LanceCuvsWarning,
     RecallError,
@@ -96,6 +97,7 @@ class Maintenance:
                     f"dataset.drop_index({live.name!r}) to make searches work. {error}"
                 ) from None
             reason = f"the table is too small to train on yet. {error}".removesuffix(".")
+            log.info("Cannot %s, as %s.", step.action, reason)
         if step.action == "rebuild":
             return self._take(self._decide_without_rebuilding(step.target.source))
         return self._result(replace(step, action="none", reason=reason), live)
@@ -122,10 +124,10 @@ class Maintenance:
                 if segment is None:
                     return self._result(step, step.target.live)
                 return self._commit(step, segment, recalls)
-            except EmptyCommitError:
-                segment = None
-            except StaleDatasetError:
-                pass
+            except StaleDatasetError as error:
+                log.info("Trying again: %s", error)
+                if isinstance(error, EmptyCommitError):
+                    segment = None
             except StorageError:
                 source = step.target.source
                 if source.snapshot.reopened(source.version):  # or else it was cleaned up
@@ -154,7 +156,7 @@ class Maintenance:
         if request.dry_run:
             return None
         if step.action == "rebuild" and not request.rebuild:
-            log.info("Rebuilding, as %s.", step.reason)
+            log.info("Rebuilding, as %s.", step.reason, extra=NOTICE)
         return run_build(plan, self.progress, started)
 
     def _catch_up(self, step: Step, segment: Segment) -> tuple[Step, Segment | None]:
@@ -178,7 +180,9 @@ class Maintenance:
             recalls[model.fingerprint()] = request.gate.measure(
                 source, model.metric, options, request.build.resources, self.progress
             )
+        log.info("Committing %s on %s.", segment.name, source.snapshot)
         index = self.committer.commit(source.snapshot, options)
+        log.info("Committed %s as version %d.", segment.name, index.source.version)
         return replace(
             self._result(step, index),
             uuid=options["segments"][0].uuid,

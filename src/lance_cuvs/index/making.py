@@ -17,8 +17,9 @@ from lance_cuvs.index.segment import Segment
 from lance_cuvs.lance_io.source import Source
 from lance_cuvs.model.spec import IndexSpec
 from lance_cuvs.model.trained import IvfTrainingOutput
-from lance_cuvs.runtime.errors import ExistingIndexWarning, QualityWarning, StorageError, warn
+from lance_cuvs.runtime.errors import ExistingIndexWarning, QualityWarning, StorageError, log, warn
 from lance_cuvs.runtime.report import Report
+from lance_cuvs.runtime.wording import by_reason, counted, format_bytes
 from lance_cuvs.segment.files import require_room
 from lance_cuvs.segment.format.entries import require_known_entries
 from lance_cuvs.segment.hints import coding_hints, sizing_hints
@@ -111,6 +112,7 @@ def make_segment(
         seed=training.report.options.get("seed", 0),
     )
     written, report = write(job)
+    _log_segment(written, report)
     is_whole = written.provenance.source_rows == written.provenance.dataset_rows
     if model.graph and size and is_whole and not job.is_update:
         warn(QualityWarning, *target_size_warnings(report.partition_sizes, size))
@@ -123,3 +125,17 @@ def make_segment(
     return Segment(
         target.name, written, training, report, snapshot, request.resources, request.filter_nan
     )
+
+
+def _log_segment(written: WrittenSegment, report: Report) -> None:
+    rows, size = counted(report.rows_indexed, "row"), format_bytes(report.bytes_written)
+    kept = f"; {report.resumed_rows:,} of them kept their codes" if report.resumed_rows else ""
+    left_out = f"; left out: {by_reason(report.left_out_reasons)}" if report.rows_left_out else ""
+    log.info("Wrote segment %s, of %s in %s%s%s.", written.files.uuid, rows, size, kept, left_out)
+    for cause, count in report.slow_paths.items():
+        log.info("Slower for %s: %s", counted(count, "row"), cause)
+    for device in report.devices:
+        if device.failure:
+            log.info("%s dropped out: %s", device.name, device.failure)
+    for note in report.notes:
+        log.info("%s", note)

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 log = logging.getLogger("lance_cuvs")
-"""The library's logger. It gets the decisions that a caller may want to follow, at level INFO."""
+"""The library's logger. It gets each stage and decision, at level INFO."""
+NOTICE = {"is_notice": True}
+"""The `extra` of a record that the command shows even without `--verbose`."""
 
 
 class LanceCuvsError(Exception):

@@ -1,7 +1,9 @@
-"""What the `progress` argument means, and the display that `True` asks for."""
+"""What the `progress` argument means, the display that `True` asks for, and stages in the log."""
 
 from __future__ import annotations
 
+import logging
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -9,7 +11,7 @@ from datetime import timedelta
 from time import monotonic
 from typing import TYPE_CHECKING, TypeVar
 
-from lance_cuvs.runtime.errors import InvalidArgumentError
+from lance_cuvs.runtime.errors import InvalidArgumentError, log
 
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
@@ -29,17 +31,21 @@ def silent(stage: str, done: int, total: int) -> None:
 
 @contextmanager
 def reporting(progress: Progress | bool | None) -> Iterator[Progress]:
-    if progress is None or progress is False:
-        yield silent
-    elif progress is True:
-        with closing(_Display()) as display:
-            yield display
-    elif callable(progress):
-        yield progress
-    else:
+    """Yield the callback for a job, which also logs its stages."""
+    if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise InvalidArgumentError(
             f"progress={progress!r} must be True, None or a function of (stage, done, total)."
         )
+    logged = _Display(log.info, announces=True)
+    with closing(_Display(_print, new_bar=_started_bar)) as display:
+        callers = progress if callable(progress) else display if progress else silent
+
+        def report(stage: str, done: int, total: int) -> None:
+            if log.isEnabledFor(logging.INFO):
+                logged(stage, done, total)
+            callers(stage, done, total)
+
+        yield report
 
 
 class _Stage:
@@ -64,9 +70,17 @@ class _Stage:
 
 
 class _Display:
-    """The built-in progress display: a bar on a terminal, or occasional lines anywhere else."""
+    """Shows progress as a bar, where `new_bar` gives one, or else as occasional lines."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        write: Callable[[str], object],
+        *,
+        new_bar: Callable[[str], Bar | None] = lambda _: None,
+        announces: bool = False,
+    ) -> None:
+        """One that `announces` also writes a line for each stage's first report."""
+        self._write, self._new_bar, self._announces = write, new_bar, announces
         self._stage: _Stage | None = None
         self._bar: Bar | None = None
         self._reported = self._printed = monotonic()
@@ -76,7 +90,9 @@ class _Display:
         if stage is None or name != stage.name or done < stage.done:
             self.close()
             stage = self._stage = _Stage(name, done, self._reported)
-            self._bar = _started_bar(name)
+            self._bar = self._new_bar(name)
+            if self._announces:
+                self._printed = -math.inf
         elif done == stage.done:
             return
         stage.done, self._reported = done, monotonic()
@@ -85,7 +101,7 @@ class _Display:
             self._bar.update(self._bar.task_ids[0], completed=done, total=total, description=text)
         elif done >= total or self._reported - self._printed >= _SECONDS_BETWEEN_LINES:
             self._printed = self._reported
-            print(f"{name}: {stage.describe(total)}", file=sys.stderr, flush=True)
+            self._write(f"{name}: {stage.describe(total)}")
         if done >= total:
             self.close()
 
@@ -93,6 +109,10 @@ class _Display:
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
+
+
+def _print(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
 
 
 def _started_bar(name: str) -> Bar | None:

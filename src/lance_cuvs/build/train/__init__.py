@@ -35,10 +35,11 @@ from lance_cuvs.model.spec import ResolvedSpec
 from lance_cuvs.model.trained import IvfTrainingOutput
 from lance_cuvs.numerics.screening import widened
 from lance_cuvs.runtime.device import CPU, usable_cores
-from lance_cuvs.runtime.errors import InvalidDataError
+from lance_cuvs.runtime.errors import InvalidDataError, log
 from lance_cuvs.runtime.progress import Progress
 from lance_cuvs.runtime.report import Report
 from lance_cuvs.runtime.threads import single_threaded_blas
+from lance_cuvs.runtime.wording import counted
 from lance_cuvs.segment.old_releases import Readers
 from lance_cuvs.training import hubs
 from lance_cuvs.training.choice import FEWEST_ROWS, Undecided
@@ -94,7 +95,11 @@ def train(
     except _FewerPartitions as fewer:
         job = replace(job, spec=replace(job.spec, num_partitions=fewer.args[0]))
         model, report, warnings = _train(job, resources, after_sampling)
-    return IvfTrainingOutput.from_model(model, replace(report, options=options)), warnings
+    training = IvfTrainingOutput.from_model(model, replace(report, options=options))
+    log.info("Trained %s, on %s.", training.describe(), counted(report.rows_indexed, "row"))
+    for note in report.notes:
+        log.info("%s", note)
+    return training, warnings
 
 
 def _train(

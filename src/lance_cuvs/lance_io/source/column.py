@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,9 +39,13 @@ class VectorColumn:
         """Whether a vector is bytes, which Lance takes for bits. `dimension` counts the bytes."""
         return bool(self.dtype == np.uint8)
 
+    @property
+    def only_metric(self) -> Metric | None:
+        return Metric.HAMMING if self.is_binary else Metric.COSINE if self.multivector else None
+
     def metric(self, asked: Metric | None = None) -> Metric:
         """Return the metric that was asked for, or the default. Raise if Lance cannot use it."""
-        only = Metric.HAMMING if self.is_binary else Metric.COSINE if self.multivector else None
+        only = self.only_metric
         if asked is None or asked == only or not (only or asked.on_bits):
             return asked or only or Metric.L2
         if self.is_binary:
@@ -144,6 +149,15 @@ def find_field(lance_schema: Any, column: str | None) -> Field:
         f"{problem}, and none of the dataset's columns ({_listed(fields)}) holds vectors; store "
         "them as pa.list_(pa.float32(), dimension)."
     )
+
+
+def vector_columns(lance_schema: Any) -> list[VectorColumn]:
+    """Return every column that can be indexed as it is."""
+    found = []
+    for field in _walk(lance_schema.fields()):
+        with suppress(InvalidColumnError):
+            found.append(describe(field))
+    return found
 
 
 def any_field(lance_schema: Any, column: str) -> Field:

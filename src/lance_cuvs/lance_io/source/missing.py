@@ -41,7 +41,10 @@ def no_dataset(uri: str, access: Access) -> InvalidArgumentError:
     remedy = "pass the directory that holds its _versions folder"
     parent, _, name = storage.canonical(uri).rpartition("/")
     if tables := _tables_in(uri, access):
-        remedy = f"it is a database, so pass one of its tables: {_listed(uri, tables)}"
+        remedy = (
+            "it is a database, so use `lance-cuvs index --all`, or pass one of its tables: "
+            + _listed(uri, tables)
+        )
     elif tables := _tables_in(parent or "/", access):
         meant = [each for each in tables if each.lower() == f"{name}{_TABLE_SUFFIX}".lower()]
         remedy = f"pass a table that lies beside it: {_listed(parent or '/', meant or tables)}"

@@ -1,0 +1,162 @@
+"""`Catalog`: finding and opening the tables of a Lance namespace."""
+
+from __future__ import annotations
+
+import csv
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import lance
+import lance_namespace
+from lance_namespace import DescribeTableRequest, ListNamespacesRequest, ListTablesRequest
+
+from lance_cuvs.lance_io import storage
+from lance_cuvs.lance_io.internals import Namespace
+from lance_cuvs.lance_io.source.access import Access
+from lance_cuvs.runtime.errors import InvalidArgumentError, LanceCuvsError, StorageError
+
+_STORAGE = "storage."
+"""What begins the names of a directory catalog's own storage options."""
+
+
+class Catalog:
+    """A Lance catalog, or namespace, whose tables have names such as `team.docs`.
+
+    A part of a name that has a dot goes between backticks, as in Lance's column names. A table
+    that is opened here uses the catalog's credentials, renews them, and is committed through the
+    catalog if that manages its versions.
+
+    Args:
+        impl: `dir`, `rest`, or the path of a class, as for `lance_namespace.connect`.
+        options: That implementation's properties, such as `root` for `dir`, or `uri` for `rest`.
+        storage_options: For the tables' object store. The catalog's own credentials come first.
+    """
+
+    def __init__(
+        self,
+        impl: str,
+        options: dict[str, str] | None = None,
+        *,
+        storage_options: dict[str, str] | None = None,
+    ) -> None:
+        self._options = options = storage.checked_options(options, "options")
+        # Lance gives these to the catalog alone, and then cannot open its tables.
+        self._storage_options = storage.checked_options(storage_options) | {
+            key.removeprefix(_STORAGE): value
+            for key, value in options.items()
+            if key.startswith(_STORAGE)
+        }
+        if impl == "dir" and "root" in options:
+            options["root"] = _root(options["root"])
+            options |= {_STORAGE + key: value for key, value in self._storage_options.items()}
+        with self._asking("connect to the catalog"):
+            self._client = _connect(impl, options)
+
+    def tables(self, namespace: str = "") -> list[str]:
+        """Return the whole names of the tables directly in a namespace; by default, at the top."""
+        return self._listed("tables", self._client.list_tables, ListTablesRequest, namespace)
+
+    def namespaces(self, namespace: str = "") -> list[str]:
+        """Return the whole names of the namespaces directly in one; by default, at the top."""
+        ask = self._client.list_namespaces
+        return self._listed("namespaces", ask, ListNamespacesRequest, namespace)
+
+    def open(self, table: str) -> lance.LanceDataset | None:
+        """Open a table's latest version. Return None if it was declared, and never written."""
+        table_id = _parts(table)
+        with self._asking(f"look up the table {table!r}"):
+            found = self._describe(table, DescribeTableRequest(id=table_id))
+        access = Access(
+            self._storage_options | (found.storage_options or {}),
+            namespace=Namespace(self._client, table_id, found.managed_versioning is True),
+        )
+        if found.location and (dataset := access.open(found.location, None)) is not None:
+            return dataset
+        with self._asking(f"look up the table {table!r}"):
+            request = DescribeTableRequest(id=table_id, check_declared=True)
+            if self._describe(table, request).is_only_declared:
+                return None
+        place = storage.shown(found.location or "no location")
+        raise StorageError(f"The catalog has the table {table!r} at {place}, but none is there.")
+
+    def _describe(self, table: str, request: DescribeTableRequest) -> Any:
+        try:
+            return self._client.describe_table(request)
+        except (lance_namespace.TableNotFoundError, lance_namespace.NamespaceNotFoundError):
+            raise InvalidArgumentError(
+                f"The catalog has no table {table!r}; name one as NAMESPACE.TABLE, with backticks "
+                "around a part that has a dot."
+            ) from None
+
+    def _listed(
+        self, kind: str, ask: Callable[[Any], Any], request: Any, namespace: str
+    ) -> list[str]:
+        parent, names, tokens = _parts(namespace), set[str](), [None]
+        with self._asking(f"list the {kind} of {repr(namespace) if parent else 'the catalog'}"):
+            while True:
+                try:
+                    page = ask(request(id=parent, page_token=tokens[-1]))
+                except lance_namespace.UnsupportedOperationError:
+                    if kind == "tables":
+                        raise
+                    return []  # the catalog is flat
+                names.update(getattr(page, kind))
+                if not page.page_token:
+                    return [_name([*parent, each]) for each in sorted(names)]
+                if page.page_token in tokens:
+                    raise OSError("it repeats a page of the list")
+                tokens.append(page.page_token)
+
+    @contextmanager
+    def _asking(self, doing: str) -> Iterator[None]:
+        """Report any failure as a `StorageError`: each implementation has errors of its own."""
+        with storage.guarded(doing, self._options | self._storage_options):
+            try:
+                yield
+            except LanceCuvsError:
+                raise
+            except Exception as error:
+                raise OSError(str(error) or type(error).__name__) from None
+
+
+def _connect(impl: str, options: dict[str, str]) -> Any:
+    try:
+        return lance_namespace.connect(impl, options)
+    except ValueError:
+        if impl in ("dir", "rest") or "." in impl:
+            raise
+    raise InvalidArgumentError(
+        f"There is no kind of catalog called {impl!r}; name dir, rest, or the class of another, as "
+        "in package.module.Class."
+    )
+
+
+def _root(uri: str) -> str:
+    if (path := storage.local_path(uri)) is not None:
+        return str(path)
+    if "?" in uri:  # with `s3+ddb`, commits would go past their lock
+        raise InvalidArgumentError(
+            f"Lance's directory catalog loses the query of {storage.shown(uri)}; name each table "
+            "by its own URI."
+        )
+    return uri
+
+
+def _parts(name: str) -> list[str]:
+    try:
+        (parts,) = csv.reader([name], delimiter=".", quotechar="`", strict=True)
+    except csv.Error:
+        parts = [""]
+    if not all(parts):
+        raise InvalidArgumentError(
+            f"{name!r} is no name in a catalog; write one as team.docs, or team.`docs.v2`."
+        )
+    return parts
+
+
+def _name(parts: Sequence[str]) -> str:
+    def quoted(part: str) -> str:
+        return "`" + part.replace("`", "``") + "`" if set(part) & set(".`\r\n") else part
+
+    return ".".join(map(quoted, parts))
