@@ -36,6 +36,7 @@ def report_of(backend):
     return json.loads(table.schema.metadata[b"lance_cuvs.report"])
 
 
+@pytest.mark.gpu
 def test_only_the_expected_flavours_are_installed():
     if not (expected := os.environ.get("LANCE_CUVS_EXPECT_FLAVOURS")):
         pytest.skip("LANCE_CUVS_EXPECT_FLAVOURS is not set")

@@ -73,7 +73,8 @@ def test_the_result_and_the_arguments_are_those_of_the_command(dataset, tmp_path
 
     options = {each.name for each in typer.main.get_command(app).commands["index"].params}
     arguments = inspect.signature(lance_cuvs.maintain_index).parameters.keys()
-    assert options - {"as_json"} == arguments - {"commit"}
+    own = {"as_json", "verbose", "every", "namespace", "namespace_options"}
+    assert options - own == arguments - {"commit"}
 
 
 def test_a_dry_run_looks_at_the_latest_version_and_changes_nothing(dataset):

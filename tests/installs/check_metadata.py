@@ -2,10 +2,11 @@
 
 import re
 import tomllib
+import zipfile
 
 import pytest
 import yaml
-from fresh_environments import CHECKOUT
+from fresh_environments import CHECKOUT, wheel
 
 RECIPE = yaml.safe_load((CHECKOUT / "recipes/lance-cuvs/recipe.yaml").read_text())
 
@@ -54,3 +55,12 @@ def test_whatever_we_reach_into_has_a_ceiling():
     ]
     capped = {re.match(r"[\w-]+", each)[0] for each in requirements if "<" in each}
     assert capped >= {"pylance", "llvmlite", "numba", "numba-cuda", "cuvs-cu13"}
+
+
+@pytest.mark.parametrize("project", [CORE, JIT, FULL], ids=lambda project: project["name"])
+def test_each_wheel_is_typed_and_has_the_readme(project):
+    with zipfile.ZipFile(wheel(project["name"])) as archive:
+        names = {name.rpartition("/")[2]: name for name in archive.namelist()}
+        metadata = archive.read(names["METADATA"]).decode()
+    assert names["py.typed"].count("/") == 1 and "Classifier: Typing :: Typed" in metadata
+    assert (CHECKOUT / "README.md").read_text() in metadata

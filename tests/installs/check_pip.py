@@ -10,6 +10,7 @@ from fresh_environments import (
     assert_runs_the_readme,
     run,
     run_main_job,
+    wheel,
 )
 
 GIT_URL = f"git+{CHECKOUT.as_uri()}"
@@ -37,10 +38,7 @@ class Venv:
 def test_each_missing_part_gives_its_own_reason_until_all_is_installed(tmp_path):
     """One environment that grows, because each of its libraries takes seconds to install."""
     venv = Venv(tmp_path)
-    venv.pip("wheel", "--no-deps", CHECKOUT, CHECKOUT / "jit", CHECKOUT / "prebuilt")
-    core, jit, full = (
-        next(tmp_path.glob(f"lance_cuvs_{name}-*.whl")) for name in ("core", "jit", "full")
-    )
+    core, jit, full = map(wheel, ("lance-cuvs-core", "lance-cuvs-jit", "lance-cuvs-full"))
 
     venv.install(core)
     outcome = venv.main_job()

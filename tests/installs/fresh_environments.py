@@ -23,6 +23,12 @@ def run(*command, cwd=None):
     return done.stdout
 
 
+def wheel(name):
+    """As `pixi run wheels` has built it."""
+    (found,) = CHECKOUT.glob(f"dist/wheels/{name.replace('-', '_')}-*.whl")
+    return found
+
+
 def without_system_toolkit():
     """A command prefix that hides any system CUDA, which would stand in for missing packages."""
     toolkits = {path.resolve() for path in Path("/usr/local").glob("cuda*")}

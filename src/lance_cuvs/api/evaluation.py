@@ -78,15 +78,19 @@ def evaluate_index(
         queries: By default `num_queries` rows. Neither a row nor its near copies count as its
             neighbours, so the recall is that of fresh queries. A multivector gives up to 32 of its
             vectors.
-        nprobes, refine_factor, ef: One value or several. None leaves it to Lance. No more
-            partitions are probed than there are. `ef`, for graphs, is the width of a partition's
-            search, and at least `k` times `refine_factor`, or for multivectors `10 k`.
-        search_effort, quantized_refine_factor, approx_mode: As in Lance's `nearest`, and also one
-            value or several. A `search_effort` takes the place of `nprobes`.
+        nprobes: The partitions to probe, at most all. Like each of the next five, it is one value
+            or several, and None leaves it to Lance.
+        refine_factor: This many times `k` rows are ranked again, by their vectors.
+        ef: For graphs, the width of a partition's search. It is at least `k` times
+            `refine_factor`, or for multivectors `10 k`.
+        search_effort: As in Lance's `nearest`. It takes the place of `nprobes`.
+        quantized_refine_factor: As in Lance's `nearest`, for `IVF_RQ`.
+        approx_mode: As in Lance's `nearest`: `fast`, `normal` or `accurate`.
         target_recall: Try settings until about the quickest that reaches this is found, in place of
             those six. The `nprobes` are then passed to Lance as `minimum_nprobes`.
         filter: As for Lance's `to_table`. It is applied before the search.
-        column, name: Which index, where the dataset has several vector indexes.
+        column: The index's column, where the dataset has several vector indexes.
+        name: The index's name, where its column has several.
 
     Returns:
         `nprobes`, `refine_factor`, `recall` at `k`, the median `milliseconds` of a warm search,

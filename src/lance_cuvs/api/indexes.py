@@ -70,7 +70,8 @@ def read_model(
 
     Args:
         dataset: A path or URI, an open dataset or a LanceDB table.
-        column, name: Which index, where the dataset has several vector indexes.
+        column: The index's column, where the dataset has several vector indexes.
+        name: The index's name, where its column has several.
 
     Raises:
         InvalidModelError: The index is not of a type that lance-cuvs builds.

@@ -116,6 +116,7 @@ def warm_cache(
 
 
 def cache_info() -> CacheInfo:
+    """Return the cache's `directory`, `kernels`, `bytes`, `max_bytes` and `architectures`."""
     return _cache().info()
 
 

@@ -144,7 +144,8 @@ def update_segment(
     says when a rebuild would serve better. Arguments not described here are as for `build_segment`.
 
     Args:
-        column, name: Which index, where the dataset has several vector indexes.
+        column: The index's column, where the dataset has several vector indexes.
+        name: The index's name, where its column has several.
         max_segments: 1 to 3; graphs keep to 2. With 1 searches are quickest, but each update
             rewrites every code.
         earlier: An update that could not be committed. Its rows are not encoded again where they

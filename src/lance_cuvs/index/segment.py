@@ -56,6 +56,7 @@ class Segment:
 
     @property
     def uuid(self) -> str:
+        """The name of the segment's folder."""
         return self._written.files.uuid
 
     @property
@@ -70,6 +71,7 @@ class Segment:
 
     @property
     def report(self) -> Report:
+        """The account of encoding and writing. That of training is in `training`."""
         return self._report
 
     def commit_options(

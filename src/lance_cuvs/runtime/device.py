@@ -15,6 +15,8 @@ from lance_cuvs.runtime.control_groups import cpu_quota
 
 @dataclass(frozen=True)
 class Device:
+    """A GPU, or the CPU."""
+
     id: str
     """A GPU's UUID, or `"cpu"`. It is stable across processes and restarts."""
     index: int | None
