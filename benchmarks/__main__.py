@@ -3,7 +3,6 @@
 import argparse
 import json
 import multiprocessing
-import statistics
 import sys
 import tempfile
 from collections import defaultdict
@@ -90,9 +89,13 @@ def measure(workload: Workload, args: argparse.Namespace) -> dict[str, Figures]:
 
 
 def _summary(runs: list[Figures]) -> Figures:
-    medians = {key: statistics.median(run[key] for run in runs if key in run) for key in runs[0]}
     seconds = [run["seconds"] for run in runs]
-    return {**medians, "fastest": min(seconds), "slowest": max(seconds), "runs": len(runs)}
+    return {
+        **ours.medians(runs),
+        "fastest": min(seconds),
+        "slowest": max(seconds),
+        "runs": len(runs),
+    }
 
 
 def regressions(

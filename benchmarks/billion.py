@@ -35,7 +35,7 @@ def linked(original: str, uri: Path, times: int) -> lance.LanceDataset:
     return lance.LanceDataset.commit(uri, lance.LanceOperation.Overwrite(dataset.schema, copies))
 
 
-def build(workload: Workload, times: int, backend: str) -> str:
+def build(workload: Workload, times: int, backend: str) -> dict[str, float]:
     uri, figures = workload.folder / "linked.lance", dict[str, float]()
     shutil.rmtree(uri, ignore_errors=True)
     try:
@@ -54,7 +54,7 @@ def build(workload: Workload, times: int, backend: str) -> str:
         figures["write_ns_a_row"] = 1e9 * figures["write"] / indexed
     finally:
         shutil.rmtree(uri, ignore_errors=True)
-    return shown([figures])
+    return figures
 
 
 def disk_rate(folder: Path) -> float:
@@ -82,7 +82,7 @@ def main() -> None:
     for times in args.times:
         with own_process() as process:
             figures = process.submit(build, workload, times, args.backend).result()
-        print(f"{times * workload.rows:,} rows: {figures}", flush=True)
+        print(f"{times * workload.rows:,} rows: {shown([figures])}", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Each table is the workload's. In `copies-N`, half of the rows are in groups of N
 """
 
 import argparse
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -76,13 +77,37 @@ def torch_graph(uri: str, metric: str) -> np.ndarray:
     return torch.cat(found).cpu().numpy()
 
 
-def timed(work: Callable[[], Any], rounds: int) -> tuple[str, Any]:
+def timed(work: Callable[[], Any], rounds: int) -> tuple[float, Any]:
     runs = []
     for _ in range(rounds):
         started = time.perf_counter()
         result = work()
-        runs.append({"seconds": time.perf_counter() - started})
-    return shown(runs), result
+        runs.append(time.perf_counter() - started)
+    return statistics.median(runs), result
+
+
+def measure(
+    uri: str, metric: str, contender: str, query_counts: list[int], rounds: int
+) -> dict[str, float]:
+    """The seconds for each count of queries and for the `graph`, and its `wrong` rows."""
+    rows, figures = vectors_of(uri), {}
+    order = np.random.default_rng(1).permutation(len(rows))
+    if contender == "torch":
+        import torch
+
+        join, start = partial(torch_graph, uri, metric), torch.eye(64, device="cuda").half()
+        (start @ start).topk(_K).indices.cpu()  # loads the kernels
+    else:
+        join = partial(our_graph, uri, metric, contender)
+        search = partial(
+            lance_cuvs.nearest_exact, uri, "vector", metric_type=metric, backend=contender
+        )
+        search(rows[:1000])  # loads the kernels
+        for count in query_counts:
+            figures[str(count)], _ = timed(partial(search, rows[order[:count]]), rounds)
+    figures["graph"], found = timed(join, rounds)
+    wrong = wrong_rows(rows, order[:_CHECKED], found[order[:_CHECKED]], metric)
+    return figures | {"wrong": wrong, "checked": _CHECKED}
 
 
 def main() -> None:
@@ -101,22 +126,9 @@ def main() -> None:
         f"copies-{n}": with_copies(workload, n) for n in args.copies
     }
     for name, uri in tables.items():
-        rows, metric = vectors_of(uri), workload.metric
-        order = np.random.default_rng(1).permutation(len(rows))
         for contender in args.contenders:
-            join = partial(torch_graph, uri, metric)
-            if contender != "torch":
-                join = partial(our_graph, uri, metric, contender)
-                search = partial(
-                    lance_cuvs.nearest_exact, uri, "vector", metric_type=metric, backend=contender
-                )
-                search(rows[:1000])  # loads the kernels
-                for count in args.queries:
-                    seconds, _ = timed(partial(search, rows[order[:count]]), args.rounds)
-                    print(name, contender, f"queries={count}", seconds, flush=True)
-            seconds, found = timed(join, args.rounds)
-            wrong = wrong_rows(rows, order[:_CHECKED], found[order[:_CHECKED]], metric)
-            print(name, contender, "graph", seconds, f"wrong={wrong}/{_CHECKED}", flush=True)
+            figures = measure(uri, workload.metric, contender, args.queries, args.rounds)
+            print(name, contender, shown([figures]), flush=True)
 
 
 if __name__ == "__main__":

@@ -47,10 +47,13 @@ def build_and_commit(
     return stages | {"commit": time.perf_counter() - started}
 
 
+def medians(runs: list[dict[str, float]]) -> dict[str, float]:
+    """The median of each figure that the first run has."""
+    return {name: statistics.median(run[name] for run in runs if name in run) for name in runs[0]}
+
+
 def shown(runs: list[dict[str, float]]) -> str:
-    """The runs' medians."""
-    medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
-    return " ".join(f"{name}={value:.4g}" for name, value in medians.items())
+    return " ".join(f"{name}={value:.4g}" for name, value in medians(runs).items())
 
 
 def build(workload: Workload, out: str, *, backend: str) -> Outcome:

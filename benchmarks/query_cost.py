@@ -1,4 +1,4 @@
-"""What a query costs at equal recall, for each index type, and the plot of that.
+"""What a query costs at equal recall, for each index type.
 
 Each type is built with its defaults. A query's cost is its CPU time among as many at once as there
 are cores, so Lance's own threads hide nothing.
@@ -25,7 +25,8 @@ from lance_cuvs.runtime.device import usable_cores
 
 RECALLS = (0.9, 0.95, 0.99)
 _FACTORS, _WIDTHS = (None, 2, 5, 10, 20), (10, 14, 20, 28, 40, 56, 80, 112, 160, 224, 320, 448)
-_LANCES = "Lance's "
+LANCES = "Lance's "
+INDEXES = [*INDEX_TYPES, f"{LANCES}IVF_HNSW_SQ"]
 
 
 class Searcher:
@@ -55,21 +56,24 @@ class Searcher:
         return self._costs[setting]
 
 
-def measure(workload: Workload, name: str, args: argparse.Namespace) -> dict:
+def measure(
+    workload: Workload, name: str, backend: str, partitions: int | None = None, queries: int = 500
+) -> dict:
+    """Build one of `INDEXES`, and find its cheapest search for each of `RECALLS`."""
     workload.drop_index()
-    index_type, started = name.removeprefix(_LANCES), time.perf_counter()
-    if name.startswith(_LANCES):
+    index_type, started = name.removeprefix(LANCES), time.perf_counter()
+    if name.startswith(LANCES):
         lance.dataset(workload.uri).create_index(
-            "vector", index_type, metric=workload.metric, num_partitions=args.partitions
+            "vector", index_type, metric=workload.metric, num_partitions=partitions
         )
     else:
         lance_cuvs.maintain_index(
-            workload.uri, index_type=index_type, metric_type=workload.metric, backend=args.backend,
-            num_partitions=args.partitions,
+            workload.uri, index_type=index_type, metric_type=workload.metric, backend=backend,
+            num_partitions=partitions,
             commit=lance.LanceDataset.commit_existing_index_segments,
         )  # fmt: skip
     figures = {"seconds": time.perf_counter() - started, "row_bytes": workload.index_bytes()}
-    searcher = Searcher(workload, args.queries)
+    searcher = Searcher(workload, queries)
     search, factors = SettingSearch(searcher), (None,) if "FLAT" in name else _FACTORS
     steps = probe_steps(lance_cuvs.describe_index(workload.uri).num_partitions)
     for target in RECALLS:
@@ -81,62 +85,41 @@ def measure(workload: Workload, name: str, args: argparse.Namespace) -> dict:
             best = search.cheapest_in_graphs(steps, factors, 10, reaches)
         else:
             best = search.cheapest(steps, factors, reaches)
-            steps = [each for each in steps if not best or 2 * each >= best.nprobes]
-        figures[str(target)] = best and best._asdict()
-    if index_type == "IVF_HNSW_SQ":
-        every = Searcher(workload, None)
-        searched = partial(curve_of, workload.uri, every.queries, every.hits)
-        curve = searched(_WIDTHS)
-        # Lance refuses an ef under k times the refine_factor.
-        refined = searched([ef for ef in _WIDTHS if ef >= 20], refine_factor=2)
-        figures["distances"] = {str(each): distances_for(curve, each) for each in (0.9, 0.95, 0.98)}
-        figures["distances"]["0.99, refined"] = distances_for(refined, 0.99)
+            steps = [each for each in steps if not best or 2 * each >= best.setting.nprobes]
+        figures[str(target)] = best and best.as_row()
     return figures
 
 
-def draw(results: dict[str, dict], path: Path) -> None:
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 4), layout="constrained")
-    axes = figure.subplots()
-    for name, figures in results.items():
-        costs = [(figures[str(each)] or {}).get("milliseconds", np.nan) for each in RECALLS]
-        style = "k:s" if name.startswith(_LANCES) else "-o" if has_graph(name) else "--^"
-        axes.plot(costs, style, label=name)
-    axes.set(xlabel="Recall@10", ylabel="CPU milliseconds a query", yscale="log")
-    axes.set_xticks(range(len(RECALLS)), map(str, RECALLS))
-    axes.set_yticks(ticks := [2, 5, 10, 20, 50, 100], map(str, ticks))
-    axes.minorticks_off()
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(frameon=False, loc="outside right center")
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
-        figure.savefig(path, metadata={"Date": None})
+def distances(workload: Workload) -> dict[str, float]:
+    """The distances that a search of the present graphs computes, for some recalls."""
+    every = Searcher(workload, None)
+    searched = partial(curve_of, workload.uri, every.queries, every.hits)
+    curve = searched(_WIDTHS)
+    # Lance refuses an ef under k times the refine_factor.
+    refined = searched([ef for ef in _WIDTHS if ef >= 20], refine_factor=2)
+    found = {str(each): distances_for(curve, each) for each in (0.9, 0.95, 0.98)}
+    return found | {"0.99, refined": distances_for(refined, 0.99)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.query_cost", description=__doc__)
     add = parser.add_argument
-    add("--folder", type=Path, required=True, help="keeps the datasets, and the figures so far")
+    add("--folder", type=Path, required=True, help="where to keep the datasets")
     add("--workload", choices=WORKLOADS, default="real")
-    add("--indexes", nargs="*", default=[*INDEX_TYPES, f"{_LANCES}IVF_HNSW_SQ"])
+    add("--indexes", nargs="*", default=INDEXES)
     add("--rows", type=int, help="fewer than the workload's")
     add("--partitions", type=int, help="instead of each type's default")
     add("--backend", default="jit")
     add("--queries", type=int, default=500)
-    add("--plot", type=Path)
     args = parser.parse_args()
     workload = replace(WORKLOADS[args.workload], folder=args.folder)
     workload = replace(workload, rows=args.rows or workload.rows)
-    kept = args.folder / f"query-cost-{args.workload}.json"
-    results = json.loads(kept.read_text()) if kept.exists() else {}
+    workload.ensure_written()
     for name in args.indexes:
-        workload.ensure_written()
-        results[name] = measure(workload, name, args)
-        kept.write_text(json.dumps(results))
-        print(name, json.dumps(results[name]), flush=True)
-    if args.plot:
-        draw(results, args.plot)
+        figures = measure(workload, name, args.backend, args.partitions, args.queries)
+        if name.endswith("IVF_HNSW_SQ"):
+            figures["distances"] = distances(workload)
+        print(name, json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":

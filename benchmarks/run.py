@@ -43,6 +43,7 @@ def timed_run(
     finalize: bool = False,
     memory: bool = False,
     refine_factor: int | None = None,
+    latencies: bool = True,
 ) -> dict[str, float]:
     figures: dict[str, float] = {}
     out = tempfile.mkdtemp(dir=workload.folder)
@@ -67,9 +68,10 @@ def timed_run(
             figures["finalize"] = time.perf_counter() - started
         if finalize and (outcome.finalizing or outcome.indexed):
             figures["recall"] = workload.recall()
-            figures["first_ms"] = workload.first_query_ms()
-            figures["warm_ms"] = workload.warm_query_ms()
             figures["row_bytes"] = workload.index_bytes()
+            if latencies:
+                figures["first_ms"] = workload.first_query_ms()
+                figures["warm_ms"] = workload.warm_query_ms()
             if refine_factor:
                 figures["refined_recall"] = workload.recall(refine_factor=refine_factor)
                 figures["refined_ms"] = workload.warm_query_ms(refine_factor=refine_factor)
