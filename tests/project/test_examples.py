@@ -18,7 +18,7 @@ from lance_cuvs.cli import app
 from samples import blobs, write
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def python_in(page):
@@ -62,10 +62,10 @@ def test_building_and_searching_from_lance_and_lancedb(follow):
     assert_indexed("IVF_RQ")
 
 
-def test_choosing_search_codes_and_then_hnsw(follow):
+def test_choosing_hnsw_and_then_search_codes(follow):
     write("example.lance", blobs(2100, 16), mode="overwrite")  # search codes take the CPU longer
     for block, index_type in zip(
-        python_in("docs/choose.md"), ["IVF_PQ", "IVF_HNSW_SQ"], strict=True
+        python_in("docs/choose.md"), ["IVF_HNSW_SQ", "IVF_PQ"], strict=True
     ):
         follow(block)
         assert_indexed(index_type, 2100)
@@ -74,12 +74,13 @@ def test_choosing_search_codes_and_then_hnsw(follow):
 def test_keeping_it_healthy(follow):
     dataset = lance.dataset("example.lance")
     dataset.insert(dataset.head(50))
-    nightly, locking, measuring, by_steps = python_in("docs/upkeep.md")
+    nightly, locking, by_steps = python_in("docs/upkeep.md")
+    (measuring,), (every_table,) = python_in("docs/recall.md"), python_in("docs/schedule.md")
     assert follow(nightly) == "update 50 of the rows are unindexed\n"
-    for block in (locking, by_steps):
+    for block in (locking, by_steps, every_table):
         follow("dataset.insert(dataset.head(50))", block)
     assert "milliseconds" in follow(measuring.replace("nprobes=", "num_queries=20, nprobes="))
-    assert_indexed("IVF_RQ", 10_150)
+    assert_indexed("IVF_RQ", 10_200)
 
 
 def test_exact_neighbours_and_removing_near_duplicates(follow):
@@ -112,7 +113,7 @@ def test_an_artifact_becomes_an_index(follow, way):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_command_line_parses(page):
     for line in re.findall(
-        r"(?:^|`)lance-cuvs (?!builds)([a-z]+ [^`#\n]+)", page.read_text(), re.M
+        r"(?:^|`)lance-cuvs (?!builds|only)([a-z]+ [^`#\n]+)", page.read_text(), re.M
     ):
         command, words = typer.main.get_command(app), shlex.split(line)
         while hasattr(command, "commands"):
@@ -123,6 +124,32 @@ def test_every_command_line_parses(page):
 def test_the_reference_names_all_that_is_public():
     text = (ROOT / "docs/reference.md").read_text()
     assert [name for name in lance_cuvs.__all__ if f"`{name}`" not in text] == []
+    in_full = re.findall(r"^::: lance_cuvs\.(\w+)", (ROOT / "docs/api.md").read_text(), re.M)
+    assert set(in_full) == {
+        name for name in lance_cuvs.__all__ if not name.endswith(("Error", "Warning"))
+    }
+
+
+@pytest.mark.parametrize("name", ["Dockerfile", "cronjob.yaml"])
+def test_the_manual_shows_the_files_for_deploying_as_they_are(name):
+    assert (ROOT / "deploy" / name).read_text() in (ROOT / "docs/schedule.md").read_text()
+
+
+def test_the_cronjob_fits_kubernetes_schema():
+    validate = pytest.importorskip("kubernetes_validate").validate
+    manifest = pytest.importorskip("yaml").safe_load((ROOT / "deploy/cronjob.yaml").read_text())
+    assert validate(manifest, "1.34", strict=True)
+
+
+def test_the_crontabs_line_runs_with_crons_environment(tmp_path):
+    line = re.search(r"^0 2 \* \* \* (.*)", (ROOT / "docs/schedule.md").read_text(), re.M)[1]
+    line = line.replace("/tmp/", f"{tmp_path}/").replace("/opt/venv", sys.prefix)
+    write(tmp_path / "db/docs.lance", blobs(1000, 16))
+    settings = {"HOME": str(tmp_path), "PATH": "/usr/bin:/bin", "LANCE_CUVS_BACKEND": "cpu"}
+    subprocess.run(
+        line.replace("/data/lancedb", "db"), shell=True, cwd=tmp_path, env=settings, check=True
+    )
+    assert "docs (vector): Built vector_idx" in (tmp_path / "lance-cuvs.log").read_text()
 
 
 def test_the_demo_finds_its_query(tmp_path):
