@@ -1,10 +1,10 @@
-# `pixi run site` builds dist/site. Any warning, such as a dead link, fails it.
+# For Zensical, which `pixi run site` runs. Any warning, such as a dead link, fails it.
 site_name: lance-cuvs
 site_description: Build Lance vector indexes on the GPU
+docs_dir: dist/pages
 site_dir: dist/site
 strict: true
 use_directory_urls: false
-hooks: [tools/site_hooks.py]
 
 nav:
   - index.md
@@ -39,7 +39,6 @@ validation:
   anchors: warn
 
 theme:
-  name: material
   font: false  # or every page would call a font server
   features: [content.code.copy, navigation.sections]
 
