@@ -1,5 +1,6 @@
 """The manual's Python and the examples run as they are written."""
 
+import inspect
 import re
 import shlex
 import subprocess
@@ -128,6 +129,17 @@ def test_the_reference_names_all_that_is_public():
     assert set(in_full) == {
         name for name in lance_cuvs.__all__ if not name.endswith(("Error", "Warning"))
     }
+
+
+@pytest.mark.parametrize("name", lance_cuvs.__all__)
+def test_a_docstring_describes_only_arguments_that_exist(name):
+    """The site's build only warns of this."""
+    public = getattr(lance_cuvs, name)
+    assert inspect.getdoc(public)
+    for each in [public, *filter(inspect.isfunction, vars(public).values())]:
+        if section := re.search(r"^Args:\n((?: .*\n?)+)", inspect.getdoc(each) or "", re.M):
+            described = re.findall(r"^    (\S[^:]*):", section[1], re.M)
+            assert set(described) <= inspect.signature(each).parameters.keys()
 
 
 @pytest.mark.parametrize("name", ["Dockerfile", "cronjob.yaml"])
