@@ -5,9 +5,10 @@ docs_dir: dist/pages
 site_dir: dist/site
 strict: true
 use_directory_urls: false
+extra_css: [site.css]
 
 nav:
-  - index.md
+  - Home: index.md
   - Start:
       - install.md
       - upkeep.md

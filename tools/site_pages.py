@@ -23,11 +23,13 @@ PAGES = {
 }
 _LINK = re.compile(r"(?<=\]\()(?!https:)[^)#]+")
 _COMMANDS = "<!-- commands -->"
+_STYLE = ".md-grid { max-width: 76rem; }\n"  # room for code of 100 columns
 
 
 def main() -> None:
     shutil.rmtree(GATHERED, ignore_errors=True)
     GATHERED.mkdir(parents=True)
+    (GATHERED / "site.css").write_text(_STYLE)
     for page in [*PAGES, *DOCS.glob("*.md")]:
         (GATHERED / _address(page)).write_text(_for_the_site(page))
 

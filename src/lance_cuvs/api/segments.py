@@ -146,8 +146,8 @@ def update_segment(
     Args:
         column: The index's column, where the dataset has several vector indexes.
         name: The index's name, where its column has several.
-        max_segments: 1 to 3; graphs keep to 2. With 1 searches are quickest, but each update
-            rewrites every code.
+        max_segments: From 1 to 3, the default; graphs keep to 2. With 1 searches are quickest, but
+            each update rewrites every code.
         earlier: An update that could not be committed. Its rows are not encoded again where they
             are unchanged. Discard it afterwards.
     """
