@@ -109,7 +109,7 @@ class Manual:
         header = [f"One {self._host['gpu']}, {self._host['cores']} cores", "lance-cuvs"]
         ours, torch = (rounded(self._runs[f"exact/{name}"]["graph"]) for name in ("jit", "torch"))
         return table([*header, "Plain cuVS, finalized by Lance", "Lance's own build"], rows) + (
-            f"\n\nThe exact 10 neighbours of each of those million embeddings take **{ours} s**; "
+            f"\n\nThe exact 10 neighbours of each of the million embeddings take **{ours} s**; "
             f"torch takes {torch} s in inexact float16."
         )
 

@@ -7,10 +7,13 @@ spec:
   concurrencyPolicy: Forbid
   jobTemplate:
     spec:
+      activeDeadlineSeconds: 72000  # or one pod that hangs would forbid every later night
       backoffLimit: 1
       template:
         spec:
           restartPolicy: Never
+          tolerations:
+            - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
           containers:
             - name: index
               image: lance-cuvs  # the name that you pushed it under

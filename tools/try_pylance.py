@@ -167,6 +167,7 @@ def main() -> int:
         )
     if status == 0 and tried.split(".")[0] != pinned.split(".")[0]:
         print(f"\nTo allow pylance {tried}, change its bounds in {PINS}.")
+        return 3 if args.pylance == "newest" else 0  # or the scheduled run would tell nobody
     return status
 
 

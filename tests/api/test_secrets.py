@@ -66,10 +66,14 @@ def test_a_secret_in_the_environment_is_hidden_whatever_its_cloud(monkeypatch, n
 
 
 def test_other_programs_settings_do_not_blot_out_a_message(monkeypatch):
-    settings = {"GIT_AUTHOR_NAME": "somebody", "TOKENIZERS_CACHE": "/var/cache", "SORT_KEY": "id"}
+    settings = {
+        "GIT_AUTHOR_NAME": "somebody",
+        "TOKENIZERS_CACHE": "/var/cache",
+        "SORT_KEY": "vector_idx",
+    }
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
-    text = "No column id in /var/cache/somebody"
+    text = "No vector_idx in /var/cache/somebody"
     assert storage.redacted(text, None) == text
 
 

@@ -4,9 +4,12 @@
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import lance
+import lance_namespace
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -43,7 +46,7 @@ def test_every_column_is_built_and_then_only_what_has_changed(db):
         "docs (title): Built title_idx (IVF_FLAT, Cosine, 900 rows)",
         "docs (body): Built body_idx (IVF_FLAT, Cosine, 900 rows)",
         "images (vector): Built vector_idx (IVF_FLAT, Cosine, 900 rows)",
-        "users: Nothing to do, as the table has no column of fixed-size vectors.",
+        "users: Skipped, as the table has no vector column.",
     ]
     write("db/images.lance", mode="append")
     assert "images (vector): Would update" in db("index db --all --dry-run").out
@@ -63,7 +66,7 @@ def test_an_existing_index_keeps_its_metric_and_without_rebuild_its_type(db):
     db("index db/docs.lance --column body --metric dot --index-type IVF_SQ --name mine")
     db(f"index db --all --metric cosine --num-partitions 3 {FLAT}")
     assert indexes("docs") == {"mine": ("IVF_SQ", "DOT"), "title_idx": ("IVF_FLAT", "COSINE")}
-    db(f"index db --all --metric l2 --rebuild {FLAT}")
+    assert "keeps the metric Dot" in db(f"index db --all --metric l2 --rebuild {FLAT}").err
     assert indexes("docs") == {"mine": ("IVF_FLAT", "DOT"), "title_idx": ("IVF_FLAT", "COSINE")}
 
 
@@ -73,15 +76,64 @@ def test_bits_multivectors_and_nested_columns_are_covered_with_their_own_metrics
         "bits": vector_array(np.packbits(vectors() > 0, axis=1)),
         "tokens": pa.ListArray.from_arrays(np.arange(ROWS + 1, dtype=np.int32), floats),
         "meta": pa.StructArray.from_arrays([floats], ["a.b"]),
-        "plain": vectors().tolist(),
     }
     lance.write_dataset(pa.table(columns), "db/mixed.lance")
-    cli(f"index db --all --metric dot {FLAT}")
-    assert lance_cuvs.describe_columns("db/mixed.lance") == [
-        lance_cuvs.ColumnDescription("bits", "Hamming", {"bits_idx": "Hamming"}),
-        lance_cuvs.ColumnDescription("tokens", "Cosine", {"tokens_idx": "Cosine"}),
-        lance_cuvs.ColumnDescription("meta.`a.b`", None, {"meta.`a.b`_idx": "Dot"}),
-    ]
+    cli("index db --all --metric dot --index-type IVF_HNSW_SQ")
+    assert indexes("mixed") == {
+        "bits_idx": ("IVF_HNSW_FLAT", "HAMMING"),
+        "tokens_idx": ("IVF_HNSW_SQ", "COSINE"),
+        "meta.`a.b`_idx": ("IVF_HNSW_SQ", "DOT"),
+    }
+
+
+def test_lists_that_cannot_be_indexed_are_named_with_the_remedy(cli):
+    columns = {"plain": vectors().tolist(), "ints": vector_array(vectors().astype(np.int8))}
+    dataset = lance.write_dataset(pa.table(columns), "db/pandas.lance")
+    for command in ("index db --all", "status db --all --check"):
+        plain, ints = cli(command).out.splitlines()
+        assert plain.startswith("pandas (plain): Skipped") and "convert it to" in ints
+        assert "alter_columns" in cli(f"{command} --column plain", status=1).out
+    exec(plain[plain.index("dataset.alter") :], {"dataset": dataset, "pa": pa})
+    assert "pandas (plain): Built" in cli("index db --all").out
+
+
+@pytest.mark.parametrize(("rows", "is_indexed"), [(0, False), (255, False), (256, True)])
+def test_the_check_is_content_after_a_run_however_small_a_table_is(cli, rows, is_indexed):
+    lance.write_dataset(lance.dataset("d.lance").to_table().slice(0, rows), "db/small.lance")
+    cli("status db --all --check", status=3 * is_indexed)
+    assert cli("status db/small.lance --check --json", status=3).document["unindexed_rows"] == rows
+    cli("index db --all")
+    cli("status db --all --check")
+    assert bool(indexes("small")) == is_indexed
+
+
+@pytest.mark.parametrize("name", ["döcs 文", "a%20b", "a#b", "a`b", "a$b"])
+def test_a_table_may_have_any_name(cli, name):
+    write(f"db/{name}.lance")
+    cli(f"index db --all {FLAT}")
+    assert indexes(name)
+
+
+def test_a_listing_that_one_table_spoils_stops_no_other(db, monkeypatch):
+    """As when one table's folder cannot be read, which root cannot bring about."""
+
+    def list_tables(*_):
+        raise lance_namespace.PermissionDeniedError("of one folder")
+
+    monkeypatch.setattr("lance.namespace.DirectoryNamespace.list_tables", list_tables)
+    db(f"index db --all {FLAT}")
+    assert indexes("images")
+
+
+def test_a_mistyped_option_fails_on_the_first_night_even_if_no_index_is_new(db):
+    db(f"index db --all {FLAT}")
+    assert "'cosin'" in db("index db --all --metric cosin", status=1).out
+
+
+def test_a_closed_pipe_stops_no_table(db):
+    command = f"{sys.executable} -m lance_cuvs index db --all -v {FLAT} 2>&1 | true"
+    subprocess.run(["bash", "-o", "pipefail", "-c", command], check=True)
+    assert indexes("images")
 
 
 @pytest.mark.filterwarnings("ignore::lance_cuvs.ExistingIndexWarning")
@@ -112,9 +164,9 @@ def test_a_table_that_fails_has_its_line_and_stops_no_other(broken):
     assert [line.split(": ")[1][:5] for line in outcome.out.splitlines()] == [
         *["error"] * 3,
         *["Built"] * 3,
-        "Nothi",
+        "Skipp",
     ]
-    assert outcome.err == "error: 3 of 7 failed, in a-garbled, b-lost, c-no-data.\n"
+    assert outcome.err == "error: failed for a-garbled, b-lost, c-no-data.\n"
     assert indexes("images")
 
     outcome = broken("index db --all --json", status=1)
@@ -167,7 +219,7 @@ def test_all_of_one_table_is_its_columns(db, tmp_path, place):
 
 def test_the_check_exits_with_3_until_every_index_is_current(db):
     before = digest_of("db")
-    assert db("status db --all").out.splitlines()[0] == "docs (title): build, as there is no index."
+    assert db("status db --all").out.startswith("docs (title): Needs a build, as there is no")
     db("status db --all --check", status=3)
     db("status db/images.lance", status=1)
     assert db("status db/images.lance --check --json", status=3).document["advice"] == "build"

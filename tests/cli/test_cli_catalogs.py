@@ -100,7 +100,7 @@ def test_commits_go_through_the_catalog_and_a_refused_namespace_stops_no_other(
     catalog = flags(f"{__name__}.Counting", properties | {"token": "sesame-1234"})
     outcome = cli(f"index --all {catalog} {FLAT}", status=1)
     assert outcome.out.splitlines()[-2:] == [
-        "team.planned: Nothing to do, as the table has no data yet.",
+        "team.planned: Skipped, as the table has no data yet.",
         "team.old: error: Could not list the tables of 'team.old': not with the token ***",
     ]
     assert indexed(datasets) == {"top", "team.docs"} and Counting.commits == 2
@@ -129,6 +129,52 @@ def test_a_night_on_a_store_with_the_catalogs_credentials(cli, s3, tmp_path, way
         cli(f"status --all --check {catalog}")
     text = "".join(each.out + each.err for each in said)
     assert SECRET_KEY not in text and ACCESS_KEY not in text
+
+
+class Expiring(DirectoryNamespace):
+    """A catalog whose token stops working, and that then quotes it."""
+
+    has_expired = False
+
+    def list_table_versions(self, request):
+        if Expiring.has_expired:
+            raise lance_namespace.UnauthenticatedError("sesame-1234 has expired")
+        return super().list_table_versions(request)
+
+
+def test_no_error_of_an_opened_table_quotes_the_catalogs_token(cli, tmp_path, monkeypatch):
+    fill(properties := {"root": str(tmp_path / "lake"), **VERSIONED})
+    token = {"header.Authorization": "Bearer sesame-1234"}
+    catalog = lance_cuvs.Catalog(f"{__name__}.Expiring", properties | token)
+    dataset = catalog.open("top")
+    monkeypatch.setattr(Expiring, "has_expired", True)
+    for call in (
+        lambda: catalog.open("top"),
+        lambda: lance_cuvs.maintain_index(dataset, commit=print),
+    ):
+        with pytest.raises(lance_cuvs.StorageError, match=r"\*\*\* has expired"):
+            call()
+
+
+def test_a_token_without_its_quotes_is_not_taken_for_a_name(cli):
+    line = "index --all --namespace dir --namespace-option header.Authorization=Bearer sesame"
+    said = cli(line, status=2).err
+    assert "put quotes" in said and "sesame" not in said
+
+
+def test_wrong_keys_are_named_at_the_start_of_the_error(cli, s3, tmp_path):
+    options = s3.options | {"aws_access_key_id": "dummy-unknown-id", "client_max_retries": "0"}
+    typed = [f"--storage-option={key}={value}" for key, value in options.items()]
+    said = cli(f"index {s3.uri(tmp_path.name)} --all", *typed, status=1).err
+    assert "(the store says InvalidAccessKeyId)" in said[:120] and "dummy-unknown-id" not in said
+
+
+def test_a_table_on_a_store_may_have_a_name_that_a_url_escapes(cli, s3, tmp_path):
+    uri = s3.uri(f"{tmp_path.name}/d%C3%B6cs%20%231.lance")
+    dataset = lance.write_dataset(lance.dataset("d.lance"), uri, storage_options=s3.options)
+    typed = [f"--storage-option={key}={value}" for key, value in s3.options.items()]
+    cli(f"index {s3.uri(tmp_path.name)} --all {FLAT}", *typed)
+    assert indexed({"it": dataset})
 
 
 def test_tune_prints_a_command_that_goes_through_the_catalog(cli, tmp_path):

@@ -157,10 +157,9 @@ def test_the_crontabs_line_runs_with_crons_environment(tmp_path):
     line = re.search(r"^0 2 \* \* \* (.*)", (ROOT / "docs/schedule.md").read_text(), re.M)[1]
     line = line.replace("/tmp/", f"{tmp_path}/").replace("/opt/venv", sys.prefix)
     write(tmp_path / "db/docs.lance", blobs(1000, 16))
-    settings = {"HOME": str(tmp_path), "PATH": "/usr/bin:/bin", "LANCE_CUVS_BACKEND": "cpu"}
-    subprocess.run(
-        line.replace("/data/lancedb", "db"), shell=True, cwd=tmp_path, env=settings, check=True
-    )
+    (tmp_path / "lance-cuvs.env").write_text("DATABASE=db\nexport LANCE_CUVS_BACKEND=cpu\n")
+    settings = {"HOME": str(tmp_path), "PATH": "/usr/bin:/bin"}
+    assert subprocess.check_output(line, shell=True, cwd=tmp_path, env=settings) == b""
     assert "docs (vector): Built vector_idx" in (tmp_path / "lance-cuvs.log").read_text()
 
 

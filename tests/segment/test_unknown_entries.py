@@ -66,11 +66,18 @@ def test_every_way_to_rewrite_it_is_refused_until_it_is_dropped(tmp_path, unknow
     assert maintain(index_type="IVF_FLAT").action == "build"
 
 
+def test_no_second_index_is_built_beside_one_that_pylance_hides(tmp_path):
+    dataset = audits.create(tmp_path)
+    commit_with(dataset, CHANGES["version 9 of"])
+    with pytest.raises(InvalidSegmentError, match=f"{audits.NAME!r} has version 9"):
+        lance_cuvs.maintain_index(dataset, name="another", commit=pytest.fail, backend="cpu")
+
+
 def assert_refused_only_by_its_name(dataset):
     commit_with(dataset, CHANGES["metadata"])
-    require_known_entries(Snapshot.open(dataset, None), "another")
+    require_known_entries(Snapshot.open(dataset, None), "another", 1)
     with pytest.raises(InvalidSegmentError, match="has metadata"):
-        require_known_entries(Snapshot.open(dataset, None), audits.NAME)
+        require_known_entries(Snapshot.open(dataset, None), audits.NAME, 1)
 
 
 @pytest.mark.parametrize("place", ["old names", "branch", "clone"])
@@ -105,5 +112,5 @@ def test_all_that_lance_writes_by_itself_is_known(tmp_path, index_type):
     dataset.create_index("v", index_type, name="theirs", num_partitions=1, metric="dot", **sizes)
     dataset.insert({"v": vectors[:10]})
     dataset.optimize.optimize_indices()
-    require_known_entries(Snapshot.open(dataset, None), "theirs")
+    require_known_entries(Snapshot.open(dataset, None), "theirs", 0)
     assert dataset.describe_indices()[0].num_rows_indexed == 310

@@ -6,6 +6,7 @@ import csv
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import quote
 
 import lance
 import lance_namespace
@@ -13,7 +14,9 @@ from lance_namespace import DescribeTableRequest, ListNamespacesRequest, ListTab
 
 from lance_cuvs.lance_io import storage
 from lance_cuvs.lance_io.internals import Namespace
-from lance_cuvs.lance_io.source.access import Access
+from lance_cuvs.lance_io.source import Snapshot
+from lance_cuvs.lance_io.source.access import CATALOG_OPTIONS, Access
+from lance_cuvs.lance_io.source.missing import TABLE_SUFFIX, tables_in
 from lance_cuvs.runtime.errors import InvalidArgumentError, LanceCuvsError, StorageError
 
 _STORAGE = "storage."
@@ -47,15 +50,23 @@ class Catalog:
             for key, value in options.items()
             if key.startswith(_STORAGE)
         }
+        self._root = None
         if impl == "dir" and "root" in options:
-            options["root"] = _root(options["root"])
+            self._root = options["root"] = _root(options["root"])
             options |= {_STORAGE + key: value for key, value in self._storage_options.items()}
         with self._asking("connect to the catalog"):
             self._client = _connect(impl, options)
+        setattr(self._client, CATALOG_OPTIONS, options)
 
     def tables(self, namespace: str = "") -> list[str]:
         """Return the whole names of the tables directly in a namespace; by default, at the top."""
-        return self._listed("tables", self._client.list_tables, ListTablesRequest, namespace)
+        try:
+            return self._listed("tables", self._client.list_tables, ListTablesRequest, namespace)
+        except StorageError:
+            # Lance's directory catalog lists nothing if one table's folder cannot be read.
+            if namespace or not (names := self._folders()):
+                raise
+            return [_name([each]) for each in names]
 
     def namespaces(self, namespace: str = "") -> list[str]:
         """Return the whole names of the namespaces directly in one; by default, at the top."""
@@ -65,8 +76,16 @@ class Catalog:
     def open(self, table: str) -> lance.LanceDataset | None:
         """Open a table's latest version. Return None if it was declared, and never written."""
         table_id = _parts(table)
-        with self._asking(f"look up the table {table!r}"):
-            found = self._describe(table, DescribeTableRequest(id=table_id))
+        try:
+            with self._asking(f"look up the table {table!r}"):
+                found = self._describe(table, DescribeTableRequest(id=table_id))
+        except InvalidArgumentError:
+            # It also lists, and then cannot find, a table whose name a URL would escape.
+            if not (self._root and len(table_id) == 1 and table in self.tables()):
+                raise
+            folder = table_id[0] + TABLE_SUFFIX
+            uri = storage.joined(self._root, folder if self._root[0] == "/" else quote(folder))
+            return Snapshot.open(uri, self._storage_options).dataset
         access = Access(
             self._storage_options | (found.storage_options or {}),
             namespace=Namespace(self._client, table_id, found.managed_versioning is True),
@@ -79,6 +98,14 @@ class Catalog:
                 return None
         place = storage.shown(found.location or "no location")
         raise StorageError(f"The catalog has the table {table!r} at {place}, but none is there.")
+
+    def _folders(self) -> list[str]:
+        if self._root is None:
+            return []
+        return [
+            name.removesuffix(TABLE_SUFFIX)
+            for name in tables_in(self._root, Access(self._storage_options))
+        ]
 
     def _describe(self, table: str, request: DescribeTableRequest) -> Any:
         try:

@@ -2,45 +2,60 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 from lance_cuvs.index.health import IndexDescription, describe
 from lance_cuvs.index.opened import OpenIndex, vector_indexes
-from lance_cuvs.lance_io.source import Dataset, Snapshot
-from lance_cuvs.lance_io.source.column import vector_columns
+from lance_cuvs.lance_io.source import Dataset, Snapshot, Source
+from lance_cuvs.lance_io.source.column import likely_vectors
 from lance_cuvs.model.trained import IvfTrainingOutput
+from lance_cuvs.runtime.errors import InvalidColumnError
+from lance_cuvs.training.choice import FEWEST_ROWS
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ColumnDescription:
-    """A vector column of a table."""
+    """A column of vectors, or of lists that may be meant as vectors."""
 
     column: str
     """The column's name, as the other calls take it."""
-    only_metric: str | None = None
-    """`Cosine` for multivectors, and `Hamming` for bits. None where there is a choice."""
-    indexes: dict[str, str | None] = field(default_factory=dict)
-    """The metric of each of the column's vector indexes, by name. An old one may not say."""
+    indexes: list[str]
+    """The names of its vector indexes."""
+    rows: int
+    """The table's rows, with or without a vector."""
+    too_few_rows: bool = False
+    """Whether the table is still too small for an index with the default arguments."""
+    fault: str | None = None
+    """Why the column cannot be indexed as it is, and what to do about that."""
 
 
 def describe_columns(
     dataset: Dataset, *, storage_options: dict[str, str] | None = None
 ) -> list[ColumnDescription]:
-    """List the columns that can have a vector index, or that have one. It reads only the manifest.
+    """List a table's vector columns, with their indexes.
 
     Args:
         dataset: A path or URI, an open dataset or a LanceDB table.
         storage_options: For an object store, as in Lance.
     """
     snapshot = Snapshot.open(dataset, storage_options)
-    found = {
-        each.path: ColumnDescription(each.path, each.only_metric and each.only_metric.value)
-        for each in vector_columns(snapshot.dataset.lance_schema)
-    }
+    indexes = {each.path: list[str]() for each in likely_vectors(snapshot.dataset.lance_schema)}
     for index, path in vector_indexes(snapshot):
-        described = found.setdefault(path, ColumnDescription(path))
-        described.indexes[index.name] = index.metric and index.metric.value
-    return list(found.values())
+        indexes.setdefault(path, []).append(index.name)
+    with snapshot.reading():
+        rows = snapshot.dataset.count_rows()
+    found = []
+    for path, names in indexes.items():
+        described = ColumnDescription(column=path, indexes=names, rows=rows)
+        try:
+            source = Source.open(snapshot, path)
+        except InvalidColumnError as error:
+            found.append(replace(described, fault=str(error)))
+        else:
+            fewest = 1 if source.column.is_binary else FEWEST_ROWS
+            is_small = rows < fewest and source.num_vectors < fewest
+            found.append(replace(described, too_few_rows=is_small))
+    return found
 
 
 def describe_index(

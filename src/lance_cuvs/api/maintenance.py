@@ -29,7 +29,7 @@ from lance_cuvs.lance_io.source.snapshot import latest_copy, move_to_latest
 from lance_cuvs.model.spec import IndexSpec
 from lance_cuvs.model.trained import IvfTrainingOutput
 from lance_cuvs.runtime.arguments import boolean, share, whole_number
-from lance_cuvs.runtime.errors import InvalidArgumentError, UsageError
+from lance_cuvs.runtime.errors import ExistingIndexWarning, InvalidArgumentError, UsageError, warn
 from lance_cuvs.runtime.progress import Progress, reporting
 from lance_cuvs.training.search_codes.training import FEWEST_QUERIES
 
@@ -42,6 +42,7 @@ def maintain_index(
     name: str | None = None,
     rebuild: bool = False,
     rebuild_if_needed: bool = False,
+    as_defaults: bool = False,
     max_segments: int = MAX_SEGMENTS,
     dry_run: bool = False,
     model: IvfTrainingOutput | str | os.PathLike[str] | None = None,
@@ -106,6 +107,9 @@ def maintain_index(
         rebuild: Train a new model, and replace the column's index.
         rebuild_if_needed: Do so when `describe_index` advises it, or when an update is below
             `min_recall`.
+        as_defaults: For a call that serves many tables. An existing index keeps its metric, and
+            without `rebuild` its type and sizes, whatever the arguments say. Multivectors and bits
+            get the metric and the codes that they can have.
         max_segments: As for `update_segment`.
         dry_run: Decide and check, but write nothing.
         model: A model to use instead of training one, or the place of a saved one.
@@ -158,6 +162,9 @@ def maintain_index(
     indexed = _indexed_column(snapshot, name)
     part = Source.open(snapshot, indexed if column is None else column, fragment_ids=fragment_ids)
     source = part.whole()
+    if boolean("as_defaults", as_defaults):
+        spec = _taken_as_defaults(spec, IndexTarget.find(source, name), rebuild=rebuild)
+        build = replace(build, spec=spec)
     if gate:  # whatever would stop the measuring is refused now, and not after a build
         gate.asked.check(source)
         built = model or spec.resolve(IndexTarget.find(source, name).defaults, source.column)
@@ -205,6 +212,20 @@ def _indexed_column(snapshot: Snapshot, name: str | None) -> str | None:
         path for each, path in vector_indexes(snapshot) if name is None or each.name == str(name)
     }
     return columns.pop() if len(columns) == 1 else None
+
+
+def _taken_as_defaults(asked: IndexSpec, target: IndexTarget, *, rebuild: bool) -> IndexSpec:
+    spec = asked.for_column(target.source.column)
+    if target.live is None:
+        return spec
+    kept = target.live.entry.metric
+    if rebuild and kept and spec.metric_type not in (None, kept):
+        warn(
+            ExistingIndexWarning,
+            f"The index {target.name!r} keeps the metric {kept}, which its searches use. To change "
+            f"that to {spec.metric_type}, rebuild it by itself.",
+        )
+    return replace(spec if rebuild else spec.only_training(), metric_type=kept)
 
 
 def _with_training_queries(

@@ -81,5 +81,8 @@ def _choose(request: Request, shape: ModelShape | SearchShape, cpu_seconds: floa
         raise one_error(passed_over)
     request.allowed(found)
     # Attributed to this line, so that by default a program sees it once and not for each call.
-    warnings.warn(f"Running on the CPU. {one_error(passed_over)}", FallbackWarning, stacklevel=1)
+    message = (
+        f'Running on the CPU. {one_error(passed_over)} If you want the CPU, pass backend="cpu".'
+    )
+    warnings.warn(message, FallbackWarning, stacklevel=1)
     return Choice(CpuBackend(), [CPU], passed_over)

@@ -4,6 +4,7 @@ Lance, Arrow and NumPy take most of a second to import, which `--help` should no
 that declare commands import the library only inside them.
 """
 
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -63,6 +64,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if words in (["cache"], ["cache", "--json"]):
         words.insert(1, "show")
+    # Lance's warnings go straight to standard error, and can quote a server's reply with a token.
+    os.environ.setdefault("LANCE_LOG", "error")
     terminal = Terminal(words)
     try:
         return app(words, prog_name="lance-cuvs", standalone_mode=False, obj=terminal) or 0

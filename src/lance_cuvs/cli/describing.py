@@ -91,7 +91,8 @@ def index_summary(result: MaintenanceResult) -> str:
     rows = counted(result.indexed_rows, "row")
     recall = "" if result.recall is None else f", with recall {result.recall:.3f}"
     index = f"{result.name} ({model.index_type}, {model.metric_type}, {rows}{recall})"
-    return f"{_DONE[result.action]} {index} {_run(report)}, as {reason}."
+    run = _run(replace(report, resumed_rows=0))
+    return f"{_DONE[result.action]} {index} {run}, as {reason}."
 
 
 def coverage(indexed: int, unindexed: int, segments: int) -> dict[str, str | None]:

@@ -25,14 +25,10 @@ from lance_cuvs.cli.options import (
 from lance_cuvs.cli.results import Outcome, Result
 from lance_cuvs.cli.tables import All, Found, Named, Namespace, Sweep, Table, refuse_with_all
 from lance_cuvs.runtime.errors import StorageError
-from lance_cuvs.runtime.uris import joined
+from lance_cuvs.runtime.uris import canonical, joined
 from lance_cuvs.runtime.wording import search_settings
 
 _OF_ONE_TABLE = ("model", "ivf_centroids", "fragment_ids", "queries")
-_SHAPING = (
-    "index_type", "num_partitions", "target_partition_size", "num_sub_vectors", "num_bits", "m",
-    "ef_construction", "codes",
-)  # fmt: skip
 
 
 @dataclass
@@ -64,7 +60,12 @@ def index(
     ] = None,
     rebuild: Annotated[bool, Option("--rebuild", help="Replace the column's index.")] = False,
     rebuild_if_needed: Annotated[
-        bool, Option("--rebuild-if-needed", help="Replace it when the table has left it behind.")
+        bool,
+        Option("--rebuild-if-needed", help="Replace it when its model no longer fits the rows."),
+    ] = False,
+    as_defaults: Annotated[
+        bool,
+        Option("--as-defaults", help="Metric, type and sizes are for a new index, as with --all."),
     ] = False,
     max_segments: Annotated[
         int, option("N", "For updates; 1 is the quickest to search. [default: 3]", min=1, max=3)
@@ -99,6 +100,7 @@ def index(
     arguments = {
         "rebuild": rebuild,
         "rebuild_if_needed": rebuild_if_needed,
+        "as_defaults": as_defaults or every,
         "max_segments": max_segments,
         "dry_run": dry_run,
         "model": model,
@@ -120,27 +122,24 @@ def index(
     refuse_with_all(
         {"--name": name, **{option_name(each): arguments.get(each) for each in _OF_ONE_TABLE}}
     )
-    sweep = Sweep(lambda found: maintain(found.table, **_suited(arguments, found)), _idle, column)
-    return sweep.jobs(dataset, namespace, store.options)
+
+    def maintain_found(found: Found) -> Result:
+        own = {"column": found.subject.column, "name": found.subject.name}
+        if artifact_uri is not None:
+            own["artifact_uri"] = joined(artifact_uri, _folder_name(found))
+        return maintain(found.table, **arguments | own)
+
+    return Sweep(maintain_found, _idle, column).jobs(dataset, namespace, store.options)
 
 
-def _suited(arguments: dict[str, Any], found: Found) -> dict[str, Any]:
-    """Return the arguments of `--all` for one index, without those that would contradict it."""
-    table, column, name = found.subject
-    own = arguments | {"column": column, "name": name}
-    if name is not None or found.metric:
-        own["metric_type"] = found.metric
-    if name is not None and not own["rebuild"]:
-        own |= dict.fromkeys(_SHAPING)
-    if own["artifact_uri"] is not None:
-        # Flat and hashed, as a name may have any character, and a store may read escapes.
-        digest = hashlib.sha256(repr((table, column)).encode()).hexdigest()[:16]
-        own["artifact_uri"] = joined(own["artifact_uri"], digest)
-    return own
+def _folder_name(found: Found) -> str:
+    """Name a column's artifact by a hash, as its table's name may have any character."""
+    identity = canonical(found.table.uri), found.subject.column
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
 
 def _idle(reason: str) -> Result:
-    return Result({"action": "none", "reason": reason}, [], f"Nothing to do, as {reason}.")
+    return Result({"action": "none", "reason": reason}, [], f"Skipped, as {reason}")
 
 
 def _commit(dataset: Any, **options: Any) -> None:

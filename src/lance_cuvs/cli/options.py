@@ -19,6 +19,7 @@ from lance_cuvs.cli.results import Outcome
 from lance_cuvs.runtime.errors import InvalidArgumentError
 
 METRIC_FLAGS = ("--metric", "--metric-type", "--distance-type")
+_LOST_TOKEN = re.compile(r"authorization\s*=\s*(bearer|basic)\s*$", re.IGNORECASE)
 
 
 def option(metavar: str, description: str, *names: str, **settings: Any) -> Any:
@@ -45,6 +46,9 @@ def pairs(values: list[str] | None) -> list[str] | None:
     if not all(re.match(r"\s*[\w.-]+\s*=", value) for value in values or []):
         # What was typed may be a secret, so it is not repeated.
         raise typer.BadParameter("write each as KEY=VALUE, in one word")
+    if any(map(_LOST_TOKEN.search, values or [])):
+        # The token has become a word of its own, which would be repeated as a table's name.
+        raise typer.BadParameter('put quotes around the whole of "KEY=Bearer TOKEN"')
     return values
 
 
@@ -99,7 +103,7 @@ class Training(Group):
         option(
             "TYPE",
             "IVF_PQ, IVF_RQ, IVF_SQ or IVF_FLAT, or with graphs IVF_HNSW_SQ and so on; `index` "
-            "keeps the live one, or chooses from the data. [default: IVF_PQ]",
+            "keeps the live one, or chooses from the data. Other commands: [default: IVF_PQ]",
         ),
     ] = None
     metric_type: Annotated[
@@ -238,8 +242,8 @@ def command(function: Callable[..., Outcome]) -> Callable[..., int]:
     }
 
     def adapted(context: typer.Context, as_json: bool, verbose: bool, **values: Any) -> int:
-        if verbose and "progress" in values and not sys.stderr.isatty():
-            values["progress"] = False  # the log has the same lines
+        if (verbose or values.get("every")) and "progress" in values and not sys.stderr.isatty():
+            values["progress"] = False  # the log has these lines, each with its table
         for name, group in groups.items():
             values[name] = group(*map(values.pop, inspect.signature(group).parameters))
         return int(context.obj.run(lambda: function(**values), verbose=verbose))

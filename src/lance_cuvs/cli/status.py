@@ -18,7 +18,7 @@ from lance_cuvs.cli.measuring import (
 from lance_cuvs.cli.messages import option_name
 from lance_cuvs.cli.options import Backend, Column, Progress, Store, option
 from lance_cuvs.cli.results import NEEDS_UPKEEP, Outcome, Result, facts
-from lance_cuvs.cli.tables import All, Named, Namespace, Sweep, Table, refuse_with_all
+from lance_cuvs.cli.tables import All, Found, Named, Namespace, Sweep, Table, refuse_with_all
 from lance_cuvs.runtime.errors import ExistingIndexWarning, NoIndexError, QualityWarning, warn
 from lance_cuvs.runtime.uris import canonical
 from lance_cuvs.runtime.wording import counted, search_settings
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from lance_cuvs import IndexDescription
 
 _MOST_UNINDEXED, _NOISE = 0.01, 1.05
+_VERDICTS = {"none": "Up to date", "update": "Needs an update", "rebuild": "Needs a rebuild"}
 _COMMANDS = {"update": "lance-cuvs index", "rebuild": "lance-cuvs index --rebuild"}
 
 
@@ -74,26 +75,36 @@ def status(
                 result = _with_searches(result, table, index, target_recall, measuring)
         return result if check else replace(result, status=0)
 
+    def look_at_found(found: Found) -> Result:
+        # `index --all` would do nothing, so a monitor could never be content.
+        if found.column.too_few_rows and not found.column.indexes:
+            return _skipped(f"{counted(found.column.rows, 'row')} cannot train an index yet.")
+        return look_at(found.table, found.subject.column, found.subject.name)
+
     if not every:
         return look_at(namespace.table(dataset, store.options), column, name)
     refuse_with_all({"--name": name, "--queries": query_options.queries})
-    sweep = Sweep(lambda found: look_at(found.table, *found.subject[1:]), _skipped, column)
-    return sweep.jobs(dataset, namespace, store.options)
+    return Sweep(look_at_found, _skipped, column).jobs(dataset, namespace, store.options)
 
 
 def _skipped(reason: str) -> Result:
-    return Result({"advice": "none", "reason": reason}, [], f"none, as {reason}.")
+    return Result({"advice": "none", "reason": reason}, [], f"Skipped, as {reason}")
 
 
 def _missing(table: Table, column: str | None, message: str) -> Result:
+    columns = lance_cuvs.describe_columns(table.dataset, storage_options=table.storage_options)
+    rows = columns[0].rows if columns else 0
     document = {
         "dataset_uri": canonical(table.uri),
         "column": column,
         "name": None,
         "advice": "build",
         "reason": "there is no index",
+        "indexed_rows": 0,
+        "unindexed_rows": rows,
     }
-    return Result(document, [message], "build, as there is no index.", NEEDS_UPKEEP)
+    summary = f"Needs a build, as there is no index of its {counted(rows, 'row')}."
+    return Result(document, [message], summary, NEEDS_UPKEEP)
 
 
 def _described(table: Table, index: "IndexDescription") -> Result:
@@ -101,7 +112,7 @@ def _described(table: Table, index: "IndexDescription") -> Result:
         warn(ExistingIndexWarning, "Searches use only the oldest of this column's vector indexes.")
     uri, rows = canonical(table.uri), counted(index.indexed_rows, "row")
     summary = (
-        f"{index.advice}, as {index.reason}. {index.name} is {index.index_type}, "
+        f"{_VERDICTS[index.advice]}, as {index.reason}. {index.name} is {index.index_type}, "
         f"{index.metric_type}, with {rows}."
     )
     status = 0 if index.advice == "none" else NEEDS_UPKEEP

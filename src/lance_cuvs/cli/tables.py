@@ -10,11 +10,11 @@ from typer import Argument, Option
 import lance_cuvs
 from lance_cuvs.cli.options import as_dict, option, pairs
 from lance_cuvs.cli.results import Job, Outcome, Result, Subject
-from lance_cuvs.runtime.errors import InvalidArgumentError, UsageError
+from lance_cuvs.runtime.errors import InvalidArgumentError, InvalidColumnError, UsageError
 from lance_cuvs.runtime.uris import shown
 
 if TYPE_CHECKING:
-    from lance_cuvs import Catalog
+    from lance_cuvs import Catalog, ColumnDescription
 
 Named = Annotated[
     str | None,
@@ -83,8 +83,7 @@ class Found(NamedTuple):
 
     table: Table
     subject: Subject
-    metric: str | None
-    """The index's metric, or the only one that the column can have."""
+    column: "ColumnDescription"
 
 
 def refuse_with_all(arguments: Mapping[str, object]) -> None:
@@ -100,7 +99,7 @@ class Sweep:
 
     work: Callable[[Found], Result]
     skipped: Callable[[str], Result]
-    """Gives the result for a table with nothing to index, from the reason."""
+    """Gives the result for a table or a column that is passed over, from the reason."""
     column: str | None
 
     def jobs(self, name: str | None, namespace: Namespace, options: dict[str, str]) -> Outcome:
@@ -130,7 +129,7 @@ class Sweep:
 
     def _open(self, catalog: "Catalog", name: str) -> Outcome:
         if (dataset := catalog.open(name)) is None:
-            return [] if self.column else self.skipped("the table has no data yet")
+            return [] if self.column else self.skipped("the table has no data yet.")
         return self._in_table(name, Table(dataset))
 
     def _in_table(self, name: str, table: Table) -> Outcome:
@@ -139,12 +138,19 @@ class Sweep:
             exact = [each for each in columns if each.column == self.column]
             columns = exact or [c for c in columns if c.column.lower() == self.column.lower()]
         elif not columns:
-            return self.skipped("the table has no column of fixed-size vectors")
-        found = []
-        for each in columns:
-            indexes: Mapping[Any, str | None] = each.indexes or {None: each.only_metric}
-            found += [
-                Found(table, Subject(name, each.column, index), metric)
-                for index, metric in indexes.items()
-            ]
-        return [Job(each.subject, partial(self.work, each)) for each in found]
+            return self.skipped("the table has no vector column.")
+        found = (
+            Found(table, Subject(name, each.column, index), each)
+            for each in columns
+            for index in list[str | None](each.indexes) or [None]
+        )
+        return [Job(each.subject, partial(self._take, each)) for each in found]
+
+    def _take(self, found: Found) -> Result:
+        fault = found.column.fault
+        if fault is None or found.column.indexes:
+            return self.work(found)
+        if self.column is not None:
+            raise InvalidColumnError(fault)
+        # Such lists may not be meant as vectors, so they must not fail every night.
+        return self.skipped(f"it cannot be indexed as it is. {fault}")

@@ -89,8 +89,7 @@ class Terminal:
         documents = [each.document for each in self._done]
         failed = [each["table"] for each in documents if "error" in each]
         if failed:
-            tables = ", ".join(dict.fromkeys(failed))
-            self._notice(f"error: {len(failed):,} of {len(documents):,} failed, in {tables}.")
+            self._notice(f"error: failed for {', '.join(dict.fromkeys(failed))}.")
         status = 1 if failed else max(each.status for each in self._done)
         return Result({"results": documents, "failed": len(failed)}, [], status=status)
 
@@ -208,7 +207,11 @@ def _write(lines: Sequence[str], stream: TextIO) -> None:
     """Print lines, with control characters spelt out so that no terminal acts on them."""
     for line in lines:
         text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
-        print(text, file=stream, flush=True)
+        try:
+            print(text, file=stream, flush=True)
+        except BrokenPipeError:  # as after `| head`, which must not stop the other tables
+            with open(os.devnull, "w") as nothing:
+                os.dup2(nothing.fileno(), stream.fileno())
 
 
 @contextmanager

@@ -62,7 +62,7 @@ class IndexTarget:
     def require_writable(self) -> None:
         require_room(self.source.snapshot)
         with suppress(StorageError):  # the version may be cleaned up; the commit checks its own
-            require_known_entries(self.source.snapshot, self.name)
+            require_known_entries(self.source.snapshot, self.name, self.source.field_id)
 
     def check(self) -> None:
         """Refuse an index that cannot be written, and warn of indexes that hide the new one."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from lance_cuvs.graph.levels import LEAST_M, GraphParams
@@ -70,6 +70,18 @@ class IndexSpec:
     def given(self) -> dict[str, Any]:
         """Return the fields that are not open."""
         return {name: value for name, value in vars(self).items() if value is not None}
+
+    def for_column(self, column: VectorColumn) -> IndexSpec:
+        """Return this spec without the metric or the codes that the column cannot have."""
+        spec = replace(self, metric_type=column.only_metric or self.metric_type)
+        if not column.is_binary:
+            return spec
+        index_type = "IVF_HNSW_FLAT" if has_graph(self.index_type) else None
+        return replace(spec, index_type=index_type, num_sub_vectors=None, num_bits=None, codes=None)
+
+    def only_training(self) -> IndexSpec:
+        """Return just the fields that no index can contradict."""
+        return IndexSpec(sample_rate=self.sample_rate, max_iters=self.max_iters, seed=self.seed)
 
     def resolve(self, live: IndexSpec, column: VectorColumn) -> ResolvedSpec:
         """Fill the open fields from the index that is being replaced, and then with defaults."""

@@ -16,7 +16,7 @@ _CLOUD_VARIABLES = (
     "VOLCENGINE_",
 )  # fmt: skip
 _SECRET_VARIABLE = re.compile(
-    r"(.+_)?(KEY|SECRET|TOKEN|PASSWORD)(_ID)?|IDENTITY_HEADER", re.IGNORECASE
+    r"(.+_)?((ACCESS|ACCOUNT|API|SECRET)_KEY|SECRET|TOKEN)(_ID)?|IDENTITY_HEADER", re.IGNORECASE
 )
 """The name of a secret of any other store or catalog. Lance also reads some without a prefix."""
 _PUBLIC_NAME = re.compile(

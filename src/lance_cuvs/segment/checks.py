@@ -72,7 +72,7 @@ def plan_commit(
 
     indexes = ColumnIndexes(handle, field_id, column)
     live = indexes.by_name.get(indexes.name_for(name))
-    require_known_entries(handle, name)
+    require_known_entries(handle, name, field_id)
     replaced = _replaced(handle, live, first, ids)
     staying = live.fragment_ids - replaced if live else set()
     unindexed = ids.present - ids.covered - replaced - staying - ids.skipped

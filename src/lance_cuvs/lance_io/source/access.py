@@ -12,6 +12,9 @@ import lance
 from lance_cuvs.lance_io import internals, storage
 from lance_cuvs.lance_io.internals import Namespace
 
+CATALOG_OPTIONS = "_lance_cuvs_options"
+"""The attribute in which a client that we connected has its options, as errors may quote them."""
+
 
 @dataclass(frozen=True, repr=False)
 class Access:
@@ -70,6 +73,7 @@ class Access:
         return Access(storage.public_options(self.storage_options), bases)
 
     def secrets(self) -> dict[str, str]:
-        """The options of every store, for `guarded` to hide."""
-        stores = enumerate([self.storage_options, *self.base_options.values()])
+        """The options of every store and of the catalog, for `guarded` to hide."""
+        catalog = getattr(self.namespace and self.namespace.client, CATALOG_OPTIONS, {})
+        stores = enumerate([self.storage_options, *self.base_options.values(), catalog])
         return {f"{at} {key}": value for at, store in stores for key, value in store.items()}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -151,13 +150,18 @@ def find_field(lance_schema: Any, column: str | None) -> Field:
     )
 
 
-def vector_columns(lance_schema: Any) -> list[VectorColumn]:
-    """Return every column that can be indexed as it is."""
-    found = []
-    for field in _walk(lance_schema.fields()):
-        with suppress(InvalidColumnError):
-            found.append(describe(field))
-    return found
+def likely_vectors(lance_schema: Any) -> list[Field]:
+    """Return the fields that hold vectors, or lists of numbers that may be meant as vectors."""
+
+    def is_likely(column_type: pa.DataType) -> bool:
+        vector = _vector_type(column_type)
+        if not pa.types.is_fixed_size_list(vector):
+            return _list_depth(column_type) > 0
+        return bool(
+            pa.types.is_floating(vector.value_type) or pa.types.is_integer(vector.value_type)
+        )
+
+    return [field for field in _walk(lance_schema.fields()) if is_likely(field.type)]
 
 
 def any_field(lance_schema: Any, column: str) -> Field:

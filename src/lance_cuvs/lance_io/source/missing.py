@@ -10,7 +10,7 @@ from lance_cuvs.lance_io import storage
 from lance_cuvs.lance_io.source.access import Access
 from lance_cuvs.runtime.errors import InvalidArgumentError, LanceCuvsError
 
-_TABLE_SUFFIX = ".lance"
+TABLE_SUFFIX = ".lance"
 _MOST_LISTED = 10
 _FROM_NUMPY = (
     "import lance, numpy, pyarrow; v = numpy.load({source!r}); lance.write_dataset(pyarrow.table("
@@ -40,13 +40,13 @@ def no_dataset(uri: str, access: Access) -> InvalidArgumentError:
         )
     remedy = "pass the directory that holds its _versions folder"
     parent, _, name = storage.canonical(uri).rpartition("/")
-    if tables := _tables_in(uri, access):
+    if tables := tables_in(uri, access):
         remedy = (
             "it is a database, so use `lance-cuvs index --all`, or pass one of its tables: "
             + _listed(uri, tables)
         )
-    elif tables := _tables_in(parent or "/", access):
-        meant = [each for each in tables if each.lower() == f"{name}{_TABLE_SUFFIX}".lower()]
+    elif tables := tables_in(parent or "/", access):
+        meant = [each for each in tables if each.lower() == f"{name}{TABLE_SUFFIX}".lower()]
         remedy = f"pass a table that lies beside it: {_listed(parent or '/', meant or tables)}"
     return InvalidArgumentError(f"There is no Lance dataset at {shown}; {remedy}.")
 
@@ -56,23 +56,23 @@ def _conversion(uri: str) -> str | None:
     path = Path(uri)
     if not (path.is_absolute() and os.path.exists(path)):
         return None
-    names = {"source": uri, "target": os.path.splitext(uri)[0] + _TABLE_SUFFIX}
+    names = {"source": uri, "target": os.path.splitext(uri)[0] + TABLE_SUFFIX}
     if path.suffix.lower() == ".npy":
         return _FROM_NUMPY.format(**names)
     if path.is_file():
         kind = _ARROW_FORMATS.get(path.suffix.lower())
-    elif any(path.glob(f"*{_TABLE_SUFFIX}")):
+    elif any(path.glob(f"*{TABLE_SUFFIX}")):
         kind = None
     else:
         kind = "parquet" if any(path.glob("*.parquet")) else None
     return kind and _FROM_ARROW.format(**names, format=kind)
 
 
-def _tables_in(uri: str, access: Access) -> list[str]:
-    # Only for the message, so a listing that is not allowed is no failure.
+def tables_in(uri: str, access: Access) -> list[str]:
+    """Return the names of a database's table folders; none if it cannot be listed."""
     with suppress(LanceCuvsError), storage.guarded("list tables", access.secrets):
         names = access.folder(uri).subfolders()
-        return sorted(name for name in names if name.endswith(_TABLE_SUFFIX))
+        return sorted(name for name in names if name.endswith(TABLE_SUFFIX))
     return []
 
 

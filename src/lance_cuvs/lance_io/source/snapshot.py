@@ -230,7 +230,8 @@ def latest_copy(dataset: object) -> lance.LanceDataset | None:
 def move_to_latest(dataset: object) -> None:
     """Bring an open dataset or a LanceDB table to the latest version."""
     if checkout_latest := getattr(dataset, "checkout_latest", None):
-        secrets = getattr(dataset, "initial_storage_options", None)
+        is_handle = isinstance(dataset, lance.LanceDataset)
+        secrets = Access.of_handle(dataset, {}).secrets() if is_handle else None
         with storage.guarded("open the table's latest version", secrets):
             checkout_latest()
 

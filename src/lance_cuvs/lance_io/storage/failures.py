@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -26,7 +27,10 @@ def guarded(doing: str, options: Options | Callable[[], Options]) -> Iterator[No
         if internals.is_interruption(error):
             raise KeyboardInterrupt from None
         secrets = options() if callable(options) else options
-        failure = StorageError(redacted(f"Could not {doing}: {error}", secrets))
+        # S3's own word for the cause comes last, after a thousand characters of Lance's.
+        code = re.search(r"<Code>(\w+)</Code>", str(error))
+        cause = f" (the store says {code[1]})" if code else ""
+        failure = StorageError(redacted(f"Could not {doing}{cause}: {error}", secrets))
         failure.errno = getattr(error, "errno", None)
         try:
             raise failure from None

@@ -24,15 +24,26 @@ _KNOWN_DETAILS: Mapping[int, set[int] | None] = {
 """The fields of `VectorIndexDetails`, and for each message among them its own fields."""
 
 
-def require_known_entries(snapshot: Snapshot, name: str) -> None:
-    """Refuse to update or replace an index whose entries have what a new one would lose."""
+def require_known_entries(snapshot: Snapshot, name: str, field_id: int) -> None:
+    """Refuse to update or replace an index whose entries have what a new one would lose.
+
+    A column with an index that pylance hides is refused too: a new index would stand beside it
+    unnoticed, and newer readers would go on searching the old one.
+    """
     for entry in _entries(snapshot):
-        if entry.get(_NAME) == name.encode() and (unknown := next(_unknown_in(entry), None)):
+        own_name = bytes(entry.get(_NAME, b"")).decode()
+        is_of_the_column = protobuf.integers(entry.get(_COLUMNS, b""))[:1] == [field_id]
+        is_hidden = is_of_the_column and _index_version(entry) > _NEWEST_INDEX_VERSION
+        if (own_name == name or is_hidden) and (unknown := next(_unknown_in(entry), None)):
             raise InvalidSegmentError(
-                f"The index {name!r} has {unknown}, which lance-cuvs does not know and would lose. "
-                "Keep it up with the program that built it, or upgrade lance-cuvs; or call "
-                f"dataset.drop_index({name!r}) to build one without."
+                f"The index {own_name!r} has {unknown}, which lance-cuvs does not know and would "
+                "lose. Keep it up with the program that built it, or upgrade lance-cuvs; or call "
+                f"dataset.drop_index({own_name!r}) to build one without."
             )
+
+
+def _index_version(entry: Mapping[int, memoryview]) -> int:
+    return max(protobuf.integers(entry.get(_INDEX_VERSION, b"")), default=0)
 
 
 def _entries(snapshot: Snapshot) -> list[dict[int, memoryview]]:
@@ -53,9 +64,8 @@ def _unknown_in(entry: Mapping[int, memoryview]) -> Iterator[str]:
             yield _DESCRIBED.get(number, f"field {number} in its manifest entry")
     if len(protobuf.integers(entry.get(_COLUMNS, b""))) > 1:
         yield "several columns"
-    for version in protobuf.integers(entry.get(_INDEX_VERSION, b"")):
-        if version > _NEWEST_INDEX_VERSION:
-            yield f"version {version} of Lance's index format"
+    if (version := _index_version(entry)) > _NEWEST_INDEX_VERSION:
+        yield f"version {version} of Lance's index format"
     details = protobuf.parsed(entry.get(_DETAILS, b"")).get(_ANY_VALUE, b"")
     for number, value in protobuf.fields(details):
         if number not in _KNOWN_DETAILS:
