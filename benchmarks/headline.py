@@ -1,9 +1,10 @@
-"""Take the headline figures, all on one host, and keep them in headline.json.
+"""Take the headline figures, and keep them in headline.json.
 
 `python -m benchmarks.publish` then makes the manual's tables and plots from that file.
 """
 
 import argparse
+import hashlib
 import json
 import re
 import shutil
@@ -107,7 +108,8 @@ PARTS: dict[str, tuple[str, list[Callable[[Workload], Figures]]]] = {
 }
 
 
-def this_host() -> dict[str, Any]:
+def this_host() -> tuple[dict[str, Any], str]:
+    """Describe the host, and give a mark that tells it from another of its kind."""
     machine = lance_cuvs.describe_machine()
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
@@ -116,7 +118,7 @@ def this_host() -> dict[str, Any]:
         "cpu": cpu and cpu[1],
         "cores": usable_cores(),
         "versions": machine["versions"],
-    }
+    }, hashlib.sha256(machine["devices"][0]["id"].encode()).hexdigest()[:8]
 
 
 def main() -> None:
@@ -128,13 +130,16 @@ def main() -> None:
         "--save",
         type=Path,
         default=FIGURES,
-        help="keeps its other parts only if the host is the same",
+        help="its other parts are kept if they are of the same day, hardware and versions",
     )
     args = parser.parse_args()
-    host = apart(this_host)
-    kept = json.loads(args.save.read_text()) if args.save.exists() else {}
-    figures = kept["figures"] if kept.get("host") == host else {}
-    for name, steps in map(PARTS.get, args.parts):
+    host, mark = apart(this_host)
+    saved = json.loads(args.save.read_text()) if args.save.exists() else {}
+    if saved.get("host") != host:
+        saved = {"host": host, "machines": {}, "figures": {}}
+    figures = saved["figures"]
+    for part in args.parts:
+        (name, steps), saved["machines"][part] = PARTS[part], mark
         workload = replace(WORKLOADS[name], folder=args.folder.resolve())
         apart(workload.ensure_written)
         for key, found in (each for step in steps for each in step(workload)):
@@ -142,7 +147,7 @@ def main() -> None:
             figures[key] = json.loads(
                 json.dumps(found), parse_float=lambda x: float(f"{float(x):.4g}")
             )
-            args.save.write_text(json.dumps({"host": host, "figures": figures}, indent=1) + "\n")
+            args.save.write_text(json.dumps(saved, indent=1) + "\n")
             print(key, json.dumps(figures[key]), flush=True)
         shutil.rmtree(workload.uri)
         Path(f"{workload.uri}.npz").unlink()

@@ -3,6 +3,7 @@
 A page marks each place for a table as `<!-- figures: NAME -->`, up to `<!-- end -->`.
 """
 
+import hashlib
 import json
 import math
 import re
@@ -24,6 +25,7 @@ _TABLES = {
     "wide": "4M x 768, cosine",
     "real": "1M x 384 real embeddings",
 }
+_PARTS = {"store": "the object store", "billion": "the billion rows"}
 _USES = {
     "IVF_PQ": "The smallest index",
     "IVF_RQ": "A small index with good recall, even without refining",
@@ -67,6 +69,7 @@ class Manual:
 
     def __init__(self, saved: dict[str, Any]) -> None:
         self._host, self._runs = saved["host"], saved["figures"]
+        self._machines = saved["machines"]
 
     def _build(self, workload: str, index_type: str) -> list[Run | None]:
         """The runs of `jit`, `prebuilt`, plain cuVS and Lance. Graphs have only their time."""
@@ -80,10 +83,15 @@ class Manual:
     def host(self) -> str:
         host, versions = self._host, self._host["versions"]
         cuvs = next(version for name, version in versions.items() if name.startswith("cuvs"))
+        first = next(iter(self._machines.values()))
+        elsewhere = [
+            _PARTS.get(part, f"`{part}`") for part, mark in self._machines.items() if mark != first
+        ]
+        apart = f"\nThe figures for {' and '.join(elsewhere)} are from another host of that kind."
         return (
             f"The host had one {host['gpu']} and {host['cores']} cores, with lance-cuvs "
             f"{versions['lance-cuvs-core']}, pylance {versions['pylance']},\nnumba-cuda "
-            f"{versions['numba-cuda']} and cuVS {cuvs}."
+            f"{versions['numba-cuda']} and cuVS {cuvs}.{apart if elsewhere else ''}"
         )
 
     def headline(self) -> str:
@@ -223,11 +231,16 @@ def filled(page: str, manual: Manual) -> str:
     return _PLACE.sub(lambda at: f"{at[1]}\n{getattr(manual, at[2])()}\n\n{at[3]}", page)
 
 
+def data_mark() -> str:
+    """What a plot records of the figures that it was drawn from."""
+    return f"{FIGURES.name} {hashlib.sha256(FIGURES.read_bytes()).hexdigest()[:16]}"
+
+
 def save_plot(draw: Callable[[Figure], None], path: Path) -> None:
     settings = {"axes.spines.top": False, "axes.spines.right": False}
     with matplotlib.rc_context(settings | {"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
         draw(figure := Figure(figsize=(8, 4), layout="constrained"))
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
+        figure.savefig(path, metadata={"Date": None, "Creator": None, "Source": data_mark()})
 
 
 def plots(manual: Manual) -> dict[str, Callable[[Figure], None]]:
