@@ -38,7 +38,7 @@ def encode(dataset, artifact_uri, **options):
     )
 
 
-class Catalogue(LanceNamespace):
+class Catalog(LanceNamespace):
     """Of one table. It hands out credentials that are always about to expire."""
 
     def __init__(self, s3, uri):
@@ -52,7 +52,7 @@ class Catalogue(LanceNamespace):
         becomes_known(self._s3, self.options)
 
     def namespace_id(self):
-        return f"catalogue-{id(self)}"
+        return f"catalog-{id(self)}"
 
     def describe_table(self, request):
         expiry = {"expires_at_millis": str(int(1000 * time.time()))}
@@ -62,19 +62,19 @@ class Catalogue(LanceNamespace):
 def test_a_build_outlives_the_credentials_of_its_namespace(s3, tmp_path):
     uri = s3.uri(f"{tmp_path.name}/table")
     create(uri, storage_options=s3.options)
-    catalogue = Catalogue(s3, uri)
-    first = catalogue.options
-    dataset = lance.dataset(namespace_client=catalogue, table_id=["table"])
+    catalog = Catalog(s3, uri)
+    first = catalog.options
+    dataset = lance.dataset(namespace_client=catalog, table_id=["table"])
     artifact = encode(dataset, tmp_path / "artifact")
-    segment = build(dataset, progress=lambda *_: catalogue.revoke_and_renew())
+    segment = build(dataset, progress=lambda *_: catalog.revoke_and_renew())
     with pytest.raises(StorageError, match="403"):
         build(uri, storage_options=first | ONCE)
 
     artifact.verify()
     IvfPqArtifactOutput.load(tmp_path / "artifact").verify(dataset_uri=dataset)
     copy = pickle.loads(pickle.dumps(artifact.write_segment()))
-    copy.discard(storage_options=catalogue.options)
-    catalogue.revoke_and_renew()
+    copy.discard(storage_options=catalog.options)
+    catalog.revoke_and_renew()
     assert_right(commit(dataset, segment))
     assert lance_cuvs.describe_index(dataset).advice == "none"
 

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import lance
@@ -121,7 +122,7 @@ def test_a_listing_that_one_table_spoils_stops_no_other(db, monkeypatch):
         raise lance_namespace.PermissionDeniedError("of one folder")
 
     monkeypatch.setattr("lance.namespace.DirectoryNamespace.list_tables", list_tables)
-    db(f"index db --all {FLAT}")
+    assert "warning: Only the folders" in db(f"index db --all {FLAT}").err
     assert indexes("images")
 
 
@@ -200,6 +201,16 @@ def test_sigterm_ends_the_run_and_keeps_the_results_so_far(db, monkeypatch):
     outcome = db(f"index db --all --json {FLAT}", status=143)
     assert outcomes(outcome, "action") == [("docs", "title", "build")]
     assert outcome.err.startswith("docs (body): Interrupted.") and not indexes("images")
+
+
+def test_sigterm_ends_the_run_even_if_it_surfaces_as_a_tables_error(db, monkeypatch):
+    def maintain_index(*_, **__):
+        with suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGTERM)
+        raise OSError("a callback of the catalog failed")
+
+    monkeypatch.setattr(lance_cuvs, "maintain_index", maintain_index)
+    assert len(db("index db --all --json", status=143).document["results"]) == 1
 
 
 def test_each_column_gets_an_artifact_of_its_own(db):

@@ -296,7 +296,7 @@ def test_a_branch_is_maintained_and_its_main_line_is_not(dataset):
 
 
 @pytest.mark.parametrize("is_overtaken", [False, True])
-def test_a_catalogues_table_is_committed_through_the_catalogue(tmp_path, monkeypatch, is_overtaken):
+def test_a_catalogs_table_is_committed_through_the_catalog(tmp_path, monkeypatch, is_overtaken):
     settings = {"table_version_tracking_enabled": "true", "ops_metrics_enabled": "true"}
     client = DirectoryNamespace(root=str(tmp_path), manifest_enabled="true", **settings)
     place = {"namespace_client": client, "table_id": ["t"]}

@@ -17,7 +17,13 @@ from lance_cuvs.lance_io.internals import Namespace
 from lance_cuvs.lance_io.source import Snapshot
 from lance_cuvs.lance_io.source.access import CATALOG_OPTIONS, Access
 from lance_cuvs.lance_io.source.missing import TABLE_SUFFIX, tables_in
-from lance_cuvs.runtime.errors import InvalidArgumentError, LanceCuvsError, StorageError
+from lance_cuvs.runtime.errors import (
+    InvalidArgumentError,
+    LanceCuvsError,
+    LanceCuvsWarning,
+    StorageError,
+    warn,
+)
 
 _STORAGE = "storage."
 """What begins the names of a directory catalog's own storage options."""
@@ -62,10 +68,11 @@ class Catalog:
         """Return the whole names of the tables directly in a namespace; by default, at the top."""
         try:
             return self._listed("tables", self._client.list_tables, ListTablesRequest, namespace)
-        except StorageError:
+        except StorageError as error:
             # Lance's directory catalog lists nothing if one table's folder cannot be read.
             if namespace or not (names := self._folders()):
                 raise
+            warn(LanceCuvsWarning, f"Only the folders named *{TABLE_SUFFIX} are listed. {error}")
             return [_name([each]) for each in names]
 
     def namespaces(self, namespace: str = "") -> list[str]:

@@ -95,6 +95,9 @@ class Terminal:
 
     def _run_each(self, jobs: list[Job]) -> None:
         for subject, work in jobs:
+            if self._signal == signal.SIGTERM:  # Lance can turn it into the last job's error
+                self._subject = None
+                raise KeyboardInterrupt
             self._subject, self._own_warnings = subject, []
             try:
                 with _output_diverted():

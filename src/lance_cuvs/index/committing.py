@@ -48,7 +48,7 @@ class Committer:
     """Makes the commits of one call of `maintain_index`."""
 
     def __init__(self, commit: Commit, handle: lance.LanceDataset | None) -> None:
-        """`handle` is a copy of the caller's own, which knows its catalogue and its lock."""
+        """`handle` is a copy of the caller's own, which knows its catalog and its lock."""
         self._commit, self._handle = commit, handle
         self.needed: set[str] = set()
         """The UUIDs of the segments that a version has, or may yet get."""

@@ -57,7 +57,7 @@ def _committed_on_a_clone(snapshot: Snapshot, options: dict[str, Any]) -> Iterat
     with storage.scratch_folder() as scratch:
         root = scratch / "clone.lance"
         with snapshot.guarded(f"try the index on a clone of {snapshot}"):
-            clone = snapshot.without_catalogue().dataset.shallow_clone(root, snapshot.version)
+            clone = snapshot.without_catalog().dataset.shallow_clone(root, snapshot.version)
             for entry in options["segments"]:
                 _lend_files(snapshot, f"{INDICES}/{entry.uuid}", root)
             # The clone has no earlier version for Lance to compare the fragments with.

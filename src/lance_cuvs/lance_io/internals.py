@@ -21,7 +21,7 @@ _WRITER = re.compile(rb"\x6a.\x0a\x05lance\x12.(\d+)\.(\d+)\.(\d+)", re.S)
 
 
 class Namespace(NamedTuple):
-    """The catalogue that a table was opened through, and that renews its credentials."""
+    """The catalog that a table was opened through, and that renews its credentials."""
 
     client: Any
     table_id: list[str]

@@ -143,8 +143,8 @@ class Snapshot:
         access = self._access.renewed(self._dataset).without_secrets()
         return self._reached_by(shown(self.uri), access)
 
-    def without_catalogue(self) -> Snapshot:
-        """Return this version opened by its URI alone, without a catalogue or a commit lock."""
+    def without_catalog(self) -> Snapshot:
+        """Return this version opened by its URI alone, without a catalog or a commit lock."""
         return copy.copy(self)  # as `__getstate__` has it
 
     def with_options(self, storage_options: storage.Options) -> Snapshot:
