@@ -169,7 +169,11 @@ def test_a_target_finds_the_settings_that_reach_it(tmp_path):
 
 def test_lances_further_settings_are_measured(tmp_path):
     dataset = create(tmp_path)
-    dataset.create_index("v", "IVF_RQ", num_partitions=8, num_bits=5)
+    # Ours has a seed. With Lance's own, some settings tie in recall now and then.
+    segment = lance_cuvs.build_segment(
+        dataset, index_type="IVF_RQ", num_partitions=8, num_bits=5, backend="cpu"
+    )
+    dataset.commit_existing_index_segments(**segment.commit_options(dataset))
     settings = {
         "search_effort": [None, 0, 1], "quantized_refine_factor": [None, 4],
         "approx_mode": [None, "FAST"],
