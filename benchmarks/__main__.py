@@ -6,6 +6,7 @@ import multiprocessing
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -50,9 +51,14 @@ def own_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def measure(workload: Workload, args: argparse.Namespace) -> dict[str, Figures]:
+def apart(work: Callable[..., Any], *arguments: Any) -> Any:
+    """Call in a new process, which leaves no memory or CUDA context behind."""
     with own_process() as process:
-        process.submit(workload.ensure_written).result()
+        return process.submit(work, *arguments).result()
+
+
+def measure(workload: Workload, args: argparse.Namespace) -> dict[str, Figures]:
+    apart(workload.ensure_written)
     runs: dict[str, list[Figures]] = defaultdict(list)
     extras: dict[str, Figures] = defaultdict(dict)
     with ExitStack() as stack:

@@ -12,7 +12,7 @@ from pathlib import Path
 import lance
 from lance.fragment import FragmentMetadata
 
-from benchmarks.__main__ import own_process
+from benchmarks.__main__ import apart
 from benchmarks.ours import build_and_commit, shown
 from benchmarks.run import peak_memory
 from benchmarks.workloads import WORKLOADS, Workload
@@ -80,8 +80,7 @@ def main() -> None:
     workload.ensure_written()
     print(f"The disk writes {disk_rate(workload.folder) / 1e9:.2f} GB/s.", flush=True)
     for times in args.times:
-        with own_process() as process:
-            figures = process.submit(build, workload, times, args.backend).result()
+        figures = apart(build, workload, times, args.backend)
         print(f"{times * workload.rows:,} rows: {shown([figures])}", flush=True)
 
 

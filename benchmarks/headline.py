@@ -17,7 +17,7 @@ from typing import Any
 
 import lance_cuvs
 from benchmarks import billion, neighbours, query_cost, store
-from benchmarks.__main__ import CONTENDERS, own_process
+from benchmarks.__main__ import CONTENDERS, apart, own_process
 from benchmarks.ours import medians
 from benchmarks.run import timed_run
 from benchmarks.slow_store import slow_store
@@ -41,12 +41,6 @@ _BUILDS = {
 }
 
 Figures = Iterator[tuple[str, dict[str, Any]]]
-
-
-def apart(work: Callable[..., Any], *arguments: Any) -> Any:
-    """Call in a new process, which leaves no memory or CUDA context behind."""
-    with own_process() as process:
-        return process.submit(work, *arguments).result()
 
 
 def building(workload: Workload) -> Figures:

@@ -12,7 +12,7 @@ from typing import Any
 import lance
 
 import lance_cuvs
-from benchmarks.__main__ import own_process
+from benchmarks.__main__ import apart
 from benchmarks.ours import shown
 from benchmarks.run import peak_memory
 from benchmarks.workloads import WORKLOADS, Workload
@@ -73,11 +73,9 @@ def main() -> None:
     workload = replace(
         WORKLOADS[args.workload], folder=args.folder.absolute(), index_type=args.index_type
     )
-    with own_process() as process:
-        process.submit(workload.ensure_written).result()
+    apart(workload.ensure_written)
     for name in args.jobs:
-        with own_process() as process:
-            print(process.submit(measured, workload, args.backend, JOBS[name]).result(), flush=True)
+        print(apart(measured, workload, args.backend, JOBS[name]), flush=True)
 
 
 if __name__ == "__main__":

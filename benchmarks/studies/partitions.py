@@ -10,7 +10,7 @@ import lance
 import numpy as np
 
 import lance_cuvs
-from benchmarks.__main__ import own_process
+from benchmarks.__main__ import apart
 from benchmarks.ours import shown
 from benchmarks.run import peak_memory
 from benchmarks.workloads import NPROBES, QUERIES, WORKLOADS, Workload, query_ms
@@ -67,8 +67,7 @@ def main() -> None:
     workload.ensure_written()
     for count, seed in product(args.partitions or [workload.num_partitions], args.seeds):
         sized = replace(workload, num_partitions=count)
-        with own_process() as process:
-            print(sized.name, count, process.submit(build, sized, args, seed).result(), flush=True)
+        print(sized.name, count, apart(build, sized, args, seed), flush=True)
         for nprobes in args.nprobes:
             print(" ", search(sized, args, nprobes), flush=True)
         sized.drop_index()

@@ -16,6 +16,7 @@ from lance_cuvs.lance_io import storage
 from lance_cuvs.lance_io.internals import Namespace
 from lance_cuvs.lance_io.source import Snapshot
 from lance_cuvs.lance_io.source.access import CATALOG_OPTIONS, Access
+from lance_cuvs.lance_io.source.column import quoted
 from lance_cuvs.lance_io.source.missing import TABLE_SUFFIX, tables_in
 from lance_cuvs.runtime.errors import (
     InvalidArgumentError,
@@ -26,7 +27,7 @@ from lance_cuvs.runtime.errors import (
 )
 
 _STORAGE = "storage."
-"""What begins the names of a directory catalog's own storage options."""
+"""The prefix that makes a catalog's property a storage option."""
 
 
 class Catalog:
@@ -50,7 +51,7 @@ class Catalog:
         storage_options: dict[str, str] | None = None,
     ) -> None:
         self._options = options = storage.checked_options(options, "options")
-        # Lance gives these to the catalog alone, and then cannot open its tables.
+        # Lance uses a catalog's storage properties only for the catalog, not for its tables.
         self._storage_options = storage.checked_options(storage_options) | {
             key.removeprefix(_STORAGE): value
             for key, value in options.items()
@@ -84,10 +85,9 @@ class Catalog:
         """Open a table's latest version. Return None if it was declared, and never written."""
         table_id = _parts(table)
         try:
-            with self._asking(f"look up the table {table!r}"):
-                found = self._describe(table, DescribeTableRequest(id=table_id))
+            found = self._describe(table)
         except InvalidArgumentError:
-            # It also lists, and then cannot find, a table whose name a URL would escape.
+            # Lance's directory catalog lists, but cannot find, a name that a URL would escape.
             if not (self._root and len(table_id) == 1 and table in self.tables()):
                 raise
             folder = table_id[0] + TABLE_SUFFIX
@@ -99,10 +99,8 @@ class Catalog:
         )
         if found.location and (dataset := access.open(found.location, None)) is not None:
             return dataset
-        with self._asking(f"look up the table {table!r}"):
-            request = DescribeTableRequest(id=table_id, check_declared=True)
-            if self._describe(table, request).is_only_declared:
-                return None
+        if self._describe(table, check_declared=True).is_only_declared:
+            return None
         place = storage.shown(found.location or "no location")
         raise StorageError(f"The catalog has the table {table!r} at {place}, but none is there.")
 
@@ -114,14 +112,15 @@ class Catalog:
             for name in tables_in(self._root, Access(self._storage_options))
         ]
 
-    def _describe(self, table: str, request: DescribeTableRequest) -> Any:
-        try:
-            return self._client.describe_table(request)
-        except (lance_namespace.TableNotFoundError, lance_namespace.NamespaceNotFoundError):
-            raise InvalidArgumentError(
-                f"The catalog has no table {table!r}; name one as NAMESPACE.TABLE, with backticks "
-                "around a part that has a dot."
-            ) from None
+    def _describe(self, table: str, **asked: bool) -> Any:
+        with self._asking(f"look up the table {table!r}"):
+            try:
+                return self._client.describe_table(DescribeTableRequest(id=_parts(table), **asked))
+            except (lance_namespace.TableNotFoundError, lance_namespace.NamespaceNotFoundError):
+                raise InvalidArgumentError(
+                    f"The catalog has no table {table!r}; name one as NAMESPACE.TABLE, with "
+                    "backticks around a part that has a dot."
+                ) from None
 
     def _listed(
         self, kind: str, ask: Callable[[Any], Any], request: Any, namespace: str
@@ -190,7 +189,4 @@ def _parts(name: str) -> list[str]:
 
 
 def _name(parts: Sequence[str]) -> str:
-    def quoted(part: str) -> str:
-        return "`" + part.replace("`", "``") + "`" if set(part) & set(".`\r\n") else part
-
-    return ".".join(map(quoted, parts))
+    return ".".join(quoted(part) if set(part) & set(".`\r\n") else part for part in parts)

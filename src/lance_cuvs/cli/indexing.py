@@ -65,7 +65,7 @@ def index(
     ] = False,
     as_defaults: Annotated[
         bool,
-        Option("--as-defaults", help="Metric, type and sizes are for a new index, as with --all."),
+        Option("--as-defaults", help="Apply the metric, type and sizes only to a new index."),
     ] = False,
     max_segments: Annotated[
         int, option("N", "For updates; 1 is the quickest to search. [default: 3]", min=1, max=3)
@@ -129,17 +129,13 @@ def index(
             own["artifact_uri"] = joined(artifact_uri, _folder_name(found))
         return maintain(found.table, **arguments | own)
 
-    return Sweep(maintain_found, _idle, column).jobs(dataset, namespace, store.options)
+    return Sweep(maintain_found, "action", column).jobs(dataset, namespace, store.options)
 
 
 def _folder_name(found: Found) -> str:
     """Name a column's artifact by a hash, as its table's name may have any character."""
     identity = canonical(found.table.uri), found.subject.column
     return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-
-
-def _idle(reason: str) -> Result:
-    return Result({"action": "none", "reason": reason}, [], f"Skipped, as {reason}")
 
 
 def _commit(dataset: Any, **options: Any) -> None:

@@ -235,7 +235,7 @@ def as_dict(typed: list[str]) -> dict[str, str]:
 
 
 def command(function: Callable[..., Outcome]) -> Callable[..., int]:
-    """Adapt a function to Typer: spread each dataclass into its options, and add those of all."""
+    """Adapt a function to Typer: spread its dataclasses into options; add --json and --verbose."""
     own = inspect.signature(function).parameters
     groups: dict[str, Any] = {
         name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)
@@ -243,7 +243,7 @@ def command(function: Callable[..., Outcome]) -> Callable[..., int]:
 
     def adapted(context: typer.Context, as_json: bool, verbose: bool, **values: Any) -> int:
         if (verbose or values.get("every")) and "progress" in values and not sys.stderr.isatty():
-            values["progress"] = False  # the log has these lines, each with its table
+            values["progress"] = False  # its lines would have no time, and name no table
         for name, group in groups.items():
             values[name] = group(*map(values.pop, inspect.signature(group).parameters))
         return int(context.obj.run(lambda: function(**values), verbose=verbose))

@@ -41,6 +41,11 @@ class Job(NamedTuple):
 Outcome = Result | list[Job]
 
 
+def skipped(key: str, reason: str) -> Result:
+    """Return the result for what `--all` passes over. `key` is `action` or `advice`."""
+    return Result({key: "none", "reason": reason}, [], f"Skipped, as {reason}")
+
+
 def facts(rows: Mapping[str, object]) -> list[str]:
     """Return aligned lines of a label and a value, leaving out empty values."""
     return [f"{label:<11} {value}" for label, value in rows.items() if value not in (None, "")]

@@ -17,7 +17,7 @@ from lance_cuvs.cli.measuring import (
 )
 from lance_cuvs.cli.messages import option_name
 from lance_cuvs.cli.options import Backend, Column, Progress, Store, option
-from lance_cuvs.cli.results import NEEDS_UPKEEP, Outcome, Result, facts
+from lance_cuvs.cli.results import NEEDS_UPKEEP, Outcome, Result, facts, skipped
 from lance_cuvs.cli.tables import All, Found, Named, Namespace, Sweep, Table, refuse_with_all
 from lance_cuvs.runtime.errors import ExistingIndexWarning, NoIndexError, QualityWarning, warn
 from lance_cuvs.runtime.uris import canonical
@@ -60,7 +60,9 @@ def status(
         raise typer.BadParameter("it needs --target-recall", param_hint=option_name(min(asked)))
     measuring = asked | {"backend": backend or "auto", "progress": progress}
 
-    def look_at(table: Table, column: str | None, name: str | None) -> Result:
+    def look_at(
+        table: Table, column: str | None, name: str | None, rows: int | None = None
+    ) -> Result:
         try:
             index = lance_cuvs.describe_index(
                 table.dataset, column, name=name, storage_options=table.storage_options
@@ -68,7 +70,7 @@ def status(
         except NoIndexError as error:
             if not (check or every):
                 raise
-            result = _missing(table, column, str(error))
+            result = _missing(table, column, str(error), _rows_of(table) if rows is None else rows)
         else:
             result = _described(table, index)
             if target_recall is not None:
@@ -76,24 +78,24 @@ def status(
         return result if check else replace(result, status=0)
 
     def look_at_found(found: Found) -> Result:
-        # `index --all` would do nothing, so a monitor could never be content.
+        rows = found.column.rows
+        # `index --all` would not build this index either, so the check would fail every night.
         if found.column.too_few_rows and not found.column.indexes:
-            return _skipped(f"{counted(found.column.rows, 'row')} cannot train an index yet.")
-        return look_at(found.table, found.subject.column, found.subject.name)
+            return skipped("advice", f"{counted(rows, 'row')} cannot train an index yet.")
+        return look_at(found.table, found.subject.column, found.subject.name, rows)
 
     if not every:
         return look_at(namespace.table(dataset, store.options), column, name)
     refuse_with_all({"--name": name, "--queries": query_options.queries})
-    return Sweep(look_at_found, _skipped, column).jobs(dataset, namespace, store.options)
+    return Sweep(look_at_found, "advice", column).jobs(dataset, namespace, store.options)
 
 
-def _skipped(reason: str) -> Result:
-    return Result({"advice": "none", "reason": reason}, [], f"Skipped, as {reason}")
-
-
-def _missing(table: Table, column: str | None, message: str) -> Result:
+def _rows_of(table: Table) -> int:
     columns = lance_cuvs.describe_columns(table.dataset, storage_options=table.storage_options)
-    rows = columns[0].rows if columns else 0
+    return columns[0].rows if columns else 0
+
+
+def _missing(table: Table, column: str | None, message: str, rows: int) -> Result:
     document = {
         "dataset_uri": canonical(table.uri),
         "column": column,

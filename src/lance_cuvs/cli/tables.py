@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 import lance_cuvs
 from lance_cuvs.cli.options import as_dict, option, pairs
-from lance_cuvs.cli.results import Job, Outcome, Result, Subject
+from lance_cuvs.cli.results import Job, Outcome, Result, Subject, skipped
 from lance_cuvs.runtime.errors import InvalidArgumentError, InvalidColumnError, UsageError
 from lance_cuvs.runtime.uris import shown
 
@@ -57,14 +57,7 @@ class Namespace:
         return lance_cuvs.Catalog(self.namespace, options, storage_options=storage_options)
 
     def table(self, name: str | None, storage_options: dict[str, str]) -> "Table":
-        catalog = self.catalog(storage_options)
-        if name is None:
-            raise UsageError("Name a table as DATASET, or with --all a database or a catalog.")
-        if catalog is None:
-            return Table(name, storage_options)
-        if (dataset := catalog.open(name)) is None:
-            raise InvalidArgumentError(f"The table {name!r} is declared, but has no data yet.")
-        return Table(dataset)
+        return _table(self.catalog(storage_options), name, storage_options)
 
 
 class Table(NamedTuple):
@@ -76,6 +69,16 @@ class Table(NamedTuple):
     @property
     def uri(self) -> str:
         return str(getattr(self.dataset, "uri", self.dataset))
+
+
+def _table(catalog: "Catalog | None", name: str | None, storage_options: dict[str, str]) -> Table:
+    if name is None:
+        raise UsageError("Name a table as DATASET, or with --all a database or a catalog.")
+    if catalog is None:
+        return Table(name, storage_options)
+    if (dataset := catalog.open(name)) is None:
+        raise InvalidArgumentError(f"The table {name!r} is declared, but has no data yet.")
+    return Table(dataset)
 
 
 class Found(NamedTuple):
@@ -98,14 +101,13 @@ class Sweep:
     """Finds the jobs of `--all`. A table is opened only when its turn comes."""
 
     work: Callable[[Found], Result]
-    skipped: Callable[[str], Result]
-    """Gives the result for a table or a column that is passed over, from the reason."""
+    key: str
+    """The JSON key that is `none` for a table or a column that is passed over."""
     column: str | None
 
     def jobs(self, name: str | None, namespace: Namespace, options: dict[str, str]) -> Outcome:
-        catalog = namespace.catalog(options)
-        if catalog is not None:
-            top = name or ""
+        if (given := namespace.catalog(options)) is not None:
+            catalog, top = given, name or ""
         elif name is not None:
             catalog, top = lance_cuvs.Catalog("dir", {"root": name}, storage_options=options), ""
         else:
@@ -114,8 +116,7 @@ class Sweep:
             return jobs
         place = shown(name) if name else "the catalog"
         try:  # it may be a single table
-            table = namespace.table(name, options)
-            columns = self._in_table(place, table)
+            columns = self._in_table(place, _table(given, name, options))
         except InvalidArgumentError:
             raise InvalidArgumentError(f"There are no tables in {place}.") from None
         return [Job(Subject(place), lambda: columns)]
@@ -129,7 +130,7 @@ class Sweep:
 
     def _open(self, catalog: "Catalog", name: str) -> Outcome:
         if (dataset := catalog.open(name)) is None:
-            return [] if self.column else self.skipped("the table has no data yet.")
+            return [] if self.column else skipped(self.key, "the table has no data yet.")
         return self._in_table(name, Table(dataset))
 
     def _in_table(self, name: str, table: Table) -> Outcome:
@@ -138,7 +139,7 @@ class Sweep:
             exact = [each for each in columns if each.column == self.column]
             columns = exact or [c for c in columns if c.column.lower() == self.column.lower()]
         elif not columns:
-            return self.skipped("the table has no vector column.")
+            return skipped(self.key, "the table has no vector column.")
         found = (
             Found(table, Subject(name, each.column, index), each)
             for each in columns
@@ -153,4 +154,4 @@ class Sweep:
         if self.column is not None:
             raise InvalidColumnError(fault)
         # Such lists may not be meant as vectors, so they must not fail every night.
-        return self.skipped(f"it cannot be indexed as it is. {fault}")
+        return skipped(self.key, f"it cannot be indexed as it is. {fault}")

@@ -79,7 +79,7 @@ class _Display:
         new_bar: Callable[[str], Bar | None] = lambda _: None,
         announces: bool = False,
     ) -> None:
-        """One that `announces` also writes a line for each stage's first report."""
+        """With `announces`, each stage's first report gets a line at once."""
         self._write, self._new_bar, self._announces = write, new_bar, announces
         self._stage: _Stage | None = None
         self._bar: Bar | None = None

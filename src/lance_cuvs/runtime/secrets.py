@@ -18,7 +18,7 @@ _CLOUD_VARIABLES = (
 _SECRET_VARIABLE = re.compile(
     r"(.+_)?((ACCESS|ACCOUNT|API|SECRET)_KEY|SECRET|TOKEN)(_ID)?|IDENTITY_HEADER", re.IGNORECASE
 )
-"""The name of a secret of any other store or catalog. Lance also reads some without a prefix."""
+"""The names of secret variables that lack those prefixes, as another store's or a catalog's do."""
 _PUBLIC_NAME = re.compile(
     r"(\w+_)?(endpoint(_url)?|region|allow_http|account_name|timeout|server_side_encryption"
     r"|sse_kms_key_id)",

@@ -77,14 +77,14 @@ class Field:
     @property
     def path(self) -> str:
         return ".".join(
-            _quoted(name) if "." in name or "`" in name or name == "*" else name
+            quoted(name) if "." in name or "`" in name or name == "*" else name
             for name in self.names
         )
 
     @property
     def quoted_path(self) -> str:
         """The path with every name quoted, so that a projection cannot read it as an expression."""
-        return ".".join(map(_quoted, self.names))
+        return ".".join(map(quoted, self.names))
 
 
 def vector_field(snapshot: Snapshot, column: str | None) -> Field:
@@ -284,7 +284,7 @@ def _fault(column_type: pa.DataType) -> str | None:
     return None
 
 
-def _quoted(name: str) -> str:
+def quoted(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 

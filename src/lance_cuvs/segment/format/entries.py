@@ -1,4 +1,4 @@
-"""What an index's entries in a manifest may have that ours would lack.
+"""Refusing to rewrite an index whose manifest entries have fields that we do not know.
 
 pylance shows only a part of each entry, and leaves out an index that is too new for it. So the
 entries are read from the manifest's file.
